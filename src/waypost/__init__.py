@@ -1,0 +1,75 @@
+"""Checkpointing and failure recovery for PyTorch training."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from waypost.errors import (
+    AlreadyExistsError,
+    CheckpointError,
+    CorruptError,
+    MismatchError,
+    NotFoundError,
+    RankError,
+    StorageError,
+    SupersededError,
+)
+
+if TYPE_CHECKING:
+    from waypost.engine.api import load, save
+    from waypost.engine.checkpoint import Checkpoint, checkpoints
+    from waypost.engine.pending import PendingSave
+    from waypost.engine.report import LoadReport
+    from waypost.state.markers import PerRank, Piece, Trainable
+    from waypost.training.checkpointer import Checkpointer
+
+# Importing torch takes seconds, so a name's module is imported when the name is first used.
+_HOMES = {
+    "Checkpoint": "engine.checkpoint",
+    "Checkpointer": "training.checkpointer",
+    "LoadReport": "engine.report",
+    "PendingSave": "engine.pending",
+    "PerRank": "state.markers",
+    "Piece": "state.markers",
+    "Trainable": "state.markers",
+    "checkpoints": "engine.checkpoint",
+    "load": "engine.api",
+    "save": "engine.api",
+}
+_PACKAGES = ("storage",)
+
+__all__ = [
+    "AlreadyExistsError",
+    "Checkpoint",
+    "CheckpointError",
+    "Checkpointer",
+    "CorruptError",
+    "LoadReport",
+    "MismatchError",
+    "NotFoundError",
+    "PendingSave",
+    "PerRank",
+    "Piece",
+    "RankError",
+    "StorageError",
+    "SupersededError",
+    "Trainable",
+    "checkpoints",
+    "load",
+    "save",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"waypost.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'waypost' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"waypost.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PACKAGES])

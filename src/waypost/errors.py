@@ -1,0 +1,33 @@
+"""The errors that Waypost raises. Bad arguments raise `ValueError` or `TypeError` instead."""
+
+
+class CheckpointError(Exception):
+    """Base of Waypost's errors. Raised itself for a checkpoint that needs a newer Waypost."""
+
+
+class NotFoundError(CheckpointError):
+    """There is no such checkpoint or file, or it was deleted while it was being read."""
+
+
+class AlreadyExistsError(CheckpointError):
+    """The save would bury or repeat a checkpoint that the run already has."""
+
+
+class CorruptError(CheckpointError):
+    """Stored bytes are damaged, malformed or missing."""
+
+
+class MismatchError(CheckpointError):
+    """The checkpoint and the live state do not fit together."""
+
+
+class StorageError(CheckpointError):
+    """The storage could not be reached, read or written. This says nothing about damage."""
+
+
+class RankError(CheckpointError):
+    """Another rank failed, died or did not take part."""
+
+
+class SupersededError(CheckpointError):
+    """Another writer has taken over the run."""

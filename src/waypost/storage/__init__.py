@@ -1,0 +1,1 @@
+"""Bytes at a location, behind one small protocol."""

@@ -1,0 +1,239 @@
+"""A store on a local or shared filesystem."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from waypost.errors import NotFoundError, StorageError
+from waypost.storage.base import Listing, ReadHints
+
+_MAX_BUFFERS = 1024  # IOV_MAX
+_WRITE_BYTES = 8 << 20
+_TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.waypost-tmp")
+# What bucket mounts and other partial filesystems answer to fsync or link.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or use another location.",
+    errno.EDQUOT: "Free some space, or raise the quota.",
+    errno.EFBIG: "Raise the limit on file sizes, or use another location.",
+    errno.EACCES: "Check the permissions of the folder and its parents.",
+    errno.EROFS: "Use a location that can be written.",
+    errno.ENOTDIR: "A location must be a folder, not a file.",
+    errno.EEXIST: "A location must be a folder, not a file.",
+}
+
+
+@contextmanager
+def _reporting(action: str, path: str, *, may_be_missing: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if may_be_missing and error.errno in (errno.ENOENT, errno.EISDIR):
+            raise NotFoundError(f"{path} does not exist.") from None
+        remedy = _REMEDIES.get(error.errno or 0, "Check that the filesystem is mounted and healthy.")
+        raise StorageError(f"Could not {action} {path}: {error.strerror or error}. {remedy}") from error
+
+
+def _sync(fd: int) -> None:
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _sync(fd)
+    finally:
+        os.close(fd)
+
+
+def _make_folder(path: str) -> None:
+    """Create `path` and its parents so that they survive a power cut."""
+    if os.path.isdir(path):
+        return
+    parent = os.path.dirname(path)
+    _make_folder(parent)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
+    _sync_folder(parent)
+
+
+def _advance(buffers: list[memoryview], count: int) -> list[memoryview]:
+    """What remains of `buffers` after their first `count` bytes."""
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            return [buffer[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
+    return []
+
+
+def _write_all(fd: int, chunks: Iterable[memoryview]) -> None:
+    # Few, large calls: after each one a background thread has to win the GIL back.
+    def flush(batch: list[memoryview]) -> None:
+        while batch:
+            batch = _advance(batch, os.writev(fd, batch))
+
+    batch: list[memoryview] = []
+    size = 0
+    for chunk in chunks:
+        batch.append(chunk)
+        size += len(chunk)
+        if size >= _WRITE_BYTES or len(batch) == _MAX_BUFFERS:
+            flush(batch)
+            batch, size = [], 0
+    flush(batch)
+
+
+def _write_file(path: str, chunks: Iterable[memoryview], flags: int) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
+    try:
+        try:
+            _write_all(fd, chunks)
+            _sync(fd)
+        finally:
+            os.close(fd)  # NFS and bucket mounts report failed writes here.
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
+
+
+def _create_file(path: str, data: bytes) -> None:
+    """Make `path` appear whole, or raise `FileExistsError`."""
+    temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.waypost-tmp")
+    _write_file(temporary, [memoryview(data)], os.O_EXCL)
+    try:
+        os.link(temporary, path)
+    except OSError as error:
+        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EXDEV, errno.EMLINK}:
+            raise
+        # No hard links here. A kill can now tear the file, which its checksum shows.
+        _write_file(path, [memoryview(data)], os.O_EXCL)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+
+
+def _spare_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return cores // max(1, int(ranks)) if ranks.isdecimal() else cores
+
+
+class _LocalBlob:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with _reporting("read", path, may_be_missing=True):
+            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+            self.size = os.fstat(self._file.fileno()).st_size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        total = 0
+        rest = _advance(list(buffers), 0)
+        with _reporting("read", self._path):
+            while rest and (count := os.preadv(self._file.fileno(), rest[:_MAX_BUFFERS], offset + total)):
+                total += count
+                rest = _advance(rest, count)
+        return total
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class LocalStore:
+    """Files under a folder. It needs neither rename, locks, hard links nor fsync, and uses the last two."""
+
+    def __init__(self, root: str) -> None:
+        self.url = root
+        self.hints = ReadHints(request_bytes=4 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.url, key) if key else self.url
+
+    def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
+        path = self._path(key)
+        with _reporting("write", path):
+            _make_folder(os.path.dirname(path))
+            _write_file(path, chunks, os.O_TRUNC)
+            _sync_folder(os.path.dirname(path))
+
+    def create(self, key: str, data: bytes) -> bool:
+        path = self._path(key)
+        with _reporting("write", path):
+            _make_folder(os.path.dirname(path))
+            try:
+                _create_file(path, data)
+            except FileExistsError:
+                # NFS can repeat a link whose reply was lost, and then report our own file.
+                if self.read(key, len(data) + 1) != data:
+                    return False
+            else:
+                try:
+                    _sync_folder(os.path.dirname(path))
+                except OSError:
+                    # The caller is told that this failed, so it must not stay visible.
+                    with suppress(OSError):
+                        os.unlink(path)
+                    raise
+        return True
+
+    def read(self, key: str, max_bytes: int) -> bytes:
+        path = self._path(key)
+        with _reporting("read", path, may_be_missing=True), open(path, "rb") as file:
+            return file.read(min(max_bytes, os.fstat(file.fileno()).st_size))
+
+    def open(self, key: str) -> _LocalBlob:
+        return _LocalBlob(self._path(key))
+
+    def list(self, folder: str) -> Listing:
+        path = self._path(folder)
+        files, folders = [], []
+        with _reporting("list", path):
+            try:
+                entries = os.scandir(path)
+            except FileNotFoundError:
+                _refuse_broken_link(path)
+                return Listing()
+            with entries:
+                for entry in entries:
+                    if entry.is_dir():
+                        folders.append(entry.name)
+                    elif not _TEMPORARY.fullmatch(entry.name):
+                        files.append(entry.name)
+        return Listing(tuple(sorted(files)), tuple(sorted(folders)))
+
+    def delete(self, key: str) -> None:
+        path = self._path(key)
+        with _reporting("delete", path), suppress(FileNotFoundError):
+            os.unlink(path)
+            _sync_folder(os.path.dirname(path))
+
+    def remove_folder(self, folder: str) -> None:
+        path = self._path(folder)
+        with suppress(OSError):
+            names = os.listdir(path)
+            if all(_TEMPORARY.fullmatch(name) for name in names):
+                for name in names:
+                    os.unlink(os.path.join(path, name))
+                os.rmdir(path)
+
+
+def _refuse_broken_link(path: str) -> None:
+    """A link to a volume that is not mounted is unreachable, which must not pass for empty."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if not os.path.exists(path):
+        raise StorageError(
+            f"{path} is a link to {os.readlink(path)}, which does not exist. Mount or create its target."
+        )
