@@ -1,0 +1,125 @@
+"""Running torch's `DataLoader` from any point of the stream, and ending its workers."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.context import BaseContext
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from waypost.data import worker
+from waypost.data.cursor import Cursor
+from waypost.data.ranks import Share
+from waypost.data.reader import Reader
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    num_workers: int
+    prefetch_factor: int
+    pin_memory: bool
+    worker_init_fn: Callable[[int], object] | None
+    multiprocessing_context: str | BaseContext | None
+
+
+class _Sampler:
+    """One rank's positions in each global batch, from `start` on. It runs ahead of training."""
+
+    def __init__(self, batch_size: int, share: Share) -> None:
+        self.start = Cursor()
+        self._batch_size = batch_size
+        self._share = share
+
+    def __iter__(self) -> Iterator[list[range]]:
+        cursor = self.start
+        while True:
+            yield cursor.advance(self._share.rank * self._batch_size).peek(self._batch_size)
+            cursor = cursor.advance(self._share.world_size * self._batch_size)
+
+
+class Feed:
+    """One rank's batches. Its workers end on `close()`, with the last reference, or at exit."""
+
+    def __init__(
+        self, reader: Reader, options: LoaderOptions, *, batch_size: int, share: Share, worker_seed: int
+    ) -> None:
+        self.share = share
+        self._global_batch = batch_size * share.world_size
+        self._sampler = _Sampler(batch_size, share)
+        self._expected: Cursor | None = None
+        self._running = _Running()
+        # Unlike atexit, this also runs in a rank that multiprocessing started, and always before
+        # multiprocessing waits for its children. It does nothing in a fork of this process.
+        self.close = Finalize(self, self._running.stop, exitpriority=20)
+        for_workers: dict[str, Any] = {}
+        if options.num_workers:
+            self._running.pipe = multiprocessing.Pipe(duplex=False)
+            for_workers = {
+                "num_workers": options.num_workers,
+                "prefetch_factor": options.prefetch_factor,
+                "multiprocessing_context": options.multiprocessing_context,
+                "worker_init_fn": partial(
+                    worker.set_up, dismissal=self._running.pipe[0], then=options.worker_init_fn
+                ),
+                "persistent_workers": True,
+            }
+        self._loader = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=self._sampler,
+            collate_fn=_as_it_is,
+            pin_memory=options.pin_memory,
+            # Without a generator of its own, the loader draws from the global one.
+            generator=torch.Generator("cpu").manual_seed(worker_seed),
+            **for_workers,
+        )
+
+    def take(self, cursor: Cursor) -> tuple[Any, Cursor]:
+        """The batch at `cursor`, and the cursor after it. After an error, close the feed."""
+        if cursor != self._expected:
+            self._sampler.start = cursor
+            # The loader draws its seed on the default device, which its CPU generator must match.
+            with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+                # Running workers are kept, and what they had prefetched is dropped.
+                self._running.iterator = iter(self._loader)
+        batch = next(self._running.iterator)
+        self._expected = cursor.advance(self._global_batch)
+        return batch, self._expected
+
+
+class _Running:
+    """What must be ended, kept apart from the feed so that the feed's finalizer can hold it."""
+
+    def __init__(self) -> None:
+        self.iterator: Any = None
+        self.pipe: tuple[Connection, Connection] | None = None
+
+    def stop(self) -> None:
+        if self.pipe is None:
+            return
+        try:
+            # Private to torch. Dropping the iterator is not enough: a traceback may still hold it.
+            getattr(self.iterator, "_shutdown_workers", lambda: None)()
+        finally:
+            # That call does nothing at exit, and workers do not die of the SIGTERM that follows.
+            # Nobody reads this message, so every worker sees it.
+            self.pipe[1].send_bytes(b"stop")
+            for process in getattr(self.iterator, "_workers", ()):
+                process.join(2)
+                if process.is_alive():
+                    process.kill()
+                    process.join(2)
+            for end in self.pipe:
+                end.close()
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,60 @@
+"""Turning positions into a collated batch, with the same result in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from torch.utils.data import Dataset, Subset, default_collate
+
+from waypost.data.order import Order
+from waypost.data.seeding import Seeder, generators_kept
+from waypost.data.tokens import TokenFiles
+
+
+class Reader(Dataset[Any]):
+    """The dataset that torch's `DataLoader` sees: its index is all the positions of one batch."""
+
+    def __init__(self, dataset: Any, order: Order, collate_fn: Callable[[list[Any]], Any] | None) -> None:
+        self.dataset = dataset
+        self.in_worker = False
+        self._order = order
+        self._collate = default_collate if collate_fn is None else collate_fn
+        self._in_bulk = _reads_in_bulk(dataset)
+        # A subclass may augment, but TokenFiles itself draws nothing and is spared the seeding.
+        self._sample_seeder = None if type(dataset) is TokenFiles else Seeder(order.seed, "sample")
+        self._collate_seeder = None if collate_fn is None else Seeder(order.seed, "collate")
+
+    def __getitem__(self, spans: list[range]) -> Any:
+        positions = [position for span in spans for position in span]
+        seeds = self._sample_seeder is not None or self._collate_seeder is not None
+        try:
+            with generators_kept() if seeds and not self.in_worker else nullcontext():
+                samples = self._read(positions)
+                if self._collate_seeder is not None:
+                    self._collate_seeder.seed(positions[0])
+                return self._collate(samples)
+        except StopIteration as error:
+            # Passed on as it is, it would end the training loop as if all were well.
+            raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
+
+    def _read(self, positions: list[int]) -> Any:
+        indices = [self._order.index(position) for position in positions]
+        if self._sample_seeder is None:
+            return [self.dataset[index] for index in indices]
+        if self._in_bulk:
+            self._sample_seeder.seed(positions[0])
+            return self.dataset.__getitems__(indices)
+        samples = []
+        for position, index in zip(positions, indices, strict=True):
+            self._sample_seeder.seed(position)
+            samples.append(self.dataset[index])
+        return samples
+
+
+def _reads_in_bulk(dataset: Any) -> bool:
+    # Subset always has __getitems__, but only loops unless the dataset under it has one too.
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))

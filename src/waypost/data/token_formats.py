@@ -1,0 +1,126 @@
+"""Recognising and checking one token file, from its size and a few small reads."""
+
+from __future__ import annotations
+
+import io
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+from xxhash import xxh3_64
+
+_HEAD_BYTES = 16 * 1024
+_PROBES = 4
+_PROBE_BYTES = 16 * 1024
+
+# llm.c starts a file with 256 int32s: a magic number, a version and the number of tokens.
+_LLMC_HEADER_BYTES = 1024
+_LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
+
+# Read as raw tokens, these would train a model on noise without any error.
+_NOT_TOKENS = {
+    b"PK\x03\x04": "is a zip archive, as numpy.savez and torch.save write. Save the tokens with numpy.save",
+    b"\x1f\x8b\x08": "is compressed with gzip. Unpack it",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it",
+    b"\xfd7zXZ\x00": "is compressed with xz. Unpack it",
+    b"PAR1": "is a Parquet table. Save its tokens with numpy.save",
+    b"MMIDIDX": "is a Megatron index. Leave it out of paths",
+    b"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+
+
+class BadFile(Exception):
+    """What is wrong with a file, worded to follow its path, and the remedy."""
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    name: str
+    path: Path
+    dtype: np.dtype[Any]
+    header_bytes: int
+    tokens: int
+    fingerprint: str
+
+    @property
+    def size_bytes(self) -> int:
+        return self.header_bytes + self.tokens * self.dtype.itemsize
+
+
+def inspect(name: str, path: Path, raw_dtype: np.dtype[Any] | None) -> TokenFile:
+    """Describe the file, or raise `BadFile`. `raw_dtype` counts only if it has no header."""
+    # Opening a named pipe would block.
+    if path.exists() and not path.is_file():
+        raise BadFile("is not a regular file, so it cannot be memory-mapped. Write the tokens to a file")
+    with open(path, "rb") as stream:
+        size = os.fstat(stream.fileno()).st_size
+        dtype, header_bytes, tokens = _layout(stream.read(_HEAD_BYTES), size, raw_dtype)
+        expected = header_bytes + tokens * dtype.itemsize
+        if size != expected:
+            raise BadFile(
+                f"is {'truncated' if size < expected else 'too long'}: its header promises {tokens:,} tokens "
+                f"in {expected:,} bytes, but it has {size:,} bytes. Copy or write it again"
+            )
+        return TokenFile(
+            name, path, dtype, header_bytes, tokens, fingerprint(stream, dtype, header_bytes, tokens)
+        )
+
+
+def fingerprint(stream: BinaryIO, dtype: np.dtype[Any], header_bytes: int, tokens: int) -> str:
+    """A hash of the start, the end and two places between. It is stored, so it must never change."""
+    size = tokens * dtype.itemsize
+    probe = min(size, _PROBE_BYTES)
+    digest = xxh3_64(dtype.str.encode())
+    for turn in range(_PROBES):
+        stream.seek(header_bytes + (size - probe) * turn // (_PROBES - 1))
+        digest.update(stream.read(probe))
+    return digest.hexdigest()
+
+
+def _layout(head: bytes, size: int, raw_dtype: np.dtype[Any] | None) -> tuple[np.dtype[Any], int, int]:
+    if not head:
+        raise BadFile("is empty. Copy or write it again, or leave it out of paths")
+    if head.startswith(npy.MAGIC_PREFIX):
+        return _npy_layout(head)
+    if head[:4] in _LLMC:
+        return _llmc_layout(head)
+    for magic, problem in _NOT_TOKENS.items():
+        if head.startswith(magic):
+            raise BadFile(problem)
+    if raw_dtype is None:
+        raise BadFile('has no .npy or llm.c header. If it holds raw tokens, give dtype="uint16" or "uint32"')
+    if size % raw_dtype.itemsize:
+        raise BadFile(
+            f"is truncated, or not {raw_dtype.name}: {size:,} bytes are no whole number of tokens. "
+            "Check dtype, or copy the file again"
+        )
+    return raw_dtype, 0, size // raw_dtype.itemsize
+
+
+def _npy_layout(head: bytes) -> tuple[np.dtype[Any], int, int]:
+    # Parsed from memory, so that a damaged length field cannot make numpy read gigabytes.
+    stream = io.BytesIO(head)
+    readers = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3: npy.read_array_header_2_0}
+    try:
+        shape, _, dtype = readers[npy.read_magic(stream)[0]](stream)
+    except Exception:  # numpy passes on whatever Python's tokenizer and parser raise
+        raise BadFile("has a truncated or malformed .npy header. Copy or write it again") from None
+    if dtype.kind not in "iu":
+        raise BadFile(f"holds {dtype} values, not token ids. Save it as uint16 or uint32")
+    if len(shape) != 1 or shape[0] < 0:
+        raise BadFile(f"has shape {shape}, not one run of tokens. Save array.reshape(-1)")
+    return dtype, stream.tell(), shape[0]
+
+
+def _llmc_layout(head: bytes) -> tuple[np.dtype[Any], int, int]:
+    if len(head) < _LLMC_HEADER_BYTES:
+        raise BadFile("is truncated within its llm.c header. Copy or write it again")
+    known, dtype = _LLMC[head[:4]]
+    version, tokens = struct.unpack_from("<iI", head, 4)
+    if version != known:
+        raise BadFile(f"has llm.c header version {version}, not {known}. Save the tokens with numpy.save")
+    return np.dtype(dtype), _LLMC_HEADER_BYTES, tokens
