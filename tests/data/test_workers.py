@@ -73,6 +73,29 @@ def test_workers_end_with_the_last_reference():
     assert not running(pids)
 
 
+def test_close_returns_although_a_lost_worker_holds_torchs_lock():
+    batches = Batches(ProcessIds(), batch_size=1, num_workers=2)
+    pids = worker_ids(batches)
+    # A worker takes this lock for each batch, and keeps it if it is killed just then.
+    with batches._feed._running.iterator._workers_done_event._cond:
+        batches.close()
+        assert not running(pids)
+
+
+def test_a_dead_worker_raises_and_new_ones_go_on_from_the_same_place(tmp_path):
+    class Deadly(ProcessIds):
+        def __getitem__(self, index):
+            if index == 0 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return index
+
+    batches = Batches(Deadly(), batch_size=2, shuffle=False, num_workers=2)
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        next(batches)
+    assert take(batches, 2) == [[0, 1], [2, 3]]
+
+
 def test_torch_still_has_the_private_names_that_end_workers():
     batches = Batches(range(4), batch_size=1, num_workers=1)
     next(batches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from waypost.data import worker
 from waypost.data.cursor import Cursor
 from waypost.data.ranks import Share
 from waypost.data.reader import Reader
+
+_GRACE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -106,19 +109,31 @@ class _Running:
         if self.pipe is None:
             return
         try:
-            # Private to torch. Dropping the iterator is not enough: a traceback may still hold it.
-            getattr(self.iterator, "_shutdown_workers", lambda: None)()
+            self._ask_torch()
         finally:
-            # That call does nothing at exit, and workers do not die of the SIGTERM that follows.
+            # At exit torch does nothing, and workers do not die of the SIGTERM that follows.
             # Nobody reads this message, so every worker sees it.
             self.pipe[1].send_bytes(b"stop")
             for process in getattr(self.iterator, "_workers", ()):
-                process.join(2)
+                process.join(_GRACE_SECONDS)
                 if process.is_alive():
                     process.kill()
-                    process.join(2)
+                    process.join(_GRACE_SECONDS)
             for end in self.pipe:
                 end.close()
+
+    def _ask_torch(self) -> None:
+        # Private to torch. Dropping the iterator is not enough: a traceback may still hold it.
+        shut_down = getattr(self.iterator, "_shutdown_workers", None)
+        if shut_down is None:
+            return
+        # On a thread, because it never returns if a worker was killed while it held a lock.
+        thread = threading.Thread(target=shut_down, name="waypost-loader-shutdown", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts no threads at exit
+            return
+        thread.join(_GRACE_SECONDS)
 
 
 def _as_it_is(batch: Any) -> Any:
