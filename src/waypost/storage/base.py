@@ -72,7 +72,8 @@ class Store(Protocol):
     def read(self, key: str, max_bytes: int) -> bytes:
         """The start of a file: all of it, or its first `max_bytes`."""
 
-    def open(self, key: str) -> Blob: ...
+    def open(self, key: str) -> Blob:
+        """A missing file raises `NotFoundError` here, or when the blob is first used."""
 
     def list(self, folder: str) -> Listing:
         """What is directly inside `folder` ("" is the root). A missing folder is empty."""

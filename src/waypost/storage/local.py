@@ -34,6 +34,7 @@ def _reporting(action: str, path: str, *, may_be_missing: bool = False) -> Itera
         yield
     except OSError as error:
         if may_be_missing and error.errno in (errno.ENOENT, errno.EISDIR):
+            _refuse_broken_link(os.path.dirname(path))
             raise NotFoundError(f"{path} does not exist.") from None
         remedy = _REMEDIES.get(error.errno or 0, "Check that the filesystem is mounted and healthy.")
         raise StorageError(f"Could not {action} {path}: {error.strerror or error}. {remedy}") from error
@@ -116,7 +117,7 @@ def _create_file(path: str, data: bytes) -> None:
     try:
         os.link(temporary, path)
     except OSError as error:
-        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EXDEV, errno.EMLINK}:
+        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}:
             raise
         # No hard links here. A kill can now tear the file, which its checksum shows.
         _write_file(path, [memoryview(data)], os.O_EXCL)
@@ -154,12 +155,13 @@ class _LocalBlob:
 class LocalStore:
     """Files under a folder. It needs neither rename, locks, hard links nor fsync, and uses the last two."""
 
-    def __init__(self, root: str) -> None:
-        self.url = root
+    def __init__(self, root: str, *, url: str | None = None) -> None:
+        self._root = root
+        self.url = url or root
         self.hints = ReadHints(request_bytes=4 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
 
     def _path(self, key: str) -> str:
-        return os.path.join(self.url, key) if key else self.url
+        return os.path.join(self._root, key) if key else self._root
 
     def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
         path = self._path(key)
@@ -176,8 +178,9 @@ class LocalStore:
                 _create_file(path, data)
             except FileExistsError:
                 # NFS can repeat a link whose reply was lost, and then report our own file.
-                if self.read(key, len(data) + 1) != data:
+                if not os.path.isfile(path) or self.read(key, len(data) + 1) != data:
                     return False
+                _sync_folder(os.path.dirname(path))
             else:
                 try:
                     _sync_folder(os.path.dirname(path))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
@@ -13,23 +14,97 @@ from waypost.storage.local import LocalStore
 Location: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any]
 
-# One slash is enough: `Path("s3://bucket")` has lost the other.
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
+_SCHEME = "[A-Za-z][A-Za-z0-9+.-]+"
+# One slash is enough: `Path("s3://bucket")` has lost the other, and must not become a folder named "s3:".
+_URL = re.compile(f"({_SCHEME}):(//?)(.*)", re.DOTALL)
 
 
-def open_store(location: Location, storage_options: StorageOptions | None = None) -> Store:
-    """The store whose root is `location`. Nothing is read or created yet."""
+def _open_bucket(url: str, /, **options: Any) -> Store:
+    from waypost.storage.remote.buckets import open_bucket
+
+    return open_bucket(url, options)
+
+
+def _open_msc(url: str, /, **options: Any) -> Store:
+    from waypost.storage.remote.msc import open_msc
+
+    return open_msc(url, options)
+
+
+_factories: dict[str, Callable[..., Store]] = {
+    "s3": _open_bucket,
+    "gs": _open_bucket,
+    "az": _open_bucket,
+    "msc": _open_msc,
+}
+
+
+def register_store(scheme: str, factory: Callable[..., Store]) -> None:
+    """Open `scheme://` locations with `factory(url, **storage_options)` from now on.
+
+    Call on every rank. The factory is called at each use of a location, and replaces any that the scheme had.
+    """
+    if not isinstance(scheme, str) or not re.fullmatch(_SCHEME, scheme) or scheme.lower() == "file":
+        raise ValueError(f'{scheme!r} cannot be registered. Give a scheme other than "file", as in "hdfs".')
+    if not callable(factory):
+        raise TypeError(f"A factory is a function from a URL to a Store, not {type(factory).__name__}.")
+    _factories[scheme.lower()] = factory
+
+
+def _resolve(location: Location) -> str:
+    """An absolute path, or a URL with a known scheme and no slash after its path.
+
+    Errors do not repeat a URL, which may hold a secret.
+    """
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str):
         raise TypeError(f"A location is a str or a Path, not {type(location).__name__}.")
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is not a location. Give the folder that holds the run's checkpoints.")
-    if scheme := _SCHEME.match(text):
-        raise ValueError(f"{scheme[1]}:// locations are not supported. Give a folder.")
-    # Made absolute now, so that a later chdir cannot move the run.
-    return LocalStore(os.path.abspath(os.path.expanduser(text)))
+    if not (url := _URL.fullmatch(text)):
+        # Made absolute now, so that a later chdir cannot move the run.
+        return os.path.abspath(os.path.expanduser(text))
+    scheme, slashes, rest = url[1].lower(), url[2], url[3]
+    if scheme == "file":
+        host, _, path = rest.partition("/") if slashes == "//" else ("", "", rest)
+        if host not in ("", "localhost") or not rest:
+            raise ValueError("A file:// location needs an absolute path, as in file:///data/run.")
+        return os.path.normpath("/" + unquote(path, errors="surrogateescape").lstrip("/"))
+    if scheme not in _factories:
+        known = ", ".join(f"{name}://" for name in sorted([*_factories, "file"]))
+        raise ValueError(
+            f"{scheme}:// locations are not supported. Give a folder or one of {known}, "
+            "or add the scheme with waypost.storage.register_store()."
+        )
+    if slashes == "/":
+        raise ValueError(
+            f"This location starts with {scheme}:/, not {scheme}://. Give a URL as a str, not a Path."
+        )
+    return f"{scheme}://{rest.rstrip('/')}"
+
+
+def open_store(location: Location, storage_options: StorageOptions | None = None) -> Store:
+    """The store whose root is `location`. Nothing is read or created yet. Folders ignore the options."""
+    resolved = _resolve(location)
+    options = {} if storage_options is None else storage_options
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise TypeError("storage_options must be a dict whose keys are strings.")
+    if url := _URL.fullmatch(resolved):
+        return _factories[url[1]](resolved, **options)
+    return LocalStore(resolved)
+
+
+def split_location(location: Location) -> tuple[str, str]:
+    """The folder that holds `location`, and its name there. A root is its own folder, and has no name."""
+    resolved = _resolve(location)
+    if not (url := _URL.fullmatch(resolved)):
+        return os.path.split(resolved)
+    if "/" not in url[3]:
+        return resolved, ""
+    folder, _, name = url[3].rpartition("/")
+    return f"{url[1]}://{folder}", name
 
 
 def parent_store(store_url: str, storage_options: StorageOptions | None = None) -> Store:
-    """The store one folder above the store whose `url` is `store_url`."""
-    return open_store(os.path.dirname(store_url), storage_options)
+    """The store one folder above the store whose `url` is `store_url`. A root is its own parent."""
+    return open_store(split_location(store_url)[0], storage_options)

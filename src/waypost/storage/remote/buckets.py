@@ -1,0 +1,247 @@
+"""The driver for S3, GCS and Azure, through obstore."""
+
+from __future__ import annotations
+
+import re
+import secrets
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from obstore.exceptions import BaseError
+from obstore.store import AzureStore, GCSStore, S3Store
+
+from waypost.storage.base import Listing
+from waypost.storage.remote import aws, faults
+from waypost.storage.remote.chunks import Chunks
+from waypost.storage.remote.diagnosis import PastTheEnd, Rejected, Unexplained404, WrongRegion, diagnose
+from waypost.storage.remote.faults import Fault, Missing, passing
+from waypost.storage.remote.settings import (
+    Settings,
+    cloud_environment,
+    common_settings,
+    configure_azure,
+    configure_gcs,
+)
+from waypost.storage.remote.store import RemoteStore, Version, confirm_missing, parse_url
+
+_MIB = 1 << 20
+_PART_BYTES = 8 * _MIB
+_MAX_PARTS = 10_000
+_WINDOW_BYTES = 64 * _MIB
+_PIECE_BYTES = _MIB
+_MAX_DRIVERS = 32
+_UPLOAD_MARK = "waypostupload"
+_CLOUDS: dict[str, tuple[Any, Any]] = {
+    "s3": (S3Store, aws.configure_s3),
+    "gs": (GCSStore, configure_gcs),
+    "az": (AzureStore, configure_azure),
+}
+
+
+def part_bytes(size: int) -> int:
+    """The size of every part but the last: whole MiB, and enough to keep within S3's 10,000 parts."""
+    return max(_PART_BYTES, -(-size // (_MAX_PARTS * _MIB)) * _MIB)
+
+
+class BucketDriver:
+    """Shared by the stores of one bucket, so that they share connections, credentials and its region."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.retry_seconds = settings.deadline_seconds
+        self.create_only: bool | None = None
+        self._settings = settings
+        self._reached = False
+        self._lock = threading.Lock()
+        self._clients = {0: self._build(0)}  # Now, so that a bad option is refused early.
+
+    def _build(self, windows: int) -> Any:
+        """A client for single requests (0), or for uploads with `windows` times the usual bytes in flight."""
+        settings = self._settings
+        # obstore's clock for a silent server also runs while a request's body is being sent.
+        stall = timedelta(seconds=settings.stall_seconds * max(1, windows))
+        options = {"read_timeout": stall, "timeout": 20 * stall}
+        # Single requests are repeated by the store. The parts of an upload are out of its reach.
+        retries = {
+            "max_retries": 10_000 if windows else 0,
+            "retry_timeout": timedelta(seconds=self.retry_seconds),
+            "backoff": {
+                "init_backoff": timedelta(seconds=faults.FIRST_PAUSE_SECONDS),
+                "max_backoff": timedelta(
+                    seconds=min(faults.LONGEST_PAUSE_SECONDS, max(0.2, self.retry_seconds / 4))
+                ),
+                "base": 2,
+            },
+        }
+        try:
+            if settings.ca_bundle and not (settings.endpoint or "").startswith("http:"):
+                with open(settings.ca_bundle, "rb") as bundle:
+                    options["root_certificate"] = bundle.read()  # type: ignore[assignment]
+            return _CLOUDS[settings.scheme][0](
+                settings.bucket,
+                config=settings.config,
+                client_options=options | settings.client_options,
+                retry_config=retries,
+                credential_provider=settings.credential_provider,
+            )
+        except (BaseError, ValueError, TypeError, OSError) as error:
+            problem = settings.scrub(str(error).partition("\n")[0]).rstrip(".")
+        raise ValueError(
+            f"The settings for {settings.scheme}://{settings.bucket} are not valid: {problem}. "
+            "Correct storage_options or the environment."
+        )
+
+    @contextmanager
+    def _client(self, windows: int = 0) -> Iterator[Any]:
+        faults.refuse_after_fork()
+        region = self._settings.config.get("region")
+        if isinstance(credentials := self._settings.credential_provider, aws.Credentials):
+            credentials()  # Here its faults keep their words, which they lose on the way through obstore.
+        with self._lock:
+            if windows not in self._clients:
+                self._clients[windows] = self._build(windows)
+            client = self._clients[windows]
+        try:
+            yield client
+        except (BaseError, FileNotFoundError, NotImplementedError) as error:
+            fault = diagnose(error, self._settings, reached=self._reached)
+            if (
+                fault.tries is None
+                and re.search(r"after \d+ retries", str(error))
+                and "NoSuchUpload" not in str(error)
+            ):
+                fault.tries = 1  # obstore has used up the deadline.
+        else:
+            self._reached = True
+            return
+        if isinstance(fault, WrongRegion):
+            fault = self._follow_region(region, fault.region)
+        elif isinstance(fault, Rejected):
+            if isinstance(credentials, aws.Credentials):
+                credentials.forget()
+            self._clients = {}  # Each holds on to the credentials it was given.
+        self._reached |= isinstance(fault, Missing)
+        raise fault
+
+    def _follow_region(self, tried: str | None, actual: str | None) -> Fault:
+        settings = self._settings
+        actual = actual or (aws.ask_region(settings) if settings.scheme == "s3" else None)
+        if not actual or actual == tried or not re.fullmatch(r"[\w-]+", actual):
+            remedy = 'Set AWS_REGION or storage_options["region"] to its region, and check the endpoint.'
+            return Fault(f"the bucket {settings.bucket!r} is not in the region {tried}", remedy, tries=2)
+        reason = f"the bucket {settings.bucket!r} is in the region {actual}, not {tried}"
+        if settings.region_is_fixed:
+            return Fault(reason, f'Set storage_options["region"] to "{actual}", or leave it out.')
+        with self._lock:
+            settings.config["region"] = actual
+            self._clients = {}
+        return passing(reason, "Check the endpoint")
+
+    @contextmanager
+    def _file_client(self, path: str) -> Iterator[Any]:
+        try:
+            with self._client() as client:
+                yield client
+        except Unexplained404:
+            raise confirm_missing(self, path) from None
+
+    def get(
+        self, path: str, start: int, end: int, known: Version | None
+    ) -> tuple[Version, Iterable[memoryview]]:
+        with suppress(PastTheEnd), self._file_client(path) as client:
+            reply = client.get(path, options={"range": (start, end)})
+            return Version(reply.meta["size"], reply.meta["e_tag"]), self._body(reply)
+        with self._file_client(path) as client:  # The file is empty, or ends before the range.
+            meta = client.head(path)
+            return Version(meta["size"], meta["e_tag"]), ()
+
+    def _body(self, reply: Any) -> Iterator[memoryview]:
+        try:
+            for piece in reply.stream(_PIECE_BYTES):
+                yield memoryview(piece)
+        except BaseError as error:
+            raise diagnose(error, self._settings, reached=True) from None
+
+    def put(self, path: str, data: bytes, *, create_only: bool) -> None:
+        with self._client() as client:
+            client.put(path, data, mode="create" if create_only else "overwrite", use_multipart=False)
+
+    def upload(self, path: str, chunks: Chunks) -> None:
+        part = part_bytes(chunks.size)
+        if chunks.size <= part:
+            return self.put(path, b"".join(chunks), create_only=False)
+        if not self._reached:
+            # obstore would retry a wrong address silently, until the deadline.
+            with suppress(Missing, Rejected):
+                self.get(path, 0, 1, None)
+        parts_in_flight = max(2, _WINDOW_BYTES // part)
+        mark = secrets.token_hex(16)
+        try:
+            with self._client(-(-parts_in_flight * part // _WINDOW_BYTES)) as client:
+                client.put(
+                    path,
+                    iter(chunks),
+                    attributes={_UPLOAD_MARK: mark},
+                    use_multipart=True,
+                    chunk_size=part,
+                    max_concurrency=parts_in_flight,
+                )
+        except Fault:
+            # When the reply to its last request is lost, a finished upload looks like one that never began.
+            if not (chunks.exhausted and self._bears_mark(path, mark)):
+                raise
+        return None
+
+    def _bears_mark(self, path: str, mark: str) -> bool:
+        for _ in range(3):
+            try:
+                with self._client() as client:
+                    return bool(client.get(path, options={"head": True}).attributes.get(_UPLOAD_MARK) == mark)
+            except Fault as fault:
+                if fault.tries is not None:
+                    break
+        return False
+
+    def list(self, path: str) -> Listing:
+        with self._client() as client:
+            found = client.list_with_delimiter(path or None)
+        start = len(path) + 1 if path else 0
+        # Consoles and mounts mark a folder with an empty object of the folder's own name.
+        files = sorted(filter(None, (meta["path"][start:] for meta in found["objects"])))
+        folders = sorted(filter(None, (prefix[start:] for prefix in found["common_prefixes"])))
+        if not files and not folders:
+            self._check_server(path)
+        return Listing(tuple(files), tuple(folders))
+
+    def _check_server(self, path: str) -> None:
+        """obstore takes any web page, such as a gateway's notice of an outage, for an empty listing."""
+        with suppress(Missing, Unexplained404, Rejected), self._client() as client:
+            client.get(f"{path}/.waypost-absent".lstrip("/"), options={"range": (0, 1)})
+
+    def delete(self, path: str) -> None:
+        with self._file_client(path) as client:
+            client.delete(path)
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Mapping):
+        return frozenset((name, _frozen(inner)) for name, inner in value.items())
+    return value if isinstance(value, Hashable) else id(value)
+
+
+# No lock, which a fork could leave held. A race costs one spare driver.
+_drivers: dict[Hashable, BucketDriver] = {}
+
+
+def open_bucket(url: str, options: Mapping[str, Any]) -> RemoteStore:
+    scheme, bucket, _ = parse_url(url)
+    settings = common_settings(scheme, bucket, options)
+    _CLOUDS[scheme][1](settings)
+    key = (scheme, bucket, *map(_frozen, (options, settings.config, cloud_environment())))
+    driver = _drivers.pop(key, None) or BucketDriver(settings)
+    _drivers[key] = driver
+    for oldest in list(_drivers)[:-_MAX_DRIVERS]:
+        _drivers.pop(oldest, None)
+    return RemoteStore(driver, url)
