@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+import pytest
+from proxy import Proxy
+from servers import azurite, gcs, minio, moto, no_cloud, place  # noqa: F401
+from storage.faulty import Faulty
+
+from waypost.storage.locations import open_store
+
+
+@pytest.fixture(autouse=True)
+def _stay_on_loopback(no_cloud):  # noqa: F811
+    pass
+
+
+@pytest.fixture
+def store(place):  # noqa: F811
+    return open_store(place.url, place.options)
+
+
+@pytest.fixture
+def faulty(request):
+    """A new run behind a proxy: on moto, or on the server named by indirect parametrization."""
+    server = request.getfixturevalue(getattr(request, "param", "moto"))
+    with Proxy(server.endpoint) as proxy:
+        yield Faulty(server, proxy, server.new_url())
