@@ -221,9 +221,7 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.stop_after != -1:
             self.send_response_only(reply.status)
             sizes = {"content-length": str(len(reply.body))}
-            for name, value in (
-                sizes | reply.headers if self.command == "HEAD" else reply.headers | sizes
-            ).items():
+            for name, value in (sizes | reply.headers if self.command == "HEAD" else reply.headers | sizes).items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":

@@ -93,9 +93,7 @@ def free_port() -> int:
 
 
 @contextmanager
-def _running(
-    command: list[str], env: dict[str, str], *, ready: str, parent: str | None = None
-) -> Iterator[str]:
+def _running(command: list[str], env: dict[str, str], *, ready: str, parent: str | None = None) -> Iterator[str]:
     """Run `command`, with {port} and {data} filled in, and yield its endpoint once `ready` answers."""
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
@@ -271,9 +269,7 @@ def no_cloud(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathF
 
 
 @pytest.fixture(params=BACKENDS)
-def place(
-    request: pytest.FixtureRequest, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, no_cloud: Path
-) -> Place:
+def place(request: pytest.FixtureRequest, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, no_cloud: Path) -> Place:
     """An empty run on each backend in turn. For fewer, parametrize `place` indirectly."""
     match request.param:
         case "local":

@@ -17,6 +17,9 @@ from waypost.errors import (
 )
 
 if TYPE_CHECKING:
+    from waypost import data as data
+    from waypost import storage as storage
+    from waypost.catalog.retention import Keep
     from waypost.engine.api import load, save
     from waypost.engine.checkpoint import Checkpoint, checkpoints
     from waypost.engine.pending import PendingSave
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Checkpoint": "engine.checkpoint",
     "Checkpointer": "training.checkpointer",
+    "Keep": "catalog.retention",
     "LoadReport": "engine.report",
     "PendingSave": "engine.pending",
     "PerRank": "state.markers",
@@ -37,7 +41,7 @@ _HOMES = {
     "load": "engine.api",
     "save": "engine.api",
 }
-_PACKAGES = ("storage",)
+_PACKAGES = ("data", "storage")
 
 __all__ = [
     "AlreadyExistsError",
@@ -45,6 +49,7 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "CorruptError",
+    "Keep",
     "LoadReport",
     "MismatchError",
     "NotFoundError",

@@ -31,3 +31,7 @@ class RankError(CheckpointError):
 
 class SupersededError(CheckpointError):
     """Another writer has taken over the run."""
+
+
+class UnsavableError(CheckpointError, TypeError, ValueError):
+    """The state holds something that could not be loaded again, which also makes it a bad argument."""

@@ -33,9 +33,7 @@ def test_a_sample_is_augmented_alike_on_any_world_size(dataset):
 
 
 def test_draws_differ_between_samples_epochs_seeds_and_libraries():
-    samples = [
-        row for seed in (0, 1) for row in next(Batches(Augmented(), batch_size=46, seed=seed)).tolist()
-    ]
+    samples = [row for seed in (0, 1) for row in next(Batches(Augmented(), batch_size=46, seed=seed)).tolist()]
     values = [round(value, 7) for sample in samples for value in sample[1:]]
     assert len(set(values)) == len(values) == 92 * 5
 

@@ -2,19 +2,18 @@ from __future__ import annotations
 
 import pytest
 from proxy import Proxy
-from servers import azurite, gcs, minio, moto, no_cloud, place  # noqa: F401
 from storage.faulty import Faulty
 
 from waypost.storage.locations import open_store
 
 
 @pytest.fixture(autouse=True)
-def _stay_on_loopback(no_cloud):  # noqa: F811
+def _stay_on_loopback(no_cloud):
     pass
 
 
 @pytest.fixture
-def store(place):  # noqa: F811
+def store(place):
     return open_store(place.url, place.options)
 
 

@@ -126,8 +126,7 @@ def test_an_sso_session_is_used(faulty, aws_files, set_env):
     start = f"{faulty.proxy.url}/start"
     aws_files(
         "config",
-        f"[default]\nsso_start_url = {start}\nsso_region = us-east-1\n"
-        "sso_account_id = 1\nsso_role_name = r\n",
+        f"[default]\nsso_start_url = {start}\nsso_region = us-east-1\nsso_account_id = 1\nsso_role_name = r\n",
     )
     token = {"accessToken": "dummy", "expiresAt": "2999-01-01T00:00:00Z"}
     aws_files(f"sso/cache/{hashlib.sha1(start.encode()).hexdigest()}.json", json.dumps(token))
@@ -339,6 +338,4 @@ def test_an_azure_key_in_the_options_outranks_a_token_in_the_environment(azurite
 
 def test_azure_without_an_account_is_explained():
     with pytest.raises(ValueError, match="AZURE_STORAGE_ACCOUNT_NAME"):
-        open_store(
-            "az://bucket/run", {"endpoint": f"http://127.0.0.1:{free_port()}", "account_key": AZURE_KEY}
-        )
+        open_store("az://bucket/run", {"endpoint": f"http://127.0.0.1:{free_port()}", "account_key": AZURE_KEY})

@@ -371,9 +371,7 @@ def test_a_redirect_to_another_region_is_followed(faulty):
 
 def test_a_server_that_has_never_answered_is_given_up_on_before_the_deadline(moto):
     endpoint = f"http://127.0.0.1:{free_port()}"
-    with pytest.raises(
-        StorageError, match=rf"{endpoint} refused the connection \(7 tries.*Check the endpoint"
-    ):
+    with pytest.raises(StorageError, match=rf"{endpoint} refused the connection \(7 tries.*Check the endpoint"):
         put(open_store(moto.new_url(), moto.options(endpoint)), "file", noise(LARGE))
 
 

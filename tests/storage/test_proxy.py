@@ -60,9 +60,7 @@ def test_a_short_body_looks_whole(faulty):
     assert [ask(faulty, "GET"), ask(faulty, "GET")] == [(200, b"da"), (200, b"data")]
 
 
-@pytest.mark.parametrize(
-    ("fault", "status"), [(faults.ignore_create_only, 200), (faults.reject_create_only, 501)]
-)
+@pytest.mark.parametrize(("fault", "status"), [(faults.ignore_create_only, 200), (faults.reject_create_only, 501)])
 def test_create_only_writes_can_be_taken_away(faulty, fault, status):
     put(faulty.direct, "file", b"data")
     assert ask(faulty, "PUT", b"new", if_none_match="*")[0] == 412

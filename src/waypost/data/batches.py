@@ -168,9 +168,7 @@ def _check_dataset(dataset: Any) -> None:
             "loader's options, such as batch_size, num_workers and collate_fn."
         )
     if isinstance(dataset, str | bytes | os.PathLike):
-        raise TypeError(
-            "Batches takes a dataset, not a path. For tokens, pass TokenFiles(path, seq_len=...)."
-        )
+        raise TypeError("Batches takes a dataset, not a path. For tokens, pass TokenFiles(path, seq_len=...).")
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not indexable:
         raise TypeError(

@@ -69,9 +69,7 @@ class Feed:
                 "num_workers": options.num_workers,
                 "prefetch_factor": options.prefetch_factor,
                 "multiprocessing_context": options.multiprocessing_context,
-                "worker_init_fn": partial(
-                    worker.set_up, dismissal=self._running.pipe[0], then=options.worker_init_fn
-                ),
+                "worker_init_fn": partial(worker.set_up, dismissal=self._running.pipe[0], then=options.worker_init_fn),
                 "persistent_workers": True,
             }
         self._loader = DataLoader(

@@ -24,9 +24,7 @@ def given_share(rank: int | None, world_size: int | None) -> Share | None:
             f"Got rank={rank} and world_size={world_size}. Give both (the data-parallel rank and size), "
             "or neither to take them from torch.distributed."
         )
-    share = Share(
-        whole_number(rank, name="rank", least=0), whole_number(world_size, name="world_size", least=1)
-    )
+    share = Share(whole_number(rank, name="rank", least=0), whole_number(world_size, name="world_size", least=1))
     if share.rank >= share.world_size:
         raise ValueError(
             f"rank={rank} must be below world_size={world_size}. "

@@ -104,8 +104,7 @@ def _parse(state: object) -> _Saved:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise CheckpointError(
-            f"The data position has version {version}, and this Waypost reads up to {VERSION}. "
-            "Upgrade Waypost."
+            f"The data position has version {version}, and this Waypost reads up to {VERSION}. Upgrade Waypost."
         )
     try:
         return msgspec.convert(state, _Saved)

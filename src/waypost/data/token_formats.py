@@ -65,9 +65,7 @@ def inspect(name: str, path: Path, raw_dtype: np.dtype[Any] | None) -> TokenFile
                 f"is {'truncated' if size < expected else 'too long'}: its header promises {tokens:,} tokens "
                 f"in {expected:,} bytes, but it has {size:,} bytes. Copy or write it again"
             )
-        return TokenFile(
-            name, path, dtype, header_bytes, tokens, fingerprint(stream, dtype, header_bytes, tokens)
-        )
+        return TokenFile(name, path, dtype, header_bytes, tokens, fingerprint(stream, dtype, header_bytes, tokens))
 
 
 def fingerprint(stream: BinaryIO, dtype: np.dtype[Any], header_bytes: int, tokens: int) -> str:

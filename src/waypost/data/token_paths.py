@@ -36,9 +36,7 @@ def _expand(entry: object) -> list[Path]:
     text = os.path.expanduser(text)
     if os.path.isdir(text):
         pattern = os.path.join(text, "*.bin")
-        raise ValueError(
-            f'{text} is a folder. Give a pattern for the token files in it, such as "{pattern}".'
-        )
+        raise ValueError(f'{text} is a folder. Give a pattern for the token files in it, such as "{pattern}".')
     matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
     # Links are not resolved: in a download cache, their targets have names that mean nothing.
     files = [Path(match).absolute() for match in matches if not os.path.isdir(match)]

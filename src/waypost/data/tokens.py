@@ -104,9 +104,7 @@ def _raw_dtype(dtype: Any) -> np.dtype[Any] | None:
     raise ValueError(f'dtype={dtype!r} must be "uint16" or "uint32". For other types, use .npy files.')
 
 
-def _inspect_all(
-    paths: PathArgument | Iterable[PathArgument], dtype: np.dtype[Any] | None
-) -> list[TokenFile]:
+def _inspect_all(paths: PathArgument | Iterable[PathArgument], dtype: np.dtype[Any] | None) -> list[TokenFile]:
     files, problems = [], []
     for name, path in find_files(paths).items():
         try:

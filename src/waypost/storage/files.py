@@ -138,9 +138,7 @@ def open(
     if binary and (encoding is not None or newline is not None):
         raise ValueError(f"mode={mode!r} is for bytes, and takes no encoding or newline.")
     encoding = encoding or "utf-8"
-    io.TextIOWrapper(
-        io.BytesIO(), encoding, newline=newline
-    )  # Refuses bad ones before there is a file to store.
+    io.TextIOWrapper(io.BytesIO(), encoding, newline=newline)  # Refuses bad ones before there is a file to store.
     open_store(url, storage_options)  # Refuses a name with a secret in it, such as a signed query.
     folder, key = split_location(url)
     if not key:

@@ -77,9 +77,7 @@ def _resolve(location: Location) -> str:
             "or add the scheme with waypost.storage.register_store()."
         )
     if slashes == "/":
-        raise ValueError(
-            f"This location starts with {scheme}:/, not {scheme}://. Give a URL as a str, not a Path."
-        )
+        raise ValueError(f"This location starts with {scheme}:/, not {scheme}://. Give a URL as a str, not a Path.")
     return f"{scheme}://{rest.rstrip('/')}"
 
 

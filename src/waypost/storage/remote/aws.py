@@ -50,16 +50,12 @@ def _sections(variable: str, default: str) -> dict[str, dict[str, str]]:
         return {}
     except (configparser.Error, UnicodeError):
         pass  # The parser's message quotes the line, which may hold a key.
-    raise StorageError(
-        f"{path} cannot be parsed. Correct it; `aws configure list` shows whether it is valid."
-    )
+    raise StorageError(f"{path} cannot be parsed. Correct it; `aws configure list` shows whether it is valid.")
 
 
 def _nested(text: str) -> dict[str, str]:
     """The indented settings under a line such as `s3 =`."""
-    return {
-        name.strip(): value.strip() for name, _, value in (line.partition("=") for line in text.splitlines())
-    }
+    return {name.strip(): value.strip() for name, _, value in (line.partition("=") for line in text.splitlines())}
 
 
 def _read_profile(name: str) -> dict[str, str] | None:
@@ -107,9 +103,7 @@ class Credentials:
             return from_environment
         profile = _read_profile(_profile_name(self._profile)) or {}
         from_profile = {name: profile.get(f"aws_{name}") for name in _KEYS}
-        outranked = profile.keys() & _FETCHED or (
-            not self._profile and first_set("AWS_WEB_IDENTITY_TOKEN_FILE")
-        )
+        outranked = profile.keys() & _FETCHED or (not self._profile and first_set("AWS_WEB_IDENTITY_TOKEN_FILE"))
         if from_profile["access_key_id"] and from_profile["secret_access_key"] and not outranked:
             return from_profile
         return None
@@ -162,9 +156,7 @@ def _choose_credentials(settings: Settings, given_profile: str | None, profile: 
     given = {name: config.pop(name) for name in _KEYS if name in config}
     if given and not all(isinstance(given.get(name), str) and given[name] for name in _KEYS[:2]):
         raise ValueError('storage_options needs both "access_key_id" and "secret_access_key", or neither.')
-    if settings.credential_provider or _is_true(
-        config.get("skip_signature", first_set("AWS_SKIP_SIGNATURE"))
-    ):
+    if settings.credential_provider or _is_true(config.get("skip_signature", first_set("AWS_SKIP_SIGNATURE"))):
         return
     credentials = Credentials(settings, given, given_profile)
     if credentials.plain_keys() or importlib.util.find_spec("botocore"):
@@ -193,27 +185,19 @@ def configure_s3(settings: Settings) -> None:
     _choose_credentials(settings, given_profile, profile)
 
     settings.region_is_fixed = "region" in config
-    config.setdefault(
-        "region", first_set("AWS_REGION", "AWS_DEFAULT_REGION") or profile.get("region") or "us-east-1"
-    )
+    config.setdefault("region", first_set("AWS_REGION", "AWS_DEFAULT_REGION") or profile.get("region") or "us-east-1")
     settings.ca_bundle = first_set("AWS_CA_BUNDLE") or profile.get("ca_bundle")
 
     from_environment = first_set("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
     endpoint = config.pop("endpoint", None)
-    ignore = first_set("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS") or profile.get(
-        "ignore_configured_endpoint_urls"
-    )
+    ignore = first_set("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS") or profile.get("ignore_configured_endpoint_urls")
     if not _is_true(ignore):
         endpoint = endpoint or from_environment or profile.get("endpoint_url")
     elif from_environment:  # obstore would use it, unless it is given another.
         endpoint = endpoint or _regional_endpoint(config["region"])
     if _nested(profile.get("s3", "")).get("addressing_style") == "virtual":
         config.setdefault("virtual_hosted_style_request", True)
-    if (
-        endpoint
-        and _is_true(config.get("virtual_hosted_style_request"))
-        and f"//{settings.bucket}." not in endpoint
-    ):
+    if endpoint and _is_true(config.get("virtual_hosted_style_request")) and f"//{settings.bucket}." not in endpoint:
         endpoint = endpoint.replace("//", f"//{settings.bucket}.", 1)
     # Under both names: obstore lets AWS_ENDPOINT_URL_S3 override a plain `endpoint`.
     settings.set_endpoint(endpoint, "endpoint", "aws_endpoint_url_s3")

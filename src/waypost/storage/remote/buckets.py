@@ -69,9 +69,7 @@ class BucketDriver:
             "retry_timeout": timedelta(seconds=self.retry_seconds),
             "backoff": {
                 "init_backoff": timedelta(seconds=faults.FIRST_PAUSE_SECONDS),
-                "max_backoff": timedelta(
-                    seconds=min(faults.LONGEST_PAUSE_SECONDS, max(0.2, self.retry_seconds / 4))
-                ),
+                "max_backoff": timedelta(seconds=min(faults.LONGEST_PAUSE_SECONDS, max(0.2, self.retry_seconds / 4))),
                 "base": 2,
             },
         }
@@ -107,11 +105,7 @@ class BucketDriver:
             yield client
         except (BaseError, FileNotFoundError, NotImplementedError) as error:
             fault = diagnose(error, self._settings, reached=self._reached)
-            if (
-                fault.tries is None
-                and re.search(r"after \d+ retries", str(error))
-                and "NoSuchUpload" not in str(error)
-            ):
+            if fault.tries is None and re.search(r"after \d+ retries", str(error)) and "NoSuchUpload" not in str(error):
                 fault.tries = 1  # obstore has used up the deadline.
         else:
             self._reached = True
@@ -147,9 +141,7 @@ class BucketDriver:
         except Unexplained404:
             raise confirm_missing(self, path) from None
 
-    def get(
-        self, path: str, start: int, end: int, known: Version | None
-    ) -> tuple[Version, Iterable[memoryview]]:
+    def get(self, path: str, start: int, end: int, known: Version | None) -> tuple[Version, Iterable[memoryview]]:
         with suppress(PastTheEnd), self._file_client(path) as client:
             reply = client.get(path, options={"range": (start, end)})
             return Version(reply.meta["size"], reply.meta["e_tag"]), self._body(reply)

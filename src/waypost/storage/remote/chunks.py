@@ -25,9 +25,7 @@ def _gathered(chunks: Iterable[memoryview], size: int) -> Iterator[memoryview]:
         if is_large:
             yield chunk
     if total != size:
-        raise ValueError(
-            f"A file of {size} bytes was announced, but {'more' if total > size else total} came."
-        )
+        raise ValueError(f"A file of {size} bytes was announced, but {'more' if total > size else total} came.")
     if small:
         yield memoryview(small)
 

@@ -76,9 +76,7 @@ def _unanswered(text: str, details: str, settings: Settings, reached: bool) -> F
         return passing(f"the connection to {server} stalled", remedy)
     if "HTTP error" in text:
         return passing(f"the connection to {server} was cut")
-    return passing(
-        f"the reply of {server} made no sense", "Check that the endpoint is that of the storage API"
-    )
+    return passing(f"the reply of {server} made no sense", "Check that the endpoint is that of the storage API")
 
 
 def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
@@ -100,9 +98,7 @@ def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
     if code in ("NoSuchBucket", "ContainerNotFound") or "specified container does not exist" in text:
         kind = "container" if settings.scheme == "az" else "bucket"
         where = f" at {settings.endpoint}" if settings.endpoint else ""
-        return Fault(
-            f"the {kind} {settings.bucket!r} does not exist{where}", "Create it, or correct its name."
-        )
+        return Fault(f"the {kind} {settings.bucket!r} does not exist{where}", "Create it, or correct its name.")
     if code in ("NoSuchKey", "BlobNotFound") or "specified blob does not exist" in text:
         return Missing("the file does not exist")
     region = _field(text, "Region") if code == "AuthorizationHeaderMalformed" else ""
@@ -128,17 +124,11 @@ def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
     if status == 416:
         return PastTheEnd("the file is shorter than it was", "Do not replace a file that is being read.")
     if code == "SlowDown" or status == 429:
-        return passing(
-            f"the server is throttling requests ({said})", "Spread the files with prefix_strategy="
-        )
+        return passing(f"the server is throttling requests ({said})", "Spread the files with prefix_strategy=")
     if status >= 500 or status == 408 or code in _PASSING_CODES or (code and not status):
         return passing(f"the server answered {said}")
     if status == 404:
-        return Unexplained404(
-            f"the server answered {said}", "Check the endpoint and the bucket's name.", tries=3
-        )
+        return Unexplained404(f"the server answered {said}", "Check the endpoint and the bucket's name.", tries=3)
     if status:
-        return Fault(
-            f"the server answered {said}", "Check storage_options, and the bucket's settings and quota."
-        )
+        return Fault(f"the server answered {said}", "Check storage_options, and the bucket's settings and quota.")
     return _unanswered(text, details, settings, reached)

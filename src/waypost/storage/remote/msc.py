@@ -145,9 +145,7 @@ class MscDriver:
                 raise confirm_missing(self, of_file) from None
             raise _diagnose(error, self._profile) from None
 
-    def get(
-        self, path: str, start: int, end: int, known: Version | None
-    ) -> tuple[Version, Iterable[memoryview]]:
+    def get(self, path: str, start: int, end: int, known: Version | None) -> tuple[Version, Iterable[memoryview]]:
         with self._client(of_file=path) as client:
             if known is None:
                 info = client.info(path, strict=False)

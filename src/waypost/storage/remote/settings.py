@@ -140,9 +140,7 @@ def configure_azure(settings: Settings) -> None:
         endpoint = f"https://{config.get('account_name')}.blob.{suffix}"
     settings.set_endpoint(endpoint or first_set("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"), "endpoint")
     settings.remember_secrets(config)
-    if "account_name" not in config and not (
-        config.get("use_emulator") or first_set("AZURE_STORAGE_USE_EMULATOR")
-    ):
+    if "account_name" not in config and not (config.get("use_emulator") or first_set("AZURE_STORAGE_USE_EMULATOR")):
         raise ValueError(
             f"az://{settings.bucket} needs a storage account. "
             'Set AZURE_STORAGE_ACCOUNT_NAME, or storage_options["account_name"].'

@@ -35,9 +35,7 @@ class Driver(Protocol):
     create_only: bool | None
     """Whether the server turns down a create-only write to an existing file; None until it has been seen."""
 
-    def get(
-        self, path: str, start: int, end: int, known: Version | None
-    ) -> tuple[Version, Iterable[memoryview]]:
+    def get(self, path: str, start: int, end: int, known: Version | None) -> tuple[Version, Iterable[memoryview]]:
         """A file's version, and what it has of a range. `known` is what an earlier call found."""
 
     def put(self, path: str, data: bytes, *, create_only: bool) -> None: ...
@@ -61,9 +59,7 @@ def parse_url(url: str) -> tuple[str, str, str]:
         )
     parts = [part for part in path.split("/") if part]
     if {".", ".."} & set(parts) or re.search(r"[\x00-\x1f\x7f]", path):
-        raise ValueError(
-            f'A {scheme}:// location cannot hold ".", ".." or control characters. Give the plain path.'
-        )
+        raise ValueError(f'A {scheme}:// location cannot hold ".", ".." or control characters. Give the plain path.')
     return scheme, bucket, "/".join(parts)
 
 

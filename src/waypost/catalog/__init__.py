@@ -1,0 +1,1 @@
+"""A run's checkpoints: listing them, attempts, commits and deletion."""

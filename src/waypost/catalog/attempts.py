@@ -1,0 +1,75 @@
+"""Attempts: how one writer at a time gets a run."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+
+from waypost.catalog.names import ATTEMPTS, attempt_key, attempt_number
+from waypost.errors import CorruptError, NotFoundError, SupersededError
+from waypost.format import sealed
+from waypost.format.layout import Count
+from waypost.format.record import Cut, Rollback
+from waypost.storage.base import Store
+
+
+class Attempt(sealed.Sealed, kw_only=True):
+    attempt: Count
+    token: str
+    parent: Cut | None
+    created: str
+    reason: str
+    """Why it began: "start", "resume", "retry" after a failed save, "rollback", or "append" for a lone save."""
+    rollbacks: list[Rollback] = []
+    """All of the run's, so far."""
+
+
+def claimed_numbers(store: Store) -> list[int]:
+    numbers = map(attempt_number, store.list(ATTEMPTS).files)
+    return sorted(number for number in numbers if number is not None)
+
+
+def read_attempt(store: Store, number: int) -> Attempt | None:
+    """The claim on `number`, or None if it is missing or damaged."""
+    try:
+        attempt = sealed.read(store, attempt_key(number), Attempt)
+    except (NotFoundError, CorruptError):
+        return None
+    return attempt if attempt.attempt == number else None
+
+
+def new_attempt(number: int, parent: Cut | None, reason: str, rollbacks: Sequence[Rollback] = ()) -> Attempt:
+    return Attempt(
+        **sealed.current(),
+        attempt=number,
+        token=secrets.token_hex(16),
+        parent=parent,
+        created=sealed.timestamp(),
+        reason=reason,
+        rollbacks=list(rollbacks),
+    )
+
+
+def _superseded(store: Store, why: str) -> SupersededError:
+    return SupersededError(
+        f"Another job has taken over {store.url}: {why}. Nothing of its work was changed. "
+        "Stop this job, or give it a location of its own."
+    )
+
+
+def claim(store: Store, attempt: Attempt) -> None:
+    """Take the attempt's number, or raise `SupersededError`. Claiming it twice is harmless."""
+    won = store.create(attempt_key(attempt.attempt), sealed.seal(attempt))
+    # Read back, because some stores overwrite where they should refuse.
+    if not won or read_attempt(store, attempt.attempt) != attempt:
+        raise _superseded(store, f"it claimed attempt {attempt.attempt} first")
+
+
+def check_still_newest(store: Store, attempt: Attempt) -> None:
+    """Raise `SupersededError` unless the run is still this attempt's."""
+    newest = max(claimed_numbers(store), default=0)
+    if newest > attempt.attempt:
+        raise _superseded(store, f"it claimed attempt {newest}, and this job is attempt {attempt.attempt}")
+    stored = read_attempt(store, attempt.attempt)
+    if stored is not None and stored.token != attempt.token:
+        raise _superseded(store, f"attempt {attempt.attempt} is now its own")

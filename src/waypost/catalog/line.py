@@ -1,0 +1,102 @@
+"""The line: which of a run's checkpoints are its history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from waypost.catalog.attempts import claimed_numbers, read_attempt
+from waypost.catalog.names import ATTEMPTS, Folder
+from waypost.catalog.stored import Stored
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format.record import RECORD_NAME, Cut, Rollback
+from waypost.storage.base import Store
+
+
+class Unknown:
+    """Nothing readable says what an attempt continued from."""
+
+
+def walk_line(
+    folders: Iterable[Folder], attempts: Iterable[int], parent_of: Callable[[int], Cut | Unknown | None]
+) -> Iterator[Folder]:
+    """The folders on the line, newest first. Parents are asked for only as far as the caller goes."""
+    by_attempt: dict[int, list[Folder]] = {number: [] for number in attempts}
+    for folder in sorted(folders, reverse=True):
+        by_attempt.setdefault(folder.attempt, []).append(folder)
+    last_step = last_attempt = float("inf")
+    for number in sorted(by_attempt, reverse=True):
+        if number > last_attempt:
+            continue
+        yield from (folder for folder in by_attempt[number] if folder.step <= last_step)
+        parent = parent_of(number)
+        if parent is None:
+            return
+        # Where a link is lost, the attempt before it is the best guess, and hides nothing.
+        if isinstance(parent, Cut):
+            last_attempt, last_step = parent.attempt, min(last_step, parent.step)
+
+
+class Run:
+    """One look at a run. A store that cannot be listed raises; it never looks empty."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        listing = store.list("")
+        self.is_lone_checkpoint = RECORD_NAME in listing.files
+        self.folders = sorted(filter(None, map(Folder.parse, listing.folders)))
+        # Listed second: a writer claims before it makes a folder, so no folder's claim is missed.
+        self.claimed = claimed_numbers(store) if ATTEMPTS in listing.folders else []
+        self._parents: dict[int, Cut | Unknown | None] = {}
+
+    @property
+    def next_attempt(self) -> int:
+        return 1 + max([*self.claimed, *(folder.attempt for folder in self.folders)], default=0)
+
+    def parent_of(self, number: int) -> Cut | Unknown | None:
+        if number not in self._parents:
+            self._parents[number] = self._read_parent(number)
+        return self._parents[number]
+
+    def _read_parent(self, number: int) -> Cut | Unknown | None:
+        if attempt := read_attempt(self.store, number):
+            return attempt.parent
+        # Records repeat the cut, for runs that were put together from checkpoint folders. Such a run
+        # may mix the first attempts of several, so "no parent" ends the line only when a claim says it.
+        for folder in self.folders:
+            if folder.attempt == number:
+                try:
+                    return Stored(self.store, folder).summary().parent or Unknown()
+                except (NotFoundError, CorruptError):
+                    continue
+        return Unknown()
+
+    def rollbacks(self) -> list[Rollback]:
+        """Those of the newest attempt that says. Each attempt repeats its predecessor's."""
+        for number in reversed(self.claimed):
+            if attempt := read_attempt(self.store, number):
+                return attempt.rollbacks
+        return []
+
+    def line_folders(self) -> Iterator[Folder]:
+        """The folders on the line, newest first, whether or not they hold a record."""
+        return walk_line(self.folders, self.claimed, self.parent_of)
+
+    def line(self) -> Iterator[Stored]:
+        """The committed checkpoints on the line, newest first, damaged ones included."""
+        seen = set()
+        for folder in self.line_folders():
+            if folder.step not in seen and (stored := Stored(self.store, folder)).exists():
+                seen.add(folder.step)
+                yield stored
+
+    def check_never_committed(self) -> None:
+        """Given an empty line, raise unless the run is truly new."""
+        remedy = "Nothing was deleted. To start afresh, use a new location or empty this one."
+        for folder in reversed(self.folders):
+            if (stored := Stored(self.store, folder)).exists():
+                raise CorruptError(
+                    f"{self.store.url} has lost the checkpoints that its last attempt continued from. Others "
+                    f"remain, such as {stored.url}; copy one into a new run to go on from it. {remedy}"
+                )
+        if self.claimed and isinstance(cut := self.parent_of(self.claimed[-1]), Cut):
+            raise CorruptError(f"{self.store.url} had a checkpoint at step {cut.step}, but now it has none. {remedy}")

@@ -1,0 +1,107 @@
+"""Which checkpoints to keep, and why. No I/O."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Ranking(NamedTuple):
+    """The `count` best by one metric."""
+
+    metric: str
+    count: int  # type: ignore[assignment]
+    word: str
+
+    def score(self, metrics: Mapping[str, Any]) -> float | None:
+        """Lower is better. A metric that is missing, NaN or no number has none, and never ranks."""
+        value = metrics.get(self.metric)
+        if type(value) not in (int, float) or value != value:
+            return None
+        score: float = value if self.word == "lowest" else -value  # type: ignore[operator, assignment]
+        return None if score == math.inf else score
+
+
+def _check_count(name: str, count: Any) -> None:
+    if isinstance(count, bool) or not isinstance(count, int):
+        raise TypeError(f"Keep's {name} must be an int, not {count!r}.")
+    if count < 1:
+        raise ValueError(f"Keep's {name} must be at least 1, not {count}.")
+
+
+@dataclass(frozen=True)
+class Keep:
+    """A retention policy: a checkpoint stays if any rule keeps it.
+
+    `last` keeps the newest so many, and `every` the steps that it divides; those do not use up `last`.
+    `lowest` and `highest` keep the best by a metric: `("val_loss", 2)`, or just the name for one.
+    The newest checkpoint and pinned ones always stay.
+    """
+
+    last: int | None = None
+    every: int | None = None
+    lowest: tuple[str, int] | str | None = None
+    highest: tuple[str, int] | str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.last, self.every, self.lowest, self.highest) == (None,) * 4:
+            raise ValueError("Keep() has no rule. Give last, every, lowest or highest; leave out keep= to keep all.")
+        for name in ("last", "every"):
+            if getattr(self, name) is not None:
+                _check_count(name, getattr(self, name))
+        rankings(self)
+
+
+def rankings(keep: Keep) -> list[Ranking]:
+    found = []
+    for word in ("lowest", "highest"):
+        if (rule := getattr(keep, word)) is not None:
+            rule = (rule, 1) if isinstance(rule, str) else rule
+            if not (isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], str) and rule[0]):
+                raise TypeError(f'Keep\'s {word} is a metric and a count, such as ("val_loss", 2), not {rule!r}.')
+            _check_count(f"count for {word}", rule[1])
+            found.append(Ranking(rule[0], rule[1], word))
+    return found
+
+
+class Candidate(NamedTuple):
+    """A checkpoint on the line."""
+
+    step: int
+    metrics: Mapping[str, Any]
+    pinned: bool = False
+    healthy: bool = True
+    damaged: bool = False
+
+
+def reasons_to_keep(keep: Keep, line: Sequence[Candidate], *, spare: bool = False) -> dict[int, list[str]]:
+    """For each step, why it stays; one without a reason may go.
+
+    `spare` also keeps the checkpoint before the newest, for a guard that may yet find the newest at fault.
+    """
+    reasons: dict[int, list[str]] = {each.step: [] for each in line}
+    newest_first = sorted(line, key=lambda each: -each.step)
+    good = [each for each in newest_first if each.healthy and not each.damaged]
+    spiked = [each for each in newest_first if not each.healthy and not each.damaged]
+
+    def give(reason: str, candidates: Sequence[Candidate]) -> None:
+        for each in candidates:
+            reasons[each.step].append(reason)
+
+    give("newest", good[:1])
+    give("pinned", [each for each in line if each.pinned])
+    give("damaged, so deleted only on request", [each for each in line if each.damaged])
+    give("newest after a spike", spiked[:1])
+    majors = [each for each in good if keep.every and each.step % keep.every == 0]
+    give(f"every {keep.every}", majors)
+    if keep.last:
+        major_steps = {each.step for each in majors}
+        give(f"last {keep.last}", [each for each in good if each.step not in major_steps][: keep.last])
+    for ranking in rankings(keep):
+        scored = [(score, each.step, each) for each in good if (score := ranking.score(each.metrics)) is not None]
+        give(f"{ranking.word} {ranking.metric}", [each for _, _, each in sorted(scored)[: ranking.count]])
+    if spare:
+        give("until the newest has proved healthy", [each for each in good[1:2] if not reasons[each.step]])
+    return reasons

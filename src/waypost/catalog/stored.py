@@ -1,0 +1,82 @@
+"""One checkpoint where it lies: its record and its shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+from waypost.catalog.names import Folder
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format import sealed
+from waypost.format.record import RECORD_NAME, File, Record, Summary, parse_record
+from waypost.format.shard_reader import ShardReader
+from waypost.storage.base import Store
+
+
+class Stored:
+    """The checkpoint in `folder` of a run, or at the root of `store` if `folder` is None.
+
+    `open_run` gives the store one level up, where a lone folder's spread shards and marks lie.
+    """
+
+    def __init__(self, store: Store, folder: Folder | None, open_run: Callable[[], Store] | None = None) -> None:
+        self.store, self.folder, self._open_run = store, folder, open_run
+        self._prefix = f"{folder.name}/" if folder else ""
+        self.url = f"{store.url}/{folder.name}" if folder else store.url
+        self.record_url = f"{self.url}/{RECORD_NAME}"
+
+    @cached_property
+    def run(self) -> Store:
+        return self._open_run() if self._open_run else self.store
+
+    def fetch(self) -> bytes:
+        """The record's bytes, read anew. `NotFoundError` means that there is no checkpoint."""
+        try:
+            return sealed.fetch(self.store, self._prefix + RECORD_NAME)
+        except NotFoundError:
+            raise NotFoundError(f"There is no checkpoint at {self.url}: it has been deleted or moved.") from None
+
+    def exists(self) -> bool:
+        try:
+            self.store.read(self._prefix + RECORD_NAME, 1)
+        except NotFoundError:
+            return False
+        return True
+
+    def summary(self) -> Summary:
+        summary = sealed.unseal(self.fetch(), Summary, self.record_url)
+        self._check_place(summary)
+        return summary
+
+    def record(self, data: bytes | None = None) -> Record:
+        record = parse_record(self.fetch() if data is None else data, self.record_url)
+        self._check_place(record)
+        return record
+
+    def _check_place(self, summary: Summary) -> None:
+        belongs = Folder(summary.step, summary.attempt)
+        if self.folder not in (None, belongs):
+            raise CorruptError(f"{self.record_url} is misplaced: it is the record of {belongs.name}.")
+
+    def shard(self, record: Record, file: File) -> ShardReader:
+        if file.spread:
+            return ShardReader(self.run, file.path, file, record.block_bytes)
+        return ShardReader(self.store, self._prefix + file.path, file, record.block_bytes)
+
+    def explain(self, damage: CorruptError) -> CorruptError | NotFoundError:
+        """Deletion removes the record first, so shards that fail after it has gone are not damage."""
+        if self.exists():
+            return damage
+        return NotFoundError(f"{self.url} was deleted while it was being read. Pin it to keep it.")
+
+    def verify(self) -> None:
+        """Read every byte, and raise one `CorruptError` that names each bad file."""
+        record = self.record()
+        faults = []
+        for file in record.files:
+            try:
+                self.shard(record, file).verify()
+            except CorruptError as error:
+                faults.append(str(error))
+        if faults:
+            raise self.explain(CorruptError("\n".join(faults)))

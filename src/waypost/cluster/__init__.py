@@ -1,0 +1,1 @@
+"""How ranks agree, on a channel of Waypost's own."""

@@ -1,0 +1,235 @@
+"""Operations that all ranks carry out together, in rounds that each end in one outcome for all."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from waypost.cluster.board import Board, KeyValues, name_ranks, polling
+from waypost.cluster.failures import Failure
+from waypost.cluster.presence import Handshake, Welcome, has_exited
+from waypost.errors import RankError
+
+M = TypeVar("M")
+R = TypeVar("R")
+
+_WATCH_EVERY_S = 0.25
+_LINGER_S = 3.0
+_EVERY_RANK = "Call it on every rank, outside any `if rank == 0`; if ranks are just slow, raise timeout=."
+
+
+class _Outcome(msgspec.Struct, array_like=True):
+    reply: bytes = b""
+    failure: Failure | None = None
+
+
+class Channel:
+    """One rank's end of a job's channel. Without `values`, the job is this process alone."""
+
+    def __init__(
+        self, values: KeyValues | None = None, rank: int = 0, size: int = 1, *, hosts_store: bool = False
+    ) -> None:
+        self.rank, self.size, self.hosts_store = rank, size, hosts_store
+        self.board = Board(values) if values is not None and size > 1 else None
+        self._handshake = Handshake(self.board, rank, size) if self.board else None
+        self.welcome: Welcome | None = None
+        self.last_failed: str | None = None
+        self._numbers = itertools.count()
+
+    def operation(self, label: str, timeout_s: float) -> Operation:
+        """Start the operation `label`, such as "save(step=7)". All ranks start theirs in one order.
+
+        The first one waits for all ranks. Its rounds may then run on any one thread.
+        """
+        if self._handshake and self.welcome is None:
+            with _connected(label):
+                met = self._handshake.meet(timeout_s)
+            if isinstance(met, list):
+                raise RankError(f"{name_ranks(met)} did not call {label} within {timeout_s:g} s. {_EVERY_RANK}")
+            self.welcome = met
+        return Operation(self, label, timeout_s)
+
+    def next_prefix(self) -> str:
+        return f"{self.welcome.session}/{next(self._numbers)}" if self.welcome else ""
+
+
+@contextmanager
+def _connected(label: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # torch's store raises subclasses of this.
+        raise RankError(
+            f"{label} lost the job's store, which rank 0 or the launcher hosts, so rank 0 or its node has "
+            f"probably died. Restart the job. ({str(error).splitlines()[0]})"
+        ) from error
+
+
+class Operation:
+    """Use it in a `with` block: an error that leaves the block on one rank is raised on all."""
+
+    def __init__(self, channel: Channel, label: str, timeout_s: float) -> None:
+        self.rank, self.size = channel.rank, channel.size
+        self.failure: Failure | None = None
+        self._channel, self._label, self._timeout_s = channel, label, timeout_s
+        self._prefix = channel.next_prefix()
+        self.round = 0
+        self._in_round = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        board = self._channel.board
+        if error is not None and self.failure is None:
+            self.failure = Failure.of(error, self._label, self.rank)
+            self.failure.skipped_round = None if self._in_round else self.round
+            if board:
+                with suppress(RuntimeError):
+                    self._note_seen(board, *self._settle(board, _Outcome(failure=self.failure)))
+                    self.round += 1
+        self._channel.last_failed = self._label if self.failure else None
+        if board and self._channel.hosts_store and self.round:
+            with suppress(RuntimeError):
+                self._linger(board)
+
+    def agree(self, message: M, decide: Callable[[list[M]], R], *, types: tuple[Any, Any]) -> R:
+        """Send `message` to the first rank, which calls `decide` on them all, and return its answer.
+
+        `types` are those of the message and the answer, for decoding.
+        """
+        self._in_round = True
+        if board := self._channel.board:
+            reply = self._agree_on(board, message, decide, types)
+        else:
+            reply = decide([message])
+            self.round += 1
+        self._in_round = False
+        return reply
+
+    def _agree_on(self, board: Board, message: M, decide: Callable[[list[M]], R], types: tuple[Any, Any]) -> R:
+        raised: list[BaseException] = []
+
+        def answer(messages: list[bytes]) -> _Outcome:
+            try:
+                decoder = msgspec.msgpack.Decoder(types[0])
+                return _Outcome(msgspec.msgpack.encode(decide([decoder.decode(m) for m in messages])))
+            except BaseException as error:
+                raised.append(error)
+                return _Outcome(failure=Failure.of(error, self._label, None))
+
+        with _connected(self._label):
+            outcome = self._run_round(board, msgspec.msgpack.encode(message), answer)
+        if outcome.failure:
+            self.failure = outcome.failure
+            raise raised[0] if raised else outcome.failure.error()
+        reply: R = msgspec.msgpack.decode(outcome.reply, type=types[1])
+        return reply
+
+    def from_first(self, decide: Callable[[], R], kind: Any) -> R:
+        """What `decide` returns on the first rank, once all ranks are here."""
+        return self.agree(None, lambda _: decide(), types=(None, kind))
+
+    def _key(self, name: object) -> str:
+        return f"{self._prefix}/{self.round}/{name}"
+
+    def _run_round(self, board: Board, message: bytes, answer: Callable[[list[bytes]], _Outcome]) -> _Outcome:
+        while True:
+            late = self.round == 0 and board.has(self._key("outcome"))
+            value, parts = board.pack(msgspec.msgpack.encode((self._label, message)), self._key(self.rank))
+            board.values.set(self._key(self.rank), value)
+            board.values.add(self._key("count"), 1)
+            outcome, spilled = self._await_outcome(board, answer)
+            if outcome.failure is None:
+                board.delete([self._key(self.rank), *parts])
+            self._note_seen(board, outcome, spilled)
+            if not (self.round == 0 and outcome.failure and self._is_ahead(outcome.failure, late)):
+                self.round += 1
+                return outcome
+            self._prefix = self._channel.next_prefix()
+
+    def _is_ahead(self, failure: Failure, late: bool) -> bool:
+        """Whether the failed operation was one that this rank skipped, so that its own is the next."""
+        if failure.labels:
+            return self._channel.last_failed != self._label and self._channel.last_failed in failure.labels
+        return late and failure.label != self._label
+
+    def _await_outcome(self, board: Board, answer: Callable[[list[bytes]], _Outcome]) -> tuple[_Outcome, list[str]]:
+        # The first rank names the absent; the others step in a little later, in case it is one of them.
+        deadline = self._timeout_s + (min(5.0, self._timeout_s / 2) if self.rank else 0)
+        next_watch = _WATCH_EVERY_S
+        for waited in polling(self.size):
+            if board.has(self._key("outcome")):
+                break
+            if self.rank == 0 and board.values.add(self._key("count"), 0) == self.size:
+                return self._settle(board, self._decide(board, answer))
+            if waited > deadline:
+                return self._settle(board, self._overdue(board))
+            if waited > next_watch:
+                next_watch = waited + _WATCH_EVERY_S
+                if gone := self._gone(board):
+                    text = f"{name_ranks(gone)} died or exited before {self._label} was done. Restart the job."
+                    return self._settle(board, self._rank_failure(text, absent=len(gone)))
+        return self._open(board, board.values.get(self._key("outcome")))
+
+    def _decide(self, board: Board, answer: Callable[[list[bytes]], _Outcome]) -> _Outcome:
+        decoder = msgspec.msgpack.Decoder(tuple[str, bytes])
+        values = board.get_all([self._key(rank) for rank in range(self.size)])
+        posts = [decoder.decode(board.unpack(value)[0]) for value in values]
+        callers: dict[str, list[int]] = {}
+        for rank, (label, _) in enumerate(posts):
+            callers.setdefault(label, []).append(rank)
+        if len(callers) == 1:
+            return answer([message for _, message in posts])
+        calls = "; ".join(f"{name_ranks(ranks)} called {label}" for label, ranks in list(callers.items())[:8])
+        text = f"The ranks disagree: {calls}. Make the same calls, with the same steps, on every rank."
+        return _Outcome(failure=Failure(self._label, RankError.__name__, text, labels=list(callers)))
+
+    def _gone(self, board: Board) -> list[int]:
+        neighbours = self._channel.welcome.neighbours if self._channel.welcome else {}
+        exited = [rank for rank, pid in neighbours.items() if has_exited(pid)]
+        return [rank for rank in exited if rank == 0 or not board.has(self._key(rank))]
+
+    def _overdue(self, board: Board) -> _Outcome:
+        # On a large job, every rank asking after every other would swamp the store.
+        suspects = range(self.size if self.rank == 0 or self.size <= 256 else 1)
+        absent = [rank for rank in suspects if not board.has(self._key(rank))] or [0]
+        within = f"{self._label} within {self._timeout_s:g} s"
+        if self.round == 0:
+            text = f"{name_ranks(absent)} did not call {within}. {_EVERY_RANK}"
+        else:
+            text = f"{name_ranks(absent)} did not finish {within}. If that was slowness, raise timeout=."
+        return self._rank_failure(text, absent=len(absent))
+
+    def _rank_failure(self, text: str, *, absent: int) -> _Outcome:
+        return _Outcome(failure=Failure(self._label, RankError.__name__, text, absent))
+
+    def _settle(self, board: Board, proposed: _Outcome) -> tuple[_Outcome, list[str]]:
+        """The round's outcome: `proposed`, unless another rank was first."""
+        value, _ = board.pack(msgspec.msgpack.encode(proposed), self._key(f"outcome/{self.rank}"))
+        return self._open(board, board.values.compare_set(self._key("outcome"), b"", value))
+
+    def _open(self, board: Board, value: bytes) -> tuple[_Outcome, list[str]]:
+        data, spilled = board.unpack(value)
+        return msgspec.msgpack.decode(data, type=_Outcome), spilled
+
+    def _note_seen(self, board: Board, outcome: _Outcome, spilled: list[str]) -> None:
+        """The last rank to learn of a success clears the round. A failure stays, for latecomers."""
+        with suppress(RuntimeError):  # The outcome is known; a store that goes now changes nothing.
+            if board.values.add(self._key("seen"), 1) == self.size and outcome.failure is None:
+                board.delete([*spilled, self._key("count"), self._key("seen"), self._key("outcome")])
+
+    def _linger(self, board: Board) -> None:
+        """Give the others time to read the last outcome, since the store ends with this process."""
+        last = f"{self._prefix}/{self.round - 1}"
+        for waited in polling(self.size):
+            if self.failure:
+                done = board.values.add(f"{last}/seen", 0) >= self.size - self.failure.absent
+            else:
+                done = not board.has(f"{last}/outcome")
+            if done or waited > _LINGER_S:
+                return

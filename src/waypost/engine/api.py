@@ -1,0 +1,89 @@
+"""`save` and `load`: one checkpoint, and no object to keep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from waypost.catalog.writer import Writer
+from waypost.cluster.groups import check_group
+from waypost.durations import to_seconds
+from waypost.engine import arguments
+from waypost.engine.checkpoint import Checkpoint, stored_of
+from waypost.engine.load import LoadOptions, load_into
+from waypost.engine.pending import await_writes
+from waypost.engine.report import LoadReport
+from waypost.engine.save import Saver
+from waypost.state.findings import Globs
+from waypost.storage.locations import Location, StorageOptions, open_store
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def save(
+    location: Location,
+    state: Mapping[str, Any],
+    *,
+    step: int = 0,
+    metrics: Mapping[str, Any] | None = None,
+    prefix_strategy: Callable[[int], str] | None = None,
+    storage_options: StorageOptions | None = None,
+    group: ProcessGroup | None = None,
+    timeout: str | timedelta = "10m",
+) -> Checkpoint:
+    """Save `state` into the run at `location`, and return once the checkpoint is durable.
+
+    Call on every rank of `group`. `step` must be higher than any that the run has. Tensors are written
+    from where they lie, with no staging copy. The global RNGs are left out; a `Checkpointer` saves them.
+    """
+    check_group(group)
+    arguments.check_prefix_strategy(prefix_strategy)
+    store = open_store(location, storage_options)
+    saver = Saver(
+        Writer(store, append=True),
+        staging=None,
+        group=group,
+        timeout_s=to_seconds(timeout, name="timeout"),
+        prefix_strategy=prefix_strategy,
+    )
+    await_writes(store.url)
+    return saver.start(state, arguments.check_step(step), metrics).wait()
+
+
+def load(
+    location_or_checkpoint: Location | Checkpoint,
+    state: MutableMapping[str, Any],
+    *,
+    step: int | None = None,
+    allow_missing: str | Iterable[str] = (),
+    allow_extra: str | Iterable[str] = (),
+    cast: bool = False,
+    storage_options: StorageOptions | None = None,
+    group: ProcessGroup | None = None,
+    timeout: str | timedelta = "10m",
+) -> LoadReport:
+    """Load the items of `state` in place, from a checkpoint, or from the newest one of a run that is whole.
+
+    Call on every rank of `group`, whatever their number and layout were at the save. Stored items that
+    `state` does not have are not read. `allow_missing` and `allow_extra` are key globs for what may be
+    wanted but not stored, and stored but not wanted. `cast` converts tensors to their live dtypes.
+    """
+    check_group(group)
+    arguments.check_state(state, to_load=True)
+    options = LoadOptions(
+        allow_missing=Globs(allow_missing, name="allow_missing"),
+        allow_extra=Globs(allow_extra, name="allow_extra"),
+        group=group,
+        timeout_s=to_seconds(timeout, name="timeout"),
+        storage_options=storage_options,
+        cast=cast,
+    )
+    if isinstance(location_or_checkpoint, Checkpoint):
+        where: Any = stored_of(location_or_checkpoint)
+    else:
+        where = open_store(location_or_checkpoint, storage_options)
+    report = load_into(state, where, None if step is None else arguments.check_step(step), options).report
+    assert report is not None
+    return report

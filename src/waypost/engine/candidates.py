@@ -1,0 +1,84 @@
+"""Which checkpoints a load tries, in what order, and what it says when none is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from waypost.catalog.line import Run
+from waypost.catalog.stored import Stored
+from waypost.errors import CheckpointError, CorruptError, NotFoundError
+from waypost.format.record import Record
+from waypost.storage.base import Store
+from waypost.storage.locations import StorageOptions, parent_store
+
+
+def lone_checkpoint(store: Store, storage_options: StorageOptions | None) -> Stored:
+    return Stored(store, None, lambda: parent_store(store.url, storage_options))
+
+
+class Candidates:
+    """The first rank's look at a location. Its choice is everyone's, whatever their own listings would say."""
+
+    def __init__(
+        self,
+        where: Store | Stored,
+        step: int | None,
+        storage_options: StorageOptions | None,
+        *,
+        to_resume: bool,
+    ) -> None:
+        self._step = step
+        self.damage: list[str] = []
+        self.next_attempt = 0
+        self._run: Run | None = None
+        self._may_be_empty = to_resume and step is None
+        self._stored: Iterator[Stored]
+        if isinstance(where, Stored):
+            self._url, self._stored = where.url, iter([where])
+            return
+        self._url = where.url
+        run = Run(where)
+        if not run.is_lone_checkpoint:
+            self._run, self.next_attempt, self._stored = run, run.next_attempt, run.line()
+            if step is not None:
+                self._stored = (each for each in self._stored if each.folder and each.folder.step == step)
+        elif to_resume:
+            raise CheckpointError(
+                f"{where.url} is one checkpoint, not a run. Give the Checkpointer the folder above it, "
+                "and choose the step with resume(step=...)."
+            )
+        else:
+            self._stored = iter([lone_checkpoint(where, storage_options)])
+
+    def next(self) -> tuple[Stored, bytes, Record] | None:
+        """The next checkpoint whose record is whole; None only for a run to resume that is truly empty."""
+        for stored in self._stored:
+            try:
+                data = stored.fetch()
+                record = stored.record(data)
+            except CorruptError as error:
+                self.damage.append(str(error))
+                continue
+            if self._step not in (None, record.step):
+                raise NotFoundError(f"{stored.url} is the checkpoint of step {record.step}, not {self._step}.")
+            return stored, data, record
+        if self.damage:
+            what = (
+                f"Step {self._step} of {self._url} cannot"
+                if self._step is not None
+                else f"No checkpoint of {self._url} can"
+            )
+            raise CorruptError(
+                f"{what} be loaded:\n" + "".join(f"  {each}\n" for each in self.damage) + "Nothing was deleted, but "
+                "the live state may be partly overwritten. Restore the files named, or choose another step or run."
+            )
+        assert self._run is not None
+        steps = [each.folder.step for each in self._run.line() if each.folder]
+        if not steps:
+            self._run.check_never_committed()
+        if self._may_be_empty:
+            return None
+        if not steps:
+            raise NotFoundError(f"There is no checkpoint at {self._url}. Check the location.")
+        have = ", ".join(map(str, reversed(steps[:10])))
+        raise NotFoundError(f"{self._url} has no step {self._step}. It has {'..., ' * (len(steps) > 10)}{have}.")

@@ -1,0 +1,127 @@
+"""The first rank's side of a save: what it decides in each round."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from waypost.catalog.attempts import Attempt
+from waypost.catalog.names import Folder, shard_name
+from waypost.catalog.writer import Writer
+from waypost.engine.plan import Orders, Plan
+from waypost.engine.structure import Outline, Structure, Team
+from waypost.errors import CheckpointError
+from waypost.format import sealed
+from waypost.format.record import DEFAULT_PART, HASH, File, Record
+from waypost.format.shard_writer import BLOCK_BYTES
+from waypost.state.manifest import Personal
+
+
+class Hello(msgspec.Struct, array_like=True):
+    outline_digest: bytes
+    personal_digest: bytes
+
+
+class Begin(msgspec.Struct, array_like=True):
+    attempt: Attempt
+    compared: list[str] | None
+    """None if the structure has changed, so that the ranks must describe it."""
+    describers: list[int] = []
+    """One rank of each team."""
+
+
+class Description(msgspec.Struct, array_like=True):
+    outline: bytes
+    personal: Personal
+
+
+class Contents(msgspec.Struct, array_like=True):
+    digests: bytes
+    prefix: str | None
+    metrics: dict[str, Any]
+    epoch: int | None
+
+
+class Receipt(msgspec.Struct, array_like=True):
+    files: list[File]
+    tensor_bytes: int
+
+
+def shard_key(folder: Folder, name: str, prefix: str | None) -> str:
+    """Where a shard lies, from the root of the run."""
+    return f"{folder.name}/{name}" if prefix is None else folder.spread_key(prefix, name)
+
+
+class Coordinator:
+    """Its methods are called in their order here, once for each save."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._known: tuple[list[Hello], Structure] | None = None
+
+    def begin(self, step: int, hellos: list[Hello]) -> Begin:
+        self._attempt = self._writer.begin(step)
+        self._folder = Folder(step, self._attempt.attempt)
+        self._hellos = hellos
+        if self._known and self._known[0] == hellos:
+            return Begin(self._attempt, self._known[1].compared)
+        self._teams: dict[bytes, list[int]] = {}
+        for rank, hello in enumerate(hellos):
+            self._teams.setdefault(hello.outline_digest, []).append(rank)
+        return Begin(self._attempt, None, [ranks[0] for ranks in self._teams.values()])
+
+    def learn(self, descriptions: list[Description]) -> list[str]:
+        teams = [
+            Team(msgspec.msgpack.decode(descriptions[ranks[0]].outline, type=Outline), ranks)
+            for ranks in self._teams.values()
+        ]
+        self._known = self._hellos, Structure(teams, [description.personal for description in descriptions])
+        return self._known[1].compared
+
+    def order(self, contents: list[Contents], first_values: Mapping[str, bytes]) -> Orders:
+        assert self._known is not None
+        structure = self._known[1]
+        self._plan = Plan(structure, [each.digests for each in contents], first_values)
+        self._metrics = {name: value for each in reversed(contents) for name, value in each.metrics.items()}
+        self._epoch = next((each.epoch for each in contents if each.epoch is not None), None)
+        keys = []
+        for outline, ranks in structure.teams:
+            for part in sorted({DEFAULT_PART, *(spec.part for spec in outline.manifest.specs)}):
+                keys += [
+                    shard_key(self._folder, shard_name(part, rank, structure.size), contents[rank].prefix)
+                    for rank in ranks
+                ]
+        self._writer.announce(self._folder, self._attempt, keys)
+        return self._plan.orders
+
+    def commit(self, receipts: list[Receipt]) -> int:
+        """Returns the size of the checkpoint's shards."""
+        assert self._known is not None
+        written = sum(receipt.tensor_bytes for receipt in receipts)
+        if written != self._plan.tensor_bytes:
+            raise CheckpointError(
+                f"The ranks wrote {written} bytes of tensors where the plan has {self._plan.tensor_bytes}. "
+                "Check that all run the same version of Waypost."
+            )
+        record = Record(
+            **sealed.current(),
+            step=self._folder.step,
+            epoch=self._epoch,
+            attempt=self._attempt.attempt,
+            token=self._attempt.token,
+            parent=self._attempt.parent,
+            created=sealed.timestamp(),
+            size_bytes=sum(file.size for receipt in receipts for file in receipt.files),
+            world_size=len(receipts),
+            metrics=self._metrics,
+            hash=HASH,
+            block_bytes=BLOCK_BYTES,
+            files=[file for receipt in receipts for file in receipt.files],
+            layouts=self._plan.layouts,
+            per_rank=self._known[1].per_rank,
+            entries=self._plan.entries,
+        )
+        self._writer.commit(record)
+        return record.size_bytes

@@ -1,0 +1,144 @@
+"""Saving a state into a run, one step after another."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from waypost.catalog.stored import Stored
+from waypost.catalog.writer import Writer
+from waypost.cluster.channel import Operation
+from waypost.cluster.groups import job_of
+from waypost.engine import arguments, pending
+from waypost.engine.checkpoint import Checkpoint
+from waypost.engine.coordinator import Coordinator
+from waypost.engine.pending import PendingSave
+from waypost.engine.share import Share
+from waypost.engine.stage import LiveSnapshot, Staging
+from waypost.engine.write import Cargo, RankWriter
+from waypost.errors import CheckpointError
+from waypost.state.capture import capture
+from waypost.units import format_bytes
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+log = logging.getLogger("waypost")
+
+
+class Saver:
+    """With `staging`, saves run in the background and take the global RNGs along; without, they block."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        *,
+        staging: Staging | None,
+        group: ProcessGroup | None,
+        timeout_s: float,
+        prefix_strategy: Callable[[int], str] | None,
+    ) -> None:
+        self._writer, self._staging = writer, staging
+        self._group, self._timeout_s, self._prefix_strategy = group, timeout_s, prefix_strategy
+        self._rank_writer = RankWriter(writer.store, Coordinator(writer))
+        self._share: Share | None = None
+        self._thread: threading.Thread | None = None
+        self.last_good: int | None = None
+        """The newest step that is known to be whole in the run."""
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def join(self) -> None:
+        """Wait until the last save has ended and tidied up."""
+        if self._thread is not None:
+            self._thread.join()
+
+    def start(self, state: Mapping[str, Any], step: int, metrics: Mapping[str, Any] | None) -> PendingSave:
+        """Call on every rank. An error before the snapshot is whole is raised here, and sent to the others."""
+        called = time.monotonic()
+        self.join()
+        try:
+            job = job_of(self._group)
+            operation = job.channel.operation(f"save(step={step})", self._timeout_s)
+            try:
+                cargo = self._snapshot(state, step, metrics, job.members, operation.rank)
+            except BaseException:
+                with operation:
+                    raise
+        except CheckpointError as error:
+            self._explain(error, step)
+            raise
+        save = PendingSave(step)
+        save.stall_seconds = time.monotonic() - called
+        if self._staging is None:
+            self._write(operation, cargo, save)
+        else:
+            # Not a daemon: a script that ends right after save() still gets its checkpoint.
+            self._thread = threading.Thread(
+                target=self._write, args=(operation, cargo, save), name="waypost-save", daemon=False
+            )
+            pending.start_writing(self._thread, self._writer.store.url)
+        return save
+
+    def _snapshot(
+        self,
+        state: Mapping[str, Any],
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        members: tuple[int, ...],
+        rank: int,
+    ) -> Cargo:
+        arguments.check_state(state, to_load=False)
+        encoded = arguments.encode_metrics(metrics)
+        captured = capture(state, members, rng=self._staging is not None)
+        if self._share is None or not self._share.fits(captured):
+            self._share = Share(captured)
+        tensors = self._share.tensors(captured)
+        return Cargo(
+            step=step,
+            share=self._share,
+            snapshot=self._staging.snapshot(self._share, tensors) if self._staging else LiveSnapshot(tensors),
+            values=captured.values,
+            metrics=encoded,
+            epoch=arguments.epoch_of(state),
+            prefix=arguments.prefix_for(self._prefix_strategy, rank),
+        )
+
+    def _write(self, operation: Operation, cargo: Cargo, save: PendingSave) -> None:
+        started = time.monotonic()
+        try:
+            folder, save.size_bytes = self._rank_writer.write(operation, cargo)
+        except BaseException as error:
+            self._explain(error, save.step)
+            if self._staging is not None and operation.rank == 0:
+                log.error("%s", error)  # In case the script ends without ever waiting.
+            pending.end(save, error)
+            return
+        save.write_seconds = time.monotonic() - started
+        self.last_good = save.step
+        checkpoint = Checkpoint(Stored(self._writer.store, folder))
+        if operation.rank == 0:
+            self._writer.committed(save.step)
+            log.info(
+                "Saved step %d to %s: %s, stalled %.3f s, written in %.3f s",
+                *(
+                    save.step,
+                    checkpoint.url,
+                    format_bytes(save.size_bytes),
+                    save.stall_seconds,
+                    save.write_seconds,
+                ),
+            )
+        pending.end(save, checkpoint)
+        if operation.rank == 0:
+            self._writer.tidy()
+
+    def _explain(self, error: BaseException, step: int) -> None:
+        safe = "Earlier checkpoints are" if self.last_good is None else f"Step {self.last_good} is"
+        if isinstance(error, CheckpointError):
+            error.args = (f"Step {step} was not saved: {error} {safe} intact.",)

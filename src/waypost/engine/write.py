@@ -1,0 +1,139 @@
+"""One rank's side of a save, from its snapshot to the commit."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from waypost.catalog.attempts import Attempt, read_attempt
+from waypost.catalog.names import Folder, attempt_key, shard_name
+from waypost.cluster.channel import Operation
+from waypost.engine.coordinator import Begin, Contents, Coordinator, Description, Hello, Receipt, shard_key
+from waypost.engine.plan import NO_DIGEST, Orders, digest_keys
+from waypost.engine.share import Share
+from waypost.engine.stage import Snapshot
+from waypost.errors import CheckpointError, StorageError
+from waypost.format.keys import VALUE_SUFFIX
+from waypost.format.layout import in_runs
+from waypost.format.record import DEFAULT_PART, File
+from waypost.format.shard_writer import Content, write_shard
+from waypost.parallel import each
+from waypost.storage.base import Store
+
+_VISIBLE_WITHIN_S = 5.0
+
+
+@dataclass(kw_only=True)
+class Cargo:
+    """All that a rank saves at one step. It shares nothing with the live state but what `snapshot` does."""
+
+    step: int
+    share: Share
+    snapshot: Snapshot
+    values: dict[str, bytes]
+    metrics: dict[str, Any]
+    epoch: int | None
+    prefix: str | None
+
+
+class RankWriter:
+    def __init__(self, store: Store, coordinator: Coordinator) -> None:
+        self._store, self._coordinator = store, coordinator
+        self._seen_token: str | None = None
+
+    def write(self, operation: Operation, cargo: Cargo) -> tuple[Folder, int]:
+        """Carry out the save with the other ranks. Returns its folder and size once it is committed."""
+        started: list[str] = []
+        commit_round = None
+        try:
+            with operation:
+                folder, orders = self._plan(operation, cargo)
+                commit_round = operation.round
+                receipt = self._write_shards(operation, cargo, folder, orders, started)
+                return folder, operation.agree(receipt, self._coordinator.commit, types=(Receipt, int))
+        except BaseException:
+            # Give the space back, which a full disk needs, but only if there is certainly no record.
+            if operation.failure and operation.failure.skipped_round == commit_round:
+                with suppress(CheckpointError):
+                    for key in started:
+                        self._store.delete(key)
+            raise
+
+    def _plan(self, operation: Operation, cargo: Cargo) -> tuple[Folder, Orders]:
+        share, coordinator = cargo.share, self._coordinator
+        begin = operation.agree(
+            Hello(share.outline_digest, share.personal_digest),
+            lambda hellos: coordinator.begin(cargo.step, hellos),
+            types=(Hello, Begin),
+        )
+        if operation.rank:
+            self._check_shared(begin.attempt)
+        compared = begin.compared
+        if compared is None:
+            description = Description(share.outline if operation.rank in begin.describers else b"", share.personal)
+            compared = operation.agree(description, coordinator.learn, types=(Description, list[str]))
+        orders = operation.agree(
+            Contents(_digests(cargo, compared), cargo.prefix, cargo.metrics, cargo.epoch),
+            lambda contents: coordinator.order(contents, cargo.values),
+            types=(Contents, Orders),
+        )
+        return Folder(cargo.step, begin.attempt.attempt), orders
+
+    def _check_shared(self, attempt: Attempt) -> None:
+        """Shards written to a disk that only looks like the first rank's would be lost without a word."""
+        deadline = time.monotonic() + _VISIBLE_WITHIN_S
+        while self._seen_token != attempt.token:
+            if read_attempt(self._store, attempt.attempt) == attempt:
+                self._seen_token = attempt.token
+            elif time.monotonic() < deadline:
+                time.sleep(0.1)
+            else:
+                raise StorageError(
+                    f"{self._store.url} is not shared with rank 0, whose {attempt_key(attempt.attempt)} is not "
+                    "there. Give all ranks one location, on a shared filesystem or in a bucket."
+                )
+
+    def _write_shards(
+        self, operation: Operation, cargo: Cargo, folder: Folder, orders: Orders, started: list[str]
+    ) -> Receipt:
+        rank = operation.rank
+        parts = cargo.share.to_write(orders, rank)
+        values = {key: text for key, text in cargo.values.items() if in_runs(rank, orders.writers.get(key, ()))}
+        if values:
+            parts.setdefault(DEFAULT_PART, [])
+
+        def write(part: str) -> File:
+            texts = values if part == DEFAULT_PART else {}
+            contents = [content for content, _ in parts[part]]
+            contents += [Content(key + VALUE_SUFFIX, "uint8", (len(t),), len(t)) for key, t in texts.items()]
+            tensors = cargo.snapshot.bytes_of(stretch for _, stretch in parts[part])
+            name = shard_name(part, rank, operation.size)
+            key = shard_key(folder, name, cargo.prefix)
+            started.append(key)
+            written = write_shard(self._store, key, contents, itertools.chain(tensors, map(memoryview, texts.values())))
+            spread = cargo.prefix is not None
+            return File(key if spread else name, part, rank, *written, spread=spread)
+
+        files = each(write, sorted(parts), threads=min(3, self._store.hints.parallel))
+        return Receipt(files, sum(content.size_bytes for pieces in parts.values() for content, _ in pieces))
+
+
+def _digests(cargo: Cargo, compared: Sequence[str]) -> bytes:
+    digests = []
+    for key in digest_keys(cargo.share.manifest, compared):
+        if key in cargo.values:
+            digests.append(xxhash.xxh3_128_digest(cargo.values[key]))
+        elif stretches := cargo.share.stretches(key):
+            digest = xxhash.xxh3_128()
+            for buffer in cargo.snapshot.bytes_of(stretches):
+                digest.update(buffer)
+            digests.append(digest.digest())
+        else:
+            digests.append(NO_DIGEST)
+    return b"".join(digests)

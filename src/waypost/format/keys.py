@@ -1,0 +1,63 @@
+"""Keys: the `/`-separated path from the top of the state to one value."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+OWN_ITEM = "__waypost__"
+"""The item that holds what Waypost saves on its own account, such as the global RNGs."""
+
+VALUE_SUFFIX = "@value"
+"""A shard's header calls a value by its key and this."""
+
+_SPECIAL = re.compile("[%/@\ud800-\udfff]")
+
+
+def escape(name: str) -> str:
+    """`name` as one part of a key."""
+    if _SPECIAL.search(name) is None:
+        return name
+    return _SPECIAL.sub(
+        lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogatepass")), name
+    )
+
+
+def unescape(part: str) -> str:
+    try:
+        return unquote(part, errors="surrogatepass")
+    except UnicodeError:
+        return part
+
+
+def parts_of(mapping: Mapping[Any, Any]) -> Iterator[str]:
+    """The part of a key that stands for each of the mapping's keys. No two are equal."""
+    for position, name in enumerate(mapping):
+        if type(name) is str:
+            yield escape(name)
+        elif type(name) is int and abs(name) < 1 << 63 and str(name) not in mapping:
+            yield str(name)
+        else:
+            yield f"%#{position}"
+
+
+def item_of(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def ancestors(key: str) -> Iterator[str]:
+    while key := key.rpartition("/")[0]:
+        yield key
+
+
+def leaves(keys: Sequence[str]) -> list[str]:
+    """The keys that have none of the others below them."""
+    above = {ancestor for key in keys for ancestor in ancestors(key)}
+    return [key for key in keys if key not in above]
+
+
+def piece_name(key: str, offset: tuple[int, ...], *, whole: bool) -> str:
+    """What a shard's header calls a piece."""
+    return key if whole else f"{key}@{','.join(map(str, offset))}"

@@ -1,0 +1,94 @@
+"""JSON files that carry a hash of themselves: records, attempts, intents and marks."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+import xxhash
+
+from waypost.errors import CheckpointError, CorruptError
+from waypost.storage.base import Store
+
+VERSION = 1
+MAX_BYTES = 64 << 20
+_FIRST_READ_BYTES = 4 << 20
+_OPENING = b'{"checksum":"'
+_BODY_START = len(_OPENING) + 32 + len(b'",')
+
+
+class Sealed(msgspec.Struct, kw_only=True):
+    """The fields that every version of the format keeps."""
+
+    version: int
+    requires: list[str]
+
+
+S = TypeVar("S", bound=Sealed)
+
+
+def current() -> dict[str, Any]:
+    """The fields of `Sealed` as this release writes them."""
+    return {"version": VERSION, "requires": []}
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def _opening(body: bytes | memoryview) -> bytes:
+    return _OPENING + xxhash.xxh3_128_hexdigest(body).encode() + b'",'
+
+
+def seal(document: Sealed) -> bytes:
+    body = msgspec.json.encode(document)[1:] + b"\n"
+    return _opening(body) + body
+
+
+def checksum_of(data: bytes) -> str:
+    """The hash that the sealed file `data` carries."""
+    return data[len(_OPENING) : _BODY_START - 2].decode()
+
+
+def parse(data: bytes | memoryview | msgspec.Raw, kind: Any, url: str) -> Any:
+    """`data` as JSON of type `kind`. Whatever is wrong with it becomes a `CorruptError`."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise CorruptError(f"{url} is malformed: {error}.") from None
+    except RecursionError:
+        raise CorruptError(f"{url} is malformed: it is nested too deeply.") from None
+
+
+def unseal(data: bytes, kind: type[S], url: str) -> S:
+    # The hash comes first, so that a flipped digit is damage and not a newer version.
+    if data[:_BODY_START] != _opening(memoryview(data)[_BODY_START:]):
+        raise CorruptError(f"{url} is damaged: it does not match its own checksum.")
+    head: Sealed = parse(data, Sealed, url)
+    if head.version < 1:
+        raise CorruptError(f"{url} is malformed: there is no format version {head.version}.")
+    if head.version > VERSION or head.requires:
+        needs = f"format version {head.version}" if head.version > VERSION else ", ".join(head.requires)
+        raise CheckpointError(f"{url} was written by a newer Waypost (it needs {needs}). Upgrade Waypost.")
+    document: S = parse(data, kind, url)
+    return document
+
+
+def fetch(store: Store, key: str) -> bytes:
+    """The bytes of a sealed file. One that is too large is refused without reading it."""
+    data = store.read(key, _FIRST_READ_BYTES)
+    if len(data) < _FIRST_READ_BYTES:
+        return data
+    blob = store.open(key)
+    try:
+        size = blob.size
+    finally:
+        blob.close()
+    if size > MAX_BYTES:
+        raise CorruptError(f"{store.url}/{key} is malformed: {size} bytes is past the limit of {MAX_BYTES}.")
+    return store.read(key, MAX_BYTES)
+
+
+def read(store: Store, key: str, kind: type[S]) -> S:
+    return unseal(fetch(store, key), kind, f"{store.url}/{key}")

@@ -1,0 +1,177 @@
+"""Reading ranges of a shard, with every byte checked against the hashes taken at the save."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+import msgspec
+
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format.keys import VALUE_SUFFIX
+from waypost.format.record import File
+from waypost.format.sealed import parse
+from waypost.format.shard_writer import TABLE_NAME, BlockHasher, file_hash
+from waypost.parallel import each
+from waypost.storage.base import Blob, Store
+
+Segment = tuple[int, memoryview]
+"""Memory to fill with the bytes from an offset in the shard's data."""
+
+
+class _Slot(msgspec.Struct, gc=False):
+    # All optional, since `__metadata__` sits among the tensors.
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+class _Request(NamedTuple):
+    """Whole blocks from `start`. An int among the buffers stands for that many unwanted bytes."""
+
+    start: int
+    buffers: list[memoryview | int]
+
+
+class ShardReader:
+    """One shard, with its header and block hashes verified. It keeps no file open."""
+
+    def __init__(self, store: Store, key: str, file: File, block_bytes: int) -> None:
+        self.url = f"{store.url}/{key}"
+        self._store, self._key, self._file, self._block_bytes = store, key, file, block_bytes
+        self.bytes_read = file.size - file.data_bytes
+        with self._open() as blob:
+            if blob.size != file.size:
+                raise CorruptError(f"{self.url} is damaged: it has {blob.size} bytes, not {file.size}.")
+            header = bytearray(file.header_bytes)
+            self._table = bytearray(file.size - file.header_bytes - file.data_bytes)
+            self._fill(blob, 0, [memoryview(header)])
+            self._fill(blob, file.header_bytes + file.data_bytes, [memoryview(self._table)])
+        if file_hash(header, self._table) != file.hash:
+            raise CorruptError(
+                f"{self.url} is damaged, or belongs to another checkpoint: "
+                "its header and block hashes do not match the record."
+            )
+        if int.from_bytes(header[:8], "little") != len(header) - 8:
+            raise CorruptError(f"{self.url} is malformed: its header is not as long as it says.")
+        self._slots: dict[str, _Slot] = parse(memoryview(header)[8:], dict[str, _Slot], self.url)
+        self._slots.pop(TABLE_NAME, None)
+        self._values: dict[str, memoryview] = {}
+
+    @contextmanager
+    def _open(self) -> Iterator[Blob]:
+        try:
+            with closing(self._store.open(self._key)) as blob:
+                yield blob
+        except NotFoundError:
+            raise CorruptError(f"{self.url} is missing.") from None
+
+    def _fill(self, blob: Blob, offset: int, buffers: Sequence[memoryview]) -> None:
+        size = sum(map(len, buffers))
+        if size and blob.read_into(offset, buffers) != size:
+            raise CorruptError(f"{self.url} is damaged: it ends early.")
+
+    def locate(self, name: str, spelled: tuple[str, tuple[int, ...]], size_bytes: int) -> int:
+        """Where the tensor `name` starts, given the dtype, shape and size that it must have."""
+        slot = self._slots.get(name)
+        if slot is None or (slot.dtype, slot.shape) != spelled:
+            raise CorruptError(f"{self.url} is malformed: it does not hold {name!r} as the record says.")
+        start, stop = slot.data_offsets
+        if not 0 <= start <= stop <= self._file.data_bytes or stop - start != size_bytes:
+            raise CorruptError(f"{self.url} is malformed: {name!r} lies outside its data.")
+        return start
+
+    def value(self, key: str) -> memoryview:
+        """The JSON of the value at `key`."""
+        name = key + VALUE_SUFFIX
+        if name in self._values:
+            return self._values[name]
+        # Small values lie side by side, and one read for each would cost a round trip each.
+        sizes = {n: s.data_offsets[1] - s.data_offsets[0] for n, s in self._slots.items() if n.endswith(VALUE_SUFFIX)}
+        small = {n: size for n, size in sizes.items() if size <= self._block_bytes and n not in self._values}
+        wanted = {**small, name: sizes.get(name, 0)}
+        segments = {
+            n: (self.locate(n, ("U8", (size,)), size), memoryview(bytearray(size))) for n, size in wanted.items()
+        }
+        self.read(segments.values())
+        self._values.update({n: segments[n][1] for n in small})
+        return segments[name][1]
+
+    def read(self, segments: Iterable[Segment]) -> None:
+        """Fill every segment. After an error, what they hold is not to be trusted."""
+        pending = sorted(segments, key=lambda segment: segment[0])
+        requests: list[_Request] = []
+        while pending:
+            # A read puts each byte in one place, so segments that overlap take another turn.
+            apart, overlapping, end = [], [], 0
+            for segment in pending:
+                if segment[0] < end:
+                    overlapping.append(segment)
+                else:
+                    apart.append(segment)
+                    end = segment[0] + len(segment[1])
+            requests += self._requests(apart)
+            pending = overlapping
+        self._run(requests)
+
+    def verify(self) -> None:
+        """Read and check every byte."""
+        size, step = self._file.data_bytes, self._request_bytes()
+        self._run([_Request(start, [min(step, size - start)]) for start in range(0, size, step)])
+
+    def _request_bytes(self) -> int:
+        return max(1, self._store.hints.request_bytes // self._block_bytes) * self._block_bytes
+
+    def _requests(self, segments: Sequence[Segment]) -> list[_Request]:
+        block, limit, gap = self._block_bytes, self._request_bytes(), self._store.hints.gap_bytes
+        requests: list[_Request] = []
+        buffers: list[memoryview | int] = []
+        position = full = 0  # How far the open request has come, and where it must end.
+
+        def finish() -> None:
+            if rest := min(position + -position % block, self._file.data_bytes) - position:
+                buffers.append(rest)
+
+        for offset, view in segments:
+            while len(view):
+                first = offset - offset % block
+                if offset >= full or first - position > gap:
+                    finish()
+                    buffers, position, full = [], first, first + limit
+                    requests.append(_Request(first, buffers))
+                if offset > position:
+                    buffers.append(offset - position)
+                count = min(len(view), full - offset)
+                buffers.append(view[:count])
+                view = view[count:]
+                position = offset = offset + count
+        finish()
+        return requests
+
+    def _run(self, requests: Sequence[_Request]) -> None:
+        def run(request: _Request) -> None:
+            buffers = [memoryview(bytearray(b)) if isinstance(b, int) else b for b in request.buffers]
+            self._fill(blob, self._file.header_bytes + request.start, buffers)
+            hasher = BlockHasher(self._block_bytes)
+            for buffer in buffers:
+                hasher.update(buffer)
+            found = hasher.table()
+            first = request.start // self._block_bytes * 8
+            if found != (expected := self._table[first : first + len(found)]):
+                bad = next(at for at in range(0, len(found), 8) if found[at : at + 8] != expected[at : at + 8])
+                raise self._damage((first + bad) // 8 * self._block_bytes)
+
+        self.bytes_read += sum(b if isinstance(b, int) else len(b) for r in requests for b in r.buffers)
+        if requests:
+            with self._open() as blob:
+                each(run, requests, threads=self._store.hints.parallel)
+
+    def _damage(self, start: int) -> CorruptError:
+        stop = min(start + self._block_bytes, self._file.data_bytes)
+        names = [n for n, s in self._slots.items() if s.data_offsets[0] < stop and s.data_offsets[1] > start]
+        holds = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        at = self._file.header_bytes
+        return CorruptError(
+            f"{self.url} is damaged: bytes {at + start}-{at + stop} ({holds}) do not match their checksum."
+        )

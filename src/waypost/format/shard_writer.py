@@ -1,0 +1,127 @@
+"""Writing a shard: a safetensors file whose last tensor holds a hash of each block of the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from waypost.errors import UnsavableError
+from waypost.format.dtypes import in_header
+from waypost.format.keys import OWN_ITEM
+from waypost.format.record import MAX_HEADER_BYTES, table_bytes
+from waypost.storage.base import Store
+
+# Small blocks keep a ranged read close to the bytes that it needs. Up to this size xxhash also keeps
+# the GIL, so that a background thread does not queue for it again after every block.
+BLOCK_BYTES = 64 << 10
+TABLE_NAME = f"{OWN_ITEM}@hashes"
+_CHUNK_BYTES = 8 << 20
+
+
+class Slot(msgspec.Struct, frozen=True, gc=False):
+    """One tensor in a safetensors header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class Content(NamedTuple):
+    """One tensor to be written."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size_bytes: int
+
+
+class Written(NamedTuple):
+    size: int
+    header_bytes: int
+    data_bytes: int
+    hash: str
+
+
+class BlockHasher:
+    """Hashes a stream in blocks, wherever its chunks happen to end."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._digests: list[bytes] = []
+        self._open = xxhash.xxh3_64()
+        self._open_bytes = 0
+
+    def update(self, chunk: memoryview) -> None:
+        block, start, size = self._block_bytes, 0, len(chunk)
+        if self._open_bytes:
+            start = min(size, block - self._open_bytes)
+            self._open.update(chunk[:start])
+            self._open_bytes += start
+            if self._open_bytes < block:
+                return
+            self._close_block()
+        stop = size - (size - start) % block
+        if stop > start:
+            digest = xxhash.xxh3_64_digest
+            self._digests += [digest(chunk[at : at + block]) for at in range(start, stop, block)]
+        if stop < size:
+            self._open.update(chunk[stop:])
+            self._open_bytes = size - stop
+
+    def _close_block(self) -> None:
+        self._digests.append(self._open.digest())
+        self._open.reset()
+        self._open_bytes = 0
+
+    def table(self) -> bytes:
+        if self._open_bytes:
+            self._close_block()
+        return b"".join(self._digests)
+
+
+def file_hash(header: bytes | bytearray, table: bytes | bytearray) -> str:
+    digest = xxhash.xxh3_128(header)
+    digest.update(table)
+    return digest.hexdigest()
+
+
+def _header(contents: Iterable[Content]) -> tuple[bytes, int]:
+    slots: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, dtype, shape, size in contents:
+        slots[name] = Slot(*in_header(dtype, shape), (end, end + size))
+        end += size
+    table = table_bytes(end, BLOCK_BYTES)
+    slots[TABLE_NAME] = Slot("U8", (table // 8, 8), (end, end + table))
+    text = msgspec.json.encode(slots)
+    # The data starts on a page boundary, which the kernel copies faster and mapped readers need.
+    text += b" " * (-(len(text) + 8) % (4096 if end > 1 << 20 else 16))
+    if len(text) + 8 > MAX_HEADER_BYTES:
+        raise UnsavableError(f"{len(slots)} tensors are too many for one shard. Save them as fewer, larger ones.")
+    return len(text).to_bytes(8, "little") + text, end
+
+
+def write_shard(store: Store, key: str, contents: Iterable[Content], data: Iterable[memoryview]) -> Written:
+    """Write the tensors `contents`, whose bytes are `data`, end to end. Durable on return."""
+    header, data_bytes = _header(contents)
+    hasher = BlockHasher(BLOCK_BYTES)
+
+    def stream() -> Iterator[memoryview]:
+        yield memoryview(header)
+        seen = 0
+        for buffer in data:
+            for start in range(0, len(buffer), _CHUNK_BYTES):
+                chunk = buffer[start : start + _CHUNK_BYTES]
+                hasher.update(chunk)
+                yield chunk
+            seen += len(buffer)
+        if seen != data_bytes:
+            raise RuntimeError(f"{key} was given {seen} bytes, but its header promises {data_bytes}.")
+        yield memoryview(hasher.table())
+
+    size = len(header) + data_bytes + table_bytes(data_bytes, BLOCK_BYTES)
+    store.write(key, stream(), size)
+    return Written(size, len(header), data_bytes, file_hash(header, hasher.table()))

@@ -1,0 +1,1 @@
+"""Live objects to pieces and values, and back."""

@@ -1,0 +1,319 @@
+"""Taking the state apart for a save: tensors by key, still live, and every other value as JSON."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from waypost.errors import UnsavableError
+from waypost.format import containers
+from waypost.format.classes import name_of
+from waypost.format.keys import escape
+from waypost.format.layout import Box
+from waypost.format.record import DEFAULT_PART, Form
+from waypost.format.values import ENTRY, Tree, tagged
+from waypost.state import memory, sparse, torch_private
+from waypost.state.locating import Locator, Share, check_local_shape
+from waypost.state.manifest import Manifest, Personal, Spec
+from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
+from waypost.state.modules import ModuleView, ParameterNames, as_modules
+from waypost.state.optimizers import OptimizerView, as_optimizers
+from waypost.state.small_values import SmallEncoder
+from waypost.state.streams import Stream, global_streams, stream_of
+
+# Lower case only, because two file names must differ on every filesystem.
+_PART_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
+_MAX_PARTS = 8
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+
+
+@dataclass
+class Captured:
+    manifest: Manifest = field(default_factory=Manifest)
+    personal: Personal = field(default_factory=Personal)
+    parts: dict[str, list[tuple[Box, torch.Tensor]]] = field(default_factory=dict)
+    """By key, the boxes that this rank holds. They are the live memory, not copies."""
+    replicas: dict[int, int | None] = field(default_factory=dict)
+    """For the spec of each DTensor, the replica that this rank is part of."""
+    values: dict[str, bytes] = field(default_factory=dict)
+
+
+def capture(state: Mapping[str, Any], members: Sequence[int], *, rng: bool) -> Captured:
+    """Call `state_dict()` on everything in `state`, and refuse by key what could not be loaded again."""
+    walk = _Capture(members)
+    parts = [name for name in state if _has_own_shards(name, state[name])][:_MAX_PARTS]
+    for name, value in state.items():
+        walk.part = name if name in parts else DEFAULT_PART
+        walk.entry(value, escape(name))
+    walk.finish_optimizers()
+    if rng:
+        for key, stream in global_streams(cuda=torch.cuda.is_initialized()).items():
+            walk.stream(stream, key)
+    walk.out.manifest.values = list(walk.out.values)
+    return walk.out
+
+
+def _has_own_shards(name: str, value: Any) -> bool:
+    """Models and optimizers get files of their own, so that the weights alone are easy to take."""
+    return bool(_PART_NAME.fullmatch(name) and (as_modules(value) or as_optimizers(value)))
+
+
+def refuse_plain_loader(value: Any, key: str) -> None:
+    if isinstance(value, DataLoader) and not is_stateful(value):
+        raise UnsavableError(
+            f"{key} is a DataLoader, which does not know how far it has come. "
+            "Use waypost.data.Batches, or torchdata's StatefulDataLoader."
+        )
+
+
+class _Capture(SmallEncoder):
+    def __init__(self, members: Sequence[int]) -> None:
+        super().__init__()
+        self.out = Captured()
+        self.part = DEFAULT_PART
+        self._locator = Locator(members)
+        self._names = ParameterNames()
+        self._optimizers: list[tuple[str, str, list[OptimizerView]]] = []
+        self._like: Any = None  # The parameter whose optimizer state is being walked.
+        self._specs: dict[Hashable, int] = {}
+        self._first_at: dict[Hashable, str] = {}
+
+    def entry(self, value: Any, key: str) -> Tree:
+        """Store `value` under a key of its own."""
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, key)
+        tree = self.encode(value, key)
+        return tree if tree is ENTRY else self._value(tree, key)
+
+    def _value(self, tree: Tree, key: str) -> Tree:
+        self.out.values[key] = msgspec.json.encode(tree)
+        return ENTRY
+
+    def special(self, value: Any, key: str | None) -> Tree | None:
+        if key is None or type(value) is dict:
+            return super().special(value, key)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, key)
+        if type(value) in (np.ndarray, np.memmap):
+            return self._array(value, key)
+        if isinstance(value, PerRank):
+            self.out.personal.per_rank[key] = value.key
+            return self.entry(value.obj, key)
+        if pieces := as_pieces(value):
+            return self._pieces(pieces, key)
+        if modules := as_modules(value):
+            return self._modules(modules, key)
+        if optimizers := as_optimizers(value):
+            views = [OptimizerView(optimizer, key) for optimizer in optimizers]
+            if all(view.is_standard for view in views):
+                self._optimizers.append((key, self.part, views))  # Until every parameter has its name.
+                return self._value(tagged("optimizer", None), key)
+        if stream := stream_of(value):
+            return self.stream(stream, key)
+        if is_stateful(value):
+            return self._object(value.state_dict(), key)
+        refuse_plain_loader(value, key)
+        return super().special(value, key)
+
+    def stream(self, stream: Stream, key: str) -> Tree:
+        return self._value(tagged("generator", self.encode(stream.get(), None), stream.kind), key)
+
+    def _object(self, state: Any, key: str) -> Tree:
+        branch = containers.split(state)
+        if branch is not None and branch.kind in containers.KEYED and not is_stateful(state):
+            return self._value(tagged("object", self.encode(state, key)), key)
+        # In a box, since the state may need an entry of its own, and this key is taken.
+        return self._value(tagged("object", self.encode({"state": state}, key), "boxed"), key)
+
+    def _modules(self, modules: Sequence[nn.Module | Trainable], key: str) -> Tree:
+        seen: dict[str, Any] = {}
+        for view in map(ModuleView, modules):
+            self._names.add_module(key, view)
+            for raw, value in view.state.items():
+                name = view.name(raw)
+                if name in view.left_out:
+                    continue
+                if name not in seen:
+                    seen[name] = value
+                    self.entry(value, f"{key}/{name}")
+                elif not _same_memory(seen[name], value):
+                    raise UnsavableError(
+                        f"{key} holds two different values called {name}. A list of modules is merged by "
+                        "name, as pipeline stages are; put unrelated modules in a dict or an nn.ModuleList."
+                    )
+        return self._value(tagged("module", None), key)
+
+    def finish_optimizers(self) -> None:
+        for key, self.part, views in self._optimizers:  # noqa: B020
+            groups, numbers, seen = [], itertools.count(), set[str]()
+            for view in views:
+                view.name_parameters(self._names, numbers)
+                for number, members in enumerate(view.groups):
+                    names = [member.name for member in members]
+                    groups.append({"optimizer": view.kind, "options": view.options(number), "params": names})
+                held = {member.name: member for members in view.groups for member in members}
+                if shared := seen & held.keys():
+                    raise UnsavableError(
+                        f"Two optimizers in {key} update {min(shared)}. A list of optimizers is merged by "
+                        "parameter name; put these in a dict."
+                    )
+                seen |= held.keys()
+                for name, member in held.items():
+                    if member.index is not None:
+                        self._like = member.like
+                        self.entry(view.packed["state"].get(member.index), f"{key}/state/{name}")
+                self._like = None
+            self.entry(groups, f"{key}/param_groups")
+            if any(other := [view.other() for view in views]):
+                self.entry(other, f"{key}/other")
+
+    def _tensor(self, tensor: torch.Tensor, key: str) -> Tree:
+        if self._like is None:
+            if tensor.requires_grad or type(tensor) is nn.Parameter:
+                self._names.add_tensor(key, tensor)
+        elif isinstance(like := self._like, Piece) and tensor.dim() and tensor.shape == like.tensor.shape:
+            return self._pieces([Piece(tensor, offset=like.offset, global_shape=like.global_shape)], key)
+        if type(tensor) is torch.Tensor or not torch_private.is_dtensor(tensor):
+            return self._local(tensor, tensor, None, key)
+        share = self._locator.share(tensor, key)
+        if not share.placement.ranks:
+            raise UnsavableError(f"{key} is a DTensor on ranks outside group=. Pass a group that has them all.")
+        local = torch_private.local_tensor(tensor)
+        check_local_shape(share, local, key)
+        return self._local(tensor, local, share, key)
+
+    def _local(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str) -> Tree:
+        if type(local) not in _PLAIN_TENSORS:
+            if (inner := torch_private.inner_tensors(local)) and not local.is_nested:
+                return self._subclass(outer, local, *inner, share, key)
+            local = _without_subclass(local, key)
+        if local.layout is not torch.strided and share is None and not local.is_nested:
+            return self._value(self.encode(sparse.split(local, key), key) | {"type": "sparse"}, key)
+        _refuse_without_bytes(local, key)
+        shape, stride, is_cpu = local.shape, local.stride(), local.is_cpu
+        alike = id(share), local.dtype, shape, stride, is_cpu, type(outer), outer.requires_grad, self.part
+        if (index := self._specs.get(alike)) is None:
+            form = Form(
+                accelerator=not is_cpu,
+                parameter=isinstance(outer, nn.Parameter),
+                requires_grad=outer.requires_grad,
+                order=memory.order_of(local),
+                sharding=share.sharding() if share else None,
+            )
+            whole, placement = (share.shape, share.placement) if share else (tuple(shape), None)
+            index = self._spec(alike, Spec(memory.DTYPE_NAMES[local.dtype], whole, self.part, form, placement))
+            if share:
+                self.out.replicas[index] = share.replica
+        self.out.manifest.tensors[key] = index
+        if share:
+            self.out.parts[key] = share.parts(local)
+        else:
+            self.out.parts[key] = [(Box.whole(tuple(shape)), local)] if local.numel() else []
+        if share or local.numel():
+            where = (
+                memory.address(local),
+                local.dtype,
+                shape,
+                stride,
+                id(share),
+                local.is_conj(),
+                local.is_neg(),
+            )
+            if (first := self._first_at.setdefault((where, local.get_device()), key)) is not key:
+                self.out.manifest.aliases[key] = first
+        return ENTRY
+
+    def _spec(self, alike: Hashable, spec: Spec) -> int:
+        self._specs[alike] = len(self.out.manifest.specs)
+        self.out.manifest.specs.append(spec)
+        return self._specs[alike]
+
+    def _add(self, key: str, spec: Spec, parts: list[tuple[Box, torch.Tensor]]) -> Tree:
+        self.out.manifest.tensors[key] = self._specs[spec] if spec in self._specs else self._spec(spec, spec)
+        self.out.parts[key] = [(box, tensor) for box, tensor in parts if tensor.numel()]
+        return ENTRY
+
+    def _subclass(
+        self,
+        outer: torch.Tensor,
+        local: torch.Tensor,
+        inner: dict[str, torch.Tensor],
+        context: Any,
+        share: Share | None,
+        key: str,
+    ) -> Tree:
+        for name, tensor in inner.items():
+            # Inner tensors of the local shape are sharded as the outer one is; others, such as scales,
+            # have no known place, and are compared between ranks like any plain tensor.
+            self._local(tensor, tensor, share if tensor.shape == local.shape else None, f"{key}/{escape(name)}")
+        described = {
+            "inner": list(inner),
+            "context": self.encode(context, None),
+            "dtype": str(outer.dtype).removeprefix("torch."),
+            "shape": list(outer.shape),
+            "stride": list(outer.stride()),
+        }
+        return self._value(tagged("subclass", described, name_of(type(local))), key)
+
+    def _array(self, array: np.ndarray[Any, Any], key: str) -> Tree:
+        described = memory.describe_numpy_dtype(array.dtype)
+        if described is None:
+            raise UnsavableError(f"{key} is an array of {array.dtype}, which has no plain bytes. Make it a list.")
+        tensor = memory.array_as_tensor(np.asarray(array, order="C"))
+        dtype, shape = memory.array_layout(array.dtype, array.shape)
+        return self._add(key, Spec(dtype, shape, self.part, Form(numpy=described)), [(Box.whole(shape), tensor)])
+
+    def _pieces(self, pieces: Sequence[Piece], key: str) -> Tree:
+        first = pieces[0]
+        for piece in pieces:
+            _refuse_without_bytes(piece.tensor, key)
+        if self._like is None:
+            self._names.add_pieces(key, pieces)
+        parts = [(Box(piece.offset, tuple(piece.tensor.shape)), piece.tensor) for piece in pieces]
+        boxes = [box for box, tensor in parts if tensor.numel()]
+        if len(set(boxes)) < len(boxes) or any(piece.tensor.dtype != first.tensor.dtype for piece in pieces):
+            raise UnsavableError(
+                f"{key} is a list of pieces that repeat a box or differ in dtype. Such a list stands for "
+                "one tensor; put the pieces of different tensors in a dict."
+            )
+        self.out.personal.pieces[key] = boxes
+        form = Form(accelerator=not first.tensor.is_cpu)
+        spec = Spec(memory.DTYPE_NAMES[first.tensor.dtype], first.global_shape, self.part, form, in_pieces=True)
+        return self._add(key, spec, parts)
+
+
+def _same_memory(one: Any, other: Any) -> bool:
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+        return one is other
+    one, other = (torch_private.local_tensor(t) if torch_private.is_dtensor(t) else t for t in (one, other))
+    return one.shape == other.shape and memory.address(one) == memory.address(other)
+
+
+def _without_subclass(tensor: torch.Tensor, key: str) -> torch.Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise UnsavableError(f"{key} is a lazy parameter without values yet. Run the module once first.")
+    if (plain := memory.without_subclass(tensor)) is not None:
+        return plain
+    raise UnsavableError(
+        f"{key} is a {name_of(type(tensor))}, a tensor subclass that does not describe its inner tensors. "
+        "Give it __tensor_flatten__ and __tensor_unflatten__, or save a plain tensor or a DTensor."
+    )
+
+
+def _refuse_without_bytes(tensor: torch.Tensor, key: str) -> None:
+    if tensor.is_meta:
+        raise UnsavableError(f"{key} is on the meta device and has no values. Initialise it first.")
+    if tensor.dtype not in memory.DTYPE_NAMES or tensor.is_nested or tensor.layout is not torch.strided:
+        kind = "nested" if tensor.is_nested else f"{tensor.layout} {tensor.dtype}".replace("torch.", "")
+        raise UnsavableError(f"{key} is a {kind} tensor, which has no plain bytes. Save the tensors it is made of.")
+    if not memory.has_memory(tensor):
+        raise UnsavableError(f"{key} has had its storage freed, as by offloading. Bring it back first.")

@@ -1,0 +1,163 @@
+"""A plain tensor's memory: its bytes, its identity and its order."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from waypost.errors import MismatchError
+from waypost.format.dtypes import ITEM_BYTES
+from waypost.format.layout import Shape
+from waypost.state import torch_private
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# copy_() moves these bit for bit. Of the others, some have no kernel and some are normalised on the way.
+_COPIED_EXACTLY = {
+    *_INTEGERS.values(),
+    *(torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+}
+
+
+def torch_dtype(name: str, key: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise MismatchError(f"{key} is a {name} tensor, which torch {torch.__version__} lacks. Upgrade torch.")
+    return DTYPES[name]
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a type that `copy_` moves bit for bit."""
+    if tensor.dtype in _COPIED_EXACTLY or tensor.is_conj():
+        return tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is exactly the bytes that a shard holds."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a tensor that `is_raw`. The view keeps the tensor alive."""
+    # Not through NumPy, which would pin the storage's size for good: FSDP resizes storages.
+    array: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor
+    return memoryview(array).cast("B")
+
+
+def raw_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if it `is_raw`, and otherwise a copy that is."""
+    if is_raw(tensor):
+        return tensor
+    source = copyable(tensor.detach())
+    return torch.empty(source.shape, dtype=source.dtype, device="cpu").copy_(source)
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    first, second = (np.frombuffer(bytes_of(raw_copy(tensor)), np.uint8) for tensor in (one, other))
+    return np.array_equal(first, second)
+
+
+def address(tensor: torch.Tensor) -> Hashable:
+    """Equal for two tensors that start at the same place."""
+    return tensor.data_ptr() or (torch_private.storage_id(tensor), tensor.storage_offset())
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False if the storage was shrunk under the tensor, so that touching it would crash the process."""
+    if tensor.is_contiguous():
+        needed = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()
+    else:
+        reach = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+        needed = (int(tensor.storage_offset()) + reach + 1) * tensor.element_size()
+    return tensor.untyped_storage().nbytes() >= needed or tensor.numel() == 0
+
+
+def without_subclass(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The memory of a parameter whose subclass only adds attributes; None for any other subclass."""
+    kind = type(tensor)
+    if issubclass(kind, torch.nn.Parameter) and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return None if torch.nn.parameter.is_lazy(tensor) else tensor.as_subclass(torch.Tensor).detach()
+    return None
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def strides_for(shape: Shape, order: Shape | None) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def order_of(tensor: torch.Tensor) -> Shape | None:
+    """The dimensions by falling stride, for a dense tensor that is not contiguous (channels last, say)."""
+    if tensor.is_contiguous():
+        return None
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
+    return order if tensor.detach().permute(order).is_contiguous() else None
+
+
+def box_of(tensor: torch.Tensor, offset: Shape, size: Shape) -> torch.Tensor:
+    if size == tensor.shape:
+        return tensor
+    return tensor.detach()[tuple(slice(at, at + n) for at, n in zip(offset, size, strict=True))]
+
+
+def array_layout(dtype: np.dtype[Any], shape: Shape) -> tuple[str, Shape]:
+    """The dtype and shape of the tensor that stands for an array. Types that torch lacks become bytes."""
+    if dtype.isnative and dtype.name in DTYPES and dtype.kind in "biufc":
+        return dtype.name, shape
+    return "uint8", (*shape, dtype.itemsize)
+
+
+def array_as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """A tensor over the memory of a C-contiguous array."""
+    name, shape = array_layout(array.dtype, array.shape)
+    if array.nbytes == 0:
+        return torch.empty(shape, dtype=DTYPES[name], device="cpu")
+    # Through ctypes, since torch warns about arrays that are read-only.
+    memory: Any = (ctypes.c_ubyte * array.nbytes).from_address(array.ctypes.data)
+    memory.owner = array
+    return torch.frombuffer(memory, dtype=DTYPES[name]).view(shape)
+
+
+def describe_numpy_dtype(dtype: np.dtype[Any]) -> str | None:
+    """`dtype` as the JSON of its description in a `.npy` header, or None if that would lose something."""
+    if dtype.hasobject or dtype.metadata or dtype.kind not in "biufcmMSUV":
+        return None
+    text = json.dumps(np.lib.format.dtype_to_descr(dtype))
+    try:
+        return text if parse_numpy_dtype(text) == dtype else None
+    except (TypeError, ValueError):
+        return None
+
+
+def parse_numpy_dtype(text: str) -> np.dtype[Any]:
+    def tuples(descr: Any) -> Any:
+        if isinstance(descr, str):
+            return descr
+        return [(name, tuples(kind), *map(tuple, shape)) for name, kind, *shape in descr]
+
+    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(tuples(json.loads(text)))
+    if dtype.hasobject or dtype.kind not in "biufcmMSUV":
+        raise ValueError("an array of objects cannot be read from bytes")
+    return dtype

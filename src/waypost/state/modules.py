@@ -1,0 +1,109 @@
+"""Modules: their state under names that do not depend on how they are wrapped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from waypost.format.keys import escape
+from waypost.state import torch_private
+from waypost.state.markers import Piece, Trainable, trained_names
+
+EXTRA_STATE = "_extra_state"
+
+
+def as_modules(value: Any) -> Sequence[nn.Module | Trainable] | None:
+    """The modules of an item that is one, or a list of them such as a rank's pipeline stages."""
+    items = value if type(value) in (list, tuple) else [value]
+    return items if items and all(isinstance(each, nn.Module | Trainable) for each in items) else None
+
+
+class ModuleView:
+    """One call of a module's `state_dict()`, and the stored name of each of its entries."""
+
+    def __init__(self, item: nn.Module | Trainable) -> None:
+        self._item = item
+        self.module = item.model if isinstance(item, Trainable) else item
+        self._wrappers = torch_private.wrapper_types()
+        self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", self.module)}
+        self.state: dict[str, Any] = self.module.state_dict()
+
+    def name(self, raw: str) -> str:
+        """`raw`, a key of `state_dict()` or `named_parameters()`, without the parts that wrappers add."""
+        prefix, _, leaf = raw.rpartition(".")
+        return escape(self._unwrap(prefix)[0] + leaf)
+
+    def _unwrap(self, prefix: str) -> tuple[str, nn.Module | None]:
+        # By type, because a user's own child may well be called `module`.
+        if prefix not in self._prefixes:
+            before, _, part = prefix.rpartition(".")
+            clean, module = self._unwrap(before)
+            while inner := self._wrapped_name(module):
+                assert module is not None
+                module = torch_private.children(module)[inner]
+                if part == inner:  # Otherwise the wrapper has left its part out itself.
+                    break
+            else:
+                clean += f"{part}."
+                module = None if module is None else torch_private.children(module).get(part)
+            self._prefixes[prefix] = clean, module
+        return self._prefixes[prefix]
+
+    def _wrapped_name(self, module: nn.Module | None) -> str | None:
+        return next((child for kind, child in self._wrappers if isinstance(module, kind)), None)
+
+    @cached_property
+    def parameters(self) -> dict[str, tuple[str, nn.Parameter]]:
+        """By stored name: the name as the module gives it, and the parameter."""
+        named = self.module.named_parameters(remove_duplicate=False)
+        return {self.name(raw): (raw, parameter) for raw, parameter in named}
+
+    @cached_property
+    def left_out(self) -> set[str]:
+        """The stored names of the parameters that a `Trainable` does not save."""
+        if not isinstance(self._item, Trainable):
+            return set()
+        trained = trained_names(self._item)
+        return {name for name, (raw, _) in self.parameters.items() if raw not in trained}
+
+    def keep(self, names: Sequence[str]) -> None:
+        """Note that these frozen parameters now hold loaded values, which later saves must not drop."""
+        if isinstance(self._item, Trainable):
+            trained_names(self._item).update(self.parameters[name][0] for name in names)
+
+
+class ParameterNames:
+    """The key of each parameter in the state, which is how optimizers refer to it."""
+
+    def __init__(self) -> None:
+        self._views: list[tuple[str, ModuleView]] = []
+        self._loose: list[tuple[str, Any, Any]] = []
+
+    def add_module(self, key: str, view: ModuleView) -> None:
+        self._views.append((key, view))
+
+    def add_tensor(self, key: str, tensor: Any) -> None:
+        """A parameter outside any module."""
+        self._loose.append((key, tensor, tensor))
+
+    def add_pieces(self, key: str, pieces: Sequence[Piece]) -> None:
+        """Parameters that are pieces. The optimizer state of a lone piece is sharded as the piece is."""
+        if len(pieces) == 1:
+            self._loose.append((key, pieces[0].tensor, pieces[0]))
+        else:
+            self._loose += [(f"{key}/%#{'_'.join(map(str, p.offset))}", p.tensor, p.tensor) for p in pieces]
+
+    @cached_property
+    def by_id(self) -> dict[int, tuple[str, Any]]:
+        """Use only once the whole state has been walked."""
+        names: dict[int, tuple[str, Any]] = {}
+        # Sorted, so that the order of the items does not decide the name of a shared parameter.
+        for key, view in sorted(self._views, key=lambda pair: pair[0]):
+            for name, (_, parameter) in view.parameters.items():
+                names.setdefault(id(parameter), (f"{key}/{name}", parameter))
+        for key, tensor, like in sorted(self._loose, key=lambda each: each[0]):
+            names.setdefault(id(tensor), (key, like))
+        return names

@@ -1,0 +1,326 @@
+"""Putting the state together again: first a plan that changes nothing, then the reads, then the objects."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from waypost.errors import CorruptError
+from waypost.format import containers
+from waypost.format.containers import Branch
+from waypost.format.keys import escape, unescape
+from waypost.format.layout import in_runs
+from waypost.format.record import TensorEntry, VariedEntry
+from waypost.format.values import ENTRY, Tree, tagged, type_of
+from waypost.state import (
+    restore_modules,
+    restore_optimizers,
+    restore_per_rank,
+    restore_streams,
+    restore_subclasses,
+    torch_private,
+)
+from waypost.state.findings import Findings, Globs
+from waypost.state.locating import Locator
+from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
+from waypost.state.modules import ParameterNames, as_modules
+from waypost.state.optimizers import as_optimizers
+from waypost.state.restore_per_rank import ABSENT
+from waypost.state.restore_tensors import TensorRestorer, Wish
+from waypost.state.small_values import SmallDecoder
+from waypost.state.source import Found, PieceSource, follow, found_in, is_shared, variants
+from waypost.state.streams import stream_of
+
+_NEVER_SPECIAL = frozenset({type(None), bool, int, float, str, bytes, dict})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """Who is loading, and what it puts up with."""
+
+    rank: int = 0
+    members: Sequence[int] = (0,)
+    allow_missing: Globs = Globs((), name="allow_missing")  # noqa: RUF009
+    cast: bool = False
+    rewind: bool = False
+    """This process has run past the checkpoint, so its containers may have grown since."""
+    resized: Collection[str] = ()
+    """The keys of `PerRank`s whose set of keys has changed, and of dicts that are split anew among the ranks."""
+
+
+class Scope(NamedTuple):
+    """What applies to the part of the state that is being walked."""
+
+    as_rank: int | None
+    """The saved rank whose values this rank takes, if there is one."""
+    peers: Sequence[int] = ()
+    """The saved ranks that must agree with it."""
+    wish: Wish = Wish()
+    is_buffer: bool = False
+
+
+class Restorer(SmallDecoder):
+    """One rank's plan for loading one checkpoint. The `restore_*` modules each add one kind of object."""
+
+    def __init__(self, source: PieceSource, terms: Terms, *, detached: bool = False) -> None:
+        super().__init__()
+        self.source, self.terms = source, terms
+        self.same_world = source.world_size == len(terms.members)
+        self.detached = detached
+        """It reads for someone who has no live state, and is none of the job's ranks."""
+        self.scope = Scope(terms.rank if self.same_world else None)
+        self.findings = Findings()
+        self.taken: set[str] = set()
+        self.locator = Locator(terms.members)
+        self.names = ParameterNames()
+        self.tensors = TensorRestorer(source, self.locator, self.findings, cast=terms.cast)
+        self._later: tuple[deque[Any], deque[Any]] = deque(), deque()
+        self._were_objects: set[str] = set()
+        self._actions: list[tuple[int, Callable[[], object]]] = []
+
+    def plan(self, state: MutableMapping[str, Any], *, rng: bool) -> None:
+        """Match `state` with the checkpoint. This calls `state_dict()`, and changes nothing."""
+
+        def put(name: str, live: Any, loaded: Any) -> None:
+            if (value := containers.assign(live, loaded)) is not live:
+                state[name] = value
+
+        def item(name: str) -> None:
+            live = state[name]
+            self.then(partial(put, name, live, self.decode(ENTRY, escape(name), live)), turn=3)
+
+        # Models first: they give other tensors their meshes, and have first claim on shared memory.
+        for name in sorted(state, key=lambda name: as_modules(state[name]) is None):
+            self.later(partial(item, name))
+        if rng:
+            self.later(partial(restore_streams.restore_globals, self))
+        damage = None
+        while queue := self._later[0] or self._later[1]:
+            self.scope, work = queue.popleft()
+            try:
+                work()
+            except CorruptError as error:
+                # Go on: the other ranks may be waiting for this one in a later state_dict().
+                damage = damage or error
+        if damage:
+            raise damage
+
+    def finish(self) -> None:
+        """Once the tensors are read: modules, optimizers, other objects, plain values, and RNGs last."""
+        for _, action in sorted(self._actions, key=lambda pair: pair[0]):
+            action()
+
+    def then(self, action: Callable[[], object], *, turn: int) -> None:
+        self._actions.append((turn, action))
+
+    def later(self, work: Callable[[], object], *, last: bool = False) -> None:
+        self._later[last].append((self.scope, work))
+
+    @contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        before, self.scope = self.scope, self.scope._replace(**changes)
+        try:
+            yield
+        finally:
+            self.scope = before
+
+    def read_now(self, tree: Tree, key: str, *, as_rank: int | None, to_cpu: bool = False) -> Any:
+        """What is stored at `key`, in new memory, with objects as their state dicts."""
+        reader = Restorer(self.source, Terms(), detached=True)
+        reader.scope = Scope(as_rank)
+        reader.tensors.to_cpu = to_cpu
+        reader._depth = self._depth
+        value = reader.decode(tree, key)
+        reader.tensors.read()
+        reader.finish()
+        self.taken |= reader.taken
+        self.findings.problems += reader.findings.problems
+        self.findings.missing += reader.findings.missing
+        return value
+
+    def take_all(self, key: str) -> None:
+        self.taken.update(each for each in self.source.entries if each == key or each.startswith(f"{key}/"))
+
+    def pick(self, key: str) -> Found | None:
+        """What this rank is to load from `key`; None if the ranks differed and it was none of them."""
+        self.taken.add(key)
+        key, entry = follow(self.source, key)
+        if not isinstance(entry, VariedEntry):
+            return Found(key, entry, entry.rank)
+        rank, peers = self.scope.as_rank, self.scope.peers
+        for copy in entry.copies if rank is not None else ():
+            if rank is not None and in_runs(rank, copy.ranks):
+                agree = len(peers) < 2 or (is_shared(copy.entry) and all(in_runs(p, copy.ranks) for p in peers))
+                return found_in(key, copy.entry, rank) if agree else None
+        return None
+
+    def differs(self, key: str) -> None:
+        if self.detached:
+            remedy = "say whose to read with rank="
+        else:
+            remedy = (
+                f"this rank is none of those {self.source.world_size}; wrap it in "
+                "waypost.PerRank(..., on_resize=...) to say what it should get"
+            )
+        self.findings.problems.append(f"{key} differed between the ranks that saved it: {remedy}")
+        self.take_all(key)
+
+    def open(self, tree: Tree, key: str, live: Any) -> Tree | Found:
+        """`tree` itself or, where it stands for an entry, that entry: a `Found` tensor, or a value's tree."""
+        if type_of(tree) != "entry":
+            return tree
+        if key not in self.source.entries:
+            self.findings.missing.append(key)
+            return ABSENT
+        found = self.pick(key)
+        if found is None and self.scope.is_buffer:
+            self.findings.from_first_rank.append(key)
+            found = next(variants(self.source, key))
+        if found is not None and isinstance(found.entry, TensorEntry):
+            return found
+        return restore_per_rank.value_for(self, found, key, live)
+
+    def decode(self, tree: Tree, key: str | None, live: Any = None) -> Any:
+        if key is None or type(live) in _NEVER_SPECIAL:
+            return super().decode(tree, key, live)
+        if isinstance(live, torch.Tensor):
+            if self.scope.wish.like is None and (live.requires_grad or type(live) is torch.nn.Parameter):
+                self.names.add_tensor(key, live)
+        elif pieces := as_pieces(live):
+            self.names.add_pieces(key, pieces)
+        elif isinstance(live, PerRank):
+            return restore_per_rank.restore(self, tree, key, live)
+        elif modules := as_modules(live):
+            restore_modules.restore(self, tree, key, modules)
+            return live
+        elif (optimizers := as_optimizers(live)) and restore_optimizers.restore(self, key, optimizers):
+            return live
+        elif stream := stream_of(live):
+            restore_streams.restore(self, tree, key, stream)
+            return live
+        elif is_stateful(live):
+            self.later(lambda: self._object(tree, key, live))
+            return live
+        if type_of(tree) not in ("entry", "subclass", "sparse") and _is_anchored(live):
+            self.findings.problems.append(f"{key} is a tensor here, but was not saved as one")
+            return live
+        return super().decode(tree, key, live)
+
+    def _object(self, tree: Tree, key: str, live: Any) -> None:
+        template = live.state_dict()
+        queued = len(self.tensors.reads)
+        with self.within(wish=Wish(loose=True)):
+            opened = self.open(tree, key, template)
+            if opened is ABSENT:
+                return
+            state = self._from_opened(opened, key, {} if template is None else template)
+        if hasattr(live, "check_state_dict") and len(self.tensors.reads) == queued and not self.findings.problems:
+            live.check_state_dict(state)
+        self.then(lambda: live.load_state_dict(state), turn=2)
+
+    def _from_opened(self, opened: Tree | Found, key: str, live: Any) -> Any:
+        if opened is ABSENT:
+            return live
+        if isinstance(opened, Found):
+            return self.tensors.restore(key, opened, live, self.scope.wish)
+        if _is_anchored(live):
+            return self.decode(opened, key, live)
+        return super().decode(opened, key, live)
+
+    def special(self, tree: Tree, key: str | None, live: Any) -> Any:
+        kind = type_of(tree)
+        if key is None:
+            return super().special(tree, key, live)
+        if kind == "entry":
+            if live is None and restore_streams.is_stream(self, key):
+                return restore_streams.make(self, key)
+            return self._from_opened(self.open(tree, key, live), key, live)
+        if kind in ("subclass", "sparse"):
+            return restore_subclasses.restore(self, tree, key, live)
+        if kind in ("object", "module", "optimizer"):
+            self._were_objects.add(key)
+        if kind == "object" and tree.get("of") == "boxed":
+            boxed = self.decode(tree.get("value"), key, {"state": live})
+            if not isinstance(boxed, dict) or "state" not in boxed:
+                raise self.malformed(key, "an object without its state")
+            return boxed["state"]
+        if kind == "object":
+            return super().decode(tree.get("value"), key, live)
+        if kind == "module":
+            return super().decode(self._module_as_dict(key, live), key, live)
+        if kind == "optimizer":
+            return restore_optimizers.as_plain_data(self, key, live)
+        if kind == "generator":
+            return restore_streams.make(self, key)
+        return super().special(tree, key, live)
+
+    @cached_property
+    def _children(self) -> dict[str, list[str]]:
+        children: dict[str, list[str]] = {}
+        for key in self.source.entries:
+            parent, _, name = key.rpartition("/")
+            children.setdefault(parent, []).append(name)
+        return children
+
+    def _module_as_dict(self, key: str, live: Any) -> Tree:
+        names = [unescape(name) for name in self._children.get(key, ())]
+        if isinstance(live, dict) and live:
+            names = [name for name in live if f"{key}/{escape(str(name))}" in self.source.entries]
+        kind = "dict" if type(live) is dict else "ordered_dict"
+        return tagged(kind, dict.fromkeys(names, ENTRY))
+
+    def adjust(self, loaded: Branch, live: Branch | None, key: str | None) -> None:
+        """Containers come back as saved, but a tensor or object that was asked for must not just vanish."""
+        children = loaded.children
+        if key is None or live is None or isinstance(live.children, dict) != isinstance(children, dict):
+            return
+        is_keyed = isinstance(children, dict)
+        kept = []
+        for part, name, child in live.named():
+            if not _has(loaded, name):
+                below = f"{key}/{part}"
+                expected = not (self.scope.wish.loose or self.terms.rewind) and _holds_state(child, is_keyed)
+                if expected or (is_keyed and self.terms.allow_missing.covers(below)):
+                    self.findings.missing.append(below)
+                    kept.append((name, child))
+        if self._were_objects and not self.scope.wish.loose:
+            # A state dict must not take the place of the object that there is no making again.
+            for part, name, _ in reversed(list(loaded.named())):
+                if f"{key}/{part}" in self._were_objects and not _has(live, name):
+                    self.findings.offered.add(f"{key}/{part}")
+                    del children[name]
+        if isinstance(children, dict):
+            children.update(kept)
+        else:
+            children += [child for _, child in kept]
+
+    def malformed(self, key: str | None, why: object) -> Any:
+        error = super().malformed(key, why)
+        return type(error)(f"{self.source.url}: {error}")
+
+
+def _has(branch: Branch, name: Any) -> bool:
+    return name in branch.children if isinstance(branch.children, dict) else name < len(branch.children)
+
+
+def _is_anchored(live: Any) -> bool:
+    """Whether `live` is a tensor that other objects depend on, so that it cannot be replaced."""
+    return isinstance(live, torch.nn.Parameter) or torch_private.is_dtensor(live) or bool(as_pieces(live))
+
+
+def _holds_state(value: Any, plain_tensors: bool, depth: int = 0) -> bool:
+    if type(value) in _NEVER_SPECIAL - {dict} or depth > 64:
+        return False
+    if isinstance(value, PerRank | Piece | Trainable) or _is_anchored(value) or is_stateful(value):
+        return True
+    if isinstance(value, torch.Tensor | np.ndarray) or stream_of(value):
+        return plain_tensors
+    branch = containers.split(value)
+    return branch is not None and any(_holds_state(c, plain_tensors, depth + 1) for _, _, c in branch.named())

@@ -1,0 +1,205 @@
+"""Loading optimizers: the checkpoint says what state there is, and each parameter says where it goes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from waypost.format.record import ValueEntry
+from waypost.format.values import ENTRY, Tree
+from waypost.state.optimizers import Member, OptimizerView
+from waypost.state.restore_tensors import Wish
+from waypost.state.source import Found, lowest, variants
+
+if TYPE_CHECKING:
+    from waypost.state.restore import Restorer
+
+
+class _Group(NamedTuple):
+    """One stored parameter group."""
+
+    kind: str
+    params: list[str]
+    options: Tree
+    key: str
+    rank: int | None
+    """A rank that saved it, for options that are tensors."""
+
+
+def restore(restorer: Restorer, key: str, optimizers: Sequence[Optimizer]) -> bool:
+    """False if these optimizers must be loaded as any other object is."""
+    views = [OptimizerView(optimizer, key) for optimizer in optimizers]
+    if not all(view.is_standard for view in views):
+        return False
+    restorer.later(partial(_restore, restorer, key, views), last=True)
+    return True
+
+
+def _groups_in(restorer: Restorer, found: Found, rank: int | None) -> list[_Group]:
+    key = found.key
+    try:
+        if not isinstance(found.entry, ValueEntry):
+            raise TypeError("it is a tensor")
+        fields = [group["value"] for group in restorer.source.value(found)]
+        groups = [
+            _Group(group["optimizer"], group["params"], group["options"], f"{key}/{index}/options", rank)
+            for index, group in enumerate(fields)
+        ]
+        if not all(type(name) is str for group in groups for name in [group.kind, *group.params]):
+            raise TypeError("a name is not a string")
+    except (TypeError, KeyError) as error:
+        raise restorer.malformed(key, error) from None
+    return groups
+
+
+def _all_groups(restorer: Restorer, key: str) -> list[_Group]:
+    """The groups of every stage."""
+    copies = getattr(restorer.source.entries[key], "copies", ())
+    groups = []
+    for found in variants(restorer.source, key):
+        rank = next((lowest(c.ranks) for c in copies if c.entry is found.entry), None)
+        groups += _groups_in(restorer, found, found.rank if found.entry.rank is None and copies else rank)
+    return groups
+
+
+def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
+    groups_key = f"{key}/param_groups"
+    if groups_key not in restorer.source.entries:
+        if key in restorer.source.entries:
+            restorer.findings.problems.append(
+                f"{key} is an optimizer here, but was saved as plain data; load it into a dict, "
+                "and pass that to load_state_dict"
+            )
+            restorer.take_all(key)
+        else:
+            restorer.findings.missing.append(key)
+        return
+    restorer.taken.add(key)
+    numbers = itertools.count()
+    for view in views:
+        view.name_parameters(restorer.names, numbers)
+    wanted = {member.name for view in views for members in view.groups for member in members}
+    found = restorer.pick(groups_key)
+    stored = _groups_in(restorer, found, restorer.scope.as_rank) if found else []
+    if not wanted <= {name for group in stored for name in group.params}:
+        stored = _all_groups(restorer, groups_key)
+    by_name: dict[str, list[_Group]] = {}
+    for group in stored:
+        for name in group.params:
+            by_name.setdefault(name, []).append(group)
+    if not wanted & by_name.keys() and any(name.startswith("%#") for name in [*wanted, *by_name]):
+        restorer.findings.problems.append(
+            f"{key} names its state after the model's parameters, so the model must be in the state "
+            "both when it is saved and when it is loaded"
+        )
+    other = _other(restorer, f"{key}/other", views)
+    for view, rest in zip(views, other, strict=True):
+        added = _added_groups(restorer, view, stored, wanted) if len(views) == 1 else []
+        options, states = [], []
+        for index, members in enumerate(view.groups + added):
+            live = view.options(index) if index < len(view.groups) else {}
+            sources = [group for member in members for group in by_name.get(member.name, ())]
+            if not members and len(views) == 1:
+                sources = stored[index : index + 1]
+            options.append(_options(restorer, key, view, sources, live))
+            states += _states(restorer, key, view, members, options[-1])
+        restorer.then(partial(view.install, options, states, rest, added), turn=1)
+    prefix = f"{groups_key}/"
+    restorer.taken.update(each for each in restorer.source.entries if each.startswith(prefix))
+
+
+def _other(restorer: Restorer, key: str, views: list[OptimizerView]) -> list[dict[str, Any]]:
+    live = [view.other() for view in views]
+    if key not in restorer.source.entries:
+        return live
+    with restorer.within(wish=Wish(loose=True)):
+        other = restorer.decode(ENTRY, key, live)
+    if type(other) is list and len(other) == len(views) and all(isinstance(each, dict) for each in other):
+        return other
+    restorer.findings.problems.append(f"{key} is state of whole optimizers, and their number has changed")
+    return live
+
+
+def _added_groups(
+    restorer: Restorer, view: OptimizerView, stored: list[_Group], wanted: set[str]
+) -> list[list[Member]]:
+    """The groups that training added with `add_param_group`, as when it unfreezes layers one by one."""
+    trailing = stored[len(view.groups) :]
+    if not trailing or view.holder is not view.outer:
+        return []
+    known = dict(restorer.names.by_id.values())
+    names = [name for group in trailing for name in group.params]
+    if not all(name in known and name not in wanted for name in names) or len(set(names)) < len(names):
+        return []
+    return [
+        [Member(name, getattr(known[name], "tensor", known[name]), known[name], -1) for name in group.params]
+        for group in trailing
+    ]
+
+
+def _options(
+    restorer: Restorer, key: str, view: OptimizerView, sources: Iterable[_Group], live: dict[str, Any]
+) -> dict[str, Any]:
+    distinct = list({id(group): group for group in sources}.values())
+    if not distinct:
+        return live
+    first = distinct[0]
+    if clash := next((group for group in distinct if group.options != first.options), None):
+        restorer.findings.problems.append(
+            f"{key} has {first.params[0]} and {clash.params[0]} in one group, but they were saved with "
+            "different options; group the parameters as they were"
+        )
+        return live
+    as_rank = restorer.scope.as_rank if first.rank is None else first.rank
+    with restorer.within(wish=Wish(loose=True), as_rank=as_rank):
+        options = restorer.decode(first.options, first.key, live)
+    if not isinstance(options, dict):
+        raise restorer.malformed(first.key, "it is not a dict")
+    if first.kind != view.kind and not view.holder.defaults.keys() - {"differentiable"} <= options.keys():
+        restorer.findings.problems.append(f"{key} is a {view.kind}, but was saved by a {first.kind}")
+    return options
+
+
+def _states(
+    restorer: Restorer, key: str, view: OptimizerView, members: list[Member], options: dict[str, Any]
+) -> list[tuple[Member, Any]]:
+    on_device = bool(options.get("fused") or options.get("capturable"))
+    states = []
+    for member in members:
+        if member.index is not None:
+            below = f"{key}/state/{member.name}"
+            with restorer.within(wish=Wish(loose=True, like=member.like, on_device=on_device)):
+                states.append((member, restorer.decode(ENTRY, below, view.packed["state"].get(member.index))))
+    return states
+
+
+def as_plain_data(restorer: Restorer, key: str, live: Any) -> Any:
+    """A stored optimizer where there is no live one: its groups, and its state by parameter name."""
+    groups_key = f"{key}/param_groups"
+    if groups_key not in restorer.source.entries:
+        raise restorer.malformed(key, "an optimizer without groups")
+    if live:
+        restorer.findings.problems.append(f"{key} was saved as an optimizer; pass the optimizer itself")
+        restorer.take_all(key)
+        return live
+    found = restorer.pick(groups_key)
+    stored = _groups_in(restorer, found, restorer.scope.as_rank) if found else _all_groups(restorer, groups_key)
+    groups, state = [], {}
+    for group in stored:
+        with restorer.within(as_rank=restorer.scope.as_rank if group.rank is None else group.rank):
+            options = restorer.decode(group.options, group.key)
+        if not isinstance(options, dict):
+            raise restorer.malformed(group.key, "it is not a dict")
+        groups.append({**options, "params": group.params})
+        state.update({name: restorer.decode(ENTRY, f"{key}/state/{name}") for name in group.params})
+    plain = {
+        "state": {name: each for name, each in state.items() if each is not None},
+        "param_groups": groups,
+    }
+    if f"{key}/other" in restorer.source.entries:
+        plain["other"] = restorer.decode(ENTRY, f"{key}/other")
+    return plain

@@ -1,0 +1,263 @@
+"""Matching stored tensors with live ones, and making those that have no live one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from waypost.errors import CorruptError, MismatchError
+from waypost.format.layout import Box, Shape
+from waypost.format.record import TensorEntry
+from waypost.state import memory, torch_private
+from waypost.state.findings import Findings
+from waypost.state.locating import Locator, Share, check_local_shape
+from waypost.state.markers import Piece, as_pieces
+from waypost.state.source import Found, PieceSource
+
+
+class Wish(NamedTuple):
+    """How a tensor is to be loaded."""
+
+    loose: bool = False
+    """A live tensor that does not fit is replaced, not refused."""
+    like: Any = None
+    """The parameter, or its `Piece`, whose optimizer state this is."""
+    on_device: bool = False
+    """That optimizer keeps its step counts on the parameter's device."""
+
+
+class TensorRestorer:
+    """Plans reads into tensors. Nothing live is written before `read()`."""
+
+    def __init__(self, source: PieceSource, locator: Locator, findings: Findings, *, cast: bool) -> None:
+        self._source, self._locator, self._findings, self._cast = source, locator, findings, cast
+        self.reads: list[tuple[Any, torch.Tensor]] = []
+        self.written: set[str] = set()
+        """The keys of the live tensors that `read()` overwrites."""
+        self.to_cpu = False
+        self._copies: list[Callable[[], object]] = []
+        self._claimed: dict[Hashable, tuple[str, Found]] = {}
+        self._loaded: dict[Hashable, torch.Tensor] = {}
+
+    def read(self) -> None:
+        self._source.read(self.reads)
+        with torch.no_grad():
+            for copy in self._copies:
+                copy()
+
+    def restore(self, key: str, found: Found, live: Any, wish: Wish) -> Any:
+        """What will hold the tensor once it is read: `live` itself, wherever it can."""
+        entry = found.entry
+        assert isinstance(entry, TensorEntry)
+        if isinstance(live, torch.Tensor):
+            share = self._locator.share(live, key) if torch_private.is_dtensor(live) else None
+            if self.into(key, found, torch_private.local_tensor(live) if share else live, share, wish):
+                self._loaded.setdefault((found.key, found.rank), live)
+                return live
+        elif isinstance(live, np.ndarray) or (entry.form.numpy and not as_pieces(live)):
+            return self._array(key, found, entry, live, wish)
+        elif pieces := as_pieces(live):
+            return self._pieces(key, found, entry, pieces, live)
+        elif type(live) in (list, tuple) and not live and entry.layout is not None:
+            return live  # This rank holds none of the pieces.
+        return self._fresh(key, found, entry, live, wish)
+
+    def _misfit(self, entry: TensorEntry, shape: Sequence[int], dtype: str, key: str) -> str | None:
+        if entry.shape != shape:
+            return f"{key} has shape {tuple(shape)}, but was saved with {entry.shape}"
+        if entry.dtype != dtype and not self._cast:
+            return f"{key} is {dtype}, but was saved as {entry.dtype} (waypost.load takes cast=True)"
+        return None
+
+    def into(self, key: str, found: Found, local: torch.Tensor, share: Share | None, wish: Wish) -> bool:
+        """Plan to load `local` in place, or note why not. False asks for a new tensor instead."""
+        entry = found.entry
+        assert isinstance(entry, TensorEntry)
+        is_parameter = isinstance(local, nn.Parameter)
+        plain = local if type(local) in (torch.Tensor, nn.Parameter) else memory.without_subclass(local)
+        if plain is None or plain.layout is not torch.strided or plain.is_quantized or plain.is_nested:
+            return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
+        if plain.is_meta or not memory.has_memory(plain):
+            return self._refuse(f"{key} has no memory to load into (for the meta device, call to_empty)", wish)
+        dtype = memory.DTYPE_NAMES.get(plain.dtype, "")
+        if wish.loose and entry.dtype != dtype:
+            return False
+        if misfit := self._misfit(entry, share.shape if share else plain.shape, dtype, key):
+            if share and wish.like is None:
+                wish = Wish()  # A sharded tensor of another shape is another model, not one that grew.
+            elif plain.numel() == 0 and not is_parameter:
+                return False
+            return self._refuse(misfit, wish)
+        if share:
+            check_local_shape(share, plain, key)
+        parts = share.parts(plain) if share else [(Box.whole(entry.shape), plain)]
+        if not parts or plain.numel() == 0:
+            return True
+        if memory.overlaps_itself(plain):
+            return share is None and self._expanded(key, found, plain)
+        where = memory.address(plain), plain.get_device(), plain.shape, plain.stride(), plain.dtype
+        first_key, first = self._claimed.setdefault(where, (key, found))
+        if first_key is not key:
+            if first == found or (not wish.loose and self._are_equal(first, found, parts)):
+                return True
+            return self._refuse(f"{key} is tied to {first_key} here, but they were saved with different values", wish)
+        if entry.dtype != dtype:
+            self._findings.cast.append(key)
+        self.written.add(key)
+        self.reads += [(self._source.prepare(found, box), tensor) for box, tensor in parts]
+        return True
+
+    def _refuse(self, problem: str, wish: Wish) -> bool:
+        if not wish.loose:
+            self._findings.problems.append(problem)
+        return not wish.loose
+
+    def _now(self, found: Found, box: Box) -> torch.Tensor:
+        assert isinstance(found.entry, TensorEntry)
+        prepared = self._source.prepare(found, box)
+        tensor = torch.empty(box.size, dtype=memory.torch_dtype(found.entry.dtype, found.key), device="cpu")
+        self._source.read([(prepared, tensor)])
+        return tensor
+
+    def _are_equal(self, one: Found, other: Found, parts: list[tuple[Box, torch.Tensor]]) -> bool:
+        """Pipeline stages store a tied weight twice, and one model that has both must take them."""
+        return all(memory.same_bits(self._now(one, box), self._now(other, box)) for box, _ in parts)
+
+    def _expanded(self, key: str, found: Found, live: torch.Tensor) -> bool:
+        """Load in place only if what was saved repeats itself where `live` does."""
+        shape = tuple(live.shape)
+        saved = self._now(found, Box.whole(shape)).to(live.dtype)
+        once = tuple(1 if stride == 0 else size for stride, size in zip(live.stride(), shape, strict=True))
+        target, values = (memory.box_of(tensor, (0,) * len(shape), once) for tensor in (live, saved))
+        if memory.overlaps_itself(target) or not memory.same_bits(values.expand(shape), saved):
+            return False
+        self.written.add(key)
+        self._copies.append(lambda: memory.copyable(target).copy_(memory.copyable(values)))
+        return True
+
+    def _pieces(self, key: str, found: Found, entry: TensorEntry, pieces: Sequence[Piece], live: Any) -> Any:
+        for piece in pieces:
+            tensor = piece.tensor
+            dtype = memory.DTYPE_NAMES.get(tensor.dtype, "")
+            if misfit := self._misfit(entry, piece.global_shape, dtype, key):
+                self._refuse(misfit, Wish())
+            elif tensor.is_meta or not memory.has_memory(tensor) or memory.overlaps_itself(tensor):
+                self._refuse(f"{key} has no memory of its own to load into", Wish())
+            elif tensor.numel():
+                self._findings.cast += [key] * (dtype != entry.dtype)
+                self.written.add(key)
+                self.reads.append((self._source.prepare(found, Box(piece.offset, tuple(tensor.shape))), tensor))
+        return live
+
+    def _array(self, key: str, found: Found, entry: TensorEntry, live: Any, wish: Wish) -> Any:
+        try:
+            dtype = memory.parse_numpy_dtype(entry.form.numpy) if entry.form.numpy else np.dtype(entry.dtype)
+        except (TypeError, ValueError, SyntaxError, RecursionError) as error:
+            if entry.form.numpy is None:
+                raise MismatchError(f"{key} was saved as {entry.dtype}, which no NumPy array holds.") from None
+            raise CorruptError(f"{self._source.url} is malformed: the dtype of {key}: {error}.") from None
+        shape = entry.shape if memory.array_layout(dtype, ())[1] == () else entry.shape[:-1]
+        if memory.array_layout(dtype, shape) != (entry.dtype, entry.shape):
+            raise CorruptError(f"{self._source.url} is malformed: {key} is not an array of {dtype}.")
+        prepared = self._source.prepare(found, Box.whole(entry.shape))
+        in_place = isinstance(live, np.ndarray) and live.flags.writeable and live.size > 0
+        if in_place and (live.shape != shape or (live.dtype != dtype and (wish.loose or not self._cast))):
+            misfit = f"{key} is a {live.shape} array of {live.dtype}, but was saved as {shape} of {dtype}"
+            if self._refuse(misfit, wish):
+                return live
+            in_place = False
+        if in_place and self._claimed.setdefault(("array", live.ctypes.data), (key, found))[0] is not key:
+            in_place = False
+        is_direct = in_place and live.flags.c_contiguous and live.dtype == dtype
+        array = live if is_direct else np.empty(shape, dtype)
+        self.reads.append((prepared, memory.array_as_tensor(array)))
+        if not in_place:
+            return array
+        self.written.add(key)
+        if not is_direct:
+            self._findings.cast += [key] * (live.dtype != dtype)
+            self._copies.append(lambda: np.copyto(live, array, casting="unsafe"))
+        return live
+
+    def _fresh(self, key: str, found: Found, entry: TensorEntry, live: Any, wish: Wish) -> Any:
+        form, like = entry.form, wish.like
+        tensor = self._loaded.get((found.key, found.rank))
+        if tensor is not None and tensor.dtype == memory.DTYPES.get(entry.dtype) and like is None:
+            # Saved as one memory under two keys, so it comes back as one.
+            return tensor if form.parameter == isinstance(tensor, nn.Parameter) else tensor.detach()
+        device = self._device(key, entry, live, wish)
+        if isinstance(like, Piece) and entry.shape == like.global_shape and entry.shape:
+            box = Box(like.offset, tuple(like.tensor.shape))
+            tensor = self.allocate(found, box.size, [(box, (0,) * len(box.size))], device)
+        elif torch_private.is_dtensor(like) and entry.shape == like.shape and (entry.shape or form.sharding):
+            share = self._locator.share(like, key)
+            local = self.allocate(found, share.local_shape or (0,) * len(entry.shape), share.boxes, device)
+            tensor = torch_private.dtensor_like(local, like, memory.strides_for(entry.shape, form.order))
+        elif (mesh := self._mesh_for(entry, like)) is not None:
+            tensor = self._on_mesh(key, found, entry, mesh, device)
+        else:
+            tensor = self.allocate(found, entry.shape, [(Box.whole(entry.shape), (0,) * len(entry.shape))], device)
+        if tensor.is_floating_point() or tensor.is_complex():
+            tensor.requires_grad_(form.requires_grad)
+        if form.parameter:
+            tensor = nn.Parameter(tensor, requires_grad=tensor.requires_grad)
+        return self._loaded.setdefault((found.key, found.rank), tensor) if like is None else tensor
+
+    def allocate(
+        self, found: Found, shape: Shape, boxes: list[tuple[Box, Shape]], device: torch.device
+    ) -> torch.Tensor:
+        """A new tensor, to be filled with each box at its offset."""
+        entry = found.entry
+        assert isinstance(entry, TensorEntry)
+        # The shards are checked first, so that a malformed record cannot ask for memory.
+        prepared = [self._source.prepare(found, box) for box, _ in boxes]
+        dtype = memory.torch_dtype(entry.dtype, found.key)
+        tensor = torch.empty_strided(shape, memory.strides_for(shape, entry.form.order), dtype=dtype, device=device)
+        views = [memory.box_of(tensor.detach(), at, box.size) for box, at in boxes]
+        self.reads += zip(prepared, views, strict=True)
+        return tensor
+
+    def _device(self, key: str, entry: TensorEntry, live: Any, wish: Wish) -> torch.device:
+        if isinstance(live, torch.Tensor) and not live.is_meta:
+            return live.device
+        if wish.like is not None and (wish.on_device or entry.shape or entry.form.accelerator or not _is_count(key)):
+            device: torch.device = (wish.like.tensor if isinstance(wish.like, Piece) else wish.like).device
+            return device
+        if entry.form.accelerator and not self.to_cpu and torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    def _mesh_for(self, entry: TensorEntry, like: Any) -> Any:
+        """The mesh for a tensor that nothing live is shaped like, such as Adafactor's row averages."""
+        sharding = entry.form.sharding
+        if torch_private.is_dtensor(like):
+            return like.device_mesh if sharding or entry.shape else None
+        if sharding is None or like is not None:
+            return None
+        meshes = [mesh for mesh in self._locator.meshes if mesh.ndim == len(sharding.mesh)]
+        return min(meshes, key=lambda mesh: tuple(mesh.shape) != sharding.mesh, default=None)
+
+    def _on_mesh(self, key: str, found: Found, entry: TensorEntry, mesh: Any, device: torch.device) -> Any:
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        sharding = entry.form.sharding
+        dims = sharding.dims if sharding and len(sharding.dims) == mesh.ndim else (None,) * mesh.ndim
+        placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+        share = self._locator.place(mesh, placements, None, entry.shape, key)
+        device = device if device.type == mesh.device_type else torch.device(mesh.device_type)
+        local = self.allocate(found, share.local_shape or (0,) * len(entry.shape), share.boxes, device)
+        stride = memory.strides_for(entry.shape, entry.form.order)
+        return DTensor.from_local(local, mesh, placements, shape=torch.Size(entry.shape), stride=stride)
+
+
+def _is_count(key: str) -> bool:
+    """The scalars that torch's optimizers keep on the CPU unless they are fused or capturable."""
+    return key.rpartition("/")[2] in ("step", "mu_product")
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return type(tensor).__name__ if type(tensor) is not torch.Tensor else f"{tensor.layout} {tensor.dtype} tensor"

@@ -1,0 +1,119 @@
+"""Running a function on several real processes, joined by gloo on loopback.
+
+They are forked from a server that has imported torch and done nothing else, which keeps them quick and clean.
+"""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["pytest", "torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
+)
+
+
+class Died:
+    """In place of the result of a rank that did not return."""
+
+    def __init__(self, code):
+        self.code = code
+
+    def __repr__(self):
+        return f"Died({self.code})"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(payload, rank, world_size, port, environment, pipe):
+    import torch
+    import torch.distributed as dist
+
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world_size))
+    torch.set_num_threads(1)
+    try:
+        if port is not None:
+            listener = None
+            if rank == 0:
+                listener = socket.create_server(("127.0.0.1", port)).detach()
+            else:
+                _await_listener(port)
+            store = dist.TCPStore(
+                "127.0.0.1", port, world_size, rank == 0, timedelta(seconds=60), master_listen_fd=listener
+            )
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+        function, args = cloudpickle.loads(payload)
+        pipe.send_bytes(cloudpickle.dumps((True, function(rank, *args))))
+    except BaseException:
+        pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+    sys.stderr.flush()
+    pipe.poll(120)  # A rank that left early would take its gloo connections away from the others.
+
+
+def _await_listener(port):
+    """torch would wait half a second between tries."""
+    for _ in range(3000):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.01)
+
+
+def _send_tests_by_value():
+    tests = Path(__file__).parent
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if isinstance(file, str) and Path(file).name.startswith("test_") and tests in Path(file).parents:
+            cloudpickle.register_pickle_by_value(module)
+
+
+def run_ranks(world_size, function, *args, may_die=False, group=True, timeout_s=120):
+    """`function(rank, *args)` on each rank, and the list of what they return."""
+    _send_tests_by_value()
+    payload, port = cloudpickle.dumps((function, args)), free_port() if group else None
+    processes, pipes = [], {}
+    try:
+        for rank in range(world_size):
+            ours, theirs = CONTEXT.Pipe()
+            arguments = (payload, rank, world_size, port, dict(os.environ), theirs)
+            processes.append(CONTEXT.Process(target=_rank_main, args=arguments))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        results, waiting, deadline = [None] * world_size, dict(pipes), time.monotonic() + timeout_s
+        while waiting:
+            ready = wait(list(waiting), max(0, deadline - time.monotonic()))
+            assert ready, f"ranks {sorted(waiting.values())} hang"
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    returned, results[rank] = cloudpickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    processes[rank].join()
+                    returned, results[rank] = may_die, Died(processes[rank].exitcode)
+                assert returned, f"rank {rank} failed:\n{results[rank]}"
+        return results
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+        for pipe in pipes:
+            pipe.close()
+
+
+def run_alone(function, *args, **options):
+    """`function(0, *args)` in a process without a process group."""
+    return run_ranks(1, function, *args, group=False, **options)[0]
