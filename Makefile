@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench frameworks
 
 demo: $(VENV)/.installed
 	$(BIN)/waypost demo
@@ -16,8 +16,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed-dev
+bench: $(VENV)/.installed-frameworks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Lightning, Transformers and Ray. Without them, their tests are skipped.
+frameworks: $(VENV)/.installed-frameworks
 
 # torch goes in first and alone, so that no other package's range picks its build.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -28,4 +31,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(VENV)/.installed-frameworks: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[frameworks]'
 	touch $@
