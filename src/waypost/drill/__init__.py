@@ -1,0 +1,1 @@
+"""A small training job, and the means to launch it and break it."""

@@ -1,0 +1,37 @@
+import signal
+
+import pytest
+from jobs import Command, needs_proc, until
+
+from waypost.drill import demo
+from waypost.drill.events import Fingerprint, Finished, Resumed, Stepped
+from waypost.drill.launch import Outcome
+
+pytestmark = needs_proc
+
+
+@pytest.mark.timeout(600)
+def test_the_demo_shows_all_five_jobs_and_leaves_nothing(tmp_path):
+    with Command(tmp_path, "demo") as command:
+        assert command.wait(580) == 0, command.output
+        assert command.pids() == []
+    for seen in ("shards but no record", "equal to the bit", "fell back to step 50", "data position as saved"):
+        assert seen in command.output
+    assert list(command.temporary.iterdir()) == []
+
+
+def test_ctrl_c_ends_the_demo_and_leaves_nothing(tmp_path):
+    with Command(tmp_path, "demo") as command:
+        until(lambda: len(command.pids()) >= 4, "torchrun and its two workers")
+        command.process.send_signal(signal.SIGINT)
+        assert command.wait() == 130
+        assert command.pids() == []
+    assert list(command.temporary.iterdir()) == []
+
+
+def test_the_demo_fails_if_its_fault_does_not_fire(tmp_path, monkeypatch):
+    state = Fingerprint("weights", "moments", 1)
+    unharmed = Outcome(0, [Resumed(0, state), Stepped(1, 5.0), Stepped(2, 4.0), Finished(state)], "")
+    monkeypatch.setattr(demo, "run_job", lambda *_, **__: unharmed)
+    with pytest.raises(demo.DemoFailed, match="no rank was killed"):
+        list(demo.Demo(tmp_path, lambda *_: print).play())

@@ -1,0 +1,78 @@
+"""Launching the `waypost` command, and finding every process that descends from it."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from waypost.drill.launch import loopback_environment
+
+needs_proc = pytest.mark.skipif(not Path("/proc/self/environ").exists(), reason="finds processes through /proc")
+
+
+def until(condition, what, timeout_s=120):
+    """What `condition` returns, once that is true. `what` may be a function that describes the wait."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.02)
+    return result
+
+
+class Command:
+    """`waypost ARGUMENTS`, with a temporary folder of its own. Leaving `with` kills what is left of it."""
+
+    def __init__(self, folder, *arguments, **environment):
+        token = secrets.token_hex(8)
+        self.temporary, self._output = folder / f"tmp-{token}", folder / f"output-{token}.txt"
+        self.temporary.mkdir(parents=True)
+        self._mark = f"TEST_COMMAND={token}".encode()
+        environment = {name: str(value) for name, value in environment.items()}
+        with self._output.open("wb") as output:
+            self.process = subprocess.Popen(
+                [Path(sys.executable).with_name("waypost"), *map(str, arguments)],
+                cwd=folder,
+                env=loopback_environment(self.temporary) | {"TEST_COMMAND": token, "COLUMNS": "200"} | environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's `&` ignores it.
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text(errors="replace")
+
+    def wait(self, timeout_s=280):
+        until(lambda: self.process.poll() is not None, lambda: f"the end of:\n{self.output}", timeout_s)
+        return self.process.returncode
+
+    def pids(self):
+        """The live processes that inherited this command's environment, whatever their parent is now."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with suppress(OSError):
+                if self._mark in path.read_bytes().split(b"\0"):
+                    found.append(int(path.parent.name))
+        return found
+
+    def kill(self):
+        """As a power cut would: all stop first, so that none can react to another's death."""
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in self.pids():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        until(lambda: self.kill() or not self.pids(), "the command's processes to die")
+        self.process.wait()
