@@ -18,6 +18,7 @@ from waypost.errors import (
 
 if TYPE_CHECKING:
     from waypost import data as data
+    from waypost import recovery as recovery
     from waypost import storage as storage
     from waypost.catalog.retention import Keep
     from waypost.engine.api import load, save
@@ -41,7 +42,7 @@ _HOMES = {
     "load": "engine.api",
     "save": "engine.api",
 }
-_PACKAGES = ("data", "storage")
+_PACKAGES = ("data", "recovery", "storage")
 
 __all__ = [
     "AlreadyExistsError",

@@ -1,0 +1,105 @@
+"""What the environment says about recovery, and about this process's place in the job."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import sys
+from pathlib import PurePath
+from typing import Literal
+
+from waypost.durations import to_seconds
+
+Role = Literal["worker", "server", "scheduler"]
+
+# Waypost's name for each setting, and then MindSpore's.
+SWITCH = ("WAYPOST_RECOVERY", "MS_ENABLE_RECOVERY")
+PATH = ("WAYPOST_RECOVERY_PATH", "MS_RECOVERY_PATH")
+INTERVAL = ("WAYPOST_RECOVERY_INTERVAL", "MS_RECOVERY_INTERVAL")
+# What a supervisor tells its trainer.
+RESTART_COUNT = "WAYPOST_RESTART_COUNT"
+RESCUE = "WAYPOST_RESCUE"
+SLATE = "WAYPOST_SLATE"
+
+_DEFAULT_INTERVAL_S = 30.0
+_ROLES: dict[str, Role] = {
+    "worker": "worker",
+    "server": "server",
+    "scheduler": "scheduler",
+    "MS_WORKER": "worker",
+    "MS_SERVER": "server",
+    "MS_PSERVER": "server",
+    "MS_SCHED": "scheduler",
+}
+
+
+def lookup(names: tuple[str, ...]) -> tuple[str, str] | None:
+    """The first of `names` that is set and not empty, and its value."""
+    return next(((name, value) for name in names if (value := os.environ.get(name))), None)
+
+
+def local_settings() -> tuple[str, float] | None:
+    """The local tier's absolute path and its interval in seconds, or None if recovery is off."""
+    name, switch = lookup(SWITCH) or ("", "0")
+    if switch == "0":
+        return None
+    if switch != "1":
+        raise ValueError(f"{name}={switch!r} must be 1 (on) or 0 (off).")
+    if not (path := lookup(PATH)):
+        raise ValueError(f"{name}=1 needs {PATH[SWITCH.index(name)]}: a folder on this node, as in /dev/shm/waypost.")
+    if "://" in path[1] or not path[1].strip():
+        raise ValueError(f"{path[0]} must be a folder on this node, as in /dev/shm/waypost, not a URL or blank.")
+    interval = lookup(INTERVAL)
+    seconds = parse_seconds(interval[1], name=interval[0]) if interval else _DEFAULT_INTERVAL_S
+    return os.path.abspath(os.path.expanduser(path[1])), seconds
+
+
+def parse_seconds(text: str, *, name: str) -> float:
+    """A bare number of seconds, or a duration with a unit."""
+    try:
+        seconds = float(text)
+    except ValueError:
+        return to_seconds(text, name=name)
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{name}={text!r} must be a number of seconds above zero.")
+    return seconds
+
+
+def whole_number(names: tuple[str, ...], default: int) -> int:
+    name, text = lookup(names) or ("", str(default))
+    if not text.isdecimal():
+        raise ValueError(f"{name}={text!r} must be a whole number.")
+    return int(text)
+
+
+def role() -> Role:
+    # torchrun's --role is free text, so a name that means nothing here is a worker's.
+    if (named := os.environ.get("ROLE_NAME", "")) in _ROLES:
+        return _ROLES[named]
+    named = os.environ.get("MS_ROLE") or "worker"
+    if named not in _ROLES:
+        raise ValueError(f"MS_ROLE={named!r} must be one of {', '.join(_ROLES)}.")
+    return _ROLES[named]
+
+
+def place() -> tuple[int, int]:
+    """The global rank and the world size: the process group's, or else the launcher's."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return whole_number(("RANK",), 0), whole_number(("WORLD_SIZE",), 1)
+
+
+def restart_count() -> int:
+    return whole_number((RESTART_COUNT, "TORCHELASTIC_RESTART_COUNT"), 0)
+
+
+def node_name() -> str:
+    """A name that the ranks of one torchrun agent share, for as long as it lives; without one, the host's."""
+    host = socket.gethostname()
+    # AGENT/attempt_N/LOCAL_RANK/error.json, where AGENT is random. GROUP_RANK changes as nodes come and go.
+    parts = PurePath(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parts
+    if len(parts) > 4:
+        return f"{host}-{parts[-4][-8:]}"
+    return f"{host}-{os.environ['GROUP_RANK']}" if "GROUP_RANK" in os.environ else host
