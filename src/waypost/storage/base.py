@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+MAYBE_WRITTEN = "The file may have been written all the same."
+"""Ends the error of a `create` whose outcome could not be found out."""
+
 
 @dataclass(frozen=True)
 class Listing:

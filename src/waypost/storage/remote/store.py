@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from waypost.errors import StorageError
-from waypost.storage.base import Listing, ReadHints
+from waypost.storage.base import MAYBE_WRITTEN, Listing, ReadHints
 from waypost.storage.remote.chunks import Chunks
 from waypost.storage.remote.faults import Exists, Fault, Missing, Unsupported, log, passing, retrying
 
@@ -259,7 +259,7 @@ class RemoteStore:
         try:
             ours = creation.holds_data()  # The last try may have landed.
         except Fault:
-            ours, message = None, f"{message} The file may have been written all the same."
+            ours, message = None, f"{message} {MAYBE_WRITTEN}"
         if ours is None:
             raise StorageError(message)
         return ours
