@@ -16,7 +16,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed-frameworks
+bench: $(VENV)/.installed-frameworks $(VENV)/.installed-bench
+	-bash .ci/install-servers minio
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Lightning, Transformers and Ray. Without them, their tests are skipped.
@@ -35,4 +36,8 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 $(VENV)/.installed-frameworks: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[frameworks]'
+	touch $@
+
+$(VENV)/.installed-bench: $(VENV)/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	touch $@
