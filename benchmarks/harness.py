@@ -3,6 +3,7 @@
 import mmap
 import multiprocessing
 import os
+import socket
 import statistics
 import tempfile
 import time
@@ -33,8 +34,6 @@ def _rank_main(rank, world_size, port, results, function, args):
 
 def on_ranks(world_size, function, *args):
     """What `function(*args)` returns on rank 0 of new processes, each with one thread, as under torchrun."""
-    import socket
-
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     _store = dist.TCPStore(

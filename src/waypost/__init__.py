@@ -11,7 +11,9 @@ from waypost.errors import (
     CorruptError,
     MismatchError,
     NotFoundError,
+    Preempted,
     RankError,
+    SpikeError,
     StorageError,
     SupersededError,
 )
@@ -27,11 +29,17 @@ if TYPE_CHECKING:
     from waypost.engine.report import LoadReport
     from waypost.state.markers import PerRank, Piece, Trainable
     from waypost.training.checkpointer import Checkpointer
+    from waypost.training.detector import OutlierDetector
+    from waypost.training.guard import Guard
+    from waypost.training.restoring import RestoreEvent
 
 # Importing torch takes seconds, so a name's module is imported when the name is first used.
 _HOMES = {
     "Checkpoint": "engine.checkpoint",
     "Checkpointer": "training.checkpointer",
+    "Guard": "training.guard",
+    "OutlierDetector": "training.detector",
+    "RestoreEvent": "training.restoring",
     "Keep": "catalog.retention",
     "LoadReport": "engine.report",
     "PendingSave": "engine.pending",
@@ -50,14 +58,19 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "CorruptError",
+    "Guard",
     "Keep",
     "LoadReport",
     "MismatchError",
     "NotFoundError",
+    "OutlierDetector",
     "PendingSave",
     "PerRank",
     "Piece",
+    "Preempted",
     "RankError",
+    "RestoreEvent",
+    "SpikeError",
     "StorageError",
     "SupersededError",
     "Trainable",

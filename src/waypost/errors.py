@@ -35,3 +35,18 @@ class SupersededError(CheckpointError):
 
 class UnsavableError(CheckpointError, TypeError, ValueError):
     """The state holds something that could not be loaded again, which also makes it a bad argument."""
+
+
+class SpikeError(CheckpointError):
+    """The guard saw a spike or NaN, and was told to stop or could not roll back."""
+
+
+class Preempted(SystemExit):
+    """A signal asked the job to stop, and all ranks have committed `step`. The exit code is 75."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(75)  # EX_TEMPFAIL: run it again.
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"Preempted; step {self.step} is saved."

@@ -8,7 +8,7 @@ from functools import cached_property
 from waypost.catalog.names import Folder
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
-from waypost.format.record import RECORD_NAME, File, Record, Summary, parse_record
+from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record, Summary, parse_record
 from waypost.format.shard_reader import ShardReader
 from waypost.storage.base import Store
 
@@ -63,6 +63,19 @@ class Stored:
             return ShardReader(self.run, file.path, file, record.block_bytes)
         return ShardReader(self.store, self._prefix + file.path, file, record.block_bytes)
 
+    def config(self, summary: Summary) -> bytes | None:
+        """The bytes of `config.yaml`, verified, if the checkpoint has one."""
+        if summary.config is None:
+            return None
+        url = f"{self.url}/{CONFIG_NAME}"
+        try:
+            data = self.store.read(self._prefix + CONFIG_NAME, summary.config.size + 1)
+        except NotFoundError:
+            raise CorruptError(f"{url} is missing.") from None
+        if Attachment.of(data) != summary.config:
+            raise CorruptError(f"{url} is damaged: it does not match its checksum in the record.")
+        return data
+
     def explain(self, damage: CorruptError) -> CorruptError | NotFoundError:
         """Deletion removes the record first, so shards that fail after it has gone are not damage."""
         if self.exists():
@@ -73,9 +86,9 @@ class Stored:
         """Read every byte, and raise one `CorruptError` that names each bad file."""
         record = self.record()
         faults = []
-        for file in record.files:
+        for file in [*record.files, None]:
             try:
-                self.shard(record, file).verify()
+                self.shard(record, file).verify() if file else self.config(record)
             except CorruptError as error:
                 faults.append(str(error))
         if faults:

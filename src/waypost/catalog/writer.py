@@ -15,7 +15,7 @@ from waypost.catalog.pruning import Pruner
 from waypost.catalog.stored import Stored
 from waypost.errors import AlreadyExistsError, CheckpointError, CorruptError, StorageError, UnsavableError
 from waypost.format import sealed
-from waypost.format.record import Cut, Record, Rollback, parse_record
+from waypost.format.record import CONFIG_NAME, Cut, Record, Rollback, parse_record
 from waypost.storage.base import Store
 
 log = logging.getLogger("waypost")
@@ -107,9 +107,13 @@ class Writer:
                 "from them. Nothing was written. Call resume() or steps() first, or use a new location."
             )
 
-    def announce(self, folder: Folder, attempt: Attempt, keys: list[str]) -> None:
+    def announce(self, folder: Folder, attempt: Attempt, keys: list[str], config: bytes | None = None) -> None:
         """Name the save's files, so that they can be swept if it never commits."""
-        self._create(folder.intent_key, sealed.seal(Intent(**sealed.current(), token=attempt.token, files=keys)))
+        config_key = f"{folder.name}/{CONFIG_NAME}"
+        intent = Intent(**sealed.current(), token=attempt.token, files=keys if config is None else [*keys, config_key])
+        self._create(folder.intent_key, sealed.seal(intent))
+        if config is not None:
+            self._create(config_key, config)
 
     def commit(self, record: Record) -> None:
         """Write the record. Every shard must be durable by now."""

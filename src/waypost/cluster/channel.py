@@ -12,6 +12,7 @@ import msgspec
 
 from waypost.cluster.board import Board, KeyValues, name_ranks, polling
 from waypost.cluster.failures import Failure
+from waypost.cluster.gate import Gate
 from waypost.cluster.presence import Handshake, Welcome, has_exited
 from waypost.errors import RankError
 
@@ -47,7 +48,7 @@ class Channel:
         The first one waits for all ranks. Its rounds may then run on any one thread.
         """
         if self._handshake and self.welcome is None:
-            with _connected(label):
+            with connected(label):
                 met = self._handshake.meet(timeout_s)
             if isinstance(met, list):
                 raise RankError(f"{name_ranks(met)} did not call {label} within {timeout_s:g} s. {_EVERY_RANK}")
@@ -59,7 +60,7 @@ class Channel:
 
 
 @contextmanager
-def _connected(label: str) -> Iterator[None]:
+def connected(label: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # torch's store raises subclasses of this.
@@ -122,7 +123,7 @@ class Operation:
                 raised.append(error)
                 return _Outcome(failure=Failure.of(error, self._label, None))
 
-        with _connected(self._label):
+        with connected(self._label):
             outcome = self._run_round(board, msgspec.msgpack.encode(message), answer)
         if outcome.failure:
             self.failure = outcome.failure
@@ -133,6 +134,10 @@ class Operation:
     def from_first(self, decide: Callable[[], R], kind: Any) -> R:
         """What `decide` returns on the first rank, once all ranks are here."""
         return self.agree(None, lambda _: decide(), types=(None, kind))
+
+    def gate(self) -> Gate:
+        """A gate that is the same on all ranks of this operation."""
+        return Gate(self._channel.board.values if self._channel.board else None, f"{self._prefix}/gate")
 
     def _key(self, name: object) -> str:
         return f"{self._prefix}/{self.round}/{name}"

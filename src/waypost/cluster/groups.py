@@ -17,20 +17,25 @@ class Job(NamedTuple):
     """The global rank of each of the channel's ranks."""
 
 
+ALONE: Any = object()
+"""In place of a group: this process by itself, though it is one rank of a job."""
+
 _jobs: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Job, object]] = weakref.WeakKeyDictionary()
 
 
 def check_group(group: object) -> None:
-    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+    if group is not None and group is not ALONE and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(f"group={group!r} is not a process group that this rank belongs to.")
 
 
 def job_of(group: dist.ProcessGroup | None) -> Job:
     """The ranks of `group`, or of the default group, or this process alone if there is none."""
     if not (dist.is_available() and dist.is_initialized()):
-        if group is not None:
+        if group is not None and group is not ALONE:
             raise ValueError("group= has been destroyed. Close the Checkpointer before the process group.")
         return Job(Channel(), (0,))
+    if group is ALONE:
+        return Job(Channel(), (dist.get_rank(),))
     group = group or dist.group.WORLD
     assert group is not None
     if group not in _jobs:

@@ -12,7 +12,6 @@ import torch
 
 from waypost.format.keys import OWN_ITEM
 from waypost.format.record import stays_inside
-from waypost.format.values import Encoder, Tree
 from waypost.state.capture import refuse_plain_loader
 from waypost.state.markers import is_stateful
 
@@ -21,11 +20,16 @@ _RESERVED = (OWN_ITEM, "__metadata__")
 
 def check_step(step: Any, *, name: str = "step") -> int:
     if isinstance(step, bool) or not hasattr(step, "__index__"):
-        raise TypeError(f"{name} counts completed updates, so it must be an int, not {step!r}.")
+        raise TypeError(f"{name} is a count, so it must be an int, not {step!r}.")
     number = operator.index(step)
     if not 0 <= number < 10**18:
-        raise ValueError(f"{name} counts completed updates, so it cannot be {number}.")
+        raise ValueError(f"{name} is a count, so it cannot be {number}.")
     return number
+
+
+def check_optional(value: Any, kind: type, *, name: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")
 
 
 def check_state(state: Any, *, to_load: bool) -> None:
@@ -54,10 +58,10 @@ def metric_value(name: Any, value: Any) -> Any:
     raise TypeError(f"The metric {name} must be one number or a string, not {type(value).__name__}.")
 
 
-def encode_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Tree]:
+def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError(f'metrics must be a dict such as {{"loss": 0.3}}, not a {type(metrics).__name__}.')
-    return {name: Encoder().encode(metric_value(name, value), None) for name, value in (metrics or {}).items()}
+    return {name: metric_value(name, value) for name, value in (metrics or {}).items()}
 
 
 def epoch_of(state: Mapping[str, Any]) -> int | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from waypost.catalog.line import Run
 from waypost.catalog.stored import Stored
 from waypost.errors import CheckpointError, CorruptError, NotFoundError
-from waypost.format.record import Record
+from waypost.format.record import Record, Rollback
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, parent_store
 
@@ -29,9 +29,12 @@ class Candidates:
     ) -> None:
         self._step = step
         self.damage: list[str] = []
+        self.passed_over: int | None = None
         self.next_attempt = 0
+        self.rollbacks: list[Rollback] = []
+        self._before = before
         self._run: Run | None = None
-        self._may_be_empty = to_resume and step is None
+        self._may_be_empty = to_resume and step is None and before is None
         self._stored: Iterator[Stored]
         if isinstance(where, Stored):
             self._url, self._stored = where.url, iter([where])
@@ -40,6 +43,9 @@ class Candidates:
         run = Run(where)
         if not run.is_lone_checkpoint:
             self._run, self.next_attempt, self._stored = run, run.next_attempt, run.line()
+            self.rollbacks = run.rollbacks() if to_resume else []
+            if before is not None:
+                self._stored = (each for each in self._stored if each.folder and each.folder.step < before)
             if step is not None:
                 self._stored = (each for each in self._stored if each.folder and each.folder.step == step)
         elif to_resume:
@@ -50,6 +56,11 @@ class Candidates:
         else:
             self._stored = iter([lone_checkpoint(where, storage_options)])
 
+    def pass_over(self, stored: Stored, why: str) -> None:
+        self.damage.append(why)
+        if self.passed_over is None and stored.folder:
+            self.passed_over = stored.folder.step
+
     def next(self) -> tuple[Stored, bytes, Record] | None:
         """The next checkpoint whose record is whole; None only for a run to resume that is truly empty."""
         for stored in self._stored:
@@ -57,7 +68,10 @@ class Candidates:
                 data = stored.fetch()
                 record = stored.record(data)
             except CorruptError as error:
-                self.damage.append(str(error))
+                self.pass_over(stored, str(error))
+                continue
+            if not record.healthy and self._step is None and self._run is not None:
+                self.pass_over(stored, f"{stored.url} was saved after a spike; only step={record.step} loads it.")
                 continue
             if self._step not in (None, record.step):
                 raise NotFoundError(f"{stored.url} is the checkpoint of step {record.step}, not {self._step}.")
@@ -78,7 +92,7 @@ class Candidates:
             self._run.check_never_committed()
         if self._may_be_empty:
             return None
-        if not steps:
+        if not steps or self._before is not None:
             raise NotFoundError(f"There is no checkpoint at {self._url}. Check the location.")
         have = ", ".join(map(str, reversed(steps[:10])))
         raise NotFoundError(f"{self._url} has no step {self._step}. It has {'..., ' * (len(steps) > 10)}{have}.")

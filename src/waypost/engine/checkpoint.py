@@ -64,6 +64,22 @@ class Checkpoint:
     def metrics(self) -> dict[str, Any]:
         return metrics_of(self._summary)
 
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The `config=` that it was saved with, as plain data."""
+        import yaml
+
+        try:
+            data = self._stored.config(self._summary)
+            config = None if data is None else yaml.safe_load(data)
+        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            raise CorruptError(f"The config of {self.url} is malformed: {error}") from None
+        except CorruptError as error:
+            raise self._stored.explain(error) from None
+        if not isinstance(config, dict | None):
+            raise CorruptError(f"The config of {self.url} is malformed: it is not a mapping.")
+        return config
+
     def keys(self) -> list[str]:
         """The keys of its tensors, and of the values that hold no tensors."""
         return leaves([key for key in self._stored.record().entries if item_of(key) != OWN_ITEM])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,7 +15,7 @@ from waypost.engine.plan import Orders, Plan
 from waypost.engine.structure import Outline, Structure, Team
 from waypost.errors import CheckpointError
 from waypost.format import sealed
-from waypost.format.record import DEFAULT_PART, HASH, File, Record
+from waypost.format.record import DEFAULT_PART, HASH, Attachment, File, Record
 from waypost.format.shard_writer import BLOCK_BYTES
 from waypost.state.manifest import Personal
 
@@ -42,6 +43,16 @@ class Contents(msgspec.Struct, array_like=True):
     prefix: str | None
     metrics: dict[str, Any]
     epoch: int | None
+    healthy: bool = True
+    stall_seconds: float = 0.0
+
+
+class Past(NamedTuple):
+    """What the first rank alone says about the run."""
+
+    config: bytes | None = None
+    trained_seconds: float = 0.0
+    restarts: int = 0
 
 
 class Receipt(msgspec.Struct, array_like=True):
@@ -62,6 +73,7 @@ class Coordinator:
         self._known: tuple[list[Hello], Structure] | None = None
 
     def begin(self, step: int, hellos: list[Hello]) -> Begin:
+        self._began = time.monotonic()
         self._attempt = self._writer.begin(step)
         self._folder = Folder(step, self._attempt.attempt)
         self._hellos = hellos
@@ -80,12 +92,15 @@ class Coordinator:
         self._known = self._hellos, Structure(teams, [description.personal for description in descriptions])
         return self._known[1].compared
 
-    def order(self, contents: list[Contents], first_values: Mapping[str, bytes]) -> Orders:
+    def order(self, contents: list[Contents], first_values: Mapping[str, bytes], past: Past) -> Orders:
         assert self._known is not None
         structure = self._known[1]
         self._plan = Plan(structure, [each.digests for each in contents], first_values)
         self._metrics = {name: value for each in reversed(contents) for name, value in each.metrics.items()}
         self._epoch = next((each.epoch for each in contents if each.epoch is not None), None)
+        self._healthy = all(each.healthy for each in contents)
+        self._stall_seconds = max(each.stall_seconds for each in contents)
+        self._past = past
         keys = []
         for outline, ranks in structure.teams:
             for part in sorted({DEFAULT_PART, *(spec.part for spec in outline.manifest.specs)}):
@@ -93,7 +108,7 @@ class Coordinator:
                     shard_key(self._folder, shard_name(part, rank, structure.size), contents[rank].prefix)
                     for rank in ranks
                 ]
-        self._writer.announce(self._folder, self._attempt, keys)
+        self._writer.announce(self._folder, self._attempt, keys, past.config)
         return self._plan.orders
 
     def commit(self, receipts: list[Receipt]) -> int:
@@ -116,6 +131,13 @@ class Coordinator:
             size_bytes=sum(file.size for receipt in receipts for file in receipt.files),
             world_size=len(receipts),
             metrics=self._metrics,
+            healthy=self._healthy,
+            config=None if self._past.config is None else Attachment.of(self._past.config),
+            rollbacks=self._attempt.rollbacks,
+            stall_seconds=round(self._stall_seconds, 6),
+            write_seconds=round(time.monotonic() - self._began, 6),
+            trained_seconds=round(self._past.trained_seconds, 3),
+            restarts=self._past.restarts,
             hash=HASH,
             block_bytes=BLOCK_BYTES,
             files=[file for receipt in receipts for file in receipt.files],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -16,6 +16,7 @@ from waypost.catalog.stored import Stored
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import job_of
 from waypost.engine.candidates import Candidates, lone_checkpoint
+from waypost.engine.collector import collector_paused
 from waypost.engine.pending import await_writes
 from waypost.engine.read import ShardSource
 from waypost.engine.report import LoadReport
@@ -23,7 +24,7 @@ from waypost.engine.verdict import Match, Verdict, judge
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.keys import ancestors, escape
-from waypost.format.record import Record
+from waypost.format.record import Record, Rollback, Summary
 from waypost.state.findings import Globs
 from waypost.state.restore import Restorer, Terms
 from waypost.storage.base import Store
@@ -49,17 +50,27 @@ class LoadOptions:
     to_resume: bool = False
     """Every stored item is wanted, with the global RNGs, and an empty run is an answer."""
     rewind: bool = False
+    before: int | None = None
+    """Only checkpoints below this step will do."""
+    own: Mapping[str, Any] | None = None
+    """Waypost's own state, loaded if it is stored."""
 
 
 class Loaded(NamedTuple):
     next_attempt: int
     report: LoadReport | None = None
     stored: Stored | None = None
+    summary: Summary | None = None
+    rollbacks: list[Rollback] = []
+    passed_over: int | None = None
+    """The newest step that was damaged or unhealthy."""
 
 
 class _Offer(msgspec.Struct, array_like=True):
     next_attempt: int
     damage: list[str]
+    rollbacks: list[Rollback]
+    passed_over: int | None
     checksum: str | None = None
     """Of the record to try; None for an empty run."""
     folder: Folder | None = None
@@ -75,7 +86,7 @@ def load_into(state: MutableMapping[str, Any], where: Store | Stored, step: int 
     await_writes(where.store.url if isinstance(where, Stored) else where.url)
     job = job_of(options.group)
     label = f"{'resume' if options.to_resume else 'load'}({'' if step is None else f'step={step}'})"
-    with job.channel.operation(label, options.timeout_s) as operation:
+    with collector_paused(), job.channel.operation(label, options.timeout_s) as operation:
         loaded = _Load(operation, job.members, state, where, step, options).run()
     if loaded.report is None:
         return loaded
@@ -120,16 +131,21 @@ class _Load:
                 return Loaded(offer.next_attempt)
             stored, record = self._open(offer)
             try:
-                return Loaded(offer.next_attempt, self._load(stored, record, offer.damage), stored)
+                report = self._load(stored, record, offer.damage)
             except _DamagedError:
                 continue
+            rollbacks = offer.rollbacks or record.rollbacks
+            return Loaded(offer.next_attempt, report, stored, record, rollbacks, offer.passed_over)
 
     def _offer(self) -> _Offer:
         options = self._options
         if self._candidates is None:
-            self._candidates = Candidates(self._where, self._step, options.storage_options, to_resume=options.to_resume)
-        self._chosen = self._candidates.next()
-        offer = _Offer(self._candidates.next_attempt, self._candidates.damage)
+            self._candidates = Candidates(
+                self._where, self._step, options.storage_options, to_resume=options.to_resume, before=options.before
+            )
+        found = self._candidates
+        self._chosen = found.next()
+        offer = _Offer(found.next_attempt, found.damage, found.rollbacks, found.passed_over)
         if self._chosen:
             offer.checksum, offer.folder = sealed.checksum_of(self._chosen[1]), self._chosen[0].folder
         return offer
@@ -173,7 +189,7 @@ class _Load:
             if isinstance(explained, NotFoundError):
                 raise explained
             assert self._candidates is not None
-            self._candidates.damage.append(str(explained))
+            self._candidates.pass_over(stored, str(explained))
             return None
 
         sent = GenericAlias(tuple, (types[0] | None, str | None))
@@ -188,7 +204,7 @@ class _Load:
         options, terms = self._options, self._terms
 
         def plan() -> Match:
-            restorer.plan(self._state, rng=options.to_resume)
+            restorer.plan(self._state, rng=options.to_resume, own=options.own)
             missing = set(restorer.findings.missing)
             restorer.findings.problems += [
                 f"{key} is not stored here, and was overwritten from a damaged checkpoint; start again with step="
@@ -258,7 +274,7 @@ class _Load:
 
 def _log(report: LoadReport, verb: str) -> None:
     for damage in report.damaged:
-        log.warning("Fell back to step %d, past a damaged checkpoint: %s", report.step, damage)
+        log.warning("Fell back to step %d, past a newer checkpoint: %s", report.step, damage)
     notes = [
         f"{len(keys)} {what}"
         for keys, what in (

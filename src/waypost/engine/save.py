@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from waypost.catalog.stored import Stored
@@ -14,12 +15,14 @@ from waypost.cluster.channel import Operation
 from waypost.cluster.groups import job_of
 from waypost.engine import arguments, pending
 from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.coordinator import Coordinator
+from waypost.engine.collector import collector_paused
+from waypost.engine.coordinator import Coordinator, Past
 from waypost.engine.pending import PendingSave
 from waypost.engine.share import Share
 from waypost.engine.stage import LiveSnapshot, Staging
 from waypost.engine.write import Cargo, RankWriter
 from waypost.errors import CheckpointError
+from waypost.format.values import Encoder
 from waypost.state.capture import capture
 from waypost.units import format_bytes
 
@@ -27,6 +30,20 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 log = logging.getLogger("waypost")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remarks:
+    """What is saved besides the state."""
+
+    metrics: Callable[[], Mapping[str, Any] | None] = dict
+    """Called once the save has begun, so that a bad metric on one rank fails it on all."""
+    healthy: bool = True
+    own: Mapping[str, Any] = field(default_factory=dict)
+    """Waypost's own state, by name."""
+    config: bytes | None = None
+    trained_seconds: float = 0.0
+    restarts: int = 0
 
 
 class Saver:
@@ -48,6 +65,8 @@ class Saver:
         self._thread: threading.Thread | None = None
         self.last_good: int | None = None
         """The newest step that is known to be whole in the run."""
+        self.cost_s: float | None = None
+        """What the last save took from training: its stall, and the processor time of its thread."""
 
     @property
     def busy(self) -> bool:
@@ -58,15 +77,22 @@ class Saver:
         if self._thread is not None:
             self._thread.join()
 
-    def start(self, state: Mapping[str, Any], step: int, metrics: Mapping[str, Any] | None) -> PendingSave:
+    def start(self, state: Mapping[str, Any], step: int, remarks: Remarks | Mapping[str, Any] | None) -> PendingSave:
         """Call on every rank. An error before the snapshot is whole is raised here, and sent to the others."""
+        if not isinstance(remarks, Remarks):
+            remarks = Remarks(metrics=lambda metrics=remarks: metrics)  # type: ignore[misc]
+        with collector_paused():
+            return self._start(state, step, remarks)
+
+    def _start(self, state: Mapping[str, Any], step: int, remarks: Remarks) -> PendingSave:
         called = time.monotonic()
         self.join()
         try:
             job = job_of(self._group)
             operation = job.channel.operation(f"save(step={step})", self._timeout_s)
             try:
-                cargo = self._snapshot(state, step, metrics, job.members, operation.rank)
+                began = time.monotonic()
+                cargo = self._snapshot(state, step, remarks, job.members, operation.rank)
             except BaseException:
                 with operation:
                     raise
@@ -75,6 +101,7 @@ class Saver:
             raise
         save = PendingSave(step)
         save.stall_seconds = time.monotonic() - called
+        cargo.stall_seconds = time.monotonic() - began
         if self._staging is None:
             self._write(operation, cargo, save)
         else:
@@ -89,13 +116,15 @@ class Saver:
         self,
         state: Mapping[str, Any],
         step: int,
-        metrics: Mapping[str, Any] | None,
+        remarks: Remarks,
         members: tuple[int, ...],
         rank: int,
     ) -> Cargo:
         arguments.check_state(state, to_load=False)
-        encoded = arguments.encode_metrics(metrics)
-        captured = capture(state, members, rng=self._staging is not None)
+        encoded = {
+            name: Encoder().encode(value, None) for name, value in arguments.plain_metrics(remarks.metrics()).items()
+        }
+        captured = capture(state, members, rng=self._staging is not None, own=remarks.own)
         if self._share is None or not self._share.fits(captured):
             self._share = Share(captured)
         tensors = self._share.tensors(captured)
@@ -107,20 +136,22 @@ class Saver:
             metrics=encoded,
             epoch=arguments.epoch_of(state),
             prefix=arguments.prefix_for(self._prefix_strategy, rank),
+            healthy=remarks.healthy,
+            past=Past(remarks.config, remarks.trained_seconds, remarks.restarts),
         )
 
     def _write(self, operation: Operation, cargo: Cargo, save: PendingSave) -> None:
-        started = time.monotonic()
+        started, cpu_before = time.monotonic(), time.thread_time()
         try:
             folder, save.size_bytes = self._rank_writer.write(operation, cargo)
         except BaseException as error:
             self._explain(error, save.step)
             if self._staging is not None and operation.rank == 0:
-                log.error("%s", error)  # In case the script ends without ever waiting.
+                log.warning("%s", error)  # In case the script ends without ever waiting.
             pending.end(save, error)
             return
         save.write_seconds = time.monotonic() - started
-        self.last_good = save.step
+        self.last_good, self.cost_s = save.step, cargo.stall_seconds + time.thread_time() - cpu_before
         checkpoint = Checkpoint(Stored(self._writer.store, folder))
         if operation.rank == 0:
             self._writer.committed(save.step)

@@ -14,7 +14,7 @@ import xxhash
 from waypost.catalog.attempts import Attempt, read_attempt
 from waypost.catalog.names import Folder, attempt_key, shard_name
 from waypost.cluster.channel import Operation
-from waypost.engine.coordinator import Begin, Contents, Coordinator, Description, Hello, Receipt, shard_key
+from waypost.engine.coordinator import Begin, Contents, Coordinator, Description, Hello, Past, Receipt, shard_key
 from waypost.engine.plan import NO_DIGEST, Orders, digest_keys
 from waypost.engine.share import Share
 from waypost.engine.stage import Snapshot
@@ -40,6 +40,9 @@ class Cargo:
     metrics: dict[str, Any]
     epoch: int | None
     prefix: str | None
+    healthy: bool = True
+    stall_seconds: float = 0.0
+    past: Past = Past()  # noqa: RUF009
 
 
 class RankWriter:
@@ -79,8 +82,10 @@ class RankWriter:
             description = Description(share.outline if operation.rank in begin.describers else b"", share.personal)
             compared = operation.agree(description, coordinator.learn, types=(Description, list[str]))
         orders = operation.agree(
-            Contents(_digests(cargo, compared), cargo.prefix, cargo.metrics, cargo.epoch),
-            lambda contents: coordinator.order(contents, cargo.values),
+            Contents(
+                _digests(cargo, compared), cargo.prefix, cargo.metrics, cargo.epoch, cargo.healthy, cargo.stall_seconds
+            ),
+            lambda contents: coordinator.order(contents, cargo.values, cargo.past),
             types=(Contents, Orders),
         )
         return Folder(cargo.step, begin.attempt.attempt), orders

@@ -6,6 +6,7 @@ import math
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
+import xxhash
 
 from waypost.errors import CheckpointError, CorruptError
 from waypost.format import sealed
@@ -115,6 +116,10 @@ class Attachment(msgspec.Struct, frozen=True):
 
     size: Annotated[int, msgspec.Meta(ge=0, le=sealed.MAX_BYTES)]
     hash: str
+
+    @classmethod
+    def of(cls, data: bytes) -> Attachment:
+        return cls(len(data), xxhash.xxh3_128_hexdigest(data))
 
 
 class Rollback(msgspec.Struct, frozen=True):

@@ -37,6 +37,13 @@ def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
+def seconds_since(stamp: str) -> float:
+    try:
+        return (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
+    except (TypeError, ValueError):
+        return 0.0
+
+
 def _opening(body: bytes | memoryview) -> bytes:
     return _OPENING + xxhash.xxh3_128_hexdigest(body).encode() + b'",'
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from waypost.errors import UnsavableError
 from waypost.format import containers
 from waypost.format.classes import name_of
-from waypost.format.keys import escape
+from waypost.format.keys import OWN_ITEM, escape
 from waypost.format.layout import Box
 from waypost.format.record import DEFAULT_PART, Form
 from waypost.format.values import ENTRY, Tree, tagged
@@ -47,7 +47,9 @@ class Captured:
     values: dict[str, bytes] = field(default_factory=dict)
 
 
-def capture(state: Mapping[str, Any], members: Sequence[int], *, rng: bool) -> Captured:
+def capture(
+    state: Mapping[str, Any], members: Sequence[int], *, rng: bool, own: Mapping[str, Any] | None = None
+) -> Captured:
     """Call `state_dict()` on everything in `state`, and refuse by key what could not be loaded again."""
     walk = _Capture(members)
     parts = [name for name in state if _has_own_shards(name, state[name])][:_MAX_PARTS]
@@ -55,6 +57,9 @@ def capture(state: Mapping[str, Any], members: Sequence[int], *, rng: bool) -> C
         walk.part = name if name in parts else DEFAULT_PART
         walk.entry(value, escape(name))
     walk.finish_optimizers()
+    walk.part = DEFAULT_PART
+    for name, value in (own or {}).items():
+        walk.entry(value, f"{OWN_ITEM}/{name}")
     if rng:
         for key, stream in global_streams(cuda=torch.cuda.is_initialized()).items():
             walk.stream(stream, key)

@@ -14,7 +14,7 @@ class Globs:
 
     def __init__(self, patterns: str | Iterable[str], *, name: str) -> None:
         try:
-            listed = [patterns] if isinstance(patterns, str) else list(patterns)
+            listed = self.patterns = [patterns] if isinstance(patterns, str) else list(patterns)
             self._pattern = re.compile("|".join(map(fnmatch.translate, listed))) if listed else None
         except TypeError:
             raise TypeError(f'{name} takes key patterns such as ["model/head.*"], not {patterns!r}.') from None

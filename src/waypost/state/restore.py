@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,7 +15,7 @@ import torch
 from waypost.errors import CorruptError
 from waypost.format import containers
 from waypost.format.containers import Branch
-from waypost.format.keys import escape, unescape
+from waypost.format.keys import OWN_ITEM, escape, unescape
 from waypost.format.layout import in_runs
 from waypost.format.record import TensorEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
@@ -85,7 +85,7 @@ class Restorer(SmallDecoder):
         self._were_objects: set[str] = set()
         self._actions: list[tuple[int, Callable[[], object]]] = []
 
-    def plan(self, state: MutableMapping[str, Any], *, rng: bool) -> None:
+    def plan(self, state: MutableMapping[str, Any], *, rng: bool, own: Mapping[str, Any] | None = None) -> None:
         """Match `state` with the checkpoint. This calls `state_dict()`, and changes nothing."""
 
         def put(name: str, live: Any, loaded: Any) -> None:
@@ -99,6 +99,9 @@ class Restorer(SmallDecoder):
         # Models first: they give other tensors their meshes, and have first claim on shared memory.
         for name in sorted(state, key=lambda name: as_modules(state[name]) is None):
             self.later(partial(item, name))
+        for name, live in (own or {}).items():
+            if (key := f"{OWN_ITEM}/{name}") in self.source.entries:
+                self.later(partial(self.decode, ENTRY, key, live))
         if rng:
             self.later(partial(restore_streams.restore_globals, self))
         damage = None

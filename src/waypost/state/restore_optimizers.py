@@ -11,12 +11,16 @@ from torch.optim import Optimizer
 
 from waypost.format.record import ValueEntry
 from waypost.format.values import ENTRY, Tree
+from waypost.state.modules import ParameterNames
 from waypost.state.optimizers import Member, OptimizerView
 from waypost.state.restore_tensors import Wish
 from waypost.state.source import Found, lowest, variants
 
 if TYPE_CHECKING:
     from waypost.state.restore import Restorer
+
+_IMPORTED = ""
+"""The kind of an optimizer that came from another format."""
 
 
 class _Group(NamedTuple):
@@ -80,11 +84,18 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
         return
     restorer.taken.add(key)
     numbers = itertools.count()
-    for view in views:
-        view.name_parameters(restorer.names, numbers)
-    wanted = {member.name for view in views for members in view.groups for member in members}
     found = restorer.pick(groups_key)
     stored = _groups_in(restorer, found, restorer.scope.as_rank) if found else []
+    # A file that torch.save wrote knows its parameters only by position, and so does its import.
+    by_position = bool(stored) and all(g.kind == _IMPORTED and all(n[:2] == "%#" for n in g.params) for g in stored)
+    for view in views:
+        view.name_parameters(ParameterNames() if by_position else restorer.names, numbers)
+    saved_sizes, sizes = [len(group.params) for group in stored], [len(m) for view in views for m in view.groups]
+    if by_position and saved_sizes != sizes:
+        restorer.findings.problems.append(
+            f"{key} was imported with groups of {saved_sizes} parameters, known by position, but has {sizes} here"
+        )
+    wanted = {member.name for view in views for members in view.groups for member in members}
     if not wanted <= {name for group in stored for name in group.params}:
         stored = _all_groups(restorer, groups_key)
     by_name: dict[str, list[_Group]] = {}
@@ -159,7 +170,12 @@ def _options(
         options = restorer.decode(first.options, first.key, live)
     if not isinstance(options, dict):
         raise restorer.malformed(first.key, "it is not a dict")
-    if first.kind != view.kind and not view.holder.defaults.keys() - {"differentiable"} <= options.keys():
+    lacking = view.holder.defaults.keys() - {"differentiable"} - options.keys()
+    if first.kind == _IMPORTED:  # Other formats keep fewer options, or none.
+        if lacking and options.keys() - live.keys() - {"initial_lr"}:
+            restorer.findings.problems.append(f"{key} is a {view.kind}, but was saved by another kind of optimizer")
+        return {**live, **options}
+    if first.kind != view.kind and lacking:
         restorer.findings.problems.append(f"{key} is a {view.kind}, but was saved by a {first.kind}")
     return options
 

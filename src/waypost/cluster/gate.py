@@ -1,0 +1,37 @@
+"""Letting any rank call all of them to a meeting between two steps, at one request a step and no waiting."""
+
+from __future__ import annotations
+
+from waypost.cluster.board import KeyValues
+
+
+class Gate:
+    """One key holds the furthest boundary that any rank has reached, and "!" if all must meet there.
+
+    The first rank to reach a boundary decides it, in one compare-and-set. A rank that comes later
+    with a wish books the next boundary that nobody has passed. A gate serves until its meeting.
+    """
+
+    def __init__(self, values: KeyValues | None, key: str) -> None:
+        self._values, self._key = values, key
+        self._reached = 0
+        self._meeting: int | None = None
+
+    def must_meet(self, *, wish: bool) -> bool:
+        """Call on every rank at every boundary. It is True at the same one on all."""
+        if self._values is None:
+            return wish
+        self._reached += 1
+        if self._meeting is None:
+            before = b"%d" % (self._reached - 1) if self._reached > 1 else b""
+            now = self._values.compare_set(self._key, before, b"%d%s" % (self._reached, b"!" * wish))
+            while wish and not now.endswith(b"!"):
+                now = self._values.compare_set(self._key, now, b"%d!" % (int(now) + 1))
+            if now.endswith(b"!"):
+                self._meeting = int(now[:-1])
+        return self._meeting == self._reached
+
+    def remove(self) -> None:
+        """For one rank, once all have left the gate behind."""
+        if self._values is not None:
+            self._values.delete_key(self._key)

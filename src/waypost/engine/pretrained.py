@@ -1,0 +1,143 @@
+"""Loading a Hugging Face folder or a safetensors file straight into live models, each rank its own pieces."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NamedTuple, cast
+
+import msgspec
+
+from waypost.cluster.groups import job_of
+from waypost.engine.foreign import ForeignSource, ForeignTensor
+from waypost.engine.load import LoadOptions
+from waypost.engine.pretrained_names import Naming
+from waypost.engine.report import LoadReport
+from waypost.engine.safetensors_files import INDEX_SUFFIX, SUFFIX, Place, find_weights, read_places
+from waypost.engine.verdict import Match, Verdict, judge
+from waypost.errors import MismatchError, NotFoundError, StorageError
+from waypost.format.keys import escape, unescape
+from waypost.format.record import AliasEntry, Entry, Record, TensorEntry, ValueEntry
+from waypost.format.values import tagged
+from waypost.state.modules import ModuleView, as_modules
+from waypost.state.restore import Restorer, Terms
+from waypost.storage.base import Store
+from waypost.storage.locations import Location, open_store, split_location
+from waypost.units import format_bytes
+
+log = logging.getLogger("waypost")
+
+_MODULE = ValueEntry(json=msgspec.Raw(msgspec.json.encode(tagged("module", None))))
+
+
+class _Stored(NamedTuple):
+    """All that `judge` asks of a record."""
+
+    entries: dict[str, Entry]
+
+
+def names_a_file(location: Location) -> bool:
+    return split_location(location)[1].endswith((SUFFIX, SUFFIX + INDEX_SUFFIX))
+
+
+def _find(location: Location, options: LoadOptions) -> tuple[bool, dict[str, Place]] | None:
+    """Whether the location is a file, and its tensors."""
+    if names_a_file(location):
+        folder, name = split_location(location)
+        store = open_store(folder, options.storage_options)
+        if name in store.list("").files:
+            return True, read_places(store, name)
+    store = open_store(location, options.storage_options)
+    listing = store.list("")
+    # The shards of a save that did not finish are safetensors files too.
+    if "intent.json" in listing.files or (key := find_weights(store, listing)) is None:
+        if {"pytorch_model.bin", f"pytorch_model.bin{INDEX_SUFFIX}"} & set(listing.files):
+            raise NotFoundError(f"{store.url} has pickled weights and no safetensors. Use `waypost import` first.")
+        return None
+    return False, read_places(store, key)
+
+
+def load_pretrained(state: MutableMapping[str, Any], location: Location, options: LoadOptions) -> LoadReport | None:
+    """Call on every rank. None if the location holds no such weights."""
+    started, job = time.monotonic(), job_of(options.group)
+    with job.channel.operation("load()", options.timeout_s) as operation:
+        found = operation.from_first(lambda: _find(location, options), tuple[bool, dict[str, Place]] | None)
+        if found is None:
+            return None
+        url = open_store(location, options.storage_options).url
+        store = open_store(split_location(location)[0] if found[0] else location, options.storage_options)
+        stored, source, obsolete = _match_names(state, store, url, found[1])
+        terms = Terms(rank=operation.rank, members=job.members, allow_missing=options.allow_missing, cast=options.cast)
+        restorer = Restorer(source, terms)
+        restorer.plan(state, rng=False)
+        taken = {getattr(source.entries[key], "of", key) for key in restorer.taken if key in source.entries}
+        taken |= {key for key, entry in stored.entries.items() if getattr(entry, "of", None) in taken} | obsolete
+        record = cast("Record", stored)
+
+        def decide(matches: list[Match]) -> Verdict:
+            allowed = {"allow_missing": options.allow_missing, "allow_extra": options.allow_extra}
+            verdict = judge(record, matches, every_item=False, **allowed)
+            if problems := verdict.findings.problems:
+                raise MismatchError(
+                    f"{url} does not fit the state:\n"
+                    + "".join(f"  {problem}\n" for problem in problems)
+                    + "Nothing was overwritten. It holds weights only: give it models, built as it was saved, "
+                    "or name keys in allow_missing= and allow_extra=."
+                )
+            return verdict
+
+        match = Match.of(restorer.findings, [escape(name) for name in state], taken, record)
+        verdict = operation.agree(match, decide, types=(Match, Verdict))
+        try:
+            restorer.tensors.read()
+        except NotFoundError as error:
+            raise StorageError(f"{error} Rank 0 found it. Give all ranks one location that they share.") from None
+        bytes_read = operation.agree(source.bytes_read, lambda counts: sum(counts), types=(int, int))
+        restorer.finish()
+        operation.from_first(lambda: None, None)
+    seconds = time.monotonic() - started
+    if operation.rank == 0:
+        log.info("Loaded weights from %s: %s in %.3f s", url, format_bytes(bytes_read), seconds)
+    return LoadReport(
+        step=0,
+        url=url,
+        saved_world_size=1,
+        world_size=operation.size,
+        missing=tuple(verdict.findings.missing),
+        extra=tuple(verdict.extra),
+        cast=tuple(verdict.findings.cast),
+        bytes_read=bytes_read,
+        seconds=seconds,
+    )
+
+
+def _match_names(
+    state: Mapping[str, Any], store: Store, url: str, places: dict[str, Place]
+) -> tuple[_Stored, ForeignSource, set[str]]:
+    """The file's entries under each item, which all ranks agree on, and a source that adds this rank's names."""
+    stored: dict[str, Entry] = {}
+    own: dict[str, Entry] = {}
+    tensors: dict[str, ForeignTensor] = {}
+    obsolete: set[str] = set()
+    for name, value in state.items():
+        item, modules = escape(name), as_modules(value)
+        if modules is None and not isinstance(value, dict):
+            continue
+        stored[item] = _MODULE
+        first_at: dict[Place, str] = {}
+        keys = {each: f"{item}/{escape(each)}" for each in places}
+        for each, place in places.items():
+            if (first := first_at.setdefault(place, keys[each])) == keys[each] or not all(place.shape):
+                stored[keys[each]] = TensorEntry(place.dtype, place.shape, rank=0)
+                tensors[keys[each]] = place.tensor(store)
+            else:
+                stored[keys[each]] = AliasEntry(first)
+        for view in map(ModuleView, modules or ()):
+            naming = Naming(view.module)
+            naming.tie_shared({unescape(each): parameter for each, (_, parameter) in view.parameters.items()})
+            obsolete.update(key for each, key in keys.items() if naming.is_obsolete(each))
+            for live in map(view.name, view.state):
+                if unescape(live) not in places and (twin := naming.stored_name(unescape(live), places)):
+                    own[f"{item}/{live}"] = AliasEntry(getattr(stored[keys[twin]], "of", keys[twin]))
+    return _Stored(stored), ForeignSource(url, stored | own, tensors, threads=store.hints.parallel), obsolete

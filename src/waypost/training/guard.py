@@ -1,0 +1,113 @@
+"""The guard: watching metrics for NaN and spikes."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from waypost.training.detector import OutlierDetector
+from waypost.training.readings import Reading
+
+Skips = dict[str, tuple[int, int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    """What to do when one of `metrics` is not finite, or lies `threshold` deviations above its last `window`.
+
+    "warn" logs it, "stop" raises `SpikeError`, and "rollback" returns, inside `Checkpointer.steps`, to the
+    last healthy checkpoint and skips the batches at fault, at most `max_rollbacks` times in the run's life.
+    """
+
+    metrics: Sequence[str] = ("loss", "grad_norm")
+    window: int = 100
+    threshold: float = 10.0
+    action: Literal["warn", "stop", "rollback"] = "rollback"
+    max_rollbacks: int = 3
+
+    def __post_init__(self) -> None:
+        names = (self.metrics,) if isinstance(self.metrics, str) else self.metrics
+        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(n, str) for n in names):
+            raise TypeError(f'Guard\'s metrics are names such as ("loss",), not {self.metrics!r}.')
+        if not names:
+            raise ValueError("Guard's metrics are empty, so it would watch nothing.")
+        object.__setattr__(self, "metrics", tuple(sorted(names) if isinstance(names, set | frozenset) else names))
+        OutlierDetector(self.window)
+        if isinstance(self.threshold, bool) or not isinstance(self.threshold, int | float):
+            raise TypeError(f"Guard's threshold is a number of deviations, not {self.threshold!r}.")
+        if not self.threshold > 0:
+            raise ValueError(f"Guard's threshold must be above 0, not {self.threshold}.")
+        if self.action not in ("warn", "stop", "rollback"):
+            raise ValueError(f'Guard\'s action must be "warn", "stop" or "rollback", not {self.action!r}.')
+        if type(self.max_rollbacks) is not int or self.max_rollbacks < 0:
+            raise ValueError(f"Guard's max_rollbacks must be an int, 0 or more, not {self.max_rollbacks!r}.")
+
+
+class Alarm(msgspec.Struct, array_like=True):
+    step: int
+    cause: str
+    skips: Skips
+    """The positions that each stream of batches went through in that step."""
+
+
+class Watch:
+    """One rank's detectors, and the first alarm that the ranks have not yet dealt with."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._loaded: Mapping[str, Any] = {}
+        self.restored()
+
+    def restored(self) -> None:
+        """Go on from the windows that were just loaded, or from empty ones if the checkpoint had none."""
+        self.alarm: Alarm | None = None
+        self._detectors = {name: OutlierDetector(self._guard.window) for name in self._guard.metrics}
+        for name in self._detectors.keys() & self._loaded.keys():
+            self._detectors[name].load_state_dict(self._loaded[name])
+        self._loaded = {}
+        self._waiting: deque[tuple[int, Reading, Skips, bool]] = deque()
+        self._alarming: set[str] = set()
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the state may be resumed from. After a mere warning it may, once the metric is back."""
+        return not self._alarming and (self.alarm is None or self._guard.action == "warn")
+
+    def add(self, step: int, readings: Sequence[Reading], skips: Skips, *, scaled: bool) -> None:
+        """`scaled`: a `GradScaler` is at work, and skips the steps whose gradients overflow."""
+        self._waiting += [(step, each, skips, scaled) for each in readings if each.name in self._detectors]
+
+    def catch_up(self, *, wait: bool) -> None:
+        """Score the readings that have arrived; with `wait`, all of them."""
+        while self._waiting and (wait or self._waiting[0][1].is_ready()):
+            step, reading, skips, scaled = self._waiting.popleft()
+            name, value = reading.name, reading.value()
+            if not isinstance(value, int | float) or (scaled and "norm" in name and not math.isfinite(value)):
+                continue
+            score = self._detectors[name].update(value)
+            if math.isfinite(value) and score <= self._guard.threshold:
+                self._alarming.discard(name)
+                continue
+            self._alarming.add(name)
+            how_far = f", {score:.3g} deviations above its recent mean" if math.isfinite(value) else ""
+            self.alarm = self.alarm or Alarm(step, f"{name} was {value:.6g}{how_far}", skips)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: detector.state_dict() for name, detector in self._detectors.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loaded = state
+
+
+def fullest(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """For a new world size: of each metric's windows, the first of those with the most values."""
+    names = {name for state in states for name in state}
+    return {
+        name: max((state[name] for state in states if name in state), key=lambda each: len(each["values"]))
+        for name in names
+    }

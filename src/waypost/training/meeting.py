@@ -1,0 +1,85 @@
+"""What the ranks settle between two steps: whether to save, stop or roll back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from waypost.cluster.channel import connected
+from waypost.cluster.gate import Gate
+from waypost.cluster.groups import job_of
+from waypost.training.guard import Alarm
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class News(msgspec.Struct, array_like=True):
+    """What one rank brings to a meeting, and what all take from it."""
+
+    alarm: Alarm | None = None
+    signal: str | None = None
+    save: bool = False
+    save_locally: bool = False
+    metrics: dict[str, Any] = {}
+
+
+def pool(each: list[News]) -> News:
+    """The earliest alarm, any signal, any wish to save, and the lowest rank's word on each metric."""
+    alarms = [(news.alarm.step, rank, news.alarm) for rank, news in enumerate(each) if news.alarm]
+    alarm = None
+    if alarms:
+        step, rank, first = min(alarms, key=lambda found: found[:2])
+        alarm = Alarm(step, f"{first.cause} on rank {rank}" if len(each) > 1 else first.cause, first.skips)
+    return News(
+        alarm,
+        next((news.signal for news in each if news.signal), None),
+        any(news.save for news in each),
+        any(news.save_locally for news in each),
+        {name: value for news in reversed(each) for name, value in news.metrics.items()},
+    )
+
+
+class Meetings:
+    def __init__(self, group: ProcessGroup | None, timeout_s: float) -> None:
+        self._group, self._timeout_s = group, timeout_s
+        self._gate: Gate | None = None
+
+    @property
+    def rank(self) -> int:
+        return job_of(self._group).channel.rank
+
+    def is_called(self, *, wish: bool) -> bool:
+        """Call on every rank after every step. It is True after the same step on all, and never waits."""
+        if self._gate is None:
+            return True
+        with connected("maybe_save()"):
+            return self._gate.must_meet(wish=wish)
+
+    def meet(self, step: int, news: Callable[[], News], decide: Callable[[News], None]) -> News:
+        """Pool all ranks' news; the first rank may `decide` to change the result."""
+        gate, self._gate = self._gate, None
+
+        def settle(each: list[News]) -> News:
+            if gate:
+                gate.remove()
+            decide(pooled := pool(each))
+            return pooled
+
+        with job_of(self._group).channel.operation(f"maybe_save(step={step})", self._timeout_s) as operation:
+            agreed = operation.agree(news(), settle, types=(News, News))
+        self._gate = operation.gate()
+        return agreed
+
+    def on_first(self, label: str, work: Callable[[], None]) -> None:
+        """Do `work` on the first rank once all are here, and raise on all if it raises."""
+        with job_of(self._group).channel.operation(label, self._timeout_s) as operation:
+            operation.from_first(work, None)
+
+    def together(self, label: str, work: Callable[[], object]) -> None:
+        """Do `work` on every rank, and raise on all if it raises on any."""
+        with job_of(self._group).channel.operation(label, self._timeout_s) as operation:
+            work()
+            operation.from_first(lambda: None, None)

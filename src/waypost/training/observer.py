@@ -1,0 +1,76 @@
+"""One rank's metrics, step by step, and what the guard makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from waypost.data import Batches
+from waypost.engine.arguments import plain_metrics
+from waypost.state.markers import PerRank
+from waypost.training.guard import Alarm, Guard, Watch, fullest
+from waypost.training.readings import Reading
+
+
+def streams_in(state: Mapping[str, Any]) -> dict[str, Batches]:
+    return {name: item for name, item in state.items() if isinstance(item, Batches)}
+
+
+class Observer:
+    def __init__(self, state: Mapping[str, Any], guard: Guard | None) -> None:
+        self._state = state
+        self._watch = Watch(guard) if guard else None
+        self.own_state = {"guard": PerRank(self._watch, on_resize=fullest)} if self._watch else {}
+        self._latest: dict[str, Reading] = {}
+        self._unwatched: list[Reading] = []
+        self._positions: dict[str, int] = {}
+        self.begin_step()
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:
+        readings = [Reading(name, value) for name, value in metrics.items()]
+        self._latest.update(zip(metrics, readings, strict=True))
+        if self._watch:
+            self._unwatched += readings
+
+    def begin_step(self) -> None:
+        self._latest.clear()
+        if self._watch:
+            self._positions = {name: stream.position for name, stream in streams_in(self._state).items()}
+
+    def end_step(self, step: int) -> None:
+        """What has been observed so far belongs to `step`."""
+        if self._watch and self._unwatched:
+            streams = streams_in(self._state)
+            skips = {
+                name: (start, streams[name].position) for name, start in self._positions.items() if name in streams
+            }
+            scaled = any(isinstance(item, torch.amp.GradScaler) and item.is_enabled() for item in self._state.values())
+            self._watch.add(step, self._unwatched, skips, scaled=scaled)
+            self._unwatched = []
+
+    def metrics(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        """This step's metrics. This waits for those that are on a device."""
+        return {**{name: reading.value() for name, reading in self._latest.items()}, **plain_metrics(given)}
+
+    def alarm(self, *, wait: bool) -> Alarm | None:
+        if self._watch is None:
+            return None
+        self._watch.catch_up(wait=wait)
+        return self._watch.alarm
+
+    def is_healthy(self) -> bool:
+        self.alarm(wait=True)
+        return self._watch is None or self._watch.healthy
+
+    def set_alarm(self, alarm: Alarm | None) -> None:
+        if self._watch:
+            self._watch.alarm = alarm
+
+    def restored(self) -> None:
+        """The state has been loaded, so what was observed before is of another history."""
+        self._unwatched = []
+        if self._watch:
+            self._watch.restored()
+        self.begin_step()
