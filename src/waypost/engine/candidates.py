@@ -26,6 +26,7 @@ class Candidates:
         storage_options: StorageOptions | None,
         *,
         to_resume: bool,
+        before: int | None = None,
     ) -> None:
         self._step = step
         self.damage: list[str] = []
