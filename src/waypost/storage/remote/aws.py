@@ -205,8 +205,12 @@ def configure_s3(settings: Settings) -> None:
     # Files are deleted one at a time, and some servers lack the request for many.
     config.setdefault("disable_bulk_delete", True)
     # Signing a body takes a pass of SHA-256 over it, to guard what TLS guards already.
-    if not (settings.endpoint or "").startswith("http:") and not first_set("AWS_UNSIGNED_PAYLOAD"):
-        config.setdefault("unsigned_payload", True)
+    if "unsigned_payload" in config or first_set("AWS_UNSIGNED_PAYLOAD"):
+        return
+    if (settings.endpoint or "").startswith("http:"):
+        settings.may_use_crc = "checksum_algorithm" not in config and not first_set("AWS_CHECKSUM_ALGORITHM")
+    else:
+        config["unsigned_payload"] = True
 
 
 def _regional_endpoint(region: str) -> str:

@@ -24,7 +24,8 @@ _WRONG_KEYS = {
     "AuthorizationFailure": "the account key or token is wrong, or the account's firewall is closed",
 }
 _WRONG_REGION = {"PermanentRedirect", "IllegalLocationConstraintException", "InvalidRegion"}
-_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "OperationAborted", "NoSuchUpload"}
+_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "OperationAborted", "NoSuchUpload"}
+_GARBLED = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
 _FETCHING_CREDENTIALS = re.compile(
     r"External \w+ credential provider|Error performing token request|/latest/(api/token|meta-data/iam)"
 )
@@ -45,6 +46,10 @@ class WrongRegion(Fault):
 
 class Unexplained404(Fault):
     """Something was not found: the file, the bucket, or a gateway's way to the server."""
+
+
+class Garbled(Fault):
+    """A request's body did not match its checksum."""
 
 
 class PastTheEnd(Fault):
@@ -123,6 +128,8 @@ def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
         return Unsupported(f"the server does not implement the request ({said})", "Use another server.")
     if status == 416:
         return PastTheEnd("the file is shorter than it was", "Do not replace a file that is being read.")
+    if code in _GARBLED:
+        return Garbled(f"the data was damaged on its way ({said})", "Check the network.", tries=None)
     if code == "SlowDown" or status == 429:
         return passing(f"the server is throttling requests ({said})", "Spread the files with prefix_strategy=")
     if status >= 500 or status == 408 or code in _PASSING_CODES or (code and not status):

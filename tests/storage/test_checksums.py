@@ -1,0 +1,46 @@
+"""Damage on the way to an S3 server without TLS."""
+
+from dataclasses import replace
+
+import proxy as faults
+import pytest
+from storage.faulty import MIB, get, put
+
+DATA = bytes(range(256)) * (32 * MIB // 256)
+on_minio = pytest.mark.parametrize("faulty", ["minio"], indirect=True)
+
+
+def garble(request, forward):
+    return forward(replace(request, body=b"!" + request.body[1:]))
+
+
+def guards(faulty):
+    """What guarded the parts so far."""
+    parts = [request.headers for request in faulty.proxy.seen if "partNumber" in request.target]
+    signed = {"SHA-256" for headers in parts if len(headers["x-amz-content-sha256"]) == 64}
+    return signed | {"CRC" for headers in parts if "x-amz-checksum-crc64nvme" in headers}
+
+
+@on_minio
+@pytest.mark.parametrize(("options", "guard"), [({}, "CRC"), ({"unsigned_payload": False}, "SHA-256")])
+def test_a_part_that_is_damaged_on_its_way_is_sent_again(faulty, options, guard):
+    store = faulty.store(**options)
+    put(store, "first", DATA)
+    assert guards(faulty) == {guard}
+    rule = faulty.proxy.inject(garble, "partNumber=2")
+    put(store, "second", DATA)
+    assert rule.fired and get(faulty.direct, "second") == DATA
+    assert len(faulty.proxy.lines("probe")) == (guard == "CRC")
+
+
+@on_minio
+@pytest.mark.parametrize("lack", ["ignores", "refuses"])
+def test_parts_are_signed_for_a_server_that_does_not_check_a_crc(faulty, lack):
+    def ignore(request, forward):
+        faulty.direct.create("file.waypost-probe", request.body)
+        return faults.Reply(200, {"etag": '"0"'})
+
+    rule = faulty.proxy.inject(ignore if lack == "ignores" else faults.refuse(400, "InvalidArgument"), "^PUT .*probe")
+    put(faulty.store(), "file", DATA)
+    assert rule.fired and guards(faulty) == {"SHA-256"}
+    assert faulty.direct.list("").files == ("file",)
