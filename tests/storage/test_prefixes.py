@@ -24,6 +24,8 @@ from waypost.storage import (
         (BinaryPrefixStrategy(0, 1, 4), 5, "10/epoch_0/__5_"),
         (BinaryPrefixStrategy(), 3, "0000000000/__3_"),
         (RoundRobinPrefixStrategy(["a", "b"], 2), 3, "b/epoch_2/__3_"),
+        (RoundRobinPrefixStrategy(["/a//b/"]), 0, "a/b/__0_"),
+        (RoundRobinPrefixStrategy([""]), 0, "__0_"),
     ],
 )
 def test_prefixes(strategy, rank, prefix):
@@ -64,6 +66,8 @@ def test_a_strategy_built_before_the_process_group_still_spreads():
         lambda: RoundRobinPrefixStrategy([]),
         lambda: RoundRobinPrefixStrategy("abc"),
         lambda: RoundRobinPrefixStrategy(["a"], 1.5),
+        lambda: RoundRobinPrefixStrategy(["a", "../b"]),
+        lambda: RoundRobinPrefixStrategy(["s3://bucket/a"]),
     ],
 )
 def test_bad_arguments_are_refused(build):

@@ -122,15 +122,21 @@ class HexPrefixStrategy(NumericPrefixStrategy):
 
 
 class RoundRobinPrefixStrategy(S3PrefixStrategyBase):
-    """`{prefix}/epoch_{n}/__{rank}_`, where the ranks take turns through `user_prefixes`."""
+    """`{prefix}/epoch_{n}/__{rank}_`, where the ranks take turns through `user_prefixes`.
+
+    Spare slashes in a prefix are dropped. The connector keeps them, but a key with `//` cannot be copied to a folder.
+    """
 
     def __init__(self, user_prefixes: Iterable[str], epoch_num: int | None = None) -> None:
         _check_epoch(epoch_num)
         prefixes = [] if isinstance(user_prefixes, str) else list(user_prefixes or ())
         if not prefixes or not all(isinstance(prefix, str) for prefix in prefixes):
             raise ValueError(f"user_prefixes must be a list of one or more strings, not {user_prefixes!r}.")
+        if outside := [prefix for prefix in prefixes if "://" in prefix or ".." in prefix.split("/")]:
+            raise ValueError(f"user_prefixes must be paths inside the run, not {outside[0]!r}.")
         self.user_prefixes = prefixes
         self.epoch_num = epoch_num
 
     def generate_prefix(self, rank: int) -> str:
-        return f"{self.user_prefixes[rank % len(self.user_prefixes)]}/{_ending(self.epoch_num, rank)}"
+        folders = self.user_prefixes[rank % len(self.user_prefixes)].split("/")
+        return "/".join([*filter(None, folders), _ending(self.epoch_num, rank)])
