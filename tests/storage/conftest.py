@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import pytest
 from proxy import Proxy
+from servers import for_session, run_minio
 from storage.faulty import Faulty
 
 from waypost.storage.locations import open_store
@@ -23,3 +24,14 @@ def faulty(request):
     server = request.getfixturevalue(getattr(request, "param", "moto"))
     with Proxy(server.endpoint) as proxy:
         yield Faulty(server, proxy, server.new_url())
+
+
+@pytest.fixture(scope="session")
+def minio_in_europe():
+    yield from for_session(run_minio(region="eu-west-1"))
+
+
+@pytest.fixture
+def no_rival(monkeypatch):
+    """Spare the wait for a second writer that follows each `create` where there are no create-only writes."""
+    monkeypatch.setattr("waypost.storage.remote.store._SETTLE_SECONDS", (0, 0))

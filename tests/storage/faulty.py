@@ -11,9 +11,11 @@ import traceback
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 from proxy import Proxy
 from servers import Server
 
+from waypost import Piece
 from waypost.storage import Store
 from waypost.storage.locations import open_store
 
@@ -57,6 +59,29 @@ def get(store: Store, key: str) -> bytes:
         return bytes(data)
     finally:
         blob.close()
+
+
+def keys_under(store: Store, folder: str = "") -> list[str]:
+    listing = store.list(folder.rstrip("/"))
+    deeper = (key for name in listing.folders for key in keys_under(store, f"{folder}{name}/"))
+    return sorted([*(folder + name for name in listing.files), *deeper])
+
+
+def damage(store: Store, key: str) -> None:
+    """Flip one bit in the first byte of a shard's data."""
+    data = bytearray(get(store, key))
+    data[8 + int.from_bytes(data[:8], "little")] ^= 1
+    put(store, key, bytes(data))
+
+
+def state_at(step: int) -> dict[str, object]:
+    return {"weights": torch.arange(64.0) + step, "note": f"step {step}"}
+
+
+def half(rank: int, step: int, count: int = 4) -> dict[str, Piece]:
+    """The state of one of two ranks."""
+    tensor = torch.full((count,), 10.0 * step + rank)
+    return {"weights": Piece(tensor, offset=(count * rank,), global_shape=(2 * count,))}
 
 
 def whole_story(error):

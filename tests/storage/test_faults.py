@@ -10,7 +10,7 @@ from dataclasses import replace
 import proxy as faults
 import pytest
 from proxy import Reply
-from servers import ACCESS_KEY, AZURE_KEY, SECRET_KEY, for_session, free_port, run_minio
+from servers import ACCESS_KEY, AZURE_KEY, SECRET_KEY, free_port
 from storage.faulty import MIB, get, noise, put, whole_story
 
 from waypost.errors import NotFoundError, StorageError
@@ -341,11 +341,6 @@ def test_a_signature_in_the_query_stays_out_of_errors(faulty):
         store.read("file", 10)
     assert rule.fired
     assert "dummysignature" not in whole_story(caught.value)
-
-
-@pytest.fixture(scope="module")
-def minio_in_europe():
-    yield from for_session(run_minio(region="eu-west-1"))
 
 
 def test_the_region_of_a_bucket_is_followed_unless_the_options_fix_another(minio_in_europe, monkeypatch):
