@@ -1,0 +1,58 @@
+"""Checking that the private methods which an integration overrides are still where it expects them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+
+@contextmanager
+def importing(package: str) -> Iterator[None]:
+    """Around the imports from `package`, whose extra has the same name."""
+    try:
+        yield
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            raise ImportError(f"{package} is not installed. {_remedy(package)}") from None
+        raise ImportError(f"Waypost cannot work with this {package}: {error}. {_remedy(package)}") from error
+
+
+def check(package: str, series: str, owner: type, methods: Mapping[str, Sequence[str]]) -> None:
+    """Raise unless `package` is of the release `series`, and `owner` has `methods` with just these arguments.
+
+    An override of a method that has gone would never be called, and checkpoints would silently go elsewhere.
+    """
+    installed = version(package)
+    if installed.split(".")[:2] != series.split("."):
+        raise ImportError(
+            f"Waypost overrides private methods of {package} {series}, but {installed} is installed. {_remedy(package)}"
+        )
+    for name, expected in methods.items():
+        method = getattr(owner, name, None)
+        found = list(inspect.signature(method).parameters)[1:] if callable(method) else None
+        if found != list(expected):
+            change = "is gone" if found is None else f"now takes ({', '.join(found)})"
+            raise ImportError(
+                f"Waypost overrides {owner.__name__}.{name}({', '.join(expected)}), which {change} "
+                f"in {package} {installed}. {_remedy(package)}"
+            )
+
+
+def _remedy(package: str) -> str:
+    return f'Install Waypost with its "{package}" extra, which picks a version that fits.'
+
+
+@contextmanager
+def replaced(instance: Any, **attributes: Any) -> Iterator[None]:
+    """Give one object other attributes for a while."""
+    before = {name: vars(instance)[name] for name in attributes if name in vars(instance)}
+    vars(instance).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(instance)[name]
+        vars(instance).update(before)

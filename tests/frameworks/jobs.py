@@ -1,0 +1,106 @@
+"""Jobs run in forks of one process that has imported the frameworks, so that pytest's own never has to."""
+
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import cloudpickle
+import pytest
+import ranks
+from kit import flip, scripted
+
+import waypost
+
+EXAMPLES = Path(__file__).parents[2] / "examples/frameworks"
+
+
+def require(*packages):
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        give_up = pytest.fail if os.environ.get("WAYPOST_REQUIRE_FRAMEWORKS") else pytest.skip
+        give_up(f"{', '.join(missing)} not installed: run `make frameworks`")
+
+
+def _as_rank(rank, module, name, world_size, args, options):
+    """What a launcher such as torchrun would have told the process."""
+    if world_size > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), OMP_NUM_THREADS="1")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ranks.free_port()))
+    return getattr(importlib.import_module(module), name)(*args, **options)
+
+
+def _serve(module, pipe):
+    importlib.import_module(module)
+    ranks.CONTEXT = multiprocessing.get_context("fork")
+    while True:
+        try:
+            environment, may_die, name, world_size, args, options = cloudpickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        os.environ.clear()
+        os.environ.update(environment, HF_HUB_OFFLINE="1")
+        try:
+            job = module, name, world_size, args, options
+            reply = True, ranks.run_ranks(world_size, _as_rank, *job, group=world_size > 1, may_die=may_die)
+        except AssertionError:
+            reply = False, traceback.format_exc()
+        pipe.send_bytes(cloudpickle.dumps(reply))
+
+
+def jobs_from(module):
+    """The body of a fixture that runs the functions of `module` as jobs."""
+    ours, theirs = ranks.CONTEXT.Pipe()
+    server = ranks.CONTEXT.Process(target=_serve, args=(module, theirs))
+    server.start()
+    theirs.close()
+
+    def job(name, *args, world_size=1, may_die=False, **options):
+        """What the function `name` of the module returns on the first rank."""
+        ours.send_bytes(cloudpickle.dumps((dict(os.environ), may_die, name, world_size, args, options)))
+        returned, results = cloudpickle.loads(ours.recv_bytes())
+        assert returned, results
+        return results[0]
+
+    yield job
+    ours.close()
+    server.kill()
+    server.join()
+
+
+def dying(run, step, *, at="checkpoint.json"):
+    """A location for `run` that kills the process which is about to write the file `at` of `step`."""
+
+    def script(operation, key):
+        if operation in ("write", "create") and key.startswith(f"step_{step:08}") and at in key:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return scripted(run, script)
+
+
+def assert_killed_saving(result, run, step):
+    assert isinstance(result, ranks.Died) and result.code == -signal.SIGKILL, result
+    (folder,) = run.glob(f"step_{step:08}-*")
+    assert (folder / "intent.json").exists() and not (folder / "checkpoint.json").exists()
+
+
+def damage(run, step):
+    """Flip a bit in the middle of the largest shard of `step`."""
+    (checkpoint,) = [each for each in waypost.checkpoints(run) if each.step == step]
+    shard = max(Path(checkpoint.url).glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    header = 8 + int.from_bytes(shard.read_bytes()[:8], "little")
+    flip(shard, (header + shard.stat().st_size) // 2)
+
+
+def steps(run, **options):
+    return [each.step for each in waypost.checkpoints(run, **options)]
+
+
+def run_example(name, *args):
+    """The script's variables, once it has run as a program."""
+    sys.argv = [name, *map(str, args)]
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")

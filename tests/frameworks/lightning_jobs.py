@@ -1,0 +1,140 @@
+"""Lightning jobs, with Waypost or with Lightning's own files."""
+
+import argparse
+import logging
+import warnings
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from frameworks.jobs import dying, run_example
+from kit import caught, mlp, whole
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.utils.data import DataLoader
+
+from waypost.interop.lightning import Trainer, read
+
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+EVERY_4 = {"every_n_train_steps": 4, "save_top_k": -1, "save_last": True}
+VALIDATION_LOSSES = [5.0, 2.0, 4.0, 3.0, 6.0, 7.0]
+
+
+class Model(pl.LightningModule):
+    def __init__(self, width=7, lr=0.01, extra=None, fail_at=None, activation=None, options=None, normalise=True):
+        super().__init__()
+        self.save_hyperparameters(ignore=["extra", "fail_at"])
+        self.net = nn.Sequential(mlp(width=width, dropout=0.2), nn.BatchNorm1d(1, track_running_stats=normalise))
+        self.extra, self.fail_at, self.seen, self.loaded = extra, fail_at, [], None
+
+    def configure_model(self):
+        if self.device_mesh is not None and not isinstance(self.net, FSDPModule):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch, index):
+        if self.global_step == self.fail_at:
+            raise RuntimeError("the loss is on fire")
+        self.seen.append(self.global_step)
+        return (self.net(batch)[:, 0] - batch[:, 0]).square().mean()
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", VALIDATION_LOSSES[self.current_epoch])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["extra"] = self.extra
+
+    def on_load_checkpoint(self, checkpoint):
+        self.loaded = checkpoint["extra"]
+
+
+def _data():
+    """Six batches for each rank."""
+    rows = 24 * (dist.get_world_size() if dist.is_initialized() else 1)
+    return DataLoader(torch.randn(rows, 5, generator=torch.Generator().manual_seed(1)), batch_size=4)
+
+
+def _trainer(folder, location, savers=(EVERY_4,), sharded=False, **options):
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    options = {
+        "strategy": ModelParallelStrategy(size, 1) if sharded else "ddp" if size > 1 else "auto",
+        "callbacks": [ModelCheckpoint(Path(folder) / "names", **saver) for saver in savers],
+        "devices": size,
+        "max_epochs": 3,
+        **options,
+    }
+    options |= {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    options |= {"accelerator": "cpu", "logger": False, "default_root_dir": folder}
+    return pl.Trainer(**options) if location is None else Trainer(location=location, **options)
+
+
+def fit(folder, location, *, ckpt_path=None, model=None, validate=False, then_validate=None, die=None, **options):
+    """Without `location`, the same job on Lightning's own `Trainer`."""
+    trainer = _trainer(folder, location if die is None else dying(location, **die), **options)
+    module = Model(**model or {})
+    try:
+        trainer.fit(module, _data(), _data() if validate else None, ckpt_path=ckpt_path)
+        resumed_from = trainer.ckpt_path
+        if then_validate:
+            trainer.validate(module, _data(), ckpt_path=then_validate, verbose=False)
+    except Exception as error:
+        return type(error).__name__, str(error)
+    return {
+        "weights": whole(dict(module.state_dict())),
+        "seen": module.seen,
+        "loaded": module.loaded,
+        "resumed_from": resumed_from,
+        "best": [Path(each.best_model_path).name for each in trainer.checkpoint_callbacks],
+        "top": [sorted(Path(name).name for name in each.best_k_models) for each in trainer.checkpoint_callbacks],
+    }
+
+
+def fit_twice(folder, location):
+    trainer, module = _trainer(folder, location, max_epochs=1), Model()
+    trainer.fit(module, _data())
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, _data())
+    return module.seen
+
+
+def read_both(location, name, file):
+    return read(location, name), torch.load(file, weights_only=False)
+
+
+def reload_with_odd_hyperparameters(folder, location):
+    module = Model(width=9, activation=nn.ReLU, options=argparse.Namespace(depth=(1, 2)))
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        _trainer(folder, location, max_steps=4).fit(module, _data())
+    torch.save(read(location), folder / "model.ckpt")
+    again = Model.load_from_checkpoint(folder / "model.ckpt", weights_only=False)
+    return [str(each.message) for each in warned], dict(again.hparams), again.state_dict(), module.state_dict()
+
+
+def tune_then_fit(folder, location):
+    trainer, module = _trainer(folder, location), Model()
+    Tuner(trainer).lr_find(module, _data(), num_training=15)
+    trainer.fit(module, _data())
+    trainer.save_checkpoint(folder / "by_hand.ckpt")
+    return whole(dict(module.state_dict())), torch.load(folder / "by_hand.ckpt", weights_only=False)["state_dict"]
+
+
+def construct(folder, location, **options):
+    return caught(_trainer, folder, location, **options)
+
+
+def construct_with_moved_seam(folder):
+    _CheckpointConnector.resume_start = lambda self, source: None
+    return construct(folder, folder)
+
+
+def example(*args):
+    return run_example("lightning_trainer.py", *args)["trainer"].ckpt_path

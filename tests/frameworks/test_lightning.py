@@ -1,0 +1,198 @@
+import numpy as np
+import pytest
+from frameworks.jobs import assert_killed_saving, damage, jobs_from, require, steps
+from kit import assert_same, files_under
+
+import waypost
+
+LAYOUTS = {"alone": {}, "ddp": {"world_size": 2}, "sharded": {"world_size": 2, "sharded": True}}
+TOP_2 = {"monitor": "val_loss", "save_top_k": 2, "save_last": True}
+EVERY_3 = {"every_n_train_steps": 3, "save_last": True}
+
+
+@pytest.fixture(scope="module")
+def job():
+    require("lightning")
+    yield from jobs_from("frameworks.lightning_jobs")
+
+
+def own_file(folder, step):
+    (path,) = folder.glob(f"names/*step={step}.ckpt")
+    return path
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_kill_or_damage_ends_in_the_weights_that_lightnings_own_files_give(job, tmp_path, run, layout):
+    own = tmp_path / "own"
+    # Sharded, Lightning gives all ranks the running statistics of one; Waypost gives each its own.
+    layout = {**layout, "model": {"normalise": "sharded" not in layout}}
+    unbroken = job("fit", own, None, **layout)
+    expected = {step: job("fit", own, None, ckpt_path=own_file(own, step), savers=[], **layout) for step in (8, 12)}
+
+    killed = job("fit", tmp_path, run, ckpt_path="last", die={"step": 12}, may_die=True, **layout)
+    assert_killed_saving(killed, run, 12)
+    resumed = job("fit", tmp_path, run, ckpt_path="last", **layout)
+    assert resumed["seen"][0] == 8 and unbroken["seen"][0] == 0
+    assert_same(resumed["weights"], expected[8]["weights"])
+    assert steps(run) == [4, 8, 12, 16]
+
+    run = tmp_path / "damaged"
+    assert_same(job("fit", tmp_path, run, **layout)["weights"], unbroken["weights"])
+    damage(run, 16)
+    resumed = job("fit", tmp_path, run, ckpt_path="last", **layout)
+    assert resumed["seen"][0] == 12 and "step_00000012" in resumed["resumed_from"]
+    assert_same(resumed["weights"], expected[12]["weights"])
+    assert not (tmp_path / "names").exists()
+
+
+@pytest.mark.parametrize(("first", "then"), [("sharded", "alone"), ("ddp", "sharded"), ("sharded", "three")])
+def test_a_job_resumes_on_another_layout(job, tmp_path, run, first, then):
+    layouts = {**LAYOUTS, "three": {"world_size": 3, "sharded": True}}
+    job("fit", tmp_path, run, max_steps=8, **layouts[first])
+    before = waypost.checkpoints(run)[-1]
+    resumed = job("fit", tmp_path, run, ckpt_path="last", max_steps=8, **layouts[then])
+    assert isinstance(resumed, dict), resumed
+    assert_same(resumed["weights"], dict(before.read("model", rank=0)))
+    assert job("fit", tmp_path, run, ckpt_path="last", **layouts[then])["seen"][0] == 8
+    moments = waypost.checkpoints(run)[-1].read("optim", rank=0)["0"]["state"]
+    assert [each["step"].item() for each in moments.values()] == [16] * 6
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS["alone"], LAYOUTS["sharded"]], ids=["alone", "sharded"])
+def test_a_job_resumes_from_a_bucket(job, tmp_path, moto, no_cloud, layout):
+    url, options = moto.new_url(), {"storage_options": moto.options(), "savers": [EVERY_3], **layout}
+    job("fit", tmp_path, url, max_steps=7, **options)
+    resumed = job("fit", tmp_path, url, ckpt_path="last", then_validate="best", **options)
+    assert resumed["resumed_from"] == f"{url}/step_00000006-a0001"
+    assert resumed["seen"] == list(range(6, 18))
+    assert steps(url, storage_options=moto.options()) == [18]
+
+
+@pytest.mark.parametrize("saver", [TOP_2, {**TOP_2, "filename": "model", "save_last": "link"}], ids=["plain", "link"])
+def test_top_k_and_best_mean_what_they_do_in_lightning(job, tmp_path, run, saver):
+    options = {"savers": [saver], "validate": True}
+    results = []
+    for folder, location in ((tmp_path / "own", None), (tmp_path, run)):
+        job("fit", folder, location, max_epochs=2, **options)
+        results.append(job("fit", folder, location, max_epochs=5, ckpt_path="last", then_validate="best", **options))
+    own, ours = results
+    assert (ours["best"], ours["top"]) == (own["best"], own["top"])
+    assert_same(ours["weights"], own["weights"])
+    assert [(each.step, each.metrics["val_loss"]) for each in waypost.checkpoints(run)] == [(12, 2), (24, 3)]
+    assert_same(ours["weights"], dict(waypost.checkpoints(run)[0].read("model")))
+
+
+def test_a_checkpoint_holds_all_that_lightnings_file_does(job, tmp_path, run):
+    model = {"extra": {"rng": np.random.get_state(), "pairs": {(1, 2): {3}}}}
+    options = {"savers": [{"every_n_train_steps": 4, "save_top_k": -1}], "model": model, "max_steps": 8}
+    job("fit", tmp_path, run, **options)
+    job("fit", tmp_path, None, **options)
+    ours, own = job("read_both", run, "epoch=0-step=4.ckpt", own_file(tmp_path, 4))
+    assert_same(dict(sorted(ours.items())), dict(sorted(own.items())))
+    assert ours["state_dict"]._metadata == own["state_dict"]._metadata
+    assert_same(job("fit", tmp_path, run, ckpt_path="last")["loaded"], model["extra"])
+
+
+def test_two_callbacks_that_save_one_step_leave_its_later_state(job, tmp_path, run):
+    savers = [{"every_n_train_steps": 3, "filename": "{step}"}, {"monitor": "val_loss", "save_weights_only": True}]
+    job("fit", tmp_path, run, savers=savers, validate=True)
+    assert sorted(path.name for path in run.glob("step_*")) == ["step_00000012-a0003", "step_00000018-a0003"]
+    job("fit", tmp_path, None, savers=savers, validate=True, max_epochs=1)
+    resumed = job("fit", tmp_path, run, savers=savers, validate=True, ckpt_path="last", max_epochs=4)
+    assert resumed["seen"][0] == 18 and resumed["best"][1] == "epoch=1-step=12.ckpt"
+
+
+def test_a_kill_while_a_step_is_saved_again_leaves_its_first_copy(job, tmp_path, run):
+    options = {"savers": [EVERY_3, {"monitor": "val_loss"}], "validate": True}
+    killed = job("fit", tmp_path, run, die={"step": 6, "at": "a0002/checkpoint.json"}, may_die=True, **options)
+    assert killed.code == -9 and (run / "step_00000006-a0002/intent.json").exists()
+    assert job("fit", tmp_path, run, ckpt_path="last", **options)["seen"][0] == 6
+
+
+def test_last_passes_over_checkpoints_without_optimizers(job, tmp_path, run):
+    savers = [{"every_n_train_steps": 4}, {"every_n_train_steps": 5, "save_weights_only": True}]
+    job("fit", tmp_path, run, savers=savers, max_steps=10)
+    assert steps(run) == [8, 10]
+    assert job("fit", tmp_path, run, savers=savers, ckpt_path="last")["seen"][0] == 8
+
+
+def test_keep_and_pins_add_to_what_the_callback_keeps(job, tmp_path, run):
+    job("fit", tmp_path, run, savers=[EVERY_3], max_steps=3)
+    waypost.checkpoints(run)[0].pin()
+    job("fit", tmp_path, run, savers=[EVERY_3], ckpt_path="last", keep=waypost.Keep(last=2))
+    assert steps(run) == [3, 15, 18]
+
+
+def test_ckpt_path_takes_a_name_a_url_another_run_or_lightnings_file(job, tmp_path, run):
+    job("fit", tmp_path, run)
+    job("fit", tmp_path / "own", None)
+    url = waypost.checkpoints(run)[2].url
+    for number, (source, step) in enumerate([(url, 12), (run, 16), (own_file(tmp_path / "own", 8), 8)]):
+        assert job("fit", tmp_path, tmp_path / f"fork{number}", ckpt_path=source)["seen"][0] == step
+    assert job("fit", tmp_path, run, ckpt_path=url)["seen"][0] == 12
+    assert job("fit", tmp_path, run, ckpt_path="epoch=0-step=4.ckpt")["seen"][0] == 4
+    assert job("fit", tmp_path, run, ckpt_path=url)[0] == "NotFoundError"
+    assert job("fit", tmp_path, run, ckpt_path=tmp_path / "nothing.ckpt")[0] == "FileNotFoundError"
+
+
+def test_a_job_moves_over_from_lightnings_last_file(job, tmp_path, run):
+    job("fit", tmp_path, None, savers=[EVERY_3], max_steps=7)
+    assert job("fit", tmp_path, run, savers=[EVERY_3], ckpt_path="last")["seen"][0] == 6
+    assert steps(run) == [18]
+
+
+def test_a_run_is_never_buried_or_silently_started_afresh(job, tmp_path, run):
+    job("fit", tmp_path, run, max_steps=4)
+    before = files_under(run)
+    kind, text = job("fit", tmp_path, run)
+    assert kind == "AlreadyExistsError" and 'ckpt_path="last"' in text
+    assert files_under(run) == before
+    damage(run, 4)
+    kind, text = job("fit", tmp_path, run, ckpt_path="last")
+    assert kind == "CorruptError" and "safetensors" in text
+
+
+def test_a_second_fit_goes_on_in_the_same_run(job, tmp_path, run):
+    assert job("fit_twice", tmp_path, run) == list(range(12))
+    assert steps(run) == [4, 8, 12]
+
+
+def test_save_on_exception_is_durable_before_the_error_leaves(job, tmp_path, run):
+    result = job("fit", tmp_path, run, savers=[{**EVERY_3, "save_on_exception": True}], model={"fail_at": 5})
+    assert result == ("RuntimeError", "the loss is on fire")
+    assert steps(run) == [3, 5]
+
+
+def test_state_that_needs_pickle_is_refused_by_key(job, tmp_path, run):
+    kind, text = job("fit", tmp_path, run, model={"extra": {"hook": len}})
+    assert kind == "UnsavableError" and "trainer/extra/hook" in text
+
+
+def test_hyperparameters_that_need_pickle_are_described_with_a_warning(job, tmp_path, run):
+    warned, hyperparameters, reloaded, trained = job("reload_with_odd_hyperparameters", tmp_path, run)
+    assert any("trainer/hyper_parameters/activation" in text for text in warned)
+    assert "ReLU" in hyperparameters["activation"] and hyperparameters["options"].depth == (1, 2)
+    assert_same(reloaded, trained)
+
+
+def test_the_tuner_and_save_checkpoint_still_use_lightnings_files(job, tmp_path, run):
+    weights, by_hand = job("tune_then_fit", tmp_path, run)
+    assert_same(weights, job("tune_then_fit", tmp_path / "own", None)[0])
+    assert_same(dict(by_hand), weights)
+    assert steps(run) == [4, 8, 12, 16]
+
+
+def test_bad_setups_are_refused_at_construction(job, tmp_path, run):
+    assert job("construct", tmp_path, run, keep=3)[0] == "TypeError"
+    assert job("construct", tmp_path, "ftp://host/run")[0] == "ValueError"
+    kind, text = job("construct_with_moved_seam", tmp_path)
+    assert kind == "ImportError" and "resume_start" in text and "now takes (source)" in text
+
+
+@pytest.mark.parametrize("flags", [[], ["--devices", 2], ["--devices", 2, "--shard"]], ids=LAYOUTS)
+def test_the_example_resumes(job, run, flags):
+    world_size = 2 if flags else 1
+    assert job("example", run, "--epochs", 1, *flags, world_size=world_size) is None
+    first = waypost.checkpoints(run)[-1]
+    assert job("example", run, "--epochs", 2, *flags, world_size=world_size) == first.url
+    assert steps(run)[-1] == 2 * first.step

@@ -1,0 +1,28 @@
+from importlib.metadata import version
+
+import pytest
+
+from waypost.interop import seams
+
+
+class Owner:
+    def _save(self, path):
+        pass
+
+
+def test_another_release_is_refused():
+    series = ".".join(version("pytest").split(".")[:2])
+    seams.check("pytest", series, Owner, {"_save": ["path"]})
+    with pytest.raises(ImportError, match=f"pytest 1.0, but {series}.* is installed"):
+        seams.check("pytest", "1.0", Owner, {"_save": ["path"]})
+
+
+def test_a_missing_framework_names_its_extra():
+    with pytest.raises(ImportError, match='not installed.*"no_such_framework" extra'):  # noqa: SIM117, RUF043
+        with seams.importing("no_such_framework"):
+            import no_such_framework  # noqa: F401
+
+
+def test_a_moved_import_is_told_from_a_missing_framework():
+    with pytest.raises(ImportError, match="cannot work with this pytest"), seams.importing("pytest"):
+        from pytest import _moved  # noqa: F401
