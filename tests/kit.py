@@ -124,11 +124,8 @@ class ScriptedStore(LocalStore):
     """A folder that calls `script(operation, key)` before each operation, which may raise, wait or kill."""
 
     def __init__(self, url, script):
-        super().__init__(url.partition("://")[2])
-        self._root, self.url, self._script = self.url, url, script
-
-    def _path(self, key):
-        return f"{self._root}/{key}" if key else self._root
+        super().__init__(url.partition("://")[2], url=url)
+        self._script = script
 
     def _scripted(name):
         def operation(self, key, *args):

@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     from waypost import data as data
     from waypost import recovery as recovery
     from waypost import storage as storage
+    from waypost import tools as tools
     from waypost.catalog.retention import Keep
     from waypost.engine.api import load, save
     from waypost.engine.checkpoint import Checkpoint, checkpoints
     from waypost.engine.pending import PendingSave
     from waypost.engine.report import LoadReport
+    from waypost.recovery.tier.settings import Local
     from waypost.state.markers import PerRank, Piece, Trainable
     from waypost.training.checkpointer import Checkpointer
     from waypost.training.detector import OutlierDetector
@@ -40,6 +42,7 @@ _HOMES = {
     "Guard": "training.guard",
     "OutlierDetector": "training.detector",
     "RestoreEvent": "training.restoring",
+    "Local": "recovery.tier.settings",
     "Keep": "catalog.retention",
     "LoadReport": "engine.report",
     "PendingSave": "engine.pending",
@@ -50,7 +53,7 @@ _HOMES = {
     "load": "engine.api",
     "save": "engine.api",
 }
-_PACKAGES = ("data", "recovery", "storage")
+_PACKAGES = ("data", "recovery", "storage", "tools")
 
 __all__ = [
     "AlreadyExistsError",
@@ -61,6 +64,7 @@ __all__ = [
     "Guard",
     "Keep",
     "LoadReport",
+    "Local",
     "MismatchError",
     "NotFoundError",
     "OutlierDetector",

@@ -135,7 +135,7 @@ def test_a_step_that_is_not_there_is_not_found(two):
 def test_a_checkpoint_deleted_during_a_read_is_not_found_rather_than_damaged(two):
     def script(operation, key):
         if operation == "open":
-            shutil.rmtree(shard(two, 2).parent)
+            shutil.rmtree(two / "step_00000002-a0002", ignore_errors=True)
 
     with pytest.raises(waypost.NotFoundError, match="deleted while it was being read"):
         waypost.load(scripted(two, script), fresh())

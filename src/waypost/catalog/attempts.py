@@ -22,6 +22,8 @@ class Attempt(sealed.Sealed, kw_only=True):
     """Why it began: "start", "resume", "retry" after a failed save, "rollback", or "append" for a lone save."""
     rollbacks: list[Rollback] = []
     """All of the run's, so far."""
+    local_only: bool = False
+    """When it began, the line had checkpoints only in a local tier, whose loss is no damage to the run."""
 
 
 def claimed_numbers(store: Store) -> list[int]:
@@ -50,7 +52,7 @@ def new_attempt(number: int, parent: Cut | None, reason: str, rollbacks: Sequenc
     )
 
 
-def _superseded(store: Store, why: str) -> SupersededError:
+def superseded(store: Store, why: str) -> SupersededError:
     return SupersededError(
         f"Another job has taken over {store.url}: {why}. Nothing of its work was changed. "
         "Stop this job, or give it a location of its own."
@@ -62,14 +64,14 @@ def claim(store: Store, attempt: Attempt) -> None:
     won = store.create(attempt_key(attempt.attempt), sealed.seal(attempt))
     # Read back, because some stores overwrite where they should refuse.
     if not won or read_attempt(store, attempt.attempt) != attempt:
-        raise _superseded(store, f"it claimed attempt {attempt.attempt} first")
+        raise superseded(store, f"it claimed attempt {attempt.attempt} first")
 
 
 def check_still_newest(store: Store, attempt: Attempt) -> None:
     """Raise `SupersededError` unless the run is still this attempt's."""
     newest = max(claimed_numbers(store), default=0)
     if newest > attempt.attempt:
-        raise _superseded(store, f"it claimed attempt {newest}, and this job is attempt {attempt.attempt}")
+        raise superseded(store, f"it claimed attempt {newest}, and this job is attempt {attempt.attempt}")
     stored = read_attempt(store, attempt.attempt)
     if stored is not None and stored.token != attempt.token:
-        raise _superseded(store, f"attempt {attempt.attempt} is now its own")
+        raise superseded(store, f"attempt {attempt.attempt} is now its own")

@@ -98,5 +98,6 @@ class Run:
                     f"{self.store.url} has lost the checkpoints that its last attempt continued from. Others "
                     f"remain, such as {stored.url}; copy one into a new run to go on from it. {remedy}"
                 )
-        if self.claimed and isinstance(cut := self.parent_of(self.claimed[-1]), Cut):
+        newest = read_attempt(self.store, self.claimed[-1]) if self.claimed else None
+        if newest and (cut := newest.parent) and not newest.local_only:
             raise CorruptError(f"{self.store.url} had a checkpoint at step {cut.step}, but now it has none. {remedy}")

@@ -36,7 +36,7 @@ class Writer:
         self._next: Attempt | None = None  # Noted, but not known to be claimed.
         self._attempt: Attempt | None = None
         self._saving = False
-        self._swept = False
+        self.swept = False
 
     def resumed(
         self, head: Cut | None, next_attempt: int, rollbacks: Sequence[Rollback], reason: str = "resume"
@@ -56,7 +56,7 @@ class Writer:
     def _claim(self) -> None:
         assert self._next is not None
         attempts.claim(self.store, self._next)
-        self._attempt, self._next, self._swept, self._saving = self._next, None, False, False
+        self._attempt, self._next, self.swept, self._saving = self._next, None, False, False
 
     def begin(self, step: int) -> Attempt:
         """The attempt under which to save `step`, claimed if it is a new one."""
@@ -76,9 +76,22 @@ class Writer:
                 self._refuse_to_bury(Run(self.store))
             self._claim()
         assert self._attempt is not None
-        attempts.check_still_newest(self.store, self._attempt)
+        self._check(self._attempt)
         self._saving = True
         return self._attempt
+
+    def _check(self, attempt: Attempt) -> None:
+        attempts.check_still_newest(self.store, attempt)
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The attempt that it has claimed since it last resumed, if it has."""
+        return None if self._next and self._next.reason in ("start", "resume") else self._attempt
+
+    @property
+    def noted(self) -> int:
+        """The number that it means to claim."""
+        return self._next.attempt if self._next else 0
 
     def _look(self, step: int) -> None:
         run = Run(self.store)
@@ -107,10 +120,11 @@ class Writer:
                 "from them. Nothing was written. Call resume() or steps() first, or use a new location."
             )
 
-    def announce(self, folder: Folder, attempt: Attempt, keys: list[str], config: bytes | None = None) -> None:
+    def announce(self, folder: Folder, attempt: Attempt | str, keys: list[str], config: bytes | None = None) -> None:
         """Name the save's files, so that they can be swept if it never commits."""
+        token = attempt if isinstance(attempt, str) else attempt.token
         config_key = f"{folder.name}/{CONFIG_NAME}"
-        intent = Intent(**sealed.current(), token=attempt.token, files=keys if config is None else [*keys, config_key])
+        intent = Intent(**sealed.current(), token=token, files=keys if config is None else [*keys, config_key])
         self._create(folder.intent_key, sealed.seal(intent))
         if config is not None:
             self._create(config_key, config)
@@ -118,6 +132,15 @@ class Writer:
     def commit(self, record: Record) -> None:
         """Write the record. Every shard must be durable by now."""
         assert self._attempt is not None
+        self.put_record(record)
+        self.check_after_commit(self._attempt)
+
+    def check_after_commit(self, attempt: Attempt) -> None:
+        # An outage now does not undo the commit, and the check is made again before anything is deleted.
+        with suppress(StorageError):
+            self._check(attempt)
+
+    def put_record(self, record: Record) -> None:
         data = sealed.seal(record)
         if len(data) > sealed.MAX_BYTES:
             raise UnsavableError(
@@ -127,7 +150,6 @@ class Writer:
         key = Folder(record.step, record.attempt).record_key
         parse_record(data, key)  # A record that a load would refuse must not become the newest.
         self._create(key, data)
-        attempts.check_still_newest(self.store, self._attempt)
 
     def committed(self, step: int) -> None:
         """All ranks have learned of the commit."""
@@ -136,15 +158,22 @@ class Writer:
 
     def tidy(self) -> None:
         """Delete what is no longer needed. Call after a commit; a failure here costs only space."""
-        assert self._attempt is not None and self._head is not None
+        assert self._head is not None
+        self.tidy_after(Folder(self._head.step, self._head.attempt), self._attempt)
+
+    def tidy_after(self, folder: Folder, attempt: Attempt | None) -> None:
+        """Only the run's writer deletes, so without an attempt this does nothing."""
+        if attempt is None:
+            return
         try:
-            if not self._swept:
-                sweep(self.store, up_to=self._head)
-                self._swept = True
+            if not self.swept:
+                self._check(attempt)
+                sweep(self.store, up_to=Cut(folder.attempt, folder.step))
+                self.swept = True
             if self.pruner:
-                self.pruner.prune(self._attempt)
+                self.pruner.prune(attempt)
         except CheckpointError as error:
-            self._swept = False  # A deletion that stopped halfway has left remains.
+            self.swept = False  # A deletion that stopped halfway has left remains.
             log.warning("Old checkpoints were left in place for now: %s", error)
 
     def _create(self, key: str, data: bytes) -> None:

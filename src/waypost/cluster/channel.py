@@ -19,6 +19,9 @@ from waypost.errors import RankError
 M = TypeVar("M")
 R = TypeVar("R")
 
+UNANSWERED = "Every rank had done its part."
+"""Ends the text of a failure after which the first rank may have acted all the same."""
+
 _WATCH_EVERY_S = 0.25
 _LINGER_S = 3.0
 _EVERY_RANK = "Call it on every rank, outside any `if rank == 0`; if ranks are just slow, raise timeout=."
@@ -135,6 +138,11 @@ class Operation:
         """What `decide` returns on the first rank, once all ranks are here."""
         return self.agree(None, lambda _: decide(), types=(None, kind))
 
+    @property
+    def is_on_one_machine(self) -> bool:
+        welcome = self._channel.welcome
+        return welcome is None or len(welcome.neighbours) == self.size
+
     def gate(self) -> Gate:
         """A gate that is the same on all ranks of this operation."""
         return Gate(self._channel.board.values if self._channel.board else None, f"{self._prefix}/gate")
@@ -202,7 +210,10 @@ class Operation:
     def _overdue(self, board: Board) -> _Outcome:
         # On a large job, every rank asking after every other would swamp the store.
         suspects = range(self.size if self.rank == 0 or self.size <= 256 else 1)
-        absent = [rank for rank in suspects if not board.has(self._key(rank))] or [0]
+        absent = [rank for rank in suspects if not board.has(self._key(rank))]
+        if not absent:
+            text = f"rank 0 did not finish {self._label} within {self._timeout_s:g} s; if slow, raise timeout=."
+            return self._rank_failure(f"{text} {UNANSWERED}" if self.round else text, absent=1)
         within = f"{self._label} within {self._timeout_s:g} s"
         if self.round == 0:
             text = f"{name_ranks(absent)} did not call {within}. {_EVERY_RANK}"

@@ -21,7 +21,7 @@ class Candidates:
 
     def __init__(
         self,
-        where: Store | Stored,
+        where: Store | Stored | Run,
         step: int | None,
         storage_options: StorageOptions | None,
         *,
@@ -40,8 +40,9 @@ class Candidates:
         if isinstance(where, Stored):
             self._url, self._stored = where.url, iter([where])
             return
+        run = where if isinstance(where, Run) else Run(where)
+        where = run.store
         self._url = where.url
-        run = Run(where)
         if not run.is_lone_checkpoint:
             self._run, self.next_attempt, self._stored = run, run.next_attempt, run.line()
             self.rollbacks = run.rollbacks() if to_resume else []

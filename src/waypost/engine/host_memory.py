@@ -8,6 +8,7 @@ import mmap
 import re
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -45,6 +46,9 @@ class HostMemory:
         self._pinned = False
         self._warming: threading.Thread | None = None
         self._stop = threading.Event()
+        self._giving = threading.Lock()
+        self._given: dict[int, int] = {}
+        """Stretches that are finished with but not yet freed, from their ends to their starts."""
 
     @property
     def size(self) -> int:
@@ -75,6 +79,30 @@ class HostMemory:
             self._pin()
         assert self.map is not None
         return self.map
+
+    def give_back(self, chunks: Sequence[memoryview]) -> None:
+        """Free the pages that lie wholly inside `chunks`, which nobody will read again."""
+        if self._pinned or self.map is None:
+            return
+        with self._giving:
+            for chunk in chunks:
+                if chunk.obj is self.map and len(chunk):
+                    start = ctypes.addressof(ctypes.c_char.from_buffer(chunk)) - self._address
+                    first, end = self._given.pop(start, start), start + len(chunk)
+                    # In whole huge pages, or the buffer would be left in small ones.
+                    low, high = first + -first % _ROUNDING_BYTES, end - end % _ROUNDING_BYTES
+                    if high > low:
+                        self.map.madvise(mmap.MADV_DONTNEED, low, high - low)
+                        self._faulted = min(self._faulted, low)
+                    self._given[end] = max(first, high) if high > low else first
+
+    def take_back(self) -> None:
+        """Make what was given back ready again. Nobody may be using the memory."""
+        self._fault_in()
+
+    def forget_given(self) -> None:
+        """The memory is about to be filled anew."""
+        self._given.clear()
 
     def release(self) -> None:
         self._settle()

@@ -54,6 +54,7 @@ class LoadOptions:
     """Only checkpoints below this step will do."""
     own: Mapping[str, Any] | None = None
     """Waypost's own state, loaded if it is stored."""
+    on_read: Callable[[], None] = lambda: None
 
 
 class Loaded(NamedTuple):
@@ -64,9 +65,11 @@ class Loaded(NamedTuple):
     rollbacks: list[Rollback] = []
     passed_over: int | None = None
     """The newest step that was damaged or unhealthy."""
+    shared: Summary | None = None
+    """With a local tier, the newest checkpoint at the location."""
 
 
-class _Offer(msgspec.Struct, array_like=True):
+class Offer(msgspec.Struct, array_like=True):
     next_attempt: int
     damage: list[str]
     rollbacks: list[Rollback]
@@ -74,20 +77,28 @@ class _Offer(msgspec.Struct, array_like=True):
     checksum: str | None = None
     """Of the record to try; None for an empty run."""
     folder: Folder | None = None
+    more: bytes = b""
+    """For a subclass of `Load`."""
 
 
 class _DamagedError(Exception):
     """All ranks have agreed to give up on a checkpoint."""
 
 
-def load_into(state: MutableMapping[str, Any], where: Store | Stored, step: int | None, options: LoadOptions) -> Loaded:
+def load_into(
+    state: MutableMapping[str, Any],
+    where: Store | Stored,
+    step: int | None,
+    options: LoadOptions,
+    how: Callable[..., Load] | None = None,
+) -> Loaded:
     """Call on every rank."""
     started = time.monotonic()
     await_writes(where.store.url if isinstance(where, Stored) else where.url)
     job = job_of(options.group)
     label = f"{'resume' if options.to_resume else 'load'}({'' if step is None else f'step={step}'})"
     with collector_paused(), job.channel.operation(label, options.timeout_s) as operation:
-        loaded = _Load(operation, job.members, state, where, step, options).run()
+        loaded = (how or Load)(operation, job.members, state, where, step, options).run()
     if loaded.report is None:
         return loaded
     report = dataclasses.replace(loaded.report, seconds=time.monotonic() - started)
@@ -96,7 +107,9 @@ def load_into(state: MutableMapping[str, Any], where: Store | Stored, step: int 
     return loaded._replace(report=report)
 
 
-class _Load:
+class Load:
+    """One rank's side of a load."""
+
     def __init__(
         self,
         operation: Operation,
@@ -126,7 +139,7 @@ class _Load:
 
     def run(self) -> Loaded:
         while True:
-            offer = self._operation.from_first(self._offer, _Offer)
+            offer = self._operation.from_first(self._offer, Offer)
             if offer.checksum is None:
                 return Loaded(offer.next_attempt)
             stored, record = self._open(offer)
@@ -137,7 +150,7 @@ class _Load:
             rollbacks = offer.rollbacks or record.rollbacks
             return Loaded(offer.next_attempt, report, stored, record, rollbacks, offer.passed_over)
 
-    def _offer(self) -> _Offer:
+    def _offer(self) -> Offer:
         options = self._options
         if self._candidates is None:
             self._candidates = Candidates(
@@ -145,12 +158,12 @@ class _Load:
             )
         found = self._candidates
         self._chosen = found.next()
-        offer = _Offer(found.next_attempt, found.damage, found.rollbacks, found.passed_over)
+        offer = Offer(found.next_attempt, found.damage, found.rollbacks, found.passed_over)
         if self._chosen:
             offer.checksum, offer.folder = sealed.checksum_of(self._chosen[1]), self._chosen[0].folder
         return offer
 
-    def _open(self, offer: _Offer) -> tuple[Stored, Record]:
+    def _open(self, offer: Offer) -> tuple[Stored, Record]:
         if self._chosen:
             return self._chosen[0], self._chosen[2]
         where = self._where
@@ -243,6 +256,7 @@ class _Load:
             return source.bytes_read
 
         bytes_read = self._together(stored, read, lambda counts: sum(counts), (int, int))
+        self._options.on_read()
         restorer.finish()
         self._operation.from_first(lambda: None, None)
         return LoadReport(

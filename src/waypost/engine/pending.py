@@ -61,6 +61,11 @@ def has_failed(pending: PendingSave) -> bool:
     return pending.done() and pending._error is not None
 
 
+def hand_over(pending: PendingSave) -> None:
+    """Another save will raise this one's error as its own."""
+    pending._raised = True
+
+
 def take_error(pending: PendingSave) -> BaseException | None:
     """Wait, and return the save's error unless it has been raised before."""
     pending._ended.wait()

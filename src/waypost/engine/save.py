@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from waypost.catalog.stored import Stored
 from waypost.catalog.writer import Writer
-from waypost.cluster.channel import Operation
+from waypost.cluster.channel import UNANSWERED, Operation
 from waypost.cluster.groups import job_of
 from waypost.engine import arguments, pending
 from waypost.engine.checkpoint import Checkpoint
@@ -22,8 +22,10 @@ from waypost.engine.share import Share
 from waypost.engine.stage import LiveSnapshot, Staging
 from waypost.engine.write import Cargo, RankWriter
 from waypost.errors import CheckpointError
+from waypost.format.record import RECORD_NAME
 from waypost.format.values import Encoder
 from waypost.state.capture import capture
+from waypost.storage.base import MAYBE_WRITTEN
 from waypost.units import format_bytes
 
 if TYPE_CHECKING:
@@ -57,10 +59,12 @@ class Saver:
         group: ProcessGroup | None,
         timeout_s: float,
         prefix_strategy: Callable[[int], str] | None,
+        ranks: RankWriter | None = None,
     ) -> None:
+        self.on_commit: Callable[[Checkpoint, int | None], None] = lambda checkpoint, epoch: None
         self._writer, self._staging = writer, staging
         self._group, self._timeout_s, self._prefix_strategy = group, timeout_s, prefix_strategy
-        self._rank_writer = RankWriter(writer.store, Coordinator(writer))
+        self._rank_writer = ranks or RankWriter(writer.store, Coordinator(writer))
         self._share: Share | None = None
         self._thread: threading.Thread | None = None
         self.last_good: int | None = None
@@ -97,7 +101,7 @@ class Saver:
                 with operation:
                     raise
         except CheckpointError as error:
-            self._explain(error, step)
+            explain(error, step, self.last_good)
             raise
         save = PendingSave(step)
         save.stall_seconds = time.monotonic() - called
@@ -145,14 +149,15 @@ class Saver:
         try:
             folder, save.size_bytes = self._rank_writer.write(operation, cargo)
         except BaseException as error:
-            self._explain(error, save.step)
+            explain(error, save.step, self.last_good)
             if self._staging is not None and operation.rank == 0:
                 log.warning("%s", error)  # In case the script ends without ever waiting.
             pending.end(save, error)
             return
         save.write_seconds = time.monotonic() - started
         self.last_good, self.cost_s = save.step, cargo.stall_seconds + time.thread_time() - cpu_before
-        checkpoint = Checkpoint(Stored(self._writer.store, folder))
+        checkpoint = Checkpoint(Stored(self._rank_writer.store, folder))
+        self.on_commit(checkpoint, cargo.epoch)
         if operation.rank == 0:
             self._writer.committed(save.step)
             log.info(
@@ -168,8 +173,13 @@ class Saver:
         pending.end(save, checkpoint)
         if operation.rank == 0:
             self._writer.tidy()
+        self._rank_writer.tidy(operation)
 
-    def _explain(self, error: BaseException, step: int) -> None:
-        safe = "Earlier checkpoints are" if self.last_good is None else f"Step {self.last_good} is"
-        if isinstance(error, CheckpointError):
-            error.args = (f"Step {step} was not saved: {error} {safe} intact.",)
+
+def explain(error: BaseException, step: int, last_good: int | None) -> None:
+    """Have a save's error say what became of the step, and what is still safe."""
+    if isinstance(error, CheckpointError):
+        text = str(error)
+        is_unsure = (MAYBE_WRITTEN in text and RECORD_NAME in text) or UNANSWERED in text
+        safe = "Earlier checkpoints are" if last_good is None else f"Step {last_good} is"
+        error.args = (f"Step {step} {'may not have been' if is_unsure else 'was not'} saved: {text} {safe} intact.",)

@@ -39,6 +39,14 @@ class Stretch(NamedTuple):
     stop: int
 
 
+def _place(dtype: str, size_bytes: int) -> tuple[int, bool]:
+    """Wide elements first keeps all aligned, as safetensors allows no padding.
+
+    Small pieces lie together, so that a rank that wants only those, such as step counts, makes one request.
+    """
+    return -ITEM_BYTES[dtype], size_bytes > 1024
+
+
 class Share:
     """Worked out from the structure alone, and reused for as long as that stays the same."""
 
@@ -58,8 +66,8 @@ class Share:
                     Item(key, number, spec, box, math.prod(box.size) * each)
                     for number, (box, _) in enumerate(captured.parts[key])
                 ]
-        # In the order of the files. Wide elements first keeps all aligned, as safetensors allows no padding.
-        self.items = sorted(items, key=lambda item: (item.spec.part, -ITEM_BYTES[item.spec.dtype]))
+        # In the order of the files.
+        self.items = sorted(items, key=lambda item: (item.spec.part, *_place(item.spec.dtype, item.size_bytes)))
         self._by_key: dict[str, list[int]] = {}
         for position, item in enumerate(self.items):
             self._by_key.setdefault(item.key, []).append(position)
@@ -89,7 +97,7 @@ class Share:
                 content = Content(name, spec.dtype, box.size, stretch.stop - stretch.start)
                 parts.setdefault(spec.part, []).append((content, stretch))
         for pieces in parts.values():
-            pieces.sort(key=lambda piece: -ITEM_BYTES[piece[0].dtype])
+            pieces.sort(key=lambda piece: _place(piece[0].dtype, piece[0].size_bytes))
         return parts
 
     def _pieces(self, key: str, orders: Orders, rank: int) -> Iterator[tuple[Box, Stretch]]:

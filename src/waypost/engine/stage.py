@@ -69,6 +69,7 @@ class Staging:
         if self._laid_out != (share, self.memory.generation):
             self._lay_out(share, sources)
         assert self.memory.map is not None
+        self.memory.forget_given()
         if any(spec.form.accelerator for spec in share.manifest.specs):
             self._copy_from_devices(sources)
         else:

@@ -47,7 +47,7 @@ class Cargo:
 
 class RankWriter:
     def __init__(self, store: Store, coordinator: Coordinator) -> None:
-        self._store, self._coordinator = store, coordinator
+        self.store, self._coordinator = store, coordinator
         self._seen_token: str | None = None
 
     def write(self, operation: Operation, cargo: Cargo) -> tuple[Folder, int]:
@@ -57,15 +57,18 @@ class RankWriter:
         try:
             with operation:
                 folder, orders = self._plan(operation, cargo)
+                self._prepare(operation, cargo, orders)
                 commit_round = operation.round
                 receipt = self._write_shards(operation, cargo, folder, orders, started)
-                return folder, operation.agree(receipt, self._coordinator.commit, types=(Receipt, int))
+                size = operation.agree(receipt, self._coordinator.commit, types=(Receipt, int))
+                self._conclude(operation, cargo, folder)
+                return folder, size
         except BaseException:
             # Give the space back, which a full disk needs, but only if there is certainly no record.
             if operation.failure and operation.failure.skipped_round == commit_round:
                 with suppress(CheckpointError):
                     for key in started:
-                        self._store.delete(key)
+                        self.store.delete(key)
             raise
 
     def _plan(self, operation: Operation, cargo: Cargo) -> tuple[Folder, Orders]:
@@ -75,8 +78,7 @@ class RankWriter:
             lambda hellos: coordinator.begin(cargo.step, hellos),
             types=(Hello, Begin),
         )
-        if operation.rank:
-            self._check_shared(begin.attempt)
+        self._begun(operation, begin.attempt)
         compared = begin.compared
         if compared is None:
             description = Description(share.outline if operation.rank in begin.describers else b"", share.personal)
@@ -90,19 +92,19 @@ class RankWriter:
         )
         return Folder(cargo.step, begin.attempt.attempt), orders
 
-    def _check_shared(self, attempt: Attempt) -> None:
-        """Shards written to a disk that only looks like the first rank's would be lost without a word."""
-        deadline = time.monotonic() + _VISIBLE_WITHIN_S
-        while self._seen_token != attempt.token:
-            if read_attempt(self._store, attempt.attempt) == attempt:
-                self._seen_token = attempt.token
-            elif time.monotonic() < deadline:
-                time.sleep(0.1)
-            else:
-                raise StorageError(
-                    f"{self._store.url} is not shared with rank 0, whose {attempt_key(attempt.attempt)} is not "
-                    "there. Give all ranks one location, on a shared filesystem or in a bucket."
-                )
+    def _begun(self, operation: Operation, attempt: Attempt) -> None:
+        if operation.rank and self._seen_token != attempt.token:
+            await_claim(self.store, attempt.attempt, attempt.token)
+            self._seen_token = attempt.token
+
+    def _prepare(self, operation: Operation, cargo: Cargo, orders: Orders) -> None:
+        """For rounds of a subclass, before the shards are written."""
+
+    def _conclude(self, operation: Operation, cargo: Cargo, folder: Folder) -> None:
+        """For rounds of a subclass, after the first rank's commit."""
+
+    def tidy(self, operation: Operation) -> None:
+        """For a subclass, on every rank, after a save that went well."""
 
     def _write_shards(
         self, operation: Operation, cargo: Cargo, folder: Folder, orders: Orders, started: list[str]
@@ -121,12 +123,24 @@ class RankWriter:
             name = shard_name(part, rank, operation.size)
             key = shard_key(folder, name, cargo.prefix)
             started.append(key)
-            written = write_shard(self._store, key, contents, itertools.chain(tensors, map(memoryview, texts.values())))
+            written = write_shard(self.store, key, contents, itertools.chain(tensors, map(memoryview, texts.values())))
             spread = cargo.prefix is not None
             return File(key if spread else name, part, rank, *written, spread=spread)
 
-        files = each(write, sorted(parts), threads=min(3, self._store.hints.parallel))
+        files = each(write, sorted(parts), threads=min(3, self.store.hints.parallel))
         return Receipt(files, sum(content.size_bytes for pieces in parts.values() for content, _ in pieces))
+
+
+def await_claim(store: Store, number: int, token: str) -> None:
+    """Shards written to a disk that only looks like the first rank's would be lost without a word."""
+    deadline = time.monotonic() + _VISIBLE_WITHIN_S
+    while (claim := read_attempt(store, number)) is None or claim.token != token:
+        if time.monotonic() > deadline:
+            raise StorageError(
+                f"{store.url} is not shared with rank 0, whose {attempt_key(number)} is not there. "
+                "Give all ranks one location, on a shared filesystem or in a bucket, or use waypost.Local."
+            )
+        time.sleep(0.1)
 
 
 def _digests(cargo: Cargo, compared: Sequence[str]) -> bytes:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,6 +16,10 @@ from waypost.format.sealed import parse
 from waypost.format.shard_writer import TABLE_NAME, BlockHasher, file_hash
 from waypost.parallel import each
 from waypost.storage.base import Blob, Store
+
+log = logging.getLogger("waypost")
+T = TypeVar("T")
+_COPY_BYTES = 16 << 20
 
 Segment = tuple[int, memoryview]
 """Memory to fill with the bytes from an offset in the shard's data."""
@@ -37,10 +42,37 @@ class _Request(NamedTuple):
 class ShardReader:
     """One shard, with its header and block hashes verified. It keeps no file open."""
 
-    def __init__(self, store: Store, key: str, file: File, block_bytes: int) -> None:
-        self.url = f"{store.url}/{key}"
+    def __init__(
+        self, store: Store, key: str, file: File, block_bytes: int, *, spares: Sequence[tuple[Store, str]] = ()
+    ) -> None:
+        """`spares` are other copies of the file, to turn to where this one is damaged."""
         self._store, self._key, self._file, self._block_bytes = store, key, file, block_bytes
+        self._spares = list(spares)
+        self._values: dict[str, memoryview] = {}
         self.bytes_read = file.size - file.data_bytes
+        header = self._from_any_copy(self._read_ends)
+        if int.from_bytes(header[:8], "little") != len(header) - 8:
+            raise CorruptError(f"{self.url} is malformed: its header is not as long as it says.")
+        self._slots: dict[str, _Slot] = parse(memoryview(header)[8:], dict[str, _Slot], self.url)
+        self._slots.pop(TABLE_NAME, None)
+
+    @property
+    def url(self) -> str:
+        return f"{self._store.url}/{self._key}"
+
+    def _from_any_copy(self, read: Callable[[], T]) -> T:
+        while True:
+            try:
+                return read()
+            except CorruptError as error:
+                if not self._spares:
+                    raise
+                log.warning("%s Trying another copy.", error)
+                self._store, self._key = self._spares.pop(0)
+
+    def _read_ends(self) -> bytearray:
+        """Read the header, which is returned, and the block hashes."""
+        file = self._file
         with self._open() as blob:
             if blob.size != file.size:
                 raise CorruptError(f"{self.url} is damaged: it has {blob.size} bytes, not {file.size}.")
@@ -53,11 +85,7 @@ class ShardReader:
                 f"{self.url} is damaged, or belongs to another checkpoint: "
                 "its header and block hashes do not match the record."
             )
-        if int.from_bytes(header[:8], "little") != len(header) - 8:
-            raise CorruptError(f"{self.url} is malformed: its header is not as long as it says.")
-        self._slots: dict[str, _Slot] = parse(memoryview(header)[8:], dict[str, _Slot], self.url)
-        self._slots.pop(TABLE_NAME, None)
-        self._values: dict[str, memoryview] = {}
+        return header
 
     @contextmanager
     def _open(self) -> Iterator[Blob]:
@@ -120,6 +148,16 @@ class ShardReader:
         size, step = self._file.data_bytes, self._request_bytes()
         self._run([_Request(start, [min(step, size - start)]) for start in range(0, size, step)])
 
+    def chunks(self) -> Iterator[memoryview]:
+        """The whole file in order, verified, for copying it."""
+        yield memoryview(self._from_any_copy(self._read_ends))
+        size = self._file.data_bytes
+        for start in range(0, size, _COPY_BYTES):
+            chunk = memoryview(bytearray(min(_COPY_BYTES, size - start)))
+            self.read([(start, chunk)])
+            yield chunk
+        yield memoryview(self._table)
+
     def _request_bytes(self) -> int:
         return max(1, self._store.hints.request_bytes // self._block_bytes) * self._block_bytes
 
@@ -150,7 +188,7 @@ class ShardReader:
         return requests
 
     def _run(self, requests: Sequence[_Request]) -> None:
-        def run(request: _Request) -> None:
+        def run(blob: Blob, request: _Request) -> None:
             buffers = [memoryview(bytearray(b)) if isinstance(b, int) else b for b in request.buffers]
             self._fill(blob, self._file.header_bytes + request.start, buffers)
             hasher = BlockHasher(self._block_bytes)
@@ -162,10 +200,13 @@ class ShardReader:
                 bad = next(at for at in range(0, len(found), 8) if found[at : at + 8] != expected[at : at + 8])
                 raise self._damage((first + bad) // 8 * self._block_bytes)
 
+        def run_all() -> None:
+            with self._open() as blob:
+                each(lambda request: run(blob, request), requests, threads=self._store.hints.parallel)
+
         self.bytes_read += sum(b if isinstance(b, int) else len(b) for r in requests for b in r.buffers)
         if requests:
-            with self._open() as blob:
-                each(run, requests, threads=self._store.hints.parallel)
+            self._from_any_copy(run_all)
 
     def _damage(self, start: int) -> CorruptError:
         stop = min(start + self._block_bytes, self._file.data_bytes)

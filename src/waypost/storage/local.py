@@ -6,12 +6,13 @@ import errno
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from waypost.errors import NotFoundError, StorageError
 from waypost.storage.base import Listing, ReadHints
 
+_OnWritten = Callable[[Sequence[memoryview]], None]
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BYTES = 8 << 20
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.waypost-tmp")
@@ -79,11 +80,14 @@ def _advance(buffers: list[memoryview], count: int) -> list[memoryview]:
     return []
 
 
-def _write_all(fd: int, chunks: Iterable[memoryview]) -> None:
+def _write_all(fd: int, chunks: Iterable[memoryview], on_written: _OnWritten | None) -> None:
     # Few, large calls: after each one a background thread has to win the GIL back.
     def flush(batch: list[memoryview]) -> None:
-        while batch:
-            batch = _advance(batch, os.writev(fd, batch))
+        rest = batch
+        while rest:
+            rest = _advance(rest, os.writev(fd, rest))
+        if on_written:
+            on_written(batch)
 
     batch: list[memoryview] = []
     size = 0
@@ -96,11 +100,11 @@ def _write_all(fd: int, chunks: Iterable[memoryview]) -> None:
     flush(batch)
 
 
-def _write_file(path: str, chunks: Iterable[memoryview], flags: int) -> None:
+def _write_file(path: str, chunks: Iterable[memoryview], flags: int, on_written: _OnWritten | None = None) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
     try:
         try:
-            _write_all(fd, chunks)
+            _write_all(fd, chunks, on_written)
             _sync(fd)
         finally:
             os.close(fd)  # NFS and bucket mounts report failed writes here.
@@ -155,8 +159,9 @@ class _LocalBlob:
 class LocalStore:
     """Files under a folder. It needs neither rename, locks, hard links nor fsync, and uses the last two."""
 
-    def __init__(self, root: str, *, url: str | None = None) -> None:
-        self._root = root
+    def __init__(self, root: str, *, url: str | None = None, on_written: _OnWritten | None = None) -> None:
+        """`on_written` is given the chunks that `write` has finished with."""
+        self._root, self._on_written = root, on_written
         self.url = url or root
         self.hints = ReadHints(request_bytes=4 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
 
@@ -167,7 +172,7 @@ class LocalStore:
         path = self._path(key)
         with _reporting("write", path):
             _make_folder(os.path.dirname(path))
-            _write_file(path, chunks, os.O_TRUNC)
+            _write_file(path, chunks, os.O_TRUNC, self._on_written)
             _sync_folder(os.path.dirname(path))
 
     def create(self, key: str, data: bytes) -> bool:

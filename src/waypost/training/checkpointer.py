@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from datetime import timedelta
 from types import TracebackType
@@ -15,20 +15,23 @@ from waypost.cluster.groups import check_group
 from waypost.durations import to_seconds
 from waypost.engine import arguments
 from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.estimate import staging_needs
-from waypost.engine.load import Loaded, LoadOptions
+from waypost.engine.load import LoadOptions
 from waypost.engine.pending import PendingSave
-from waypost.engine.save import Remarks, Saver
+from waypost.engine.save import Saver
 from waypost.engine.stage import Staging
-from waypost.errors import Preempted, SpikeError
-from waypost.format import sealed
+from waypost.errors import Preempted
 from waypost.format.config import to_yaml
+from waypost.recovery import hooks
+from waypost.recovery.tier.settings import Local, chosen
+from waypost.recovery.tier.tier import Tier
 from waypost.state.findings import Globs
+from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.best import Best
-from waypost.training.guard import Alarm, Guard
-from waypost.training.meeting import Meetings, News
+from waypost.training.guard import Guard
+from waypost.training.meeting import Meetings
 from waypost.training.observer import Observer
+from waypost.training.pilot import Pilot
 from waypost.training.restoring import Hooks, RestoreEvent, Restoring
 from waypost.training.saves import Saves
 from waypost.training.schedule import Schedule
@@ -36,8 +39,6 @@ from waypost.training.signals import StopSignals
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-log = logging.getLogger("waypost")
 
 
 class Checkpointer:
@@ -50,13 +51,14 @@ class Checkpointer:
 
     def __init__(
         self,
-        location: Location,
+        location: Location | None,
         state: MutableMapping[str, Any],
         *,
         every: int | str | timedelta | None = None,
         mtbf: str | timedelta | None = None,
         max_failed_saves: int = 3,
         keep: Keep | None = None,
+        local: Local | None = None,
         guard: Guard | None = None,
         config: Any = None,
         init_from: Location | Checkpoint | Callable[..., object] | None = None,
@@ -76,11 +78,9 @@ class Checkpointer:
         arguments.check_optional(guard, Guard, name="guard")
         if arguments.check_step(max_failed_saves, name="max_failed_saves") < 1:
             raise ValueError("max_failed_saves must be at least 1, which raises the first failure.")
-        self._state, self._guard = state, guard
-        self._schedule = Schedule(every, mtbf)
-        self._signals = StopSignals(stop_on)
-        self._config = None if config is None else to_yaml(config)
-        self._observer = Observer(state, guard)
+        arguments.check_optional(local, Local, name="local")
+        schedule, signals, observer = Schedule(every, mtbf), StopSignals(stop_on), Observer(state, guard)
+        config = None if config is None else to_yaml(config)
         options = LoadOptions(
             allow_missing=Globs(allow_missing, name="allow_missing"),
             allow_extra=Globs(allow_extra, name="allow_extra"),
@@ -88,29 +88,46 @@ class Checkpointer:
             timeout_s=to_seconds(timeout, name="timeout"),
             storage_options=storage_options,
             to_resume=True,
-            own=self._observer.own_state,
+            own=observer.own_state,
+            on_read=hooks.weights_read,
         )
-        store = open_store(location, storage_options)
-        self._writer = Writer(store, pruner=Pruner(store, keep, spare=guard is not None) if keep else None)
-        self._best = Best(store, keep) if keep and rankings(keep) else None
-        self._meetings = Meetings(group, options.timeout_s)
-        hooks = Hooks(init_from, on_restore, self._config)
-        self._restoring = Restoring(state, self._writer, options, self._meetings, hooks)
-        self._staging = Staging()
-        saver = Saver(
-            self._writer,
-            staging=self._staging,
-            group=group,
-            timeout_s=options.timeout_s,
-            prefix_strategy=prefix_strategy,
+        shared = None if location is None else open_store(location, storage_options)
+        if shared is None:
+            keep = keep or Keep(last=1)  # A node's memory has no room for them all.
+
+        def pruner_for(store: Store) -> Pruner | None:
+            return Pruner(store, keep, spare=guard is not None) if keep else None
+
+        staging, meetings = Staging(), Meetings(group, options.timeout_s)
+        how: dict[str, Any] = {"group": group, "timeout_s": options.timeout_s, "prefix_strategy": prefix_strategy}
+        writer: Writer
+        if local := chosen(local):
+            tier = Tier(local, shared, pruner_for, staging, **how)
+            writer, saver = tier.writer, tier.saver
+        elif shared:
+            tier, writer = None, Writer(shared, pruner=pruner_for(shared))
+            saver = Saver(writer, staging=staging, **how)
+        else:
+            raise ValueError("location=None leaves nowhere to save. Give a location, or local=waypost.Local(path).")
+        self._pilot = Pilot(
+            state=state,
+            config=config,
+            guard=guard,
+            schedule=schedule,
+            local_schedule=Schedule(local.every if local else None),
+            signals=signals,
+            observer=observer,
+            best=Best(writer.store, keep) if keep and rankings(keep) else None,
+            meetings=meetings,
+            restoring=Restoring(
+                state, writer, options, meetings, Hooks(init_from, on_restore, config), tier.load if tier else None
+            ),
+            staging=staging,
+            saves=Saves(saver, tier.uploader if tier else None, meetings.operation, max_failed_saves),
+            tier=tier,
         )
-        self._saves = Saves(saver, max_failed_saves)
-        self._needs_meetings = bool(self._schedule.is_timed or guard or self._best or self._signals.signals)
-        self._completed: int | None = None
-        self._restores = 0
-        self._has_staged = self._has_stepped = self._in_steps = self._closed = False
-        self._warm()
-        self._signals.listen()
+        self._in_steps = self._closed = False
+        signals.listen()
 
     def resume(self, *, step: int | None = None) -> int:
         """Load the newest checkpoint that is whole and healthy, or the one of `step`, and return its step.
@@ -118,21 +135,7 @@ class Checkpointer:
         Call on every rank. Returns 0 if the run has never committed a checkpoint. Writes nothing.
         """
         self._check_open()
-        step = None if step is None else arguments.check_step(step)
-        failure = self._saves.settle(forgive=True)
-        loaded = self._restoring.resume(step, at=self._completed)
-        if summary := loaded.summary:
-            self._schedule.resumed(
-                age_s=sealed.seconds_since(summary.created),
-                trained_s=summary.trained_seconds,
-                restarts=summary.restarts + (self._completed is None),
-            )
-            self._schedule.cost_s = self._schedule.cost_s or summary.stall_seconds or None
-        done = self._restored(loaded)
-        self._warm()
-        if failure:
-            raise failure
-        return done
+        return self._pilot.resume(None if step is None else arguments.check_step(step))
 
     def save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> PendingSave:
         """Start saving the state as it stands after `step` updates.
@@ -142,15 +145,7 @@ class Checkpointer:
         failed and that has not been raised yet, it is raised here, after this one has started.
         """
         self._check_open()
-        step = arguments.check_step(step)
-        self._observer.end_step(step)
-        try:
-            if self._signals.signals and not self._in_steps and (agreed := self._meet(step, metrics)).signal:
-                self._stop(step, metrics, agreed.signal)
-            return self._save(step, metrics, scheduled=False)
-        finally:
-            if not self._in_steps:
-                self._observer.begin_step()
+        return self._pilot.save_by_hand(arguments.check_step(step), metrics, in_steps=self._in_steps)
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> PendingSave | None:
         """Save if that is due after `step` updates, and act on the guard and on signals.
@@ -158,7 +153,10 @@ class Checkpointer:
         Call on every rank, after every step. `steps` does so itself.
         """
         self._check_open()
-        return self._between_steps(arguments.check_step(step), metrics, may_roll_back=False, is_last=False)
+        if self._in_steps:  # The loop is about to do this itself, and may roll back, which this call could not.
+            self._pilot.observer.observe(arguments.plain_metrics(metrics))
+            return None
+        return self._pilot.between_steps(arguments.check_step(step), metrics, in_steps=False, is_last=False)
 
     def steps(self, total: int | None) -> Iterator[int]:
         """Resume, then yield each step up to `total` (None: without end), saving when due and at the end.
@@ -175,22 +173,20 @@ class Checkpointer:
         Any ranks may call this, with numbers or one-element tensors. It never waits for a device.
         """
         self._check_open()
-        self._observer.observe(metrics)
+        self._pilot.observer.observe(metrics)
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
-        if failure := self._saves.settle(forgive=False):
-            raise failure
+        self._pilot.wait()
 
     def close(self) -> None:
-        """`wait`, and give back the staging memory and the signals. Leaving a `with` block does the same."""
-        try:
-            self.wait()
-        finally:
+        """`wait`, and give back the staging memory, the signals and the local tier. Leaving `with` does so too.
+
+        Call on every rank. The local tier is kept while an error is on its way, since a restart needs it.
+        """
+        if not self._closed:
             self._closed = True
-            self._signals.release()
-            if not self._saves.saver.busy:
-                self._staging.release()
+            self._pilot.close(ended_well=isinstance(sys.exception(), Preempted | None))
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -205,130 +201,21 @@ class Checkpointer:
             error.add_note(f"Also: {failure}")
 
     def _steps(self, total: int | None) -> Iterator[int]:
-        done = self.resume() if self._completed is None else self._completed
-        while total is None or done < total:
-            self._in_steps, restores = True, self._restores
-            try:
+        pilot = self._pilot
+        done = self.resume() if pilot.completed is None else pilot.completed
+        try:
+            while total is None or done < total:
+                self._in_steps, restores = True, pilot.restores
                 yield done + 1
-            finally:
-                self._in_steps = False
-            self._check_open()
-            if self._restores == restores:  # Otherwise the body has gone back, with resume().
-                self._between_steps(done + 1, None, may_roll_back=True, is_last=done + 1 == total)
-            assert self._completed is not None
-            done = self._completed
-        self.wait()
-
-    def _between_steps(
-        self, step: int, metrics: Mapping[str, Any] | None, *, may_roll_back: bool, is_last: bool
-    ) -> PendingSave | None:
-        if not self._has_stepped:
-            self._has_stepped = True
-            self._warm()  # The optimizers have their state now.
-        if may_roll_back:
-            self._completed = step
-        self._observer.end_step(step)
-        due = is_last or self._schedule.is_due_at(step)
-        agreed = News()
-        # No state from after a spike is saved, and no best metric is noticed a step late, unless all meet.
-        if self._needs_meetings and (
-            self._best or (due and self._guard) or self._meetings.is_called(wish=self._has_news())
-        ):
-            agreed = self._meet(step, metrics)
-        try:
-            if agreed.alarm and self._handle(agreed.alarm, may_roll_back=may_roll_back):
-                assert self._completed is not None
-                step, metrics, due, agreed.save = self._completed, None, False, False
-            if agreed.signal and not (is_last and due):
-                self._stop(step, metrics, agreed.signal)
-            return self._save(step, metrics, scheduled=not is_last) if due or agreed.save else None
+                self._check_open()
+                if pilot.restores == restores:  # Otherwise the body has gone back, with resume().
+                    pilot.between_steps(done + 1, None, in_steps=True, is_last=done + 1 == total)
+                assert pilot.completed is not None
+                done = pilot.completed
+            pilot.finish()
         finally:
-            self._observer.begin_step()
-
-    def _is_time(self) -> bool:
-        """A timed save waits for its turn, so as not to stall behind the last."""
-        saver = self._saves.saver
-        if not self._schedule.is_timed or saver.busy or self._meetings.rank != 0:
-            return False
-        self._schedule.cost_s = saver.cost_s or self._schedule.cost_s
-        return self._schedule.is_time()
-
-    def _has_news(self) -> bool:
-        return bool(self._signals.received or self._observer.alarm(wait=False) or self._is_time())
-
-    def _meet(self, step: int, metrics: Mapping[str, Any] | None) -> News:
-        def news() -> News:
-            given = self._observer.metrics(metrics) if self._best else {}
-            return News(self._observer.alarm(wait=True), self._signals.received, self._is_time(), metrics=given)
-
-        def decide(agreed: News) -> None:
-            if self._best and not agreed.alarm:
-                if self._saves.has_failed:
-                    self._best.forget()
-                agreed.save |= self._best.is_new(agreed.metrics)
-
-        return self._meetings.meet(step, news, decide)
-
-    def _handle(self, alarm: Alarm, *, may_roll_back: bool) -> bool:
-        """Returns whether the state was rolled back."""
-        assert self._guard is not None
-        what = f"At step {alarm.step}, {alarm.cause}."
-        if self._guard.action == "warn":
-            self._observer.set_alarm(None)
-            log.warning("%s", what)
-            return False
-        self._observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
-        if self._guard.action == "stop":
-            raise SpikeError(f"{what} The guard stopped training; the healthy checkpoints are intact.")
-        if not may_roll_back:
-            raise SpikeError(f"{what} A rollback needs the loop of steps(); the healthy checkpoints are intact.")
-        if failure := self._saves.settle(forgive=True):
-            raise failure
-        self._restored(self._restoring.roll_back(alarm, self._guard.max_rollbacks))
-        return True
-
-    def _stop(self, step: int, metrics: Mapping[str, Any] | None, signal_name: str) -> None:
-        try:
-            self._save(step, metrics, scheduled=False)
-        except Exception as error:
-            # An earlier save's failure must not keep the job from ending well, if this one commits.
-            if not self._saves.holding(step):
-                raise
-            log.warning("%s", error)
-        self.wait()
-        self._signals.received = None
-        if self._meetings.rank == 0:
-            log.warning("Stopping on %s; step %d is saved.", signal_name, step)
-        raise Preempted(step)
-
-    def _save(self, step: int, metrics: Mapping[str, Any] | None, *, scheduled: bool) -> PendingSave:
-        if same := self._saves.holding(step):
-            return same
-        self._has_staged = True
-        self._schedule.saving()
-        remarks = Remarks(
-            metrics=lambda: self._observer.metrics(metrics),
-            healthy=self._observer.is_healthy(),
-            own=self._observer.own_state,
-            config=self._config,
-            trained_seconds=self._schedule.trained_s,
-            restarts=self._schedule.restarts,
-        )
-        return self._saves.start(self._state, step, remarks, scheduled=scheduled)
-
-    def _restored(self, loaded: Loaded) -> int:
-        self._saves.resumed(Checkpoint(loaded.stored) if loaded.stored else None)
-        self._observer.restored()
-        self._restores += 1
-        if self._best:
-            self._best.forget()
-        self._completed = loaded.summary.step if loaded.summary else 0
-        return self._completed
-
-    def _warm(self) -> None:
-        if not self._has_staged:
-            size, on_gpu = staging_needs(self._state)
-            self._staging.memory.warm(size, pin=on_gpu)
+            self._in_steps = False
+            hooks.pause()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from waypost.cluster.channel import connected
+from waypost.cluster.channel import Operation, connected
 from waypost.cluster.gate import Gate
 from waypost.cluster.groups import job_of
 from waypost.training.guard import Alarm
@@ -51,6 +51,16 @@ class Meetings:
     def rank(self) -> int:
         return job_of(self._group).channel.rank
 
+    @property
+    def size(self) -> int:
+        try:
+            return job_of(self._group).channel.size
+        except ValueError:  # The group has been destroyed.
+            return 0
+
+    def operation(self, label: str) -> Operation:
+        return job_of(self._group).channel.operation(label, self._timeout_s)
+
     def is_called(self, *, wish: bool) -> bool:
         """Call on every rank after every step. It is True after the same step on all, and never waits."""
         if self._gate is None:
@@ -68,18 +78,18 @@ class Meetings:
             decide(pooled := pool(each))
             return pooled
 
-        with job_of(self._group).channel.operation(f"maybe_save(step={step})", self._timeout_s) as operation:
+        with self.operation(f"maybe_save(step={step})") as operation:
             agreed = operation.agree(news(), settle, types=(News, News))
         self._gate = operation.gate()
         return agreed
 
     def on_first(self, label: str, work: Callable[[], None]) -> None:
         """Do `work` on the first rank once all are here, and raise on all if it raises."""
-        with job_of(self._group).channel.operation(label, self._timeout_s) as operation:
+        with self.operation(label) as operation:
             operation.from_first(work, None)
 
     def together(self, label: str, work: Callable[[], object]) -> None:
         """Do `work` on every rank, and raise on all if it raises on any."""
-        with job_of(self._group).channel.operation(label, self._timeout_s) as operation:
+        with self.operation(label) as operation:
             work()
             operation.from_first(lambda: None, None)

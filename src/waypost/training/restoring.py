@@ -14,7 +14,7 @@ import yaml
 from waypost.catalog.writer import Writer
 from waypost.engine import api
 from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.load import Loaded, LoadOptions, load_into
+from waypost.engine.load import Load, Loaded, LoadOptions, load_into
 from waypost.engine.report import LoadReport
 from waypost.errors import CheckpointError, NotFoundError, SpikeError
 from waypost.format import config as configs
@@ -48,7 +48,13 @@ class Hooks(NamedTuple):
 
 class Restoring:
     def __init__(
-        self, state: MutableMapping[str, Any], writer: Writer, options: LoadOptions, meetings: Meetings, hooks: Hooks
+        self,
+        state: MutableMapping[str, Any],
+        writer: Writer,
+        options: LoadOptions,
+        meetings: Meetings,
+        hooks: Hooks,
+        how: Callable[..., Load] | None,
     ) -> None:
         if hooks.on_restore is not None and not callable(hooks.on_restore):
             raise TypeError(f"on_restore must be a function of one event, not {hooks.on_restore!r}.")
@@ -57,16 +63,21 @@ class Restoring:
         if not (hooks.init_from is None or callable(hooks.init_from) or _models(state)):
             raise ValueError("init_from loads the state's models, but it has none. Give a function instead.")
         self._state, self._writer, self._options, self._meetings, self._hooks = state, writer, options, meetings, hooks
+        self._how = how
         self.rollbacks: list[Rollback] = []
+        self.on_loaded: Callable[[Loaded], None] = lambda loaded: None
+        """Called as soon as the state is back, before the run or the user's hooks are touched."""
 
-    def resume(self, step: int | None, *, at: int | None) -> Loaded:
+    def resume(self, step: int | None, *, at: int | None, initialise: bool) -> Loaded:
         """`at` is the step that this process has come to, if it has trained or resumed before."""
         options = dataclasses.replace(self._options, rewind=at is not None)
-        loaded = load_into(self._state, self._writer.store, step, options)
+        loaded = load_into(self._state, self._writer.store, step, options, self._how)
+        self.on_loaded(loaded)
         self.rollbacks = loaded.rollbacks
         self._writer.resumed(_cut(loaded), loaded.next_attempt, self.rollbacks)
         if loaded.report is None:
-            self._initialise()
+            if initialise:
+                self._initialise()
             return loaded
         self._skip(self.rollbacks)
         if self._meetings.rank == 0:
@@ -93,6 +104,7 @@ class Restoring:
         again = last is not None and alarm.step <= last.step
         suspect = again and last is not None and alarm.step == last.to_step + 1
         loaded = self._load_before([alarm.step - 1] * suspect + [alarm.step], what)
+        self.on_loaded(loaded)
         cut, report = _cut(loaded), loaded.report
         assert cut is not None and report is not None
         streams = streams_in(self._state)
@@ -124,7 +136,7 @@ class Restoring:
         for limit in limits:
             try:
                 options = dataclasses.replace(self._options, rewind=True, before=limit)
-                return load_into(self._state, self._writer.store, None, options)
+                return load_into(self._state, self._writer.store, None, options, self._how)
             except NotFoundError:
                 continue
         raise SpikeError(

@@ -75,6 +75,10 @@ class Schedule:
     def is_due_at(self, step: int) -> bool:
         return self._steps is not None and step > 0 and step % self._steps == 0
 
+    def was_due_between(self, first: int, last: int) -> bool:
+        """Whether a save was due after step `first`, up to `last`."""
+        return self._steps is not None and first // self._steps < last // self._steps
+
     def is_time(self) -> bool:
         interval = self.interval_s
         return interval is not None and self._clock() - self._saved_at >= interval

@@ -1,0 +1,192 @@
+"""Reading files from another rank's disk, over a connection of their own."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import secrets
+import socket
+import socketserver
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import msgspec
+
+from waypost.errors import NotFoundError, StorageError
+from waypost.format.record import stays_inside
+from waypost.storage.base import Listing, ReadHints
+
+HOST_VARIABLE = "WAYPOST_PEER_HOST"
+_MAX_REQUEST_BYTES = 4096
+_MISSING, _UNREADABLE = -1, -2
+
+
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    host: str
+    port: int
+    secret: str
+    """Known only to the job's ranks, through its store."""
+
+
+class _Request(msgspec.Struct, array_like=True):
+    secret: str
+    key: str
+    offset: int
+    count: int
+
+
+def own_host(*, one_machine: bool) -> str:
+    """The address at which the other ranks reach this one: that of its route to the job's master."""
+    if host := os.environ.get(HOST_VARIABLE):
+        return host
+    if one_machine:
+        return "127.0.0.1"
+    with suppress(OSError, KeyError):
+        family, kind, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(master)  # Sends nothing.
+            return str(probe.getsockname()[0])
+    return socket.gethostname()
+
+
+class FileServer:
+    """Serves the files under `root`, read-only, to callers that know its secret."""
+
+    def __init__(self, root: str, host: str, timeout_s: float) -> None:
+        secret = secrets.token_hex(16)
+
+        class Handler(socketserver.BaseRequestHandler):
+            def handle(self) -> None:
+                self.request.settimeout(timeout_s)
+                with suppress(OSError, msgspec.MsgspecError, ValueError), self.request.makefile("rb") as lines:
+                    request = msgspec.json.decode(lines.readline(_MAX_REQUEST_BYTES), type=_Request)
+                    if hmac.compare_digest(request.secret.encode(), secret.encode()) and stays_inside(request.key):
+                        _send(self.request, os.path.join(root, request.key), request.offset, request.count)
+
+        class Server(socketserver.ThreadingTCPServer):
+            daemon_threads = True
+            request_queue_size = 1024
+
+        try:
+            Server.address_family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
+            self._server = Server((host, 0), Handler)
+        except OSError as error:
+            raise StorageError(
+                f"Could not listen on {host} for the other nodes: {error}. Set {HOST_VARIABLE} to this node's address."
+            ) from error
+        self.address = Address(host, self._server.server_address[1], secret)
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="waypost-peers", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while not self._closed:
+            self._server.handle_request()
+
+    def close(self) -> None:
+        # Woken by a connection, since `shutdown()` would add half a second to every resume.
+        self._closed = True
+        with suppress(OSError):
+            socket.create_connection((self.address.host, self.address.port), 1).close()
+        self._thread.join(1)
+        self._server.server_close()
+
+
+def _send(connection: socket.socket, path: str, offset: int, count: int) -> None:
+    try:
+        file = open(path, "rb")  # noqa: SIM115
+    except OSError as error:
+        answer = _MISSING if isinstance(error, FileNotFoundError) else _UNREADABLE
+        connection.sendall(answer.to_bytes(8, signed=True))
+        return
+    with file:
+        size = os.fstat(file.fileno()).st_size
+        connection.sendall(size.to_bytes(8, signed=True))
+        if (count := min(count, size - offset)) > 0:
+            connection.sendfile(file, offset, count)
+
+
+class PeerStore:
+    """The reading half of a `Store`, over another rank's `FileServer`."""
+
+    hints = ReadHints(request_bytes=8 << 20, gap_bytes=256 << 10, parallel=4)
+
+    def __init__(self, address: Address, rank: int, timeout_s: float) -> None:
+        self._address, self._timeout_s = address, timeout_s
+        self.url = f"rank {rank}'s local tier:"
+
+    @contextmanager
+    def asking(self, key: str, offset: int, count: int) -> Iterator[tuple[socket.socket, int]]:
+        """A connection on which the bytes follow, and the size of the whole file."""
+        host, port = self._address.host, self._address.port
+        try:
+            with socket.create_connection((host, port), self._timeout_s) as connection:
+                connection.sendall(msgspec.json.encode(_Request(self._address.secret, key, offset, count)) + b"\n")
+                _receive(connection, head := memoryview(bytearray(8)))
+                if (size := int.from_bytes(head, signed=True)) == _MISSING:
+                    raise NotFoundError(f"{self.url}/{key} does not exist.")
+                if size == _UNREADABLE:
+                    raise OSError("its own node cannot read it")
+                yield connection, size
+        except OSError as error:
+            raise StorageError(
+                f"Could not read {self.url}/{key} from {host} port {port}: {error}. Check that the nodes can "
+                f"reach each other, or set {HOST_VARIABLE} on each to an address that they can."
+            ) from error
+
+    def read(self, key: str, max_bytes: int) -> bytes:
+        with self.asking(key, 0, max_bytes) as (connection, size):
+            _receive(connection, memoryview(data := bytearray(min(size, max_bytes))))
+        return bytes(data)
+
+    def open(self, key: str) -> _PeerBlob:
+        return _PeerBlob(self, key)
+
+    def _refuse(self) -> NoReturn:
+        raise StorageError(f"{self.url} can only be read.")
+
+    def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
+        self._refuse()
+
+    def create(self, key: str, data: bytes) -> bool:
+        self._refuse()
+
+    def list(self, folder: str) -> Listing:
+        self._refuse()
+
+    def delete(self, key: str) -> None:
+        self._refuse()
+
+    def remove_folder(self, folder: str) -> None:
+        self._refuse()
+
+
+class _PeerBlob:
+    def __init__(self, store: PeerStore, key: str) -> None:
+        self._store, self._key = store, key
+
+    @property
+    def size(self) -> int:
+        with self._store.asking(self._key, 0, 0) as (_, size):
+            return size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        wanted = sum(map(len, buffers))
+        with self._store.asking(self._key, offset, wanted) as (connection, size):
+            left = total = max(0, min(wanted, size - offset))
+            for buffer in buffers:
+                _receive(connection, buffer[:left])
+                left -= min(left, len(buffer))
+        return total
+
+    def close(self) -> None:
+        pass
+
+
+def _receive(connection: socket.socket, buffer: memoryview) -> None:
+    while len(buffer):
+        if not (count := connection.recv_into(buffer)):
+            raise ConnectionError("the connection ended early")
+        buffer = buffer[count:]

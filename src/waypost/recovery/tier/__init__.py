@@ -1,0 +1,1 @@
+"""The local tier: frequent checkpoints on each node's own RAM disk or NVMe."""
