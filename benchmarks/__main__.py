@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ["core", "memory", "object_store"]
+NAMES = ["core", "memory", "object_store", "frameworks"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -83,12 +83,14 @@ def fit(folder, location, *, ckpt_path=None, model=None, validate=False, then_va
     try:
         trainer.fit(module, _data(), _data() if validate else None, ckpt_path=ckpt_path)
         resumed_from = trainer.ckpt_path
+        moments = whole([state["exp_avg"] for state in trainer.optimizers[0].state.values()])
         if then_validate:
             trainer.validate(module, _data(), ckpt_path=then_validate, verbose=False)
     except Exception as error:
         return type(error).__name__, str(error)
     return {
         "weights": whole(dict(module.state_dict())),
+        "moments": moments,
         "seen": module.seen,
         "loaded": module.loaded,
         "resumed_from": resumed_from,

@@ -51,8 +51,9 @@ def test_a_job_resumes_on_another_layout(job, tmp_path, run, first, then):
     job("fit", tmp_path, run, max_steps=8, **layouts[first])
     before = waypost.checkpoints(run)[-1]
     resumed = job("fit", tmp_path, run, ckpt_path="last", max_steps=8, **layouts[then])
-    assert isinstance(resumed, dict), resumed
     assert_same(resumed["weights"], dict(before.read("model", rank=0)))
+    saved = before.read("optim", rank=0)["0"]["state"]
+    assert_same(resumed["moments"], [each["exp_avg"] for each in saved.values()])
     assert job("fit", tmp_path, run, ckpt_path="last", **layouts[then])["seen"][0] == 8
     moments = waypost.checkpoints(run)[-1].read("optim", rank=0)["0"]["state"]
     assert [each["step"].item() for each in moments.values()] == [16] * 6

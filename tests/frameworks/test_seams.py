@@ -18,7 +18,7 @@ def test_another_release_is_refused():
 
 
 def test_a_missing_framework_names_its_extra():
-    with pytest.raises(ImportError, match='not installed.*"no_such_framework" extra'):  # noqa: SIM117, RUF043
+    with pytest.raises(ImportError, match='not installed.*"no_such_framework" extra'):  # noqa: SIM117
         with seams.importing("no_such_framework"):
             import no_such_framework  # noqa: F401
 

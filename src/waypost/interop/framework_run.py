@@ -158,8 +158,11 @@ class FrameworkRun:
 
     def recognises(self, path: Location) -> bool:
         """Whether `path` is a Waypost run or checkpoint, and not the framework's own. One rank may call this."""
-        if Folder.parse(split_location(path)[1]):
-            return True
+        try:
+            if Folder.parse(split_location(path)[1]):
+                return True
+        except ValueError:  # A kind of URL that only the framework knows.
+            return False
         store = open_store(path, self.storage_options)
         listing = store.list("")
         return store.url == self.url or RECORD_NAME in listing.files or any(map(Folder.parse, listing.folders))

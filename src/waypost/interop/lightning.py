@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from waypost.catalog.retention import Keep
-from waypost.engine.api import load
 from waypost.engine.checkpoint import Checkpoint, checkpoints
 from waypost.errors import CorruptError, NotFoundError
 from waypost.interop import lightning_state, seams
@@ -268,11 +267,7 @@ class _Connector(_CheckpointConnector):
         if not _is_sharded(trainer):
             dumped = lightning_state.from_items(checkpoint, optimizers=optimizers)
         else:
-            state = {"model": trainer.lightning_module}
-            if optimizers:
-                state["optim"] = {str(index): each for index, each in enumerate(trainer.optimizers)}
-            lenient = () if trainer.lightning_module.strict_loading else "model"
             timeout = timedelta(seconds=trainer._waypost.run.timeout_s)
-            load(checkpoint, state, allow_missing=lenient, allow_extra=lenient, cast=True, timeout=timeout)
-            dumped = lightning_state.read_trainer(checkpoint)
+            wanted = trainer.optimizers if optimizers else []
+            dumped = lightning_state.load_sharded(checkpoint, trainer.lightning_module, wanted, timeout)
         return dumped, checkpoint.read("names", rank=0)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from waypost.engine.checkpoint import Checkpoint
+from waypost.engine.api import load
+from waypost.engine.checkpoint import Checkpoint, stored_of
 from waypost.errors import MismatchError, UnsavableError
 from waypost.format.classes import name_of
 from waypost.interop.framework_run import items_of
@@ -60,25 +63,48 @@ def _plain(value: Any, key: str) -> Any:
     return value
 
 
-def read_trainer(checkpoint: Checkpoint) -> dict[str, Any]:
-    """All but the model and the optimizers."""
+def _check_origin(checkpoint: Checkpoint) -> None:
     if not {"trainer", "names"} <= items_of(checkpoint):
         raise MismatchError(
             f"{checkpoint.url} was not saved by a Lightning Trainer. To start from its weights, use waypost.load."
         )
-    rest: dict[str, Any] = checkpoint.read("trainer", rank=0)
-    return rest
 
 
 def from_items(checkpoint: Checkpoint, *, optimizers: bool) -> dict[str, Any]:
     """The dict that Lightning would have written, with whole tensors on the CPU."""
-    dumped = read_trainer(checkpoint)
+    _check_origin(checkpoint)
+    dumped: dict[str, Any] = checkpoint.read("trainer", rank=0)
     dumped["state_dict"] = OrderedDict(checkpoint.read("model", rank=0))
     if versions := dumped.pop(_VERSIONS, None):
         dumped["state_dict"]._metadata = versions
     if optimizers and "optim" in items_of(checkpoint):
         dumped["optimizer_states"] = [_by_position(each) for each in checkpoint.read("optim", rank=0).values()]
     return dumped
+
+
+def load_sharded(checkpoint: Checkpoint, module: Any, optimizers: Sequence[Any], timeout: timedelta) -> dict[str, Any]:
+    """Load `module` and `optimizers` in place, and return the rest of Lightning's dict. Call on every rank."""
+    _check_origin(checkpoint)
+    state = {"model": module}
+    were_sharded = "optim/0/param_groups" in stored_of(checkpoint).record().entries
+    if optimizers and were_sharded:
+        state["optim"] = {str(index): each for index, each in enumerate(optimizers)}
+    lenient = () if module.strict_loading else "model"
+    load(checkpoint, state, allow_missing=lenient, allow_extra=lenient, cast=True, timeout=timeout)
+    for index, optimizer in enumerate(() if were_sharded else optimizers):
+        _shard_into(optimizer, checkpoint.read(f"optim/{index}", rank=0))
+    rest: dict[str, Any] = checkpoint.read("trainer", rank=0)
+    return rest
+
+
+def _shard_into(optimizer: torch.optim.Optimizer, whole: dict[str, Any]) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for index, like in enumerate(parameters):
+        state = whole["state"].get(index, {})
+        for name, value in state.items():
+            if isinstance(like, DTensor) and isinstance(value, torch.Tensor) and value.shape == like.shape:
+                state[name] = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+    optimizer.load_state_dict(whole)
 
 
 def _by_position(optimizer: dict[str, Any]) -> dict[str, Any]:
