@@ -99,8 +99,8 @@ class Bench:
         with ThreadPoolExecutor(IN_FLIGHT) as pool:
             list(pool.map(fetch, range(0, len(self.buffer), PART_BYTES)))
 
-    def waypost_save(self):
-        waypost.save(f"s3://{BUCKET}/run", self.state)
+    def waypost_save(self, **storage_options):
+        waypost.save(f"s3://{BUCKET}/run", self.state, storage_options=storage_options)
 
     def waypost_load(self):
         waypost.load(f"s3://{BUCKET}/run", self.state)
@@ -128,6 +128,8 @@ class Bench:
             return timed(write)[0]
 
         writes = {"bare": self.bare_save, "waypost": self.waypost_save, "dcp": self.dcp_save}
+        # As over TLS, where the server has no checksum of Waypost's to work out.
+        writes["unchecked"] = partial(self.waypost_save, unsigned_payload=True)
         return interleaved({name: partial(measure, write) for name, write in writes.items()})
 
     def load(self):
@@ -216,6 +218,8 @@ def show_all(endpoint, folder, parts):
         seconds = on_ranks(2, speed, endpoint, folder, part)
         bare, ours, theirs = seconds["bare"], seconds["waypost"], seconds["dcp"]
         rows.append((f"large: {part}", bare, ours, theirs, f"{ours / bare:.2f}x", f"{theirs / ours:.2f}x"))
+        if unchecked := seconds.get("unchecked"):
+            rows.append(("  with unsigned_payload=True", "", unchecked, theirs, "", f"{theirs / unchecked:.2f}x"))
     if rows:
         columns = ["", "bare obstore", "Waypost", "DCP + S3 connector", "Waypost / bare", "DCP / Waypost"]
         show("Seconds on 2 ranks, on MinIO", columns, rows)
