@@ -2,7 +2,8 @@
 
 import typer
 
-from waypost.cli import demo
+from waypost.cli import copy, demo, diff, export, importing, listing, pin, prune, report, run, seal, show, verify
+from waypost.cli.terminal import reporting
 
 app = typer.Typer(
     help="Checkpointing and failure recovery for PyTorch training.",
@@ -10,7 +11,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("list")(reporting(listing.list_checkpoints))
+for command in (show.show, verify.verify, diff.diff, prune.prune, pin.pin, pin.unpin, copy.copy, export.export):
+    app.command()(reporting(command))
+app.command("import")(reporting(importing.import_checkpoint))
+app.command()(reporting(seal.seal))
+app.command()(reporting(report.report))
 app.command()(demo.demo)
+app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
 
 @app.callback()

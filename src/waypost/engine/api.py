@@ -13,8 +13,10 @@ from waypost.engine import arguments
 from waypost.engine.checkpoint import Checkpoint, stored_of
 from waypost.engine.load import LoadOptions, load_into
 from waypost.engine.pending import await_writes
+from waypost.engine.pretrained import load_pretrained, names_a_file
 from waypost.engine.report import LoadReport
 from waypost.engine.save import Saver
+from waypost.errors import NotFoundError
 from waypost.state.findings import Globs
 from waypost.storage.locations import Location, StorageOptions, open_store
 
@@ -69,6 +71,8 @@ def load(
     Call on every rank of `group`, whatever their number and layout were at the save. Stored items that
     `state` does not have are not read. `allow_missing` and `allow_extra` are key globs for what may be
     wanted but not stored, and stored but not wanted. `cast` converts tensors to their live dtypes.
+
+    A Hugging Face folder or a safetensors file is loaded into each model of `state`, as step 0.
     """
     check_group(group)
     arguments.check_state(state, to_load=True)
@@ -80,10 +84,26 @@ def load(
         storage_options=storage_options,
         cast=cast,
     )
+    step = None if step is None else arguments.check_step(step)
     if isinstance(location_or_checkpoint, Checkpoint):
-        where: Any = stored_of(location_or_checkpoint)
+        report = load_into(state, stored_of(location_or_checkpoint), step, options).report
     else:
-        where = open_store(location_or_checkpoint, storage_options)
-    report = load_into(state, where, None if step is None else arguments.check_step(step), options).report
+        report = _load_location(state, location_or_checkpoint, step, options)
     assert report is not None
     return report
+
+
+def _load_location(
+    state: MutableMapping[str, Any], location: Location, step: int | None, options: LoadOptions
+) -> LoadReport | None:
+    store = open_store(location, options.storage_options)
+    is_file = names_a_file(location)
+    if is_file and (report := load_pretrained(state, location, step, options)):
+        return report
+    try:
+        return load_into(state, store, step, options).report
+    except NotFoundError as error:  # Every rank has the same error, so all go on together.
+        missing = error
+    if not is_file and (report := load_pretrained(state, location, step, options)):
+        return report
+    raise missing

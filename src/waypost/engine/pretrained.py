@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
+from waypost.catalog.names import ATTEMPTS, INTENT_NAME, Folder
 from waypost.cluster.groups import job_of
 from waypost.engine.foreign import ForeignSource, ForeignTensor
 from waypost.engine.load import LoadOptions
@@ -18,7 +19,7 @@ from waypost.engine.safetensors_files import INDEX_SUFFIX, SUFFIX, Place, find_w
 from waypost.engine.verdict import Match, Verdict, judge
 from waypost.errors import MismatchError, NotFoundError, StorageError
 from waypost.format.keys import escape, unescape
-from waypost.format.record import AliasEntry, Entry, Record, TensorEntry, ValueEntry
+from waypost.format.record import RECORD_NAME, AliasEntry, Entry, Record, TensorEntry, ValueEntry
 from waypost.format.values import tagged
 from waypost.state.modules import ModuleView, as_modules
 from waypost.state.restore import Restorer, Terms
@@ -50,15 +51,19 @@ def _find(location: Location, options: LoadOptions) -> tuple[bool, dict[str, Pla
             return True, read_places(store, name)
     store = open_store(location, options.storage_options)
     listing = store.list("")
-    # The shards of a save that did not finish are safetensors files too.
-    if "intent.json" in listing.files or (key := find_weights(store, listing)) is None:
+    # A run may hold exported weights too, and the shards of a save that did not finish are safetensors files.
+    if ATTEMPTS in listing.folders or any(map(Folder.parse, listing.folders)):
+        return None
+    if {INTENT_NAME, RECORD_NAME} & set(listing.files) or (key := find_weights(store, listing)) is None:
         if {"pytorch_model.bin", f"pytorch_model.bin{INDEX_SUFFIX}"} & set(listing.files):
             raise NotFoundError(f"{store.url} has pickled weights and no safetensors. Use `waypost import` first.")
         return None
     return False, read_places(store, key)
 
 
-def load_pretrained(state: MutableMapping[str, Any], location: Location, options: LoadOptions) -> LoadReport | None:
+def load_pretrained(
+    state: MutableMapping[str, Any], location: Location, step: int | None, options: LoadOptions
+) -> LoadReport | None:
     """Call on every rank. None if the location holds no such weights."""
     started, job = time.monotonic(), job_of(options.group)
     with job.channel.operation("load()", options.timeout_s) as operation:
@@ -66,6 +71,8 @@ def load_pretrained(state: MutableMapping[str, Any], location: Location, options
         if found is None:
             return None
         url = open_store(location, options.storage_options).url
+        if step not in (None, 0):
+            raise NotFoundError(f"{url} holds weights, not a run, so it has no step {step}. Leave step= out.")
         store = open_store(split_location(location)[0] if found[0] else location, options.storage_options)
         stored, source, obsolete = _match_names(state, store, url, found[1])
         terms = Terms(rank=operation.rank, members=job.members, allow_missing=options.allow_missing, cast=options.cast)

@@ -1,0 +1,59 @@
+"""`waypost list`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from waypost.cli import terminal
+from waypost.cli.terminal import AsJson, Options, Where, emit, say, storage, table
+from waypost.format.sealed import seconds_since
+from waypost.tools import listing
+from waypost.tools.text import brief, counted, number
+from waypost.units import format_bytes
+
+
+def list_checkpoints(
+    location: Where,
+    all: Annotated[bool, typer.Option("--all", "-a", help="Add unfinished, damaged and off-line saves.")] = False,
+    as_json: AsJson = False,
+    option: Options = None,
+) -> None:
+    """List a run's checkpoints, oldest first."""
+    shown, hidden = listing.split(location, all=all, storage_options=storage(option))
+    if as_json:
+        emit(shown)
+    elif shown:
+        names = list(dict.fromkeys(name for each in shown for name in each.metrics))
+        columns = ["step", *["attempt"] * all, "age", "size", "ranks", *names, "pinned", "health"]
+        table(columns, (_row(each, names, attempt=all) for each in shown), right=range(len(columns) - 2))
+    if hidden:
+        damaged = sum(each.health == "damaged" for each in hidden)
+        which = f", {damaged} of them damaged" if damaged else ""
+        say(f"{counted(len(hidden), 'save')} not listed{which}. See --all.", file=sys.stderr)
+        if damaged and not shown:
+            raise typer.Exit(terminal.DAMAGE_OR_DIFFERENCE)
+    elif not shown:
+        say("The run has no checkpoint yet.", file=sys.stderr)
+
+
+def _row(each: listing.Listed, metrics: list[str], *, attempt: bool) -> list[str]:
+    return [
+        str(each.step),
+        *[str(each.attempt)] * attempt,
+        _age(seconds_since(each.created)) if each.created else "",
+        "" if each.size_bytes is None else format_bytes(each.size_bytes),
+        number(each.world_size),
+        *(brief(number(each.metrics.get(name)), 40) for name in metrics),
+        "yes" if each.pinned else "",
+        each.health + ("" if each.on_line else ", off the line"),
+    ]
+
+
+def _age(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(0, seconds):.0f}s"

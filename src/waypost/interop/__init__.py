@@ -1,0 +1,1 @@
+"""Foreign formats and frameworks, one to a file."""

@@ -1,0 +1,85 @@
+"""Charts over a run's steps, as SVG that needs no script."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from html import escape
+from typing import NamedTuple
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 230, 66, 22, 14, 28
+_LARGEST = 1e150  # Past this, the arithmetic of an axis would overflow.
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+    kind: str = "save"
+    """A class of the style sheet. Only those of the kind "save" are joined."""
+
+
+class Event(NamedTuple):
+    step: int
+    kind: str
+    text: str
+    until: int | None = None
+    """The last of the steps that a rollback gave up."""
+
+
+def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
+    """Round numbers that reach from at most `low` to at least `high`."""
+    if high - low <= max(abs(high), abs(low)) * 1e-9 + 1e-300:
+        margin = 1 if whole else abs(high) * 0.1 or 1
+        low, high = (max(0, low - margin) if low >= 0 else low - margin), high + margin
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    gap = max(next(power * n for n in (1, 2, 5, 10) if power * n * 5 >= high - low), 1 if whole else 0)
+    return [n * gap for n in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
+
+
+def chart(
+    title: str,
+    points: Sequence[Point],
+    events: Sequence[Event],
+    steps: tuple[int, int],
+    *,
+    label: Callable[[float], str] = "{:.6g}".format,
+    from_zero: bool = False,
+) -> str:
+    finite = [point for point in points if abs(point.value) < _LARGEST]
+    # The line sets the scale. A spike that was rolled back would flatten it, so that goes on the edge.
+    scaled = [point.value for point in finite if point.kind == "save"] or [point.value for point in finite] or [0.0]
+    rows, columns = _ticks(0 if from_zero else min(scaled), max(scaled)), _ticks(*steps, whole=True)
+    bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
+
+    def x(step: float) -> float:
+        return round(_LEFT + (step - columns[0]) / (columns[-1] - columns[0]) * (right - _LEFT), 1)
+
+    def y(value: float) -> float:
+        share = 1 if math.isnan(value) else (value - rows[0]) / (rows[-1] - rows[0])
+        return round(bottom - min(1, max(0, share)) * (bottom - _TOP), 1)
+
+    parts = []
+    for row in rows:
+        parts.append(f'<line class="grid" x1="{_LEFT}" x2="{right}" y1="{y(row)}" y2="{y(row)}"/>')
+        parts.append(f'<text x="{_LEFT - 8}" y="{y(row) + 4}" text-anchor="end">{escape(label(row))}</text>')
+    parts += [f'<text x="{x(at)}" y="{_HEIGHT - 8}" text-anchor="middle">{at:,.0f}</text>' for at in columns]
+    for event in events:
+        tip, at = f"<title>{escape(event.text)}</title>", x(event.step)
+        if event.until is not None:
+            box = f'x="{at}" y="{_TOP}" width="{x(event.until) - at:.1f}" height="{bottom - _TOP}"'
+            parts.append(f'<rect class="{event.kind}" {box}>{tip}</rect>')
+        parts.append(f'<line class="{event.kind}" x1="{at}" x2="{at}" y1="{_TOP}" y2="{bottom}">{tip}</line>')
+    joined = " ".join(f"{x(point.step)},{y(point.value)}" for point in finite if point.kind == "save")
+    parts.append(f'<polyline points="{joined}"/>')
+    radius = 3.5 if len(points) <= 80 else 1.5
+    for step, value, kind in points:
+        tip = f"<title>step {step:,}: {escape(label(value))}</title>"
+        if rows[0] <= value <= rows[-1] or math.isclose(value, rows[-1]) or math.isclose(value, rows[0]):
+            parts.append(f'<circle class="{kind}" cx="{x(step)}" cy="{y(value)}" r="{radius}">{tip}</circle>')
+        else:
+            parts.append(f'<path class="beyond" d="M{x(step)} {y(value)}m-4 -4l8 8m0 -8l-8 8">{tip}</path>')
+    return (
+        f"<figure><figcaption>{escape(title)}</figcaption>"
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}, by step">'
+        f"{''.join(parts)}</svg></figure>"
+    )

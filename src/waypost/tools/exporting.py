@@ -1,0 +1,126 @@
+"""Writing a checkpoint out as whole tensors, in another format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from waypost.errors import AlreadyExistsError, CheckpointError, CorruptError
+from waypost.format.record import RECORD_NAME
+from waypost.storage.base import Store
+from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+from waypost.tools.contents import Contents
+from waypost.tools.progress import Meter, Progress
+from waypost.tools.targets import Where, options_for_dest, resolve
+
+if TYPE_CHECKING:
+    from waypost.tools.outputs import Output
+
+_SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch"}
+_DTYPES = {
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **dict.fromkeys(["float16", "fp16", "f16", "half"], "float16"),
+    **dict.fromkeys(["float32", "fp32", "f32", "float"], "float32"),
+    **dict.fromkeys(["float64", "fp64", "f64", "double"], "float64"),
+}
+# What an earlier export may have left. A loader would mix it with the new files, or prefer it.
+_EARLIER = {
+    "safetensors": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
+    "dcp": re.compile(r"\.metadata|__\d+_\d+\.distcp"),
+}
+
+
+class Exported(msgspec.Struct, frozen=True, kw_only=True):
+    url: str
+    source: str
+    format: str
+    files: list[str]
+    size_bytes: int
+    notes: list[str]
+
+
+def export(
+    source: Where,
+    dest: Location,
+    *,
+    format: str | None = None,
+    only: str | Iterable[str] = (),
+    dtype: object = None,
+    max_shard_bytes: int = 5_000_000_000,
+    overwrite: bool = False,
+    storage_options: StorageOptions | None = None,
+    dest_storage_options: StorageOptions | None = None,
+    progress: Progress | None = None,
+) -> Exported:
+    """Write a checkpoint, or the newest of a run, as "safetensors", "dcp" or "torch", a slice at a time.
+
+    `dest` is a file if it ends in `.safetensors` or is for torch, and otherwise a folder. `format` defaults
+    to what its ending says, or safetensors. `only` chooses items, and `dtype` casts floating-point tensors.
+    An export that fails removes the files that it wrote.
+    """
+    above, name = split_location(dest)
+    implied = next((kind for suffix, kind in _SUFFIXES.items() if name.lower().endswith(suffix)), None)
+    format = format or implied or "safetensors"
+    if format not in ("safetensors", "dcp", "torch"):
+        raise ValueError(f"There is no format {format!r}. Give safetensors, dcp or torch.")
+    if implied not in (None, format):
+        raise ValueError(f"{name} is the name of a {implied} file, but the format is {format}. Change one of them.")
+    cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
+    if dtype is not None and cast is None:
+        raise ValueError(f"Tensors cannot be cast to {dtype}. Give bfloat16, float16, float32 or float64.")
+    if type(max_shard_bytes) is not int or max_shard_bytes < 1:
+        raise ValueError(f"The largest size of a file must be a positive number of bytes, not {max_shard_bytes!r}.")
+    is_file = implied is not None or format == "torch"
+    options = options_for_dest(source, dest, storage_options, dest_storage_options)
+    store = open_store(above if is_file else dest, options)
+    stored = resolve(source, storage_options).one()
+    if name and not is_file and name in open_store(above, options).list("").files:
+        raise AlreadyExistsError(f"{store.url} is a file, and this export is a folder. Give another name.")
+    listing = store.list("")
+    if is_file and (not name or name in listing.folders):
+        raise ValueError(f"{above}/{name} is a folder, and this export is one file. Add a name such as state.pt.")
+    if RECORD_NAME in listing.files and any(".shard_" in file for file in listing.files):
+        raise ValueError(f"{store.url} is a checkpoint, which never changes. Export to another folder.")
+    earlier = [file for file in listing.files if (file == name if is_file else _EARLIER[format].fullmatch(file))]
+    if earlier and not overwrite:
+        raise AlreadyExistsError(f"{store.url}/{earlier[0]} exists. Export elsewhere, or replace it with --overwrite.")
+
+    from waypost.tools.outputs import Outline
+
+    try:
+        outline = Outline(Contents(stored), [only] if isinstance(only, str) else list(only), cast, format)
+        outputs = outline.outputs(name if is_file else None, max_shard_bytes)
+        if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
+            outline.notes.append(f"{kept[0]} was there already, and was left as it is.")
+            outputs = [output for output in outputs if output.name not in kept]
+        _write(store, outputs, earlier, Meter(progress, sum(output.size for output in outputs)))
+    except CorruptError as error:
+        raise stored.explain(error) from None
+    return Exported(
+        url=f"{store.url}/{name}" if is_file else store.url,
+        source=stored.url,
+        format=format,
+        files=[output.name for output in outputs],
+        size_bytes=sum(output.size for output in outputs),
+        notes=outline.notes,
+    )
+
+
+def _write(store: Store, outputs: list[Output], earlier: list[str], meter: Meter) -> None:
+    # Indexes go first and come last, so that at no moment do old and new files pass for one whole export.
+    for name in sorted(earlier, key=lambda name: name.endswith((".safetensors", ".distcp"))):
+        store.delete(name)
+    started = []
+    try:
+        for output in outputs:
+            started.append(output.name)
+            store.write(output.name, meter.counting(output.chunks), output.size)
+    except BaseException:
+        with suppress(CheckpointError):
+            for name in started:
+                store.delete(name)
+        raise

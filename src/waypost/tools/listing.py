@@ -1,0 +1,97 @@
+"""A run's checkpoints, from their records alone."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+from waypost.catalog import marks
+from waypost.catalog.names import Folder
+from waypost.catalog.pruning import metrics_of
+from waypost.catalog.stored import Stored
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format.record import Summary
+from waypost.parallel import each
+from waypost.storage.locations import StorageOptions
+from waypost.tools.contents import jsonable
+from waypost.tools.targets import Target, Where, folder_of, resolve
+
+
+class Listed(msgspec.Struct, frozen=True, kw_only=True):
+    """One save. Where there is no whole record, only what the folder's name says is known."""
+
+    step: int
+    attempt: int
+    url: str
+    health: Literal["ok", "spiked", "damaged", "unfinished"]
+    on_line: bool
+    pinned: bool
+    created: str | None = None
+    size_bytes: int | None = None
+    world_size: int | None = None
+    epoch: int | None = None
+    metrics: dict[str, Any] = {}
+
+
+def list_checkpoints(where: Where, *, all: bool = False, storage_options: StorageOptions | None = None) -> list[Listed]:
+    """The checkpoints that a resume could use, oldest first. Shards are not read.
+
+    `all` adds saves that are unfinished, known to be damaged, or off the line. A checkpoint that is
+    named by its step or folder is always listed.
+    """
+    return split(where, all=all, storage_options=storage_options)[0]
+
+
+def split(where: Where, *, all: bool, storage_options: StorageOptions | None) -> tuple[list[Listed], list[Listed]]:
+    """The saves to list, and those to leave out."""
+    target = resolve(where, storage_options)
+    shown, hidden = list[Listed](), list[Listed]()
+    for listed, _ in survey(target):
+        is_usable = listed.on_line and listed.health in ("ok", "spiked")
+        (shown if all or target.chosen or is_usable else hidden).append(listed)
+    return shown, hidden
+
+
+def survey(target: Target) -> list[tuple[Listed, Summary | None]]:
+    """Every save that the target covers, by step and then by attempt."""
+    run = target.run
+    if run is None:
+        stored = target.one()
+        return [_look(stored, folder_of(stored), set(), on_line=True)]
+    marked, line = marks.read_all(run.store), set(run.line_folders())
+    folders = [folder_of(target.chosen)] if target.chosen else run.folders
+
+    def look(folder: Folder) -> tuple[Listed, Summary | None]:
+        return _look(Stored(run.store, folder), folder, marked.get(folder, set()), on_line=folder in line)
+
+    # Threads only wait for each other on a local disk, where the time goes into parsing.
+    threads = run.store.hints.parallel * 2 if run.store.hints.gap_bytes else 1
+    found, taken = each(look, folders, threads=threads), set()
+    for index, (listed, summary) in reversed(list(enumerate(found))):
+        if listed.on_line and listed.health != "unfinished":
+            if listed.step in taken:  # A later attempt saved the same step.
+                found[index] = msgspec.structs.replace(listed, on_line=False), summary
+            taken.add(listed.step)
+    return found
+
+
+def _look(stored: Stored, folder: Folder, kinds: set[str], *, on_line: bool) -> tuple[Listed, Summary | None]:
+    known: dict[str, Any] = {**folder._asdict(), "url": stored.url, "on_line": on_line, "pinned": marks.PIN in kinds}
+    try:
+        summary = stored.summary()
+        metrics = jsonable(metrics_of(summary))
+    except NotFoundError:
+        return Listed(health="unfinished", **known), None
+    except CorruptError:
+        return Listed(health="damaged", **known), None
+    listed = Listed(
+        health="damaged" if marks.DAMAGED in kinds else "ok" if summary.healthy else "spiked",
+        created=summary.created,
+        size_bytes=summary.size_bytes,
+        world_size=summary.world_size,
+        epoch=summary.epoch,
+        metrics=metrics,
+        **known,
+    )
+    return listed, summary

@@ -1,0 +1,142 @@
+"""The files of an export, planned from a checkpoint's record before any tensor is read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from waypost.engine.checkpoint import Checkpoint
+from waypost.engine.read import ShardSource
+from waypost.errors import MismatchError
+from waypost.format import containers
+from waypost.format.keys import item_of, unescape
+from waypost.format.record import TensorEntry
+from waypost.format.values import ENTRY, Tree, type_of
+from waypost.interop import dcp_files, hugging_face
+from waypost.interop.arranging import take
+from waypost.interop.slabs import TensorStream
+from waypost.interop.torch_writer import Archive
+from waypost.state import memory
+from waypost.state.small_values import SmallDecoder
+from waypost.state.source import Found
+from waypost.tools.contents import Contents, Held, PlainDecoder
+
+_CASTABLE = ("float16", "bfloat16", "float32", "float64")
+
+
+class Output(NamedTuple):
+    name: str
+    size: int
+    chunks: Iterable[memoryview]
+
+
+def _small(name: str, data: bytes) -> Output:
+    return Output(name, len(data), [memoryview(data)])
+
+
+class Outline(PlainDecoder):
+    """The chosen items as plain data, with a tensor on the meta device in place of each stored one."""
+
+    def __init__(self, contents: Contents, only: list[str], dtype: str | None, format: str) -> None:
+        super().__init__(contents)
+        self._dtype, self._format, self._is_one = dtype, format, len(only) == 1
+        self._source = ShardSource(contents.stored, contents.record)
+        self._stand_ins: dict[tuple[str, int | None], torch.Tensor] = {}
+        self._origins: dict[int, Found] = {}
+        names, url = contents.children.get("", []), contents.stored.url
+        wanted = {item_of(key.strip("/")) for key in only}
+        items = {unescape(n): self.decode(ENTRY, n) if not only or n in wanted else None for n in names}
+        self._state = {unescape(key.strip("/")): take(items, key, url) for key in only} if only else items
+        self.notes: list[str] = []
+        if self.varied:
+            self.notes.append(
+                f"The ranks differed in {len(self.varied)} of the keys, such as {self.varied[0]}; "
+                "the first rank's were taken."
+            )
+
+    def tensor(self, key: str, held: Held) -> torch.Tensor:
+        entry = held.entry
+        assert isinstance(entry, TensorEntry)
+        if (held.key, held.rank) not in self._stand_ins:
+            # Scalars are left alone: in bfloat16, Adam's step count would be rounded.
+            dtype = self._dtype if self._dtype and entry.dtype in _CASTABLE and entry.shape else entry.dtype
+            stand_in = torch.empty(entry.shape, dtype=memory.torch_dtype(dtype, key), device="meta")
+            self._stand_ins[held.key, held.rank], self._origins[id(stand_in)] = stand_in, Found(*held)
+        return self._stand_ins[held.key, held.rank]
+
+    def small(self, tree: Tree, key: str | None) -> Any:
+        if (type_of(tree) or "").startswith("torch_"):
+            return SmallDecoder().special(tree, key, None)
+        return super().small(tree, key)
+
+    def optimizer(self, groups: list[dict[str, Any]], state: dict[str, Any]) -> dict[str, Any]:
+        """As `get_state_dict` gives it or, for torch, as `Optimizer.load_state_dict` takes it."""
+        keys = [key for group in groups for key in group["params"]]
+        is_named = not any(key.startswith("%#") for key in keys)
+        owners = {key.rpartition("/")[0] for key in keys}
+        names = {key: unescape(key.rpartition("/")[2] if len(owners) == 1 else key) for key in keys}
+        ids: dict[str, Any] = names if is_named and self._format != "torch" else dict(zip(keys, itertools.count()))
+        for group in groups:
+            if is_named and self._format == "torch":
+                group["param_names"] = [names[key] for key in group["params"]]
+            group["params"] = [ids[key] for key in group["params"]]
+        return {"state": {ids[key]: each for key, each in state.items()}, "param_groups": groups}
+
+    def outputs(self, file_name: str | None, max_shard_bytes: int) -> list[Output]:
+        """In the order in which to write them, with the one that makes them a whole last."""
+        if self._format == "safetensors":
+            return self._safetensors(file_name, max_shard_bytes)
+        if file_name:
+            archive = Archive(next(iter(self._state.values())) if self._is_one else self._state)
+            return [Output(file_name, archive.size, archive.chunks(self._stream(archive.tensors).next_tensor))]
+        folder = dcp_files.Folder({key.rpartition("/")[2]: value for key, value in self._state.items()})
+        data = Output(dcp_files.DATA_NAME, folder.size, folder.chunks(self._stream(folder.tensors).next_tensor))
+        return [data, _small(dcp_files.METADATA_NAME, folder.metadata)]
+
+    def _stream(self, tensors: list[torch.Tensor]) -> TensorStream:
+        return TensorStream(self._source, [(self._origins[id(t)], memory.DTYPE_NAMES[t.dtype]) for t in tensors])
+
+    def _safetensors(self, file_name: str | None, max_shard_bytes: int) -> list[Output]:
+        by_item = {name: found for name, value in self._state.items() if (found := list(_tensors_in(value, ())))}
+        if not by_item:
+            raise MismatchError(
+                "There are no tensors to export, and safetensors holds nothing else. Use --format torch."
+            )
+        tensors = {
+            "/".join(path if len(by_item) == 1 and path else (name, *path)): tensor
+            for name, found in by_item.items()
+            for path, tensor in found
+        }
+        if len(tensors) < sum(map(len, by_item.values())):
+            raise MismatchError("Two tensors would have one name in safetensors. Use --format torch.")
+        if len(by_item) > 1:
+            self.notes.append(
+                f"Names start with their item ({', '.join(by_item)}). For a model that transformers loads, "
+                "choose it with --only."
+            )
+        if left_out := [name for name in self._state if name not in by_item]:
+            self.notes.append(f"safetensors holds only tensors, so these were left out: {', '.join(left_out)}.")
+        files, index = hugging_face.plan_files(tensors, None if file_name else max_shard_bytes)
+        outputs = [
+            Output(
+                file_name or file.name,
+                len(file.header) + sum(tensor.nbytes for tensor in file.tensors),
+                itertools.chain([memoryview(file.header)], self._stream(file.tensors).rest()),
+            )
+            for file in files
+        ]
+        if not file_name and len(by_item) == 1:
+            config = hugging_face.model_config(Checkpoint(self.contents.stored).config, self._dtype)
+            outputs += [_small(hugging_face.CONFIG_NAME, config)] if config else []
+        return outputs + ([_small(hugging_face.INDEX_NAME, index)] if index else [])
+
+
+def _tensors_in(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif branch := containers.split(value):
+        for _, name, child in branch.named():
+            yield from _tensors_in(child, (*path, str(name)))

@@ -1,0 +1,122 @@
+"""What a command was pointed at: a run, a checkpoint's folder, or `RUN@STEP`."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple, TypeAlias
+
+from waypost.catalog.line import Run
+from waypost.catalog.names import INTENT_NAME, Folder
+from waypost.catalog.stored import Stored
+from waypost.engine.candidates import lone_checkpoint
+from waypost.engine.checkpoint import Checkpoint, stored_of
+from waypost.errors import NotFoundError
+from waypost.format.record import RECORD_NAME
+from waypost.storage.base import Listing, Store
+from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+
+Where: TypeAlias = Location | Checkpoint
+
+_AT_STEP = re.compile(r"(.+)@([0-9]{1,18})/?", re.DOTALL)
+
+
+class Target(NamedTuple):
+    url: str
+    run: Run | None
+    """None for a checkpoint's folder that lies in no run."""
+    chosen: Stored | None
+    """None for a whole run."""
+
+    def checkpoints(self) -> list[Stored]:
+        """The one that was named, or the line, oldest first. Never empty."""
+        if self.chosen:
+            return [self.chosen]
+        assert self.run is not None
+        return list(self.run.line())[::-1] or [self.one()]
+
+    def one(self) -> Stored:
+        """The one that was named, or the newest."""
+        if self.chosen:
+            return self.chosen
+        assert self.run is not None
+        if newest := next(self.run.line(), None):
+            return newest
+        self.run.check_never_committed()
+        raise NotFoundError(f"{self.url} has no finished checkpoint yet.")
+
+
+def is_run(run: Run) -> bool:
+    return bool(run.folders or run.claimed)
+
+
+def resolve(where: Where, options: StorageOptions | None) -> Target:
+    if isinstance(where, Checkpoint):
+        stored = stored_of(where)
+        return Target(stored.url, Run(stored.store) if stored.folder else None, stored)
+    text = os.fspath(where) if isinstance(where, os.PathLike) else where
+    at_step = _AT_STEP.fullmatch(text) if isinstance(text, str) else None
+    if at_step is None or _has_files(text, options):
+        return _open(open_store(text, options), options)
+    target, step = _open(open_store(at_step[1], options), options), int(at_step[2])
+    found = {folder_of(stored).step: stored for stored in target.checkpoints()}
+    if step not in found:
+        have = ", ".join(map(str, list(found)[-10:]))
+        raise NotFoundError(f"{target.url} has no step {step}. It has {'..., ' * (len(found) > 10)}{have}.")
+    return Target(found[step].url, target.run, found[step])
+
+
+def _has_files(text: str, options: StorageOptions | None) -> bool:
+    """A folder may really be called `run@5`. A bucket may not."""
+    return bool(split_location(text)[1]) and open_store(text, options).list("") != Listing()
+
+
+def _open(store: Store, options: StorageOptions | None) -> Target:
+    foreign = NotFoundError(
+        f"{store.url} is not a Waypost run or checkpoint. For another format, `waypost import` makes one of it, "
+        "and `waypost seal` lets a folder be verified."
+    )
+    if os.path.isfile(store.url):
+        raise foreign
+    run = Run(store)
+    above, name = split_location(store.url)
+    if (folder := Folder.parse(name)) and not is_run(run):
+        if not run.is_lone_checkpoint:
+            raise NotFoundError(f"There is no checkpoint at {store.url}: its save did not finish, or it was deleted.")
+        parent = open_store(above, options)
+        return Target(store.url, Run(parent), Stored(parent, folder))
+    if run.is_lone_checkpoint and _is_ours(store):
+        return Target(store.url, None, lone_checkpoint(store, options))
+    if is_run(run):
+        return Target(store.url, run, None)
+    if store.list("") == Listing():
+        raise NotFoundError(f"There is no run or checkpoint at {store.url}. Check the location.")
+    raise foreign
+
+
+def _is_ours(store: Store) -> bool:
+    """llmq also calls a file `checkpoint.json`. One of ours that is damaged still has its intent beside it."""
+    return INTENT_NAME in store.list("").files or b'"checksum"' in store.read(RECORD_NAME, 64)
+
+
+def folder_of(stored: Stored) -> Folder:
+    if stored.folder:
+        return stored.folder
+    summary = stored.summary()
+    return Folder(summary.step, summary.attempt)
+
+
+def key_in(stored: Stored, name: str) -> str:
+    """The key, in `stored.store`, of a file in the checkpoint's folder."""
+    return f"{stored.folder.name}/{name}" if stored.folder else name
+
+
+def options_for_dest(
+    source: Where, dest: Where, options: StorageOptions | None, own: StorageOptions | None
+) -> StorageOptions | None:
+    """Its own, or else the source's, unless those are meant for another kind of store."""
+    if own is not None:
+        return own
+    urls = (each.url if isinstance(each, Checkpoint) else each for each in (source, dest))
+    theirs, ours = (split_location(url)[0].rpartition("://")[0] for url in urls)
+    return options if theirs in ("", ours) else None

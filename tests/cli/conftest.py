@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _stay_on_loopback(no_cloud):
+    pass
