@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -30,8 +32,8 @@ class Command:
 
     def __init__(self, folder, *arguments, **environment):
         token = secrets.token_hex(8)
-        self.temporary, self._output = folder / f"tmp-{token}", folder / f"output-{token}.txt"
-        self.temporary.mkdir(parents=True)
+        # Not under `folder`: loader workers make a socket there, whose path must be short.
+        self.temporary, self._output = Path(tempfile.mkdtemp()), folder / f"output-{token}.txt"
         self._mark = f"TEST_COMMAND={token}".encode()
         environment = {name: str(value) for name, value in environment.items()}
         with self._output.open("wb") as output:
@@ -50,9 +52,14 @@ class Command:
     def output(self):
         return self._output.read_text(errors="replace")
 
-    def wait(self, timeout_s=280):
+    def wait(self, timeout_s=200):
         until(lambda: self.process.poll() is not None, lambda: f"the end of:\n{self.output}", timeout_s)
         return self.process.returncode
+
+    def reach(self, condition):
+        """Wait for `condition`, which must come true while the command runs."""
+        until(lambda: condition() or self.process.poll() is not None, lambda: f"more than:\n{self.output}", 200)
+        assert condition(), self.output
 
     def pids(self):
         """The live processes that inherited this command's environment, whatever their parent is now."""
@@ -76,3 +83,4 @@ class Command:
     def __exit__(self, *_):
         until(lambda: self.kill() or not self.pids(), "the command's processes to die")
         self.process.wait()
+        shutil.rmtree(self.temporary)

@@ -14,10 +14,9 @@ pytestmark = needs_proc
 def test_the_demo_shows_all_five_jobs_and_leaves_nothing(tmp_path):
     with Command(tmp_path, "demo") as command:
         assert command.wait(580) == 0, command.output
-        assert command.pids() == []
+        assert command.pids() == list(command.temporary.iterdir()) == []
     for seen in ("shards but no record", "equal to the bit", "fell back to step 50", "data position as saved"):
         assert seen in command.output
-    assert list(command.temporary.iterdir()) == []
 
 
 def test_ctrl_c_ends_the_demo_and_leaves_nothing(tmp_path):
@@ -25,8 +24,7 @@ def test_ctrl_c_ends_the_demo_and_leaves_nothing(tmp_path):
         until(lambda: len(command.pids()) >= 4, "torchrun and its two workers")
         command.process.send_signal(signal.SIGINT)
         assert command.wait() == 130
-        assert command.pids() == []
-    assert list(command.temporary.iterdir()) == []
+        assert command.pids() == list(command.temporary.iterdir()) == []
 
 
 def test_the_demo_fails_if_its_fault_does_not_fire(tmp_path, monkeypatch):

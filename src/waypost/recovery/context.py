@@ -26,7 +26,7 @@ class Latest(NamedTuple):
 class Facts:
     """What this process's Checkpointer has made known."""
 
-    tier: tuple[str, float] | None = None
+    tier: tuple[str, float | None] | None = None
     location: str | None = None
     latest: Latest | None = None
     remembered: tuple[str, str] | None = None
@@ -61,7 +61,7 @@ class RecoveryContext:
 
     @property
     def interval_s(self) -> float | None:
-        """The time between local saves."""
+        """The time between local saves; None also where they are counted in steps."""
         return tier[1] if (tier := facts.tier or environment.local_settings()) else None
 
     @property

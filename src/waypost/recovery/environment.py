@@ -18,7 +18,6 @@ SWITCH = ("WAYPOST_RECOVERY", "MS_ENABLE_RECOVERY")
 PATH = ("WAYPOST_RECOVERY_PATH", "MS_RECOVERY_PATH")
 INTERVAL = ("WAYPOST_RECOVERY_INTERVAL", "MS_RECOVERY_INTERVAL")
 # What a supervisor tells its trainer.
-RESTART_COUNT = "WAYPOST_RESTART_COUNT"
 RESCUE = "WAYPOST_RESCUE"
 SLATE = "WAYPOST_SLATE"
 
@@ -92,7 +91,7 @@ def place() -> tuple[int, int]:
 
 
 def restart_count() -> int:
-    return whole_number((RESTART_COUNT, "TORCHELASTIC_RESTART_COUNT"), 0)
+    return whole_number(("TORCHELASTIC_RESTART_COUNT",), 0)
 
 
 def node_name() -> str:

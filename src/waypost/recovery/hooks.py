@@ -31,7 +31,7 @@ def _beat(phase: Phase, step: int | None = None) -> None:
         slate.beat(phase, step)
 
 
-def tier_in_use(path: str, interval_s: float) -> None:
+def tier_in_use(path: str, interval_s: float | None) -> None:
     """Arguments have overridden the environment."""
     facts.tier = path, interval_s
 

@@ -47,6 +47,6 @@ def chosen(local: Local | None) -> Local | None:
         facts.tier = None
         settings = hooks.local_settings()
         return Local(settings[0], every=timedelta(seconds=settings[1])) if settings else None
-    seconds = 0.0 if isinstance(local.every, int) else to_seconds(local.every, name="Local's every")
+    seconds = None if isinstance(local.every, int) else to_seconds(local.every, name="Local's every")
     hooks.tier_in_use(folder_of(local), seconds)
     return local

@@ -1,0 +1,314 @@
+"""torchrun's worker: it starts one trainer after another, in step with the supervisors of the other ranks.
+
+It starts no thread and touches no accelerator, because the trainers are forks of it.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from waypost.recovery import environment
+from waypost.recovery.slate import Raised
+from waypost.recovery.supervision import script, verdict
+from waypost.recovery.supervision.keeper import Keeper
+from waypost.recovery.supervision.node import STOP_SIGNALS, USER_SIGNALS, Node, say, signal_name
+from waypost.recovery.supervision.orphans import Orphanage
+from waypost.recovery.supervision.preload import preload
+from waypost.recovery.supervision.roll import BEAT_S, Regroup, Roll
+from waypost.recovery.supervision.trainer import FIRST_STEP_ALLOWANCE, Starter, Trainer
+from waypost.recovery.supervision.verdict import Failure, History, Order, Report
+
+_ECHO_GRACE_S = 2.0
+_EXIT_GRACE_S = 2.0
+_STOP_GRACE_S = 10.0
+_DUMP_S = 2.0
+_UNKILLABLE_S = 120.0
+_RESCUE_S = 1800.0
+_WEDGED_S = 120
+
+
+class Supervisor:
+    def __init__(self, node: Node, local_rank: int, command: Sequence[str]) -> None:
+        self._node, self._local_rank = node, local_rank
+        self._settings, self._slate = node.settings(), node.slate(local_rank)
+        self._rank, self._size = environment.place()
+        self._launcher = os.getppid()
+        self._poll_s = 0.02 + self._size * 2e-4
+        self._trainer: Trainer | None = None
+        self._terminated_at: float | None = None
+        self._stop_signal: int | None = None
+        self._forwarded: set[int] = set()
+        self._signals_seen = self._slate.get("signals_seen", int) or 0
+        self._keeper = Keeper()
+        if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            self._keeper.serve("supervisors", int(os.environ["MASTER_PORT"]))
+        self._start_failure, cold = self._preload(command)
+        self._starter = Starter(self._settings.kind, command, self._keeper, self._slate, cold=cold)
+        self._orphans = Orphanage()
+        self._handlers: dict[int, Any] = {}
+
+    def _preload(self, command: Sequence[str]) -> tuple[Failure | None, bool]:
+        if self._settings.kind == "program":
+            return None, True
+        sys.path[0] = script.search_path(self._settings.kind, command[0])
+        try:
+            unsafe = preload(self._settings.preload)
+        except Exception as error:
+            raised = script.describe(error)
+            cause = f"could not import what --preload names: {raised.kind}"
+            return Failure(kind="failed", cause=cause, exit_code=1, text=raised.text, traceback=raised.traceback), True
+        if unsafe and self._local_rank == 0:
+            say(f"a preloaded module {unsafe}, so forking is unsafe: trainers start cold, which takes longer.")
+        return None, unsafe is not None
+
+    def run(self) -> int:
+        """The code to exit with. In a trainer, this ends in `SystemExit`, which nothing here may act on."""
+        try:
+            self._roll = Roll(self._rank, self._size)
+        except Regroup as regroup:
+            return self._leave(regroup)
+        self._take_signals()
+        try:
+            code = self._supervise()
+        except Regroup as regroup:
+            self._roll.disband()
+            return self._leave(regroup)
+        self._keeper.dismiss()
+        return code
+
+    def _supervise(self) -> int:
+        arrival = self._report(failure=self._start_failure, history=self._slate.get("history", History))
+        order = self._confer(arrival, lambda reports: verdict.opening(reports, self._settings))
+        while order.action in ("train", "rescue"):
+            order = self._generation(order)
+        if order.action == "regroup":
+            raise Regroup
+        self._node.end_with(order.exit_code)
+        if order.message and self._local_rank == 0 and self._rank != 0:
+            say(order.message.partition("\n")[0])  # Each node may have a log of its own.
+        self._roll.part(timeout_s=10)
+        if not order.is_clean and self._local_rank == 0 and not self._launcher_is_stopping():
+            # torchrun would retry a failure, and after a success wait for nodes that a signal has taken away.
+            with suppress(ProcessLookupError):
+                os.kill(self._launcher, signal.SIGTERM)
+        return 0
+
+    def _confer(self, report: Report, decide: Callable[[list[Report]], Order]) -> Order:
+        roll, began = self._roll, time.monotonic()
+        roll.post(report)
+        while not (order := roll.take_order()):
+            if self._rank == 0 and (reports := roll.reports()):
+                decided = decide(reports)
+                if decided.action in ("train", "rescue"):
+                    # An empty store, or the new process groups would read the addresses of the dead ones.
+                    decided.port = self._keeper.serve("trainers")
+                if decided.message:
+                    say(decided.message)
+                roll.publish(decided)
+            else:
+                self._tick(min(self._poll_s, self._poll_s / 20 + (time.monotonic() - began) / 50))
+        self._slate.put("history", order.history)
+        return order
+
+    def _generation(self, order: Order) -> Order:
+        self._wait(lambda: self._stop_signal is not None, order.delay_s)
+        if self._stop_signal:
+            self._roll.call_off()
+            report = self._report(obeyed=True)
+        else:
+            signal.alarm(0)
+            self._forwarded.clear()
+            self._trainer = self._starter.start(self._environment(order), self._handlers)
+            report = self._watch(self._trainer, self._deadline_s(order))
+            report.step = self._slate.pulse().step
+            if not self._kill_trainer(self._tick):
+                raise Regroup(f"rank {self._rank}'s trainer survives SIGKILL, as one stuck in a driver does.")
+        return self._confer(report, lambda reports: verdict.following(reports, order.history, self._settings))
+
+    def _environment(self, order: Order) -> dict[str, str]:
+        return {
+            "MASTER_PORT": str(order.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RESTART_COUNT": str(order.history.generation),
+            "TORCHELASTIC_MAX_RESTARTS": str(self._settings.max_restarts),
+            environment.SLATE: str(self._slate.folder),
+            **({environment.RESCUE: "1"} if order.action == "rescue" else {}),
+        }
+
+    def _deadline_s(self, order: Order) -> float | None:
+        if order.action != "rescue":
+            return None
+        return self._settings.hang_timeout_s * FIRST_STEP_ALLOWANCE if self._settings.hang_timeout_s else _RESCUE_S
+
+    def _watch(self, trainer: Trainer, deadline_s: float | None) -> Report:
+        """Until the trainer has ended, or must."""
+        timeout_s, began = self._settings.hang_timeout_s, time.monotonic()
+        while True:
+            self._tick(self._poll_s)
+            if (raised := self._slate.get("raised", Raised)) or trainer.exit_code is not None:
+                return self._ended(trainer, raised)
+            if deadline_s and time.monotonic() - began > deadline_s:
+                return self._hung(trainer, f"did not finish within {deadline_s:g} s")
+            if timeout_s and trainer.is_hung(timeout_s):
+                return self._hung(trainer, None)
+            if self._roll.is_called_off():
+                if self._roll.is_hung():
+                    return self._hung(trainer, None)
+                # One that was told to stop may be waiting for its last save.
+                if self._stop_signal and self._wait(lambda: trainer.exit_code is not None, _STOP_GRACE_S):
+                    continue
+                return self._report(obeyed=self._stop_signal is not None)
+
+    def _ended(self, trainer: Trainer, raised: Raised | None) -> Report:
+        code = 1 if raised else trainer.exit_code or 0
+        if code in (0, verdict.PREEMPTED):
+            return self._report(preempted=code != 0)
+        number = -code if code < 0 else code - 128
+        # A scheduler may signal the trainer a moment before the launcher.
+        if number in (*STOP_SIGNALS, *USER_SIGNALS):
+            self._wait(lambda: number in self._forwarded, BEAT_S)
+        if number == signal.SIGINT or number in self._forwarded:
+            self._stop_signal = self._stop_signal or number
+            self._wait(self._roll.is_called_off, _ECHO_GRACE_S / 10)
+            self._roll.call_off()
+            return self._report(obeyed=True)
+        failure = _failure(code, raised)
+        if failure.kind == "echo":
+            # Its cause may be a moment from being reported, and must not be killed before that.
+            self._wait(self._roll.is_called_off, _ECHO_GRACE_S)
+        failure.order = self._roll.call_off()
+        if failure.kind != "echo":
+            self._wait(lambda: trainer.exit_code is not None, _EXIT_GRACE_S)  # For its logs to be flushed.
+        return self._report(failure=failure)
+
+    def _hung(self, trainer: Trainer, cause: str | None) -> Report:
+        order = self._roll.call_off(hung=True)
+        was_stopped, path = trainer.is_stopped, self._slate.folder / "stacks"
+        if path.exists():
+            trainer.send(script.DUMP_STACKS)
+            trainer.send(signal.SIGCONT)
+            self._wait(lambda: path.stat().st_size > 0, _DUMP_S)
+            self._wait(lambda: False, 0.1)
+            if stacks := path.read_text(errors="replace").rstrip():
+                say(f"the stacks of rank {self._rank}:\n{stacks}")
+        if was_stopped:
+            failure = Failure(kind="stopped", cause="was stopped by a signal", exit_code=verdict.HUNG)
+        else:
+            text = "it may be waiting for another rank; see the stacks" if self._size > 1 else "see its stacks"
+            cause = cause or "made no step within --hang-timeout"
+            failure = Failure(kind="hung", cause=cause, text=text, exit_code=verdict.HUNG, order=order)
+        return self._report(failure=failure)
+
+    def _report(self, **fields: Any) -> Report:
+        return Report(
+            rank=self._rank,
+            host=socket.gethostname(),
+            node=environment.whole_number(("GROUP_RANK",), 0),
+            stop_signal=self._stop_signal,
+            rescue=self._slate.get("rescue", str),
+            cold_restarts=environment.restart_count(),
+            **fields,
+        )
+
+    def _kill_trainer(self, pause: Callable[[float], None]) -> bool:
+        """Whether it and all that it started are gone, with the memory and the devices that they held."""
+        trainer, began = self._trainer, time.monotonic()
+        if trainer:
+            trainer.kill()
+            while trainer.exit_code is None or not self._orphans.clear():
+                if time.monotonic() - began > _UNKILLABLE_S:
+                    return False
+                pause(0.002)
+                trainer.poll()
+            self._keeper.stand_down()
+            self._trainer = None
+        return True
+
+    def _leave(self, regroup: Regroup) -> int:
+        if str(regroup):
+            say(f"{regroup} torchrun starts all ranks anew.")
+        self._kill_trainer(time.sleep)
+        # Time for the others to hear of it while the store stands, and for torchrun to notice a new node.
+        time.sleep(2 * BEAT_S)
+        self._keeper.dismiss()
+        if os.getppid() != self._launcher:
+            shutil.rmtree(self._node.folder, ignore_errors=True)
+        return 1
+
+    def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while not (met := condition()) and time.monotonic() < deadline:
+            self._tick(self._poll_s / 2)
+        return met
+
+    def _tick(self, seconds: float) -> None:
+        """Every wait goes through here, so that none keeps the supervisor from its other duties."""
+        # A store whose host vanishes never answers. This ends the process then, and torchrun takes over.
+        signal.alarm(_WEDGED_S)
+        time.sleep(seconds)
+        if self._trainer:
+            self._trainer.poll()
+        if os.getppid() != self._launcher:
+            raise Regroup
+        self._forward_signals()
+        if self._terminated_at and not self._stop_signal and time.monotonic() - self._terminated_at > BEAT_S:
+            raise Regroup
+        self._roll.beat()
+
+    def _take_signals(self) -> None:
+        """Only those that the launcher got are for the trainer. Any other SIGTERM is torchrun's, to regroup.
+
+        Passed on, that one would look like a preemption, and end the whole job.
+        """
+
+        def note(number: int, _: object) -> None:
+            if number == signal.SIGTERM:
+                self._terminated_at = self._terminated_at or time.monotonic()
+
+        for number in {*STOP_SIGNALS, *USER_SIGNALS, *self._settings.stop_signals}:
+            self._handlers[number] = signal.signal(number, note)
+        self._handlers[signal.SIGALRM] = signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    def _forward_signals(self) -> None:
+        """One that comes between two trainers waits for the next, unless it ends the job."""
+        try:
+            fresh = self._node.signals()[self._signals_seen :]
+        except FileNotFoundError:
+            raise Regroup from None
+        self._stop_signal = self._stop_signal or next((n for n in fresh if n in self._settings.stop_signals), None)
+        if fresh and self._trainer and self._trainer.exit_code is None:
+            for number in fresh:
+                self._trainer.send(number)
+            self._signals_seen += len(fresh)
+            self._slate.put("signals_seen", self._signals_seen)
+        self._forwarded.update(fresh)
+
+    def _launcher_is_stopping(self) -> bool:
+        return any(number in self._settings.stop_signals for number in self._node.signals())
+
+
+def _failure(code: int, raised: Raised | None) -> Failure:
+    if raised:
+        return Failure(
+            kind="echo" if raised.is_echo else "failed",
+            cause=f"raised {raised.kind}",
+            text=raised.text,
+            traceback=raised.traceback,
+            exit_code=1,
+        )
+    if code < 0:
+        return Failure(kind="failed", cause=f"was killed by {signal_name(-code)}", exit_code=128 - code)
+    return Failure(kind="failed", cause=f"exited with code {code}", exit_code=code)
+
+
+if __name__ == "__main__":
+    # Nothing is left to flush, and taking torch apart would delay the end of the job by a second.
+    os._exit(Supervisor(Node(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]).run())

@@ -1,0 +1,149 @@
+"""A training script that meets a list of faults, one for each generation of trainers.
+
+`faulty_job.py FOLDER` reads FOLDER/plan.json, and appends what happens to FOLDER/events.jsonl.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import waypost
+from waypost.drill.trainer import fingerprint
+from waypost.recovery import hooks
+from waypost.storage.local import LocalStore
+
+
+def events(folder, kind, **wanted):
+    path = folder / "events.jsonl"
+    found = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else ())
+    return [event for event in found if event["kind"] == kind and wanted.items() <= event.items()]
+
+
+def write_plan(folder, **plan):
+    (folder / "plan.json").write_text(json.dumps(plan))
+
+
+class Story:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.plan = json.loads((self.folder / "plan.json").read_text())
+        self.step = 0
+        self.fired = len(events(self.folder, "fault"))
+        self._fault = next(iter(self.plan.get("faults", [])[self.fired :]), None)
+
+    def tell(self, kind, **fields):
+        event = {"kind": kind, "rank": dist.get_rank(), "step": self.step, "pid": os.getpid(), **fields}
+        with open(self.folder / "events.jsonl", "ab", buffering=0) as file:
+            file.write(json.dumps(event).encode() + b"\n")
+
+    def reach(self, moment):
+        fault = self._fault
+        if not fault or fault.get("at", "step") != moment or self.step < fault.get("step", 0):
+            return
+        if fault["on"] in (dist.get_rank(), os.environ.get("TEST_NODE")):
+            self._fault = None
+            self.tell("fault", do=fault["do"], at=moment)
+            FAULTS[fault["do"]]()
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, _):
+        self.reach("resume")
+
+
+def raise_an_error():
+    raise ValueError("the batch is poisoned")
+
+
+def hang_in_plain_sight():
+    time.sleep(600)
+
+
+def kill_supervisor():
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(600)
+
+
+FAULTS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "exit": lambda: os._exit(3),
+    "raise": raise_an_error,
+    "hang": hang_in_plain_sight,
+    "kill supervisor": kill_supervisor,
+    "nothing": lambda: None,
+}
+
+
+def build():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 12), nn.Dropout(0.2), nn.ReLU(), nn.Linear(12, 1))
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    samples = torch.utils.data.TensorDataset(torch.randn(101, 6))
+    torch.manual_seed(1 + dist.get_rank())
+    batches = waypost.data.Batches(samples, batch_size=4, num_workers=1)
+    return {"model": model, "optim": torch.optim.AdamW(model.parameters()), "data": batches}
+
+
+def train_step(state):
+    state["model"](*next(state["data"])).square().mean().backward()
+    state["optim"].step()
+    state["optim"].zero_grad()
+
+
+def unbroken(rank, steps):
+    """The fingerprint after each step, with no Checkpointer in sight."""
+    state = build()
+    ends = [train_step(state) or repr(fingerprint(state)) for _ in range(steps)]
+    state["data"].close()
+    return dict(enumerate(ends, 1))
+
+
+def main():
+    dist.init_process_group("gloo")
+    story = Story(sys.argv[1])
+    dist.barrier()  # All have read which fault is next.
+    plan, context, write = story.plan, waypost.recovery.context(), LocalStore.write
+    LocalStore.write = lambda *arguments, **options: write(*arguments, **options) or story.reach("save")
+    signal.signal(signal.SIGUSR2, lambda *_: story.tell("signal"))
+    subprocess.Popen(["sleep", "600"], start_new_session=True)  # Outside the trainer's process group.
+    story.tell(
+        "start",
+        supervisor=os.getppid(),
+        node=hooks.node_name(),
+        restarts=context.restart_count,
+        size=context.world_size,
+        tier=context.path,
+        need_reset=context.need_reset,
+        checkpoint_path=context.checkpoint_path,
+    )
+    state = build()
+    if context.world_size < plan.get("first_size", 0) and not story.fired:
+        time.sleep(600)  # The other nodes are late. When they come, torchrun starts all anew.
+    options = {"every": plan["every"], "stop_on": plan.get("stop_on", ())}
+    if "local" in plan:
+        options["local"] = waypost.Local(context.path, **plan["local"])
+    with waypost.Checkpointer(story.folder / "run", {**state, "story": story}, **options) as checkpointer:
+        story.step = checkpointer.resume()
+        story.tell("resumed", state=repr(fingerprint(state)), need_reset=context.need_reset)
+        for story.step in checkpointer.steps(plan["steps"]):
+            story.reach("step")
+            train_step(state)
+    story.tell("end", state=repr(fingerprint(state)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

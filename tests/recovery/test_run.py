@@ -1,0 +1,154 @@
+"""`waypost run` on one node, with real trainers."""
+
+import os
+import random
+import signal
+
+import faulty_job
+import pytest
+import torch
+from faulty_job import events, write_plan
+from jobs import Command, needs_proc, until
+from ranks import run_ranks
+
+import waypost
+from waypost.recovery.supervision.launcher import launch
+from waypost.recovery.supervision.preload import bad_fork_checks
+
+pytestmark = needs_proc
+SEED = int(os.environ.get("TEST_SEED", "0"))
+
+
+def one_node(folder, *arguments, **environment):
+    environment = {"WAYPOST_RECOVERY_PATH": folder / "tier", **environment}
+    return Command(folder, "run", "--standalone", "--local-addr=127.0.0.1", *arguments, **environment)
+
+
+def two_ranks(folder, *options, **environment):
+    return one_node(folder, "--nproc-per-node", "2", *options, faulty_job.__file__, folder, **environment)
+
+
+def assert_nothing_left(command):
+    assert command.pids() == []
+    assert list(command.temporary.glob("waypost-*")) == []
+
+
+def test_a_job_ends_with_the_same_bits_whatever_befalls_its_trainers(tmp_path):
+    draw = random.Random(SEED)
+    kinds = [("kill", "step"), ("kill", "save"), ("kill", "resume"), ("raise", "step"), ("exit", "step")]
+    kinds += [("stop", "step"), ("hang", "step")]
+    faults = [
+        {"do": do, "at": at, "on": draw.randrange(2), "step": 0 if at == "resume" else 8 * n + draw.randint(12, 14)}
+        for n, (do, at) in enumerate(kinds)
+    ]
+    write_plan(tmp_path, steps=70, every=10, local={"every": 2}, faults=faults)
+    expected = run_ranks(2, faulty_job.unbroken, 70)[0]
+    with two_ranks(tmp_path, "--hang-timeout=4") as job:
+        assert job.wait() == 0, job.output
+        assert_nothing_left(job)
+    fired = events(tmp_path, "fault")
+    assert [(each["do"], each["at"]) for each in fired] == kinds
+    assert [each["state"] for each in events(tmp_path, "end")] == [expected[70]] * 2
+    assert [path for path in (tmp_path / "tier").rglob("*") if path.is_file()] == []
+
+    told = [line for line in job.output.splitlines() if "Restart " in line]
+    causes = ["was killed by SIGKILL"] * 3 + ["raised ValueError", "exited with code 3", "was stopped by a signal"]
+    assert len(told) == len(kinds), job.output
+    for line, cause, fault in zip(told, causes, fired, strict=False):
+        assert f"rank {fault['rank']} on " in line and cause in line, job.output
+    assert f"after step {fired[3]['step'] - 1}: the batch is poisoned." in told[3]
+    assert job.output.count("Traceback") == 1, "the other rank's lost connections are not the cause"
+    assert job.output.index("in hang_in_plain_sight") < job.output.index("made no step within --hang-timeout")
+
+    starts = events(tmp_path, "start", rank=1)
+    assert len({each["supervisor"] for each in starts}) == 1, "torchrun restarted nothing"
+    assert [(each["restarts"], each["need_reset"]) for each in starts] == [(n, n > 0) for n in range(8)]
+    assert [each["checkpoint_path"] for each in starts] == [None] + [str(tmp_path / "run")] * 7
+    assert not any(each["need_reset"] for each in events(tmp_path, "resumed"))
+
+
+def test_a_failure_that_keeps_coming_ends_the_job_with_that_error_and_its_work_saved(tmp_path):
+    write_plan(tmp_path, steps=50, every=100, faults=[{"do": "raise", "on": 1, "step": 18}] * 9)
+    with two_ranks(tmp_path, WAYPOST_RECOVERY_INTERVAL="0.001") as job:
+        assert job.wait() == 1, job.output
+        assert_nothing_left(job)
+    assert len(events(tmp_path, "fault")) == 3
+    assert "raised ValueError after step 17: the batch is poisoned" in job.output.splitlines()[-1]
+    assert job.output.count("Traceback") == 1
+    (rescued,) = waypost.checkpoints(tmp_path / "run")
+    assert rescued.step >= events(tmp_path, "resumed")[-1]["step"] > 0
+    rescued.verify()
+
+
+def test_signals_reach_the_trainers_and_preemption_is_not_retried(tmp_path):
+    write_plan(tmp_path, steps=10**6, every=10**6, stop_on=["SIGTERM"], faults=[{"do": "nothing", "on": 0, "step": 3}])
+    with two_ranks(tmp_path) as job:
+        job.reach(lambda: events(tmp_path, "fault"))
+        job.process.send_signal(signal.SIGUSR2)
+        job.reach(lambda: len(events(tmp_path, "signal")) == 2)
+        job.process.send_signal(signal.SIGTERM)
+        assert job.wait() == 75, job.output
+        assert_nothing_left(job)
+    assert len(events(tmp_path, "start")) == 2
+    assert waypost.checkpoints(tmp_path / "run")[-1].step >= 3
+    assert "Traceback" not in job.output
+
+
+SLEEPER = """
+import os, pathlib, subprocess, sys, time
+
+log = open(f"log-{os.environ['TORCHELASTIC_RESTART_COUNT']}", "w")
+log.write(f"{'torch' in sys.modules} {sys.argv[1:]} {__name__}")
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    raise KeyError("once")
+subprocess.Popen(["sleep", "600"])
+pathlib.Path("asleep").touch()
+time.sleep(600)
+"""
+
+
+def test_trainers_start_cold_where_forking_is_unsafe_and_ctrl_c_is_not_retried(tmp_path):
+    (tmp_path / "sleeper.py").write_text(SLEEPER)
+    (tmp_path / "busy.py").write_text("import threading\nthreading.Timer(600, print).start()\n")
+    with one_node(tmp_path, "--preload", "json,busy", "-m", "sleeper", "--help", "--", "a b") as job:
+        job.reach((tmp_path / "asleep").exists)
+        job.process.send_signal(signal.SIGINT)
+        assert job.wait() == 130, job.output
+        assert_nothing_left(job)
+    assert "has started threads, so forking is unsafe: trainers start cold" in job.output
+    assert [log.read_text() for log in tmp_path.glob("log-*")] == ["False ['--help', '--', 'a b'] __main__"] * 2
+
+
+def test_nothing_outlives_a_killed_launcher(tmp_path):
+    (tmp_path / "sleeper.py").write_text(SLEEPER)
+    with one_node(tmp_path, "sleeper.py") as job:
+        job.reach((tmp_path / "asleep").exists)
+        assert len(job.pids()) == 5, "the launcher, a supervisor, its keeper, the trainer and its child"
+        job.process.kill()
+        until(lambda: not job.pids(), "the others to end")
+        assert_nothing_left(job)
+    assert (tmp_path / "log-0").read_text() == "True [] __main__", "a warm trainer flushes its files as it fails"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "named"),
+    [
+        (["missing.py"], {}, "There is no script missing.py"),
+        (["--no-python", "missing"], {}, "There is no program missing"),
+        (["--hang-timeout", "soon", __file__], {}, "--hang-timeout='soon'"),
+        (["--hang-timeout", "0", __file__], {}, "--hang-timeout='0'"),
+        (["--max-restarts=-1", __file__], {}, "--max-restarts=-1"),
+        (["--nnodes", "3:2", __file__], {}, "--nnodes=3:2"),
+        (["--nproc-per-nod3", "2", __file__], {}, "--nproc-per-nod3"),
+        ([__file__], {"WAYPOST_RECOVERY": "yes"}, "WAYPOST_RECOVERY='yes'"),
+    ],
+)
+def test_bad_options_are_refused_by_name_before_anything_starts(arguments, environment, named, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", environment)
+    with pytest.raises(SystemExit, match="2"):
+        launch(arguments)
+    assert named in capsys.readouterr().err
+
+
+def test_torch_still_tells_whether_a_fork_lost_its_accelerator():
+    assert torch.cuda._is_in_bad_fork in bad_fork_checks()
