@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ["core", "memory", "object_store", "frameworks"]
+NAMES = ["core", "memory", "loop", "object_store", "frameworks", "restart", "command"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -93,7 +93,7 @@ def test_each_rank_loads_only_its_pieces_of_a_safetensors_file(tmp_path):
         return whole([live.state_dict(), started.state_dict(), columns]), report.bytes_read, misfit[0]
 
     for got, bytes_read, error in run_ranks(2, load):
-        assert_same(got, [model.state_dict(), model.state_dict(), big.double()])
+        assert_same(got, whole([model.state_dict(), model.state_dict(), big.double()]))
         assert (bytes_read, error) == (sum(p.nbytes for p in model.parameters()), "MismatchError")
 
 

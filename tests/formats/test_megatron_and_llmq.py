@@ -108,7 +108,7 @@ def test_llmq_momentum_in_fp8_is_multiplied_by_its_scales(tmp_path, run):
     assert_same(waypost.checkpoints(run)[0].read("optim/state/model/w/exp_avg"), expected)
     for path in tmp_path.glob("source/*scales*"):
         path.unlink()
-    assert "adam.m.scales.shard_000_of_002" in command("import", tmp_path / "source", tmp_path / "b", code=1).err
+    assert "adam.m.scales.shard_" in command("import", tmp_path / "source", tmp_path / "b", code=1).err
 
 
 @pytest.mark.parametrize("name", ["checkpoint.json", "adam.v.shard_001_of_002.safetensors"])

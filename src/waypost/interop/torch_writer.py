@@ -35,7 +35,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        args = _StorageOf(value), 0, tuple(value.shape), value.stride(), False, OrderedDict[str, Any]()
+        hooks: dict[int, Any] = OrderedDict()
+        args = _StorageOf(value), 0, tuple(value.shape), value.stride(), False, hooks
         # These two names are part of the file format, whatever their underscores say.
         if memory.DTYPE_NAMES[value.dtype] in _STORAGES:
             return torch._utils._rebuild_tensor_v2, args

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.optim import Optimizer
 
 from waypost.format.record import ValueEntry
-from waypost.format.values import ENTRY, Tree
+from waypost.format.values import ENTRY, Tree, tagged
 from waypost.state.modules import ParameterNames
 from waypost.state.optimizers import Member, OptimizerView
 from waypost.state.restore_tensors import Wish
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from waypost.state.restore import Restorer
 
 _IMPORTED = ""
+_NO_OPTIONS = tagged("dict", {})
 """The kind of an optimizer that came from another format."""
 
 
@@ -117,7 +118,10 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
             if not members and len(views) == 1:
                 sources = stored[index : index + 1]
             options.append(_options(restorer, key, view, sources, live))
-            states += _states(restorer, key, view, members, options[-1])
+            loaded = _states(restorer, key, view, members, options[-1])
+            if sources and sources[0].kind == _IMPORTED and sources[0].options == _NO_OPTIONS:
+                restorer.then(partial(_cast_moments, loaded), turn=1)
+            states += loaded
         restorer.then(partial(view.install, options, states, rest, added), turn=1)
     prefix = f"{groups_key}/"
     restorer.taken.update(each for each in restorer.source.entries if each.startswith(prefix))
@@ -191,6 +195,14 @@ def _states(
             with restorer.within(wish=Wish(loose=True, like=member.like, on_device=on_device)):
                 states.append((member, restorer.decode(ENTRY, below, view.packed["state"].get(member.index))))
     return states
+
+
+def _cast_moments(states: list[tuple[Member, Any]]) -> None:
+    """llmq and Megatron keep moments in dtypes of their own, and torch's Adam needs those of the parameters."""
+    for member, state in states:
+        for name in ("exp_avg", "exp_avg_sq"):
+            if isinstance(state, dict) and name in state:
+                state[name] = state[name].to(member.parameter.dtype)
 
 
 def as_plain_data(restorer: Restorer, key: str, live: Any) -> Any:
