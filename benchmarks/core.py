@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import waypost
 from benchmarks.harness import REPEATS, interleaved, on_ranks, scratch, show, timed, warm_pages
@@ -65,17 +66,27 @@ class Bench:
             self.clear("staged/step_*")
             return seconds
 
-        def theirs():
+        def theirs(state_dict):
             writer = dcp.FileSystemWriter(self.folder / "dcp")
             settings = {"planner": self.planner, "process_group": group, "async_stager": stager}
-            seconds, future = timed(lambda: dcp.async_save(self.plain, storage_writer=writer, **settings))
+            seconds, future = timed(lambda: dcp.async_save(state_dict(), storage_writer=writer, **settings))
             future.result()
             self.clear("dcp")
             return seconds
 
+        contenders = {
+            "bare": lambda: timed(lambda: torch._foreach_copy_(targets, self.tensors))[0],
+            "waypost": ours,
+            "dcp": lambda: theirs(lambda: self.plain),
+        }
+        if "optim" in self.state:
+            contenders["dcp from the objects"] = lambda: theirs(self.dcp_state_dict)
         with checkpointer:
-            copy = {"bare": lambda: timed(lambda: torch._foreach_copy_(targets, self.tensors))[0]}
-            return interleaved({**copy, "waypost": ours, "dcp": theirs}, self.repeats)
+            return interleaved(contenders, self.repeats)
+
+    def dcp_state_dict(self):
+        """As DCP's documentation has it, and as Waypost does inside its own time."""
+        return dict(zip(("model", "optim"), get_state_dict(self.state["model"], self.state["optim"]), strict=True))
 
     def save(self):
         def measure(write):
@@ -108,6 +119,9 @@ def main():
     for workload in os.environ.get("BENCH_WORKLOADS", "large many").split():
         with scratch() as folder:
             for name, seconds in on_ranks(2, measure, workload, folder).items():
-                bare, ours, theirs = seconds["bare"], seconds["waypost"], seconds["dcp"]
-                rows.append((f"{workload}: {name}", bare, ours, theirs, f"{ours / bare:.2f}x", f"{theirs / ours:.1f}x"))
+                for peer in ("dcp", "dcp from the objects"):
+                    if peer in seconds:
+                        bare, ours, theirs = seconds["bare"], seconds["waypost"], seconds[peer]
+                        label = f"{workload}: {name}" + (", DCP with get_state_dict" if peer != "dcp" else "")
+                        rows.append((label, bare, ours, theirs, f"{ours / bare:.2f}x", f"{theirs / ours:.1f}x"))
     show("Seconds on 2 ranks, on tmpfs", ["", "bare", "Waypost", "DCP", "Waypost / bare", "DCP / Waypost"], rows)

@@ -1,0 +1,56 @@
+"""Epochs under DDP, keeping the best by validation loss: `torchrun --nproc-per-node 2 examples/ddp_epochs.py RUN`."""
+
+import argparse
+import logging
+import signal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import waypost
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("run", help="a folder or URL for the checkpoints")
+parser.add_argument("--epochs", type=int, default=12)
+args = parser.parse_args()
+logging.basicConfig(level=logging.INFO, format="%(message)s")
+dist.init_process_group("gloo")
+
+# So few and such noisy samples that the model overfits, and its best epoch is not its last.
+torch.manual_seed(0)
+inputs = torch.randn(1280, 16)
+labels = (inputs[:, 0] + torch.randn(1280) > 0).long()
+batches = waypost.data.Batches(torch.utils.data.TensorDataset(inputs[:256], labels[:256]), batch_size=16)
+net = nn.Sequential(nn.Linear(16, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 2))
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+
+
+@torch.no_grad()
+def validate():
+    net.eval()
+    loss = nn.functional.cross_entropy(net(inputs[256:]), labels[256:])
+    net.train()
+    return loss
+
+
+state = {"model": model, "optim": optimizer, "sched": scheduler, "data": batches}
+keep = waypost.Keep(last=1, lowest=("val_loss", 2))
+with waypost.Checkpointer(args.run, state, every="5m", keep=keep, stop_on=signal.SIGTERM, config=args) as ckpt:
+    for _ in ckpt.steps(args.epochs * batches.steps_per_epoch):
+        epoch = batches.epoch
+        x, y = next(batches)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        if batches.epoch > epoch:
+            scheduler.step()
+            if dist.get_rank() == 0:
+                ckpt.observe(val_loss=validate())  # A new best is saved at once.
+
+if dist.get_rank() == 0:
+    for checkpoint in waypost.checkpoints(args.run):
+        print(f"kept epoch {checkpoint.epoch}: {checkpoint.metrics}")
+dist.destroy_process_group()

@@ -1,0 +1,94 @@
+"""What a release stored opens in every later one. The fixtures are never written again."""
+
+import collections
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+from kit import assert_same
+from ranks import run_ranks
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import waypost
+
+VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
+WEIGHT = torch.arange(15.0).view(5, 3)
+VALUES = {
+    "plain": [None, True, 1, 0.5, "größe"],
+    "tagged": (2**70, float("inf"), b"\0", 1j, {1: frozenset({2})}, collections.deque([1], 3), torch.bfloat16),
+    "array": np.arange(3, dtype=">i2"),
+    "complex": torch.tensor([1 + 2j]),
+}
+PIECES = [[((0, 0), (2, 1)), ((2, 0), (3, 3))], [((0, 1), (2, 2))]]
+
+
+def fresh_state(rank):
+    model = nn.ModuleDict({"a": nn.Linear(3, 5, bias=False), "b": nn.Linear(3, 5, bias=False)})
+    model.b.weight = model.a.weight
+    return {
+        "model": fully_shard(nn.Sequential(model)),
+        "values": None,
+        "rank": waypost.PerRank(None, key=f"dp{rank}"),
+        "pieces": [waypost.Piece(torch.zeros(size), offset=at, global_shape=(5, 3)) for at, size in PIECES[rank]],
+        "data": waypost.data.Batches(range(10), batch_size=2),
+    }
+
+
+def test_version_1_resumes_and_goes_on(tmp_path):
+    run = shutil.copytree(VERSION_1, tmp_path / "run")
+
+    def resume(rank):
+        state = fresh_state(rank)
+        weight = state["model"][0].a.weight
+        state["optim"] = torch.optim.SGD([weight], lr=9.0)
+        with waypost.Checkpointer(run, state, guard=waypost.Guard()) as checkpointer:
+            assert checkpointer.resume() == 2
+            checkpointer.save(3)
+        momentum = state["optim"].state[weight]["momentum_buffer"]
+        assert_same([weight.full_tensor().detach(), momentum.full_tensor()], [WEIGHT, -WEIGHT])
+        assert_same(state["values"], VALUES)
+        assert state["optim"].param_groups[0]["lr"] == 0.25 and state["data"].position == 8
+        assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(rank).get_state())
+        return state["rank"].obj
+
+    assert run_ranks(2, resume) == [10, 11]
+    assert [(each.step, each.attempt) for each in waypost.checkpoints(run)] == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_version_1_opens_without_a_job():
+    first, second = waypost.checkpoints(VERSION_1)
+    for checkpoint in (first, second):
+        checkpoint.verify()
+    assert (second.world_size, second.epoch, second.metrics, second.config) == (2, 0, {"loss": 0.5}, {"lr": 0.25})
+    assert_same([first.read("x"), second.read("pieces"), second.read("model/0.b.weight")], [WEIGHT] * 3)
+
+
+@pytest.mark.parametrize("key", ["model/0.a.weight", "pieces"])
+def test_a_reader_written_from_the_format_page_gets_the_same(key):
+    folder = VERSION_1 / "step_00000002-a0002"
+    data = (folder / "checkpoint.json").read_bytes()
+    record = json.loads(data)
+    assert record["checksum"] == xxhash.xxh3_128_hexdigest(data[47:])
+    entry = record["entries"][key]
+    layout = record["layouts"][entry["layout"]]
+    if layout["type"] == "grid":
+        rows = [size for size, count in layout["split"][0] for _ in range(count)]
+        ranks = [first + n * stride for first, count, stride in layout["ranks"] for n in range(count)]
+        boxes = [([sum(rows[:n]), 0], [rows[n], 3], rank) for n, rank in enumerate(ranks)]
+    else:
+        boxes = layout["boxes"]
+    whole = np.zeros(entry["shape"], entry["dtype"])
+    for (row, column), size, rank in boxes:
+        (file,) = (f for f in record["files"] if (f["part"], f["rank"]) == (entry.get("part", "state"), rank))
+        shard = (folder / file["path"]).read_bytes()
+        header, rest = shard[: file["header_bytes"]], shard[file["header_bytes"] :]
+        body, table = rest[: file["data_bytes"]], rest[file["data_bytes"] :]
+        assert xxhash.xxh3_128_hexdigest(header + table) == file["hash"] and xxhash.xxh3_64_digest(body) == table
+        start, stop = json.loads(header[8:])[f"{key}@{row},{column}"]["data_offsets"]
+        whole[row : row + size[0], column : column + size[1]] = np.frombuffer(body[start:stop], "<f4").reshape(size)
+    assert whole.tolist() == WEIGHT.tolist()
