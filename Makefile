@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench frameworks
+.PHONY: demo test lint bench soak frameworks
 
 demo: $(VENV)/.installed
 	$(BIN)/waypost demo
@@ -20,6 +20,10 @@ bench: $(VENV)/.installed-frameworks $(VENV)/.installed-bench
 	-bash .ci/install-servers minio
 	$(BIN)/python -m benchmarks $(ARGS)
 
+soak: $(VENV)/.installed-soak
+	bash .ci/install-servers minio
+	$(BIN)/python -m soak $(ARGS)
+
 # Lightning, Transformers and Ray. Without them, their tests are skipped.
 frameworks: $(VENV)/.installed-frameworks
 
@@ -36,6 +40,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 $(VENV)/.installed-frameworks: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[frameworks]'
+	touch $@
+
+$(VENV)/.installed-soak: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[soak]'
 	touch $@
 
 $(VENV)/.installed-bench: $(VENV)/.installed
