@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import zipfile
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -155,7 +154,8 @@ class Leaves:
         if kind == "object" and "of" not in tree:
             return self._open(tree.get("value"), key)
         if kind == "module":
-            return {unescape(name): self._walk(ENTRY, f"{key}/{name}") for name in self._children.get(key, ())}
+            below = [each for each in self._source.entries if each.rpartition("/")[0] == key]
+            return {unescape(each.rpartition("/")[2]): self._walk(ENTRY, each) for each in below}
         if kind == "optimizer":
             return self._optimizer(key)
         branch = restorer.branch(tree, key) if kind in (None, "dict", "ordered_dict") else None
@@ -163,14 +163,6 @@ class Leaves:
             return restorer.read_now(tree, key, as_rank=self._rank, to_cpu=True)
         children = {name: self._walk(child, f"{key}/{part}") for part, name, child in branch.named()}
         return list(children.values()) if branch.kind == "list" else children
-
-    @cached_property
-    def _children(self) -> dict[str, list[str]]:
-        children: dict[str, list[str]] = {}
-        for key in self._source.entries:
-            parent, _, name = key.rpartition("/")
-            children.setdefault(parent, []).append(name)
-        return children
 
     def _optimizer(self, key: str) -> dict[str, Any]:
         """One that Waypost saved itself, in the form of DCP's `get_optimizer_state_dict`."""
