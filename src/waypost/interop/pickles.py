@@ -128,7 +128,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.serialization._get_layout": _first,
     "torch.torch_version.TorchVersion": str,
     "torch._utils._rebuild_tensor": lambda *args: _view(*args[:4]),
-    "torch._utils._rebuild_tensor_v2": lambda *args: _view(*(*args[:4], None, *args[6:7])),
+    "torch._utils._rebuild_tensor_v2": lambda *args: _view(args[0], args[1], args[2], args[3], None, *args[6:7]),
     "torch._utils._rebuild_tensor_v3": lambda *args: _view(*args[:4], *args[6:8]),
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,
