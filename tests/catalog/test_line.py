@@ -142,3 +142,20 @@ def test_a_location_that_is_a_file_is_no_empty_run(run):
     run.write_text("a file")
     with pytest.raises(waypost.StorageError, match="must be a folder"):
         job(run, [])
+
+
+@pytest.mark.parametrize("reader", ["checkpoints", "resume with a local tier"])
+def test_a_reader_whose_listing_is_overtaken_by_pruning_looks_again(run, reader):
+    live = waypost.Checkpointer(run, {"n": 0}, keep=waypost.Keep(last=1))
+    live.save(1).wait()
+
+    def overtake(operation, key):
+        if operation == "read" and key == "step_00000001-a0001/checkpoint.json":
+            live.save(2)
+            live.wait()
+
+    location = scripted(run, overtake)
+    if reader == "checkpoints":
+        assert history(location) == [(2, 1)]
+    else:
+        assert waypost.Checkpointer(location, {"n": 0}, local=waypost.Local(run.with_name("local"))).resume() == 2

@@ -57,23 +57,25 @@ def test_a_job_ends_with_the_same_bits_after_losing_a_trainer_a_supervisor_and_a
     faults = [
         {"do": "kill", "at": "save", "on": draw.choice("ab"), "step": draw.randint(11, 15)},
         {"do": "kill supervisor", "at": "resume", "on": draw.choice("ab")},
-        {"do": "hang", "at": "step", "on": "b", "step": draw.randint(25, 29)},
+        {"do": "hang", "at": "save", "on": "b", "step": draw.randint(25, 29)},
+        {"do": "hang", "at": "resume", "on": "b"},
     ]
     write_plan(tmp_path, steps=35, every=20, local=LOCAL, faults=faults)
     a, b = cluster.start("a", "2"), cluster.start("b", "2")
     expected = run_ranks(2, faulty_job.unbroken, 35)[0]
     cluster.cut_power("b", b, at_fault=3)
+    cluster.cut_power("b", cluster.start("b", "2"), at_fault=4)
     replacement = cluster.start("b", "2")
     assert (a.wait(), replacement.wait()) == (0, 0), cluster.output
     assert a.pids() == replacement.pids() == []
     assert [(each["do"], each["at"]) for each in events(tmp_path, "fault")] == [(f["do"], f["at"]) for f in faults]
     assert [each["state"] for each in events(tmp_path, "end")] == [expected[35]] * 2
-    assert events(tmp_path, "resumed")[-1]["step"] >= faults[-1]["step"] - 2 > 20, "work since step 20 is not lost"
+    assert events(tmp_path, "resumed")[-1]["step"] >= faults[2]["step"] - 2 > 20, "work since step 20 is not lost"
     assert cluster.output.count("was killed by SIGKILL") == 1
     assert "died. torchrun starts all ranks anew" in cluster.output
     starts = events(tmp_path, "start")
-    assert sorted(each["restarts"] for each in starts) == [0, 0, 1, 1, 2, 2, 3, 3]
-    assert len({each["node"] for each in starts}) == 3, "a node keeps its name, and no other has it"
+    assert sorted(each["restarts"] for each in starts) == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    assert len({each["node"] for each in starts}) == 4, "a node keeps its name, and no other has it"
 
 
 def test_an_elastic_job_shrinks_and_goes_on(tmp_path, cluster):

@@ -138,11 +138,6 @@ def checkpoints(location: Location, *, storage_options: StorageOptions | None = 
     none, this raises `CorruptError`, since the run is not empty. Shards are not read: see `verify`.
     """
     store = open_store(location, storage_options)
-    run = Run(store)
-    if run.is_lone_checkpoint:
-        found = [lone_checkpoint(store, storage_options)]
-    else:
-        found = [Stored(store, folder) for folder in run.line_folders()]
     damage: list[CorruptError] = []
 
     def opened(stored: Stored) -> Checkpoint | None:
@@ -157,7 +152,18 @@ def checkpoints(location: Location, *, storage_options: StorageOptions | None = 
             return checkpoint
         return None
 
-    whole = [checkpoint for checkpoint in each(opened, found, threads=store.hints.parallel) if checkpoint]
+    while True:
+        run, newest = Run(store), None
+        if run.is_lone_checkpoint:
+            found = [lone_checkpoint(store, storage_options)]
+        else:
+            newest = next(run.line(), None)
+            found = [Stored(store, folder) for folder in run.line_folders()]
+        damage.clear()
+        whole = [checkpoint for checkpoint in each(opened, found, threads=store.hints.parallel) if checkpoint]
+        # A live job may have pruned the newest since the listing, for one that the listing lacks.
+        if newest is None or newest.exists():
+            break
     if damage and not whole:
         raise CorruptError(" ".join(map(str, damage[:8])) + " No checkpoint of the run is left whole.")
     for error in damage:

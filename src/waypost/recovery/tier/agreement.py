@@ -96,12 +96,14 @@ class Pool(Run):
     def __init__(self, location: Store, disk: Disk, holdings: Sequence[Holdings], timeout_s: float) -> None:
         super().__init__(location)
         self._disk, self._timeout_s = disk, timeout_s
-        self._shared = set(self.folders) if disk.is_cache else set()
         first_ranks = {each.node: rank for rank, each in reversed(list(enumerate(holdings)))}
         self._nodes = {rank: holdings[rank] for rank in sorted(first_ranks.values())}
         known = sorted((claim for each in self._nodes.values() for claim in each.claims), key=lambda c: c.created)
         self._claims: dict[int, Attempt | None] = {claim.attempt: claim for claim in known}
         self.claimed = sorted({*self.claimed, *self._claims})
+        if disk.is_cache:
+            next(super().line(), None)  # This lists again if a live job has pruned what the listing showed.
+        self._shared = set(self.folders) if disk.is_cache else set()
         self._local: dict[Folder, Places] = {}
         for rank, each in self._nodes.items():
             for held in each.held:
