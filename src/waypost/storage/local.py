@@ -18,6 +18,8 @@ _WRITE_BYTES = 8 << 20
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.waypost-tmp")
 # What bucket mounts and other partial filesystems answer to fsync or link.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_NOT_OURS = {errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBADF}
+_MAX_REMEMBERED = 1024
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or use another location.",
     errno.EDQUOT: "Free some space, or raise the quota.",
@@ -49,26 +51,17 @@ def _sync(fd: int) -> None:
             raise
 
 
-def _sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
+def _sync_path(path: str, *, if_possible: bool = False) -> None:
+    """`if_possible` is for what others made, which may have gone, or be closed to us."""
     try:
-        _sync(fd)
-    finally:
-        os.close(fd)
-
-
-def _make_folder(path: str) -> None:
-    """Create `path` and its parents so that they survive a power cut."""
-    if os.path.isdir(path):
-        return
-    parent = os.path.dirname(path)
-    _make_folder(parent)
-    try:
-        os.mkdir(path)
-    except FileExistsError:
-        if not os.path.isdir(path):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            _sync(fd)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        if not (if_possible and error.errno in _NOT_OURS):
             raise
-    _sync_folder(parent)
 
 
 def _advance(buffers: list[memoryview], count: int) -> list[memoryview]:
@@ -157,38 +150,75 @@ class _LocalBlob:
 
 
 class LocalStore:
-    """Files under a folder. It needs neither rename, locks, hard links nor fsync, and uses the last two."""
+    """Files under a folder. It needs neither rename, locks, hard links nor fsync, and uses the last two.
+
+    A job that was killed leaves files and folders that can be read, but that a power cut would still take
+    away. So nothing is committed or deleted until what this store has read, or writes into, is synced.
+    """
 
     def __init__(self, root: str, *, url: str | None = None, on_written: _OnWritten | None = None) -> None:
         """`on_written` is given the chunks that `write` has finished with."""
         self._root, self._on_written = root, on_written
         self.url = url or root
         self.hints = ReadHints(request_bytes=4 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
+        self._seen: dict[str, object] = {}
+        self._durable_folders: set[str] = set()
 
     def _path(self, key: str) -> str:
         return os.path.join(self._root, key) if key else self._root
 
+    def _make_folder(self, path: str) -> None:
+        """See to it that `path` and its parents exist, and survive a power cut."""
+        parent, existed = os.path.dirname(path), os.path.isdir(path)
+        if existed and (path in self._durable_folders or os.path.ismount(path)):
+            return
+        self._make_folder(parent)
+        if not existed:
+            try:
+                os.mkdir(path)
+            except FileExistsError:
+                if not os.path.isdir(path):
+                    raise
+        _sync_path(parent, if_possible=existed)
+        if len(self._durable_folders) >= _MAX_REMEMBERED:
+            self._durable_folders.clear()
+        self._durable_folders.add(path)
+
+    def _see(self, path: str) -> None:
+        """Note the file, and its folder, which also says if there is no such file."""
+        if len(self._seen) >= _MAX_REMEMBERED:
+            with suppress(OSError):
+                self._sync_seen()
+        self._seen[path] = self._seen[os.path.dirname(path)] = object()
+
+    def _sync_seen(self) -> None:
+        for path, sighting in self._seen.copy().items():
+            _sync_path(path, if_possible=True)
+            if self._seen.get(path) is sighting:  # Unless another thread has read it again meanwhile.
+                self._seen.pop(path, None)
+
     def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
         path = self._path(key)
         with _reporting("write", path):
-            _make_folder(os.path.dirname(path))
+            self._make_folder(os.path.dirname(path))
             _write_file(path, chunks, os.O_TRUNC, self._on_written)
-            _sync_folder(os.path.dirname(path))
+            _sync_path(os.path.dirname(path))
 
     def create(self, key: str, data: bytes) -> bool:
         path = self._path(key)
         with _reporting("write", path):
-            _make_folder(os.path.dirname(path))
+            self._sync_seen()
+            self._make_folder(os.path.dirname(path))
             try:
                 _create_file(path, data)
             except FileExistsError:
                 # NFS can repeat a link whose reply was lost, and then report our own file.
                 if not os.path.isfile(path) or self.read(key, len(data) + 1) != data:
                     return False
-                _sync_folder(os.path.dirname(path))
+                self._sync_seen()
             else:
                 try:
-                    _sync_folder(os.path.dirname(path))
+                    _sync_path(os.path.dirname(path))
                 except OSError:
                     # The caller is told that this failed, so it must not stay visible.
                     with suppress(OSError):
@@ -198,10 +228,12 @@ class LocalStore:
 
     def read(self, key: str, max_bytes: int) -> bytes:
         path = self._path(key)
+        self._see(path)
         with _reporting("read", path, may_be_missing=True), open(path, "rb") as file:
             return file.read(min(max_bytes, os.fstat(file.fileno()).st_size))
 
     def open(self, key: str) -> _LocalBlob:
+        self._see(self._path(key))
         return _LocalBlob(self._path(key))
 
     def list(self, folder: str) -> Listing:
@@ -223,9 +255,12 @@ class LocalStore:
 
     def delete(self, key: str) -> None:
         path = self._path(key)
-        with _reporting("delete", path), suppress(FileNotFoundError):
-            os.unlink(path)
-            _sync_folder(os.path.dirname(path))
+        with _reporting("delete", path):
+            self._sync_seen()
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            with suppress(FileNotFoundError):  # Also if the file had gone: whoever removed it may have been killed.
+                _sync_path(os.path.dirname(path))
 
     def remove_folder(self, folder: str) -> None:
         path = self._path(folder)

@@ -143,6 +143,7 @@ def _copy_checkpoint(source: Stored, dest: Stored, meter: Meter) -> int | None:
                 dest.summary()
                 raise AlreadyExistsError(f"{dest.url} is another checkpoint than {source.url}. Copy to a new location.")
         elif not _is_marked(store, folder) and not check_checkpoint(dest, meter, quick=True):
+            _put(store, folder.record_key, data)  # A copy that was killed may not have synced it.
             meter.add(record.size_bytes)
             return None
     pairs = list(zip(shards_of(source, record), shards_of(dest, record), strict=True))
