@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from waypost.catalog.attempts import claimed_numbers, read_attempt
@@ -9,7 +10,7 @@ from waypost.catalog.names import ATTEMPTS, Folder
 from waypost.catalog.stored import Stored
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.record import RECORD_NAME, Cut, Rollback
-from waypost.storage.base import Store
+from waypost.storage.base import Listing, Store
 
 
 class Unknown:
@@ -36,6 +37,10 @@ def walk_line(
             last_attempt, last_step = parent.attempt, min(last_step, parent.step)
 
 
+def _folders_in(listing: Listing) -> list[Folder]:
+    return sorted(filter(None, map(Folder.parse, listing.folders)))
+
+
 class Run:
     """One look at a run. A store that cannot be listed raises; it never looks empty."""
 
@@ -43,7 +48,7 @@ class Run:
         self.store = store
         listing = store.list("")
         self.is_lone_checkpoint = RECORD_NAME in listing.files
-        self.folders = sorted(filter(None, map(Folder.parse, listing.folders)))
+        self.folders = _folders_in(listing)
         # Listed second: a writer claims before it makes a folder, so no folder's claim is missed.
         self.claimed = claimed_numbers(store) if ATTEMPTS in listing.folders else []
         self._parents: dict[int, Cut | Unknown | None] = {}
@@ -83,11 +88,31 @@ class Run:
 
     def line(self) -> Iterator[Stored]:
         """The committed checkpoints on the line, newest first, damaged ones included."""
-        seen = set()
-        for folder in self.line_folders():
+        if (newest := self._newest()) is None:
+            return
+        yield Stored(self.store, newest)
+        seen = {newest.step}
+        for folder in itertools.dropwhile(lambda folder: folder != newest, self.line_folders()):
             if folder.step not in seen and (stored := Stored(self.store, folder)).exists():
                 seen.add(folder.step)
                 yield stored
+
+    def _newest(self) -> Folder | None:
+        """A folder without a record may have been pruned after a commit that this look has missed.
+
+        Passing over it could then find an old milestone, or nothing, so that takes two looks that agree.
+        """
+        before = None
+        while True:
+            passed, newest = [], None
+            for folder in self.line_folders():
+                if Stored(self.store, folder).exists():
+                    newest = folder
+                    break
+                passed.append(folder)
+            if not passed or passed == before:
+                return newest
+            before, self.folders = passed, _folders_in(self.store.list(""))
 
     def check_never_committed(self) -> None:
         """Given an empty line, raise unless the run is truly new."""

@@ -74,6 +74,8 @@ class Writer:
         if self._next is not None:
             if self._attempt is None and self._head is None and not self._append:
                 self._refuse_to_bury(Run(self.store))
+            elif self._head is not None and self._next.reason == "resume":
+                self._refuse_to_cut_at_a_gap(self._next.parent or self._head)
             self._claim()
         assert self._attempt is not None
         self._check(self._attempt)
@@ -118,6 +120,18 @@ class Writer:
             raise AlreadyExistsError(
                 f"{self.store.url} already has checkpoints, up to {newest.url}, and this job did not resume "
                 "from them. Nothing was written. Call resume() or steps() first, or use a new location."
+            )
+
+    def _refuse_to_cut_at_a_gap(self, head: Cut) -> None:
+        """If another job has gone on and pruned `head`, a claim would leave the line without either's work."""
+        if Stored(self.store, Folder(head.step, head.attempt)).exists():
+            return
+        newest = next(Run(self.store).line(), None)
+        if not (newest and newest.folder and newest.folder.step > head.step) or _is_damaged(newest):
+            return
+        if newest.summary().healthy:
+            raise attempts.superseded(
+                self.store, f"it has gone on to step {newest.folder.step}, and deleted the one resumed here"
             )
 
     def announce(self, folder: Folder, attempt: Attempt | str, keys: list[str], config: bytes | None = None) -> None:
