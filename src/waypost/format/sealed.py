@@ -55,7 +55,7 @@ def seal(document: Sealed) -> bytes:
 
 def checksum_of(data: bytes) -> str:
     """The hash that the sealed file `data` carries."""
-    return data[len(_OPENING) : _BODY_START - 2].decode()
+    return data[len(_OPENING) : _BODY_START - 2].decode(errors="replace")
 
 
 def parse(data: bytes | memoryview | msgspec.Raw, kind: Any, url: str) -> Any:

@@ -119,6 +119,8 @@ class ShardReader:
         sizes = {n: s.data_offsets[1] - s.data_offsets[0] for n, s in self._slots.items() if n.endswith(VALUE_SUFFIX)}
         small = {n: size for n, size in sizes.items() if size <= self._block_bytes and n not in self._values}
         wanted = {**small, name: sizes.get(name, 0)}
+        if sum(max(0, size) for size in wanted.values()) > self._file.data_bytes:
+            raise CorruptError(f"{self.url} is malformed: its values are larger than its data.")
         segments = {
             n: (self.locate(n, ("U8", (size,)), size), memoryview(bytearray(size))) for n, size in wanted.items()
         }

@@ -27,7 +27,7 @@ ENTRY: Tree = {"type": "entry"}
 """Stands for a child that is stored under a key of its own."""
 
 _EXACT_INT = 1 << 53
-_MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, ArithmeticError, struct.error)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, struct.error)
 
 
 def tagged(name: str, value: Tree, detail: Tree = None) -> Tree:

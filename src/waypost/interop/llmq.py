@@ -14,7 +14,7 @@ from waypost.engine.foreign import Extent, ForeignTensor, assembled
 from waypost.engine.json_files import parse_json
 from waypost.engine.safetensors_files import read_header
 from waypost.errors import CorruptError, MismatchError
-from waypost.format.layout import Box, Count
+from waypost.format.layout import Box
 from waypost.interop.foreign_state import ForeignState, adam_state
 from waypost.parallel import each
 from waypost.state import memory
@@ -32,7 +32,7 @@ class _Distributed(msgspec.Struct):
 
 
 class _Run(msgspec.Struct):
-    step: Count
+    step: Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
     rng: list[Annotated[int, msgspec.Meta(ge=0, le=255)]] = []
 
 

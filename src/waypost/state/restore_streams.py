@@ -46,7 +46,21 @@ def restore(restorer: Restorer, tree: Tree, key: str, stream: Stream, *, is_glob
         restorer.then(lambda: stream.seed(xxhash.xxh3_64_intdigest(origin) >> 1), turn=_LAST)
     else:
         state = restorer.decode(tree.get("value"), None)
-        restorer.then(lambda: stream.set(state), turn=_LAST)
+        if refusal := _refusal(stream.kind, state):
+            restorer.findings.problems.append(f"{key} was saved with a state that its generator refuses: {refusal}")
+        else:
+            restorer.then(lambda: stream.set(state), turn=_LAST)
+
+
+def _refusal(kind: str, state: Any) -> str | None:
+    """Tried on a spare generator, since the live one is set last, when all else has been overwritten."""
+    try:
+        if spare := stream_of(new_generator(kind)):
+            # bytearray() would take an int for the number of bytes to allocate.
+            spare.set(memoryview(state) if kind.startswith("torch:") else state)
+    except (TypeError, ValueError, LookupError, OverflowError, RuntimeError) as error:
+        return repr(error)[:200]
+    return None
 
 
 def restore_globals(restorer: Restorer) -> None:

@@ -111,7 +111,7 @@ def _sparse(restorer: Restorer, tree: Tree, key: str, live: Any) -> Any:
         return live
     try:
         made = sparse.build(parts)
-    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise restorer.malformed(key, error) from None
     place = live if isinstance(live, torch.Tensor) else restorer.scope.wish.like
     if isinstance(place, torch.Tensor):

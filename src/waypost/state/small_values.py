@@ -43,6 +43,6 @@ class SmallDecoder(Decoder):
                 return np.frombuffer(bytearray.fromhex(value), dtype)[0] if dtype.itemsize else dtype.type()
             if kind == "numpy_dtype":
                 return parse_numpy_dtype(value)
-        except (TypeError, ValueError, KeyError, IndexError, RuntimeError, SyntaxError) as error:
+        except (TypeError, ValueError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
             raise self.malformed(key, error) from None
         return super().special(tree, key, live)
