@@ -14,7 +14,7 @@ def measure(folder):
     loss = torch.tensor(2.0)
     batches = waypost.data.Batches(range(1000), batch_size=1)
     state = {"model": torch.nn.Linear(8, 8), "data": batches}
-    options = {"every": "1h", "guard": waypost.Guard(), "stop_on": signal.SIGTERM}
+    options = {"every": "1h", "guard": waypost.Guard()}
 
     def per_step(name, **more):
         checkpointer = waypost.Checkpointer(folder / name, state, **options, **more)
@@ -29,8 +29,10 @@ def measure(folder):
 
     return interleaved(
         {
-            "timed schedule, guard and stop_on": per_step("a"),
-            "the same, and Keep(lowest=...)": per_step("b", keep=waypost.Keep(lowest="val_loss")),
+            "timed schedule, guard and stop_on": per_step("a", stop_on=signal.SIGUSR1),
+            "the same, and Keep(lowest=...)": per_step(
+                "b", stop_on=signal.SIGUSR2, keep=waypost.Keep(lowest="val_loss")
+            ),
         }
     )
 

@@ -195,3 +195,10 @@ def test_an_item_that_one_rank_has_is_saved_and_resumed(run):
         return state
 
     assert run_ranks(2, work) == [{}, {"log": ["line"]}]
+
+
+def test_a_merge_function_loads_into_the_objects_of_a_list(run):
+    run_ranks(2, lambda rank: waypost.save(run, {"sched": PerRank([Box({"epoch": 7})])}).step)
+    boxes = [Box(), Box()]
+    waypost.load(run, {"sched": PerRank(boxes, on_resize=lambda saved: [saved[0][0]] * 2)})
+    assert [box.state for box in boxes] == [{"epoch": 7}] * 2

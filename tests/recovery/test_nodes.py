@@ -39,7 +39,8 @@ class Cluster:
         self.nodes[0].reach(lambda: len(events(self._folder, "fault")) == at_fault)
         node.kill()
         until(lambda: not node.pids(), "the node to die")
-        shutil.rmtree(self._folder / f"tier-{name}")
+        if (tier := self._folder / f"tier-{name}").exists():  # A node that is lost in its first resume has none.
+            shutil.rmtree(tier)
 
     @property
     def output(self):

@@ -174,3 +174,41 @@ def test_a_sharded_norm_is_observed_without_the_other_ranks(run):
 def test_a_bad_guard_is_refused_by_name(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         Guard(**arguments)
+
+
+def test_metrics_given_with_a_save_reach_the_guard(run):
+    with waypost.Checkpointer(run, {}, every=2, guard=Guard(action="stop")) as checkpointer:
+        checkpointer.maybe_save(2, metrics={"loss": 1.0})
+        with pytest.raises(waypost.SpikeError, match="At step 4"):
+            checkpointer.maybe_save(4, metrics={"loss": math.nan})
+    assert steps_of(run) == [2]
+
+
+def test_a_checkpoint_saved_just_before_its_alarm_is_not_resumed(run):
+    with pytest.raises(waypost.SpikeError), waypost.Checkpointer(run, {}, guard=Guard(action="stop")) as checkpointer:
+        for step in checkpointer.steps(9):
+            checkpointer.save(step)
+            checkpointer.observe(loss=math.nan if step == 4 else 1.0)
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        assert list(checkpointer.steps(5)) == [4, 5]
+
+
+def test_batches_and_a_scaler_are_found_inside_containers(run):
+    data, seen = Batches(range(100), batch_size=1, shuffle=False), []
+    state = {"loop": {"data": [waypost.PerRank(data)], "scaler": torch.amp.GradScaler("cpu")}}
+    with waypost.Checkpointer(run, state, every=2, guard=Guard()) as checkpointer:
+        for _ in checkpointer.steps(4):
+            seen.append(next(data).item())
+            checkpointer.observe(loss=math.nan if seen[-1] == 2 else 1.0, grad_norm=math.inf)
+    assert seen == [0, 1, 2, 3, 4]
+
+
+def test_a_rollback_takes_away_the_groups_added_since(run):
+    model, losses = torch.nn.Linear(1, 1), iter([1, 1, 1, math.nan, 1, 1])
+    optimizer = torch.optim.Adam([model.weight])
+    with waypost.Checkpointer(run, {"model": model, "optim": optimizer}, every=2, guard=Guard()) as checkpointer:
+        for step in checkpointer.steps(4):
+            if step == 3:
+                optimizer.add_param_group({"params": [model.bias]})
+            checkpointer.observe(loss=next(losses))
+    assert len(optimizer.param_groups) == 2 and next(losses, None) is None

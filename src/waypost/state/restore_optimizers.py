@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -110,6 +110,8 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
         )
     other = _other(restorer, f"{key}/other", views)
     for view, rest in zip(views, other, strict=True):
+        if restorer.terms.rewind and len(views) == 1 and view.holder is view.outer:
+            _drop_later_groups(restorer, view, len(stored), by_name)
         added = _added_groups(restorer, view, stored, wanted) if len(views) == 1 else []
         options, states = [], []
         for index, members in enumerate(view.groups + added):
@@ -137,6 +139,13 @@ def _other(restorer: Restorer, key: str, views: list[OptimizerView]) -> list[dic
         return other
     restorer.findings.problems.append(f"{key} is state of whole optimizers, and their number has changed")
     return live
+
+
+def _drop_later_groups(restorer: Restorer, view: OptimizerView, count: int, stored: Container[str]) -> None:
+    """Going back takes away the groups that training has added since, as it will add them again."""
+    if 0 < count < len(view.groups) and not any(m.name in stored for members in view.groups[count:] for m in members):
+        del view.groups[count:]
+        restorer.then(partial(view.outer.param_groups.__delitem__, slice(count, None)), turn=0)
 
 
 def _added_groups(

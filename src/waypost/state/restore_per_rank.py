@@ -178,4 +178,6 @@ def _put(live: Any, value: Any) -> Any:
             return live.copy_(value)
     if isinstance(live, dict) and type(value) is type(live):
         value = type(live)({name: _put(live.get(name), child) for name, child in value.items()})
+    elif type(live) is type(value) is list:
+        value = [_put(live[index], child) if index < len(live) else child for index, child in enumerate(value)]
     return containers.assign(live, value)

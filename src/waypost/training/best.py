@@ -19,6 +19,8 @@ class Best:
     def __init__(self, store: Store, keep: Keep) -> None:
         self._pruner = Pruner(store, keep)
         self._rankings = rankings(keep)
+        self.names = {ranking.metric for ranking in self._rankings}
+        self.unseen = set(self.names)
         self.forget()
 
     def forget(self) -> None:
@@ -35,6 +37,7 @@ class Best:
 
     def is_new(self, metrics: Mapping[str, Any]) -> bool:
         """Whether `metrics` has a new best, which from now on counts as saved."""
+        self.unseen -= metrics.keys()
         if not self._beats(metrics):
             return False
         with suppress(StorageError):  # Then try to save; that save will report the outage.

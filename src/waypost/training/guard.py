@@ -60,6 +60,7 @@ class Watch:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
+        self.has_readings = False
         self._loaded: Mapping[str, Any] = {}
         self.restored()
 
@@ -81,6 +82,7 @@ class Watch:
     def add(self, step: int, readings: Sequence[Reading], skips: Skips, *, scaled: bool) -> None:
         """`scaled`: a `GradScaler` is at work, and skips the steps whose gradients overflow."""
         self._waiting += [(step, each, skips, scaled) for each in readings if each.name in self._detectors]
+        self.has_readings |= bool(self._waiting)
 
     def catch_up(self, *, wait: bool) -> None:
         """Score the readings that have arrived; with `wait`, all of them."""

@@ -24,6 +24,8 @@ class News(msgspec.Struct, array_like=True):
     save: bool = False
     save_locally: bool = False
     metrics: dict[str, Any] = {}
+    has_watched: bool = False
+    """Whether the guard has been given any of its metrics."""
 
 
 def pool(each: list[News]) -> News:
@@ -39,6 +41,7 @@ def pool(each: list[News]) -> News:
         any(news.save for news in each),
         any(news.save_locally for news in each),
         {name: value for news in reversed(each) for name, value in news.metrics.items()},
+        any(news.has_watched for news in each),
     )
 
 

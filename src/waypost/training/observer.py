@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,10 +13,7 @@ from waypost.engine.arguments import plain_metrics
 from waypost.state.markers import PerRank
 from waypost.training.guard import Alarm, Guard, Watch, fullest
 from waypost.training.readings import Reading
-
-
-def streams_in(state: Mapping[str, Any]) -> dict[str, Batches]:
-    return {name: item for name, item in state.items() if isinstance(item, Batches)}
+from waypost.training.survey import find
 
 
 class Observer:
@@ -37,16 +35,19 @@ class Observer:
     def begin_step(self) -> None:
         self._latest.clear()
         if self._watch:
-            self._positions = {name: stream.position for name, stream in streams_in(self._state).items()}
+            self._positions = {name: stream.position for name, stream in find(self._state, Batches).items()}
 
-    def end_step(self, step: int) -> None:
-        """What has been observed so far belongs to `step`."""
+    def end_step(self, step: int, given: Mapping[str, Any] | None) -> None:
+        """What has been observed so far belongs to `step`, and so do the metrics that came with it."""
+        if self._watch and isinstance(given, Mapping):
+            with suppress(TypeError):  # A bad metric is raised by the save, where all ranks learn of it.
+                self.observe({name: value for name, value in given.items() if name not in self._latest})
         if self._watch and self._unwatched:
-            streams = streams_in(self._state)
+            streams = find(self._state, Batches)
             skips = {
                 name: (start, streams[name].position) for name, start in self._positions.items() if name in streams
             }
-            scaled = any(isinstance(item, torch.amp.GradScaler) and item.is_enabled() for item in self._state.values())
+            scaled = any(scaler.is_enabled() for scaler in find(self._state, torch.amp.GradScaler).values())
             self._watch.add(step, self._unwatched, skips, scaled=scaled)
             self._unwatched = []
 
@@ -59,6 +60,10 @@ class Observer:
             return None
         self._watch.catch_up(wait=wait)
         return self._watch.alarm
+
+    @property
+    def has_watched(self) -> bool:
+        return self._watch is not None and self._watch.has_readings
 
     def is_healthy(self) -> bool:
         self.alarm(wait=True)

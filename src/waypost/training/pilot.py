@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from waypost.engine.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ from waypost.errors import CheckpointError, Preempted, SpikeError, StorageError
 from waypost.format import sealed
 from waypost.recovery import hooks
 from waypost.recovery.tier.tier import Tier
+from waypost.state.markers import Trainable, trained_names
 from waypost.training.best import Best
 from waypost.training.guard import Alarm, Guard
 from waypost.training.meeting import Meetings, News
@@ -26,6 +28,7 @@ from waypost.training.restoring import Restoring
 from waypost.training.saves import Saves
 from waypost.training.schedule import Schedule
 from waypost.training.signals import StopSignals
+from waypost.training.survey import find
 
 log = logging.getLogger("waypost")
 Metrics = Mapping[str, Any] | None
@@ -50,8 +53,9 @@ class Pilot:
     def __post_init__(self) -> None:
         self.completed: int | None = None
         """The step that `steps()` goes on from; None until something is resumed."""
-        self.restores = 0
-        self._has_staged = self._has_stepped = self._owes_upload = False
+        self.restores = self._size = 0
+        self._has_staged = self._has_stepped = self._owes_upload = self._has_warned = False
+        self._saved_metrics: set[str] = set()
         self._trained_on: int | None = None  # The world size, once this is a training job and not a look.
         timed = self.schedule.is_timed or self.local_schedule.is_timed
         self._needs_meetings = bool(timed or self.guard or self.best or self.signals.signals)
@@ -60,7 +64,7 @@ class Pilot:
 
     def resume(self, step: int | None) -> int:
         failure = self.saves.settle(forgive=True)
-        is_first = self.completed is None
+        is_first, self._size = self.completed is None, self.meetings.size
         hooks.restoring()
         loaded = self.restoring.resume(step, at=self.completed, initialise=not hooks.is_rescue())
         if summary := loaded.summary:
@@ -97,7 +101,7 @@ class Pilot:
         self.restores += 1
 
     def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
-        self.observer.end_step(step)
+        self._reached(step, metrics)
         try:
             # A loop that never calls maybe_save has no other place to stop.
             if self.signals.signals and not in_steps and (agreed := self._meet(step, metrics)).signal:
@@ -115,9 +119,7 @@ class Pilot:
         if self._owes_upload:  # The job failed between a local save and its upload.
             self._owes_upload = False
             self._upload_newest(scheduled=True)
-        if in_steps:
-            self.completed = step
-        self.observer.end_step(step)
+        self._reached(step, metrics)
         due, due_locally = is_last or self.schedule.is_due_at(step), self.local_schedule.is_due_at(step)
         agreed = News()
         # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
@@ -143,6 +145,19 @@ class Pilot:
         finally:
             self.observer.begin_step()
 
+    def _reached(self, step: int, metrics: Metrics) -> None:
+        self._size = self._size or self.meetings.size
+        if self.meetings.size != self._size:
+            raise ValueError(
+                f"This Checkpointer resumed or saved as one of {self._size} ranks, and the process group has changed "
+                "since. Resume after init_process_group(), and save before destroy_process_group()."
+            )
+        if self.completed is not None:
+            self.completed = step
+        self.observer.end_step(step, metrics)
+        for trainable in find(self.state, Trainable).values():
+            trained_names(trainable)  # A parameter may train between two saves only.
+
     def _timers(self) -> tuple[bool, bool]:
         """Whether it is time to save, and to save locally. A timed save waits for its turn rather than stall."""
         saver = self.saves.saver
@@ -157,9 +172,14 @@ class Pilot:
     def _meet(self, step: int, metrics: Metrics) -> News:
         def news() -> News:
             given = self.observer.metrics(metrics) if self.best else {}
-            return News(self.observer.alarm(wait=True), self.signals.received, *self._timers(), given)
+            return News(
+                self.observer.alarm(wait=True), self.signals.received, *self._timers(), given, self.observer.has_watched
+            )
 
         def decide(agreed: News) -> None:
+            if self.guard and not agreed.has_watched and self._has_staged and not self._has_warned:
+                self._has_warned = True
+                log.warning("The guard watches %s, but no rank has observed any.", " and ".join(self.guard.metrics))
             if self.best and not agreed.alarm:
                 if self.saves.durable.has_failed:
                     self.best.forget()
@@ -176,13 +196,20 @@ class Pilot:
             log.warning("%s", what)
             return False
         self.observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
+        hooks.pause()
+        if failure := self.saves.settle(forgive=True):
+            raise failure
+        last = self.saves.staged.last
+        if last and last.step >= alarm.step > 0 and self.saves.staged.holding(last.step):
+            self.restoring.disown(last.wait(), alarm)
         if self.guard.action == "stop":
-            raise SpikeError(f"{what} The guard stopped training; the healthy checkpoints are intact.")
+            raise SpikeError(
+                f"{what} The guard stopped training; the checkpoints before that step are intact. If it happens "
+                "again right after a restart, go back further with resume(step=...)."
+            )
         if not may_roll_back:
             raise SpikeError(f"{what} A rollback needs the loop of steps(); the healthy checkpoints are intact.")
         hooks.restoring()
-        if failure := self.saves.settle(forgive=True):
-            raise failure
         self.restoring.roll_back(alarm, self.guard.max_rollbacks)
         hooks.restored()
         return True
@@ -204,13 +231,14 @@ class Pilot:
 
     def _save(self, step: int, metrics: Metrics, *, scheduled: bool, durable: bool = True) -> PendingSave:
         if same := (self.saves.durable if durable else self.saves.staged).holding(step):
+            self._warn_of_late_metrics(step, metrics)
             return same
         self._has_staged, self._trained_on = True, self.meetings.size
         self.local_schedule.saving()
         if durable:
             self.schedule.saving()
         remarks = Remarks(
-            metrics=lambda: self.observer.metrics(metrics),
+            metrics=partial(self._metrics_to_save, metrics),
             healthy=self.observer.is_healthy(),
             own=self.observer.own_state,
             config=self.config,
@@ -218,6 +246,19 @@ class Pilot:
             restarts=self.schedule.restarts,
         )
         return self.saves.start(self.state, step, remarks, scheduled=scheduled, durable=durable)
+
+    def _metrics_to_save(self, given: Metrics) -> dict[str, Any]:
+        metrics = self.observer.metrics(given)
+        self._saved_metrics = set(metrics)
+        return metrics
+
+    def _warn_of_late_metrics(self, step: int, given: Metrics) -> None:
+        if self.best and (late := self.best.names.intersection(self.observer.metrics(given)) - self._saved_metrics):
+            self.best.forget()
+            log.warning(
+                "Step %d was saved before %s was given, so Keep cannot rank it. Give metrics before the step's save.",
+                *(step, " and ".join(sorted(late))),
+            )
 
     def _upload_newest(self, *, scheduled: bool) -> None:
         last = self.saves.staged.last
@@ -232,6 +273,9 @@ class Pilot:
     def finish(self) -> None:
         """Training is done, perhaps already in a local checkpoint that this process only resumed from."""
         self.wait()
+        if self.best and self.best.unseen and self._has_stepped and self.meetings.rank == 0:
+            log.warning("Keep ranks by %s, which no rank has given.", " and ".join(sorted(self.best.unseen)))
+            self.best.unseen.clear()
         self._trained_on = self.meetings.size
         self._upload_newest(scheduled=False)
         self.wait()

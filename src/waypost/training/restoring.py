@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import yaml
 
 from waypost.catalog.writer import Writer
+from waypost.data import Batches
 from waypost.engine import api
 from waypost.engine.checkpoint import Checkpoint
 from waypost.engine.load import Load, Loaded, LoadOptions, load_into
@@ -23,7 +24,7 @@ from waypost.state.modules import as_modules
 from waypost.storage.locations import Location, open_store
 from waypost.training.guard import Alarm
 from waypost.training.meeting import Meetings
-from waypost.training.observer import streams_in
+from waypost.training.survey import find, warn_of_mistakes
 
 log = logging.getLogger("waypost")
 
@@ -64,6 +65,7 @@ class Restoring:
             raise ValueError("init_from loads the state's models, but it has none. Give a function instead.")
         self._state, self._writer, self._options, self._meetings, self._hooks = state, writer, options, meetings, hooks
         self._how = how
+        warn_of_mistakes(state, hooks.init_from)
         self.rollbacks: list[Rollback] = []
         self.on_loaded: Callable[[Loaded], None] = lambda loaded: None
         """Called as soon as the state is back, before the run or the user's hooks are touched."""
@@ -107,7 +109,7 @@ class Restoring:
         self.on_loaded(loaded)
         cut, report = _cut(loaded), loaded.report
         assert cut is not None and report is not None
-        streams = streams_in(self._state)
+        streams = find(self._state, Batches)
         skips = {
             name: (min(start, streams[name].position) if again else start, stop)
             for name, (start, stop) in alarm.skips.items()
@@ -132,6 +134,11 @@ class Restoring:
         self._tell(RestoreEvent(reason="rollback", from_step=alarm.step, to_step=cut.step, report=report))
         return loaded
 
+    def disown(self, checkpoint: Checkpoint, alarm: Alarm) -> None:
+        """Cut the line before the spike, past a checkpoint that was saved before the alarm was known."""
+        cut = Cut(checkpoint.attempt, alarm.step - 1)
+        self._meetings.on_first("rollback", lambda: self._writer.roll_back(cut, self.rollbacks))
+
     def _load_before(self, limits: Sequence[int], what: str) -> Loaded:
         for limit in limits:
             try:
@@ -144,7 +151,7 @@ class Restoring:
         )
 
     def _skip(self, rollbacks: Iterable[Rollback]) -> None:
-        streams = streams_in(self._state)
+        streams = find(self._state, Batches)
         for rollback in rollbacks:
             for name, (start, stop) in rollback.skips.items():
                 if name in streams:

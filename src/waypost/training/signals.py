@@ -28,6 +28,12 @@ class StopSignals:
         self.signals = {_as_signal(each) for each in ([stop_on] if isinstance(stop_on, int | str) else stop_on)}
         if self.signals and threading.current_thread() is not threading.main_thread():
             raise ValueError("stop_on needs the Checkpointer to be made on the main thread, which gets the signals.")
+        for each in self.signals:
+            if isinstance(getattr(signal.getsignal(each), "__self__", None), StopSignals):
+                raise ValueError(
+                    f"Another open Checkpointer stops on {each.name}, and the first to stop would keep the other "
+                    "from saving. Close that one, or give stop_on to only one."
+                )
         self.received: str | None = None
         self._before: dict[signal.Signals, Any] = {}
 
