@@ -24,7 +24,7 @@ from waypost.state.modules import as_modules
 from waypost.storage.locations import Location, open_store
 from waypost.training.guard import Alarm
 from waypost.training.meeting import Meetings
-from waypost.training.survey import find, warn_of_mistakes
+from waypost.training.survey import find, warn_of_inexact_resume, warn_of_mistakes
 
 log = logging.getLogger("waypost")
 
@@ -84,6 +84,8 @@ class Restoring:
         self._skip(self.rollbacks)
         if self._meetings.rank == 0:
             self._log_config_changes(loaded)
+            if at is None and loaded.report.saved_world_size == loaded.report.world_size:
+                warn_of_inexact_resume(self._state)
         if loaded.passed_over is None:
             self._tell(RestoreEvent(reason="resume", from_step=at, to_step=loaded.report.step, report=loaded.report))
         else:

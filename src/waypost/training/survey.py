@@ -56,3 +56,15 @@ def warn_of_mistakes(state: Mapping[str, Any], init_from: object) -> None:
         others = {name: item for name, item in state.items() if not as_modules(item)}
         for key in find(others, nn.Module):
             log.warning("init_from loads only the modules that are items of the state, so not %s.", key)
+
+
+def warn_of_inexact_resume(state: Mapping[str, Any]) -> None:
+    """DDP lays out its buckets anew after its first step, and three or more terms round by their order."""
+    for key, module in find(state, nn.Module).items():
+        ddp = next((each for each in module.modules() if isinstance(each, nn.parallel.DistributedDataParallel)), None)
+        if ddp and ddp.process_group.size() > 2 and not ddp.find_unused_parameters:
+            log.warning(
+                "%s is restored exactly, but DistributedDataParallel on more than 2 ranks rounds its first step "
+                "differently from later ones. For a resume that is bit for bit, give it find_unused_parameters=True.",
+                key,
+            )
