@@ -115,3 +115,11 @@ def test_prune_leaves_a_save_that_is_being_written_and_the_job_goes_on(run):
         checkpointer.save(4)
     assert steps_of(run) == [2, 3, 4]
     command("verify", run)
+
+
+def test_a_flipped_bit_in_the_newest_checkpoint_does_not_cost_the_last_whole_one(tmp_path):
+    for step in (1, 2):
+        waypost.save(tmp_path, {"x": torch.ones(9)}, step=step)
+    flip(next(tmp_path.glob("step_00000002-*/*.safetensors")))
+    waypost.tools.prune(tmp_path, waypost.Keep(last=1))
+    assert waypost.load(tmp_path, {"x": None}).step == 1

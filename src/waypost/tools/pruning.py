@@ -102,11 +102,11 @@ def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[lis
         for listed, summary in found
         if listed.on_line
     }
-    # All the others may be deleted on the strength of the newest, so its files are looked at first.
+    # All the others may be deleted on the strength of the newest, so all of it is read first.
     newest = None
     for listed, _ in reversed(found):
         if listed.on_line and listed.health != "damaged":
-            if not _has_its_files(Stored(run.store, Folder(listed.step, listed.attempt))):
+            if not _is_whole(Stored(run.store, Folder(listed.step, listed.attempt))):
                 line[listed.step] = line[listed.step]._replace(damaged=True)
                 continue
             newest = newest or Cut(listed.attempt, listed.step)
@@ -132,9 +132,9 @@ def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[lis
     return [(listed, reasons(listed)) for listed, _ in found], newest
 
 
-def _has_its_files(stored: Stored) -> bool:
+def _is_whole(stored: Stored) -> bool:
     try:
-        return not check_checkpoint(stored, Meter(None), quick=True)
+        return not check_checkpoint(stored, Meter(None), quick=False)
     except NotFoundError:
         raise SupersededError(
             f"{stored.url} was deleted while the run was being judged. Nothing else was deleted; prune again."
