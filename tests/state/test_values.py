@@ -59,7 +59,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("value", VALUES, ids=lambda value: ascii(value)[:30])
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
 def test_a_value_comes_back_with_its_exact_type(run, value):
     checkpoint = waypost.save(run, {"bare": value, "inside": Box(value)})
     state = {"bare": None, "inside": Box()}
