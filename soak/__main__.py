@@ -61,6 +61,8 @@ def fuzz(options: argparse.Namespace) -> Iterator[str]:
         output = done.stdout.decode(errors="replace")
         if done.returncode:
             sys.exit(f"{output[-6000:]}\nThe fuzzer broke the {target} target. The input is in build/.")
+        if "INITED cov:" not in output:
+            sys.exit(f"{output[:3000]}\nThe {target} target gives no coverage, so the fuzzer is blind.")
         runs = int(re.findall(r"Done (\d+) runs", output)[-1])
         yield f"{target}: {runs:,} inputs in {options.fuzz_seconds} s, {accepted:,} accepted, the rest refused cleanly"
 

@@ -3,6 +3,7 @@
 To replay an input that failed, give its file as a flag.
 """
 
+import importlib
 import logging
 import sys
 from pathlib import Path
@@ -10,10 +11,11 @@ from pathlib import Path
 import atheris
 import torch
 
+MODULES = ("data", "engine.api", "engine.lookup", "interop.arranging", "interop.detection", "interop.slabs", "tools")
 with atheris.instrument_imports(include=["waypost"]):
-    pass
-
-from proof.fuzzing import TARGETS, mutate
+    for module in MODULES:
+        importlib.import_module(f"waypost.{module}")
+    from proof.fuzzing import TARGETS, mutate
 
 # Importing torch takes about 0.4 GiB of this. libFuzzer does not see Python's allocations one by one.
 MEMORY_MIB = 1536
