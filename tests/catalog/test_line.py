@@ -1,5 +1,6 @@
 """One writer, one line."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -159,3 +160,22 @@ def test_a_reader_whose_listing_is_overtaken_by_pruning_looks_again(run, reader)
         assert history(location) == [(2, 1)]
     else:
         assert waypost.Checkpointer(location, {"n": 0}, local=waypost.Local(run.with_name("local"))).resume() == 2
+
+
+def test_a_resume_with_a_local_tier_that_is_overtaken_at_any_moment_never_starts_afresh(tmp_path):
+    def resume(run, moment):
+        live, operations = waypost.Checkpointer(run, {"n": 0}, keep=waypost.Keep(last=1)), itertools.count()
+        live.save(1).wait()
+
+        def overtake(operation, key):
+            if next(operations) == moment:
+                live.save(2)
+                live.wait()
+
+        reader = waypost.Checkpointer(scripted(run, overtake), {"n": 0}, local=waypost.Local(tmp_path / "local"))
+        try:
+            return reader.resume()
+        except waypost.NotFoundError:
+            return "deleted"
+
+    assert {resume(tmp_path / str(moment), moment) for moment in range(20)} == {1, 2, "deleted"}

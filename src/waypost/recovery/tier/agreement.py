@@ -101,8 +101,8 @@ class Pool(Run):
         known = sorted((claim for each in self._nodes.values() for claim in each.claims), key=lambda c: c.created)
         self._claims: dict[int, Attempt | None] = {claim.attempt: claim for claim in known}
         self.claimed = sorted({*self.claimed, *self._claims})
-        if disk.is_cache:
-            next(super().line(), None)  # This lists again if a live job has pruned what the listing showed.
+        # This lists again if a live job has pruned what the listing showed.
+        self.newest_shared = next(super().line(), None) if disk.is_cache else None
         self._shared = set(self.folders) if disk.is_cache else set()
         self._local: dict[Folder, Places] = {}
         for rank, each in self._nodes.items():
@@ -129,10 +129,10 @@ class Pool(Run):
     def rollbacks(self) -> list[Rollback]:
         return next((claim.rollbacks for number in reversed(self.claimed) if (claim := self._claim(number))), [])
 
-    def newest_shared(self) -> Stored | None:
-        return next((stored for folder in self.line_folders() if (stored := self._at_location(folder))), None)
-
     def _at_location(self, folder: Folder) -> Stored | None:
+        # The newest is not looked for again: if it has gone since, that is an error, not an older or empty run.
+        if self.newest_shared and folder == self.newest_shared.folder:
+            return self.newest_shared
         stored = Stored(self.store, folder)
         return stored if folder in self._shared and stored.exists() else None
 
@@ -203,7 +203,7 @@ class PooledLoad(Load):
         options = self._options
         pool = Pool(self._where, self._disk, holdings, options.timeout_s)
         self._candidates = Candidates(pool, self._step, options.storage_options, to_resume=True, before=options.before)
-        self._newest_shared = pool.newest_shared()
+        self._newest_shared = pool.newest_shared
 
     def _offer(self) -> Offer:
         offer = super()._offer()
