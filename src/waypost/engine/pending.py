@@ -6,6 +6,7 @@ import os
 import threading
 import traceback
 import weakref
+from collections.abc import Callable
 
 from waypost.engine.checkpoint import Checkpoint
 
@@ -77,9 +78,28 @@ _writing: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDict
 os.register_at_fork(after_in_child=_writing.clear)
 
 
-def start_writing(thread: threading.Thread, url: str) -> None:
-    _writing[thread] = url
-    thread.start()
+class Background:
+    """One save at a time, on a thread of its own."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self.last_good: int | None = None
+        """The newest step that is known to be whole in the run."""
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def join(self) -> None:
+        """Wait until the last save has ended and tidied up."""
+        if self._thread is not None:
+            self._thread.join()
+
+    def _launch(self, name: str, url: str, work: Callable[..., None], *arguments: object) -> None:
+        # Not a daemon: a script that ends right after save() still gets its checkpoint.
+        self._thread = threading.Thread(target=work, args=arguments, name=name, daemon=False)
+        _writing[self._thread] = url
+        self._thread.start()
 
 
 def await_writes(url: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -48,7 +47,7 @@ class Remarks:
     restarts: int = 0
 
 
-class Saver:
+class Saver(pending.Background):
     """With `staging`, saves run in the background and take the global RNGs along; without, they block."""
 
     def __init__(
@@ -66,20 +65,9 @@ class Saver:
         self._group, self._timeout_s, self._prefix_strategy = group, timeout_s, prefix_strategy
         self._rank_writer = ranks or RankWriter(writer.store, Coordinator(writer))
         self._share: Share | None = None
-        self._thread: threading.Thread | None = None
-        self.last_good: int | None = None
-        """The newest step that is known to be whole in the run."""
+        super().__init__()
         self.cost_s: float | None = None
         """What the last save took from training: its stall, and the processor time of its thread."""
-
-    @property
-    def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def join(self) -> None:
-        """Wait until the last save has ended and tidied up."""
-        if self._thread is not None:
-            self._thread.join()
 
     def start(self, state: Mapping[str, Any], step: int, remarks: Remarks | Mapping[str, Any] | None) -> PendingSave:
         """Call on every rank. An error before the snapshot is whole is raised here, and sent to the others."""
@@ -109,11 +97,7 @@ class Saver:
         if self._staging is None:
             self._write(operation, cargo, save)
         else:
-            # Not a daemon: a script that ends right after save() still gets its checkpoint.
-            self._thread = threading.Thread(
-                target=self._write, args=(operation, cargo, save), name="waypost-save", daemon=False
-            )
-            pending.start_writing(self._thread, self._writer.store.url)
+            self._launch("waypost-save", self._writer.store.url, self._write, operation, cargo, save)
         return save
 
     def _snapshot(

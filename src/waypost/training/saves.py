@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from waypost.cluster.channel import Operation
 from waypost.engine import pending
@@ -16,14 +16,6 @@ from waypost.recovery import hooks
 from waypost.recovery.tier.upload import Uploader
 
 
-class _Background(Protocol):
-    last_good: int | None
-
-    @property
-    def busy(self) -> bool: ...
-    def join(self) -> None: ...
-
-
 def announce(checkpoint: Checkpoint, epoch: int | None) -> None:
     hooks.checkpoint_known(checkpoint.url, checkpoint.step, epoch)
 
@@ -31,7 +23,7 @@ def announce(checkpoint: Checkpoint, epoch: int | None) -> None:
 class Outcomes:
     """One series of saves. Every rank sees the same outcomes in the same order, and so raises at the same call."""
 
-    def __init__(self, background: _Background, max_failed: int) -> None:
+    def __init__(self, background: pending.Background, max_failed: int) -> None:
         self._background, self._max_failed = background, max_failed
         self.last: PendingSave | None = None
         self._last_was_scheduled = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 
@@ -44,7 +43,7 @@ class _Task(msgspec.Struct, array_like=True):
     """For each rank, the shards that it uploads, with their keys."""
 
 
-class Uploader:
+class Uploader(pending.Background):
     """One upload at a time, on a thread of its own, so that local saves go on beside it."""
 
     def __init__(
@@ -52,18 +51,9 @@ class Uploader:
     ) -> None:
         self._turn, self._nodes, self._disk, self._prefix_strategy = writer, nodes, disk, prefix_strategy
         self._location = Writer(writer.store, pruner=writer.pruner)
-        self._thread: threading.Thread | None = None
+        super().__init__()
         self._seen_token: str | None = None
-        self.last_good: int | None = None
         self.uploaded: Folder | None = None
-
-    @property
-    def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
 
     def start(self, operation: Operation, local: PendingSave, on_commit: Callable[[Checkpoint], None]) -> PendingSave:
         """Upload the checkpoint of `local` once that is done. `operation` was started on every rank."""
@@ -71,10 +61,7 @@ class Uploader:
         save.stall_seconds = local.stall_seconds
         pending.hand_over(local)
         self._nodes.uploading = local.step
-        self._thread = threading.Thread(
-            target=self._run, args=(operation, local, save, on_commit), name="waypost-upload", daemon=False
-        )
-        pending.start_writing(self._thread, self._turn.store.url)
+        self._launch("waypost-upload", self._turn.store.url, self._run, operation, local, save, on_commit)
         return save
 
     def _run(
