@@ -4,6 +4,7 @@
 """
 
 import json
+import multiprocessing.connection
 import os
 import signal
 import subprocess
@@ -54,6 +55,10 @@ class Story:
             self._fault = None
             self.tell("fault", do=fault["do"], at=moment)
             FAULTS[fault["do"]]()
+
+    def reach_after(self, owner, name, moment):
+        call = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, **options: (call(*arguments, **options), self.reach(moment))[0])
 
     def state_dict(self):
         return {}
@@ -114,8 +119,9 @@ def main():
     dist.init_process_group("gloo")
     story = Story(sys.argv[1])
     dist.barrier()  # All have read which fault is next.
-    plan, context, write = story.plan, waypost.recovery.context(), LocalStore.write
-    LocalStore.write = lambda *arguments, **options: write(*arguments, **options) or story.reach("save")
+    plan, context = story.plan, waypost.recovery.context()
+    story.reach_after(LocalStore, "write", "save")
+    story.reach_after(multiprocessing.connection, "SocketClient", "fetch")  # Of a batch from a loader worker.
     signal.signal(signal.SIGUSR2, lambda *_: story.tell("signal"))
     subprocess.Popen(["sleep", "600"], start_new_session=True)  # Outside the trainer's process group.
     story.tell(

@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 
 import faulty_job
 import pytest
@@ -36,34 +38,35 @@ def assert_nothing_left(command):
 def test_a_job_ends_with_the_same_bits_whatever_befalls_its_trainers(tmp_path):
     draw = random.Random(SEED)
     kinds = [("kill", "step"), ("kill", "save"), ("kill", "resume"), ("raise", "step"), ("exit", "step")]
-    kinds += [("stop", "step"), ("hang", "step")]
+    kinds += [("kill", "fetch"), ("stop", "step"), ("hang", "step")]
     faults = [
         {"do": do, "at": at, "on": draw.randrange(2), "step": 0 if at == "resume" else 8 * n + draw.randint(12, 14)}
         for n, (do, at) in enumerate(kinds)
     ]
-    write_plan(tmp_path, steps=70, every=10, local={"every": 2}, faults=faults)
-    expected = run_ranks(2, faulty_job.unbroken, 70)[0]
+    write_plan(tmp_path, steps=80, every=10, local={"every": 2}, faults=faults)
+    expected = run_ranks(2, faulty_job.unbroken, 80)[0]
     with two_ranks(tmp_path, "--hang-timeout=4") as job:
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
     fired = events(tmp_path, "fault")
     assert [(each["do"], each["at"]) for each in fired] == kinds
-    assert [each["state"] for each in events(tmp_path, "end")] == [expected[70]] * 2
+    assert [each["state"] for each in events(tmp_path, "end")] == [expected[80]] * 2
     assert [path for path in (tmp_path / "tier").rglob("*") if path.is_file()] == []
 
     told = [line for line in job.output.splitlines() if "Restart " in line]
-    causes = ["was killed by SIGKILL"] * 3 + ["raised ValueError", "exited with code 3", "was stopped by a signal"]
+    causes = ["was killed by SIGKILL"] * 3 + ["raised ValueError", "exited with code 3"]
+    causes += ["was killed by SIGKILL", "was stopped by a signal"]
     assert len(told) == len(kinds), job.output
     for line, cause, fault in zip(told, causes, fired, strict=False):
         assert f"rank {fault['rank']} on " in line and cause in line, job.output
     assert f"after step {fired[3]['step'] - 1}: the batch is poisoned." in told[3]
-    assert job.output.count("Traceback") == 1, "the other rank's lost connections are not the cause"
+    assert job.output.count("Traceback") == 1, f"lost connections are not the cause:\n{job.output}"
     assert job.output.index("in hang_in_plain_sight") < job.output.index("made no step within --hang-timeout")
 
     starts = events(tmp_path, "start", rank=1)
     assert len({each["supervisor"] for each in starts}) == 1, "torchrun restarted nothing"
-    assert [(each["restarts"], each["need_reset"]) for each in starts] == [(n, n > 0) for n in range(8)]
-    assert [each["checkpoint_path"] for each in starts] == [None] + [str(tmp_path / "run")] * 7
+    assert [(each["restarts"], each["need_reset"]) for each in starts] == [(n, n > 0) for n in range(9)]
+    assert [each["checkpoint_path"] for each in starts] == [None] + [str(tmp_path / "run")] * 8
     assert not any(each["need_reset"] for each in events(tmp_path, "resumed"))
 
 
@@ -152,3 +155,22 @@ def test_bad_options_are_refused_by_name_before_anything_starts(arguments, envir
 
 def test_torch_still_tells_whether_a_fork_lost_its_accelerator():
     assert torch.cuda._is_in_bad_fork in bad_fork_checks()
+
+
+HANDOVER = """
+import multiprocessing.connection, multiprocessing.resource_sharer as sharer
+
+handle = sharer.DupFd(0)
+multiprocessing.connection.SocketClient(handle._id[0]).close()  # As a trainer does that is killed just then.
+handle.detach()  # Served by the same thread, so after the other.
+"""
+
+
+def test_a_handover_that_breaks_off_leaves_no_traceback_to_be_taken_for_the_cause(tmp_path):
+    (tmp_path / "handover.py").write_text(HANDOVER)
+    assert (
+        "Traceback" in subprocess.run([sys.executable, tmp_path / "handover.py"], capture_output=True, text=True).stderr
+    )
+    with one_node(tmp_path, "handover.py") as job:
+        assert job.wait() == 0, job.output
+    assert "Traceback" not in job.output

@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from waypost.data.reader import Reader
+from waypost.hush import hush_broken_handovers
 
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
@@ -25,6 +26,7 @@ def set_up(worker_id: int, *, dismissal: Connection, then: Callable[[int], objec
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), _carry_on)
     threading.Thread(target=_exit_when_unwanted, args=(dismissal, os.getppid()), daemon=True).start()
+    hush_broken_handovers()
 
     info: Any = get_worker_info()
     reader: Reader = info.dataset

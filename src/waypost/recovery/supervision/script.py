@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from waypost.errors import RankError
+from waypost.hush import hush_broken_handovers
 from waypost.recovery import environment
 from waypost.recovery.slate import Raised, Slate
 
@@ -34,6 +35,7 @@ def run(kind: str, command: Sequence[str]) -> NoReturn:
     slate = Slate(os.environ[environment.SLATE])
     faulthandler.register(DUMP_STACKS, os.open(slate.folder / "stacks", os.O_WRONLY | os.O_CREAT, 0o600))
     faulthandler.enable()
+    hush_broken_handovers()
     sys.argv = list(command)
     trainer = os.getpid()
     try:

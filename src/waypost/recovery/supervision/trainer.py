@@ -57,8 +57,9 @@ class Trainer:
             os.kill(self.pid, number)
 
     def kill(self) -> None:
+        kill_group(self.pid)  # First, so that none of its processes lives to complain of another's death.
         self.send(signal.SIGKILL)
-        kill_group(self.pid)
+        kill_group(self.pid)  # A new trainer may have made its group in between.
 
 
 class Starter:
