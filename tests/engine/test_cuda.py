@@ -67,3 +67,16 @@ def test_observing_does_not_wait_for_the_device_and_still_sees_a_nan(run):
             torch.cuda.set_sync_debug_mode("default")
         with pytest.raises(waypost.SpikeError):
             checkpointer.maybe_save(1)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overlapped_copy_sees_the_last_step_and_not_the_next(run, fused):
+    weight = torch.nn.Parameter(torch.zeros(1 << 26, device="cuda"))
+    weight.grad = -torch.ones_like(weight)
+    optimizer = torch.optim.SGD([weight], lr=1, fused=fused)
+    with waypost.Checkpointer(run, {"weight": weight, "optim": optimizer}, overlap=True) as checkpointer:
+        for _ in range(20):
+            optimizer.step()
+        pending = checkpointer.save(1)
+        optimizer.step()
+    assert (pending.wait().read("weight") == 20).all()

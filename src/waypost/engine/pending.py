@@ -8,14 +8,16 @@ import traceback
 import weakref
 from collections.abc import Callable
 
+from waypost.engine import overlap
 from waypost.engine.checkpoint import Checkpoint
 
 
 class PendingSave:
     """One save, as `Checkpointer.save` returns it. It holds no tensors.
 
-    `stall_seconds` is how long the call held up training. Once the save is done, `write_seconds` is how
-    long it took from there to the commit, and `size_bytes` what all ranks wrote; until then they are None.
+    `stall_seconds` is how long the call held up training, and with `overlap` the optimizer's wait too. Once the
+    save is done, `write_seconds` is how long it took from the call's return to the commit, and `size_bytes` what
+    all ranks wrote; until then they are None.
     """
 
     def __init__(self, step: int) -> None:
@@ -34,6 +36,7 @@ class PendingSave:
 
     def wait(self) -> Checkpoint:
         """Return the checkpoint once it is durable, or raise why it is not. Any rank may call this alone."""
+        overlap.settle()
         self._ended.wait()
         if self._error is not None:
             self._raised = True
@@ -92,6 +95,7 @@ class Background:
 
     def join(self) -> None:
         """Wait until the last save has ended and tidied up."""
+        overlap.settle()
         if self._thread is not None:
             self._thread.join()
 
@@ -104,6 +108,7 @@ class Background:
 
 def await_writes(url: str) -> None:
     """Wait for this process's saves into the run at `url`, so that what follows sees them."""
+    overlap.settle()  # Those into other runs too: a load writes to tensors behind torch's back.
     for thread, target in list(_writing.items()):
         if target == url and thread.is_alive():
             thread.join()

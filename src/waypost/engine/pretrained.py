@@ -11,6 +11,7 @@ import msgspec
 
 from waypost.catalog.names import ATTEMPTS, INTENT_NAME, Folder
 from waypost.cluster.groups import job_of
+from waypost.engine import overlap
 from waypost.engine.foreign import ForeignSource, ForeignTensor
 from waypost.engine.load import LoadOptions
 from waypost.engine.pretrained_names import Naming
@@ -65,6 +66,7 @@ def load_pretrained(
     state: MutableMapping[str, Any], location: Location, step: int | None, options: LoadOptions
 ) -> LoadReport | None:
     """Call on every rank. None if the location holds no such weights."""
+    overlap.settle()
     started, job = time.monotonic(), job_of(options.group)
     with job.channel.operation("load()", options.timeout_s) as operation:
         found = operation.from_first(lambda: _find(location, options), tuple[bool, dict[str, Place]] | None)

@@ -98,6 +98,8 @@ class Saver(pending.Background):
             self._write(operation, cargo, save)
         else:
             self._launch("waypost-save", self._writer.store.url, self._write, operation, cargo, save)
+            if cargo.snapshot.overlap:
+                cargo.snapshot.overlap.hold_steps()
         return save
 
     def _snapshot(
@@ -115,11 +117,11 @@ class Saver(pending.Background):
         captured = capture(state, members, rng=self._staging is not None, own=remarks.own)
         if self._share is None or not self._share.fits(captured):
             self._share = Share(captured)
-        tensors = self._share.tensors(captured)
+        share, staging = self._share, self._staging
         return Cargo(
             step=step,
-            share=self._share,
-            snapshot=self._staging.snapshot(self._share, tensors) if self._staging else LiveSnapshot(tensors),
+            share=share,
+            snapshot=staging.snapshot(share, captured) if staging else LiveSnapshot(share.tensors(captured)),
             values=captured.values,
             metrics=encoded,
             epoch=arguments.epoch_of(state),
@@ -131,6 +133,7 @@ class Saver(pending.Background):
     def _write(self, operation: Operation, cargo: Cargo, save: PendingSave) -> None:
         started, cpu_before = time.monotonic(), time.thread_time()
         try:
+            _finish_snapshot(operation, cargo, save)
             folder, save.size_bytes = self._rank_writer.write(operation, cargo)
         except BaseException as error:
             explain(error, save.step, self.last_good)
@@ -158,6 +161,18 @@ class Saver(pending.Background):
         if operation.rank == 0:
             self._writer.tidy()
         self._rank_writer.tidy(operation)
+
+
+def _finish_snapshot(operation: Operation, cargo: Cargo, save: PendingSave) -> None:
+    """Before any word with other ranks, so that no optimizer waits for them."""
+    if cargo.snapshot.overlap:
+        try:
+            waited = cargo.snapshot.overlap.copy()
+        except BaseException:
+            with operation:
+                raise
+        save.stall_seconds += waited
+        cargo.stall_seconds += waited
 
 
 def explain(error: BaseException, step: int, last_good: int | None) -> None:

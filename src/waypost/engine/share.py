@@ -16,6 +16,7 @@ from waypost.format.dtypes import ITEM_BYTES
 from waypost.format.keys import piece_name
 from waypost.format.layout import Box, in_runs
 from waypost.format.shard_writer import Content
+from waypost.state import memory
 from waypost.state.capture import Captured
 from waypost.state.manifest import Spec
 
@@ -53,6 +54,8 @@ class Share:
     def __init__(self, captured: Captured) -> None:
         manifest = self.manifest = captured.manifest
         self.personal, self._replicas = captured.personal, captured.replicas
+        self.has_accelerator = any(spec.form.accelerator for spec in manifest.specs)
+        self.is_copyable = not any(memory.needs_view(spec.dtype) for spec in manifest.specs)
         chosen = choose_replicas(manifest)
         self.outline = msgspec.msgpack.encode(Outline(manifest, chosen))
         self.outline_digest = xxhash.xxh3_128_digest(self.outline)

@@ -60,6 +60,8 @@ class RankWriter:
                 self._prepare(operation, cargo, orders)
                 commit_round = operation.round
                 receipt = self._write_shards(operation, cargo, folder, orders, started)
+                if cargo.snapshot.overlap:
+                    cargo.snapshot.overlap.confirm()
                 size = operation.agree(receipt, self._coordinator.commit, types=(Receipt, int))
                 self._conclude(operation, cargo, folder)
                 return folder, size

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from waypost.errors import UnsavableError
@@ -45,6 +46,7 @@ class Captured:
     replicas: dict[int, int | None] = field(default_factory=dict)
     """For the spec of each DTensor, the replica that this rank is part of."""
     values: dict[str, bytes] = field(default_factory=dict)
+    optimizers: list[Optimizer] = field(default_factory=list)
 
 
 def capture(
@@ -119,6 +121,7 @@ class _Capture(SmallEncoder):
             return self._modules(modules, key)
         if optimizers := as_optimizers(value):
             views = [OptimizerView(optimizer, key) for optimizer in optimizers]
+            self.out.optimizers += dict.fromkeys(each for view in views for each in (view.outer, view.holder))
             if all(view.is_standard for view in views):
                 self._optimizers.append((key, self.part, views))  # Until every parameter has its name.
                 return self._value(tagged("optimizer", None), key)

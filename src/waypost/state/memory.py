@@ -40,6 +40,11 @@ def copyable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def needs_view(dtype: str) -> bool:
+    """Whether `copyable` may give something other than a tensor of this dtype itself."""
+    return DTYPES[dtype] not in _COPIED_EXACTLY
+
+
 def is_raw(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is exactly the bytes that a shard holds."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()

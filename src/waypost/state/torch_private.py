@@ -107,6 +107,14 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def changes(tensor: torch.Tensor) -> int | None:
+    """How often the tensor or a view of it has been changed in place; None if torch does not count."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """One call, so that a thousand small tensors do not cost a thousand trips through Python."""
     if targets:

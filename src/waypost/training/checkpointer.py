@@ -46,7 +46,8 @@ class Checkpointer:
 
     `state` is held by reference, read anew at each save, and restored in place. `every` is a number of
     steps, a duration such as "10m", or "auto", which works from the cost of a save and from `mtbf`, the mean
-    time between failures, given or observed. `docs/guide.md` describes the other arguments.
+    time between failures, given or observed. With `overlap`, the optimizers' parameters and state are copied during
+    the next forward and backward. `docs/guide.md` describes that, and the other arguments.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Checkpointer:
         on_restore: Callable[[RestoreEvent], object] | None = None,
         stop_on: Iterable[int | str] | int | str = (),
         prefix_strategy: Callable[[int], str] | None = None,
+        overlap: bool = False,
         storage_options: StorageOptions | None = None,
         group: ProcessGroup | None = None,
         timeout: str | timedelta = "10m",
@@ -78,6 +80,8 @@ class Checkpointer:
         arguments.check_optional(guard, Guard, name="guard")
         if arguments.check_step(max_failed_saves, name="max_failed_saves") < 1:
             raise ValueError("max_failed_saves must be at least 1, which raises the first failure.")
+        if not isinstance(overlap, bool):
+            raise TypeError(f"overlap must be True or False, not {overlap!r}.")
         arguments.check_optional(local, Local, name="local")
         schedule, signals, observer = Schedule(every, mtbf), StopSignals(stop_on), Observer(state, guard)
         config = None if config is None else to_yaml(config)
@@ -98,7 +102,7 @@ class Checkpointer:
         def pruner_for(store: Store) -> Pruner | None:
             return Pruner(store, keep, spare=guard is not None) if keep else None
 
-        staging, meetings = Staging(), Meetings(group, options.timeout_s)
+        staging, meetings = Staging(overlap=overlap), Meetings(group, options.timeout_s)
         how: dict[str, Any] = {"group": group, "timeout_s": options.timeout_s, "prefix_strategy": prefix_strategy}
         writer: Writer
         if local := chosen(local):

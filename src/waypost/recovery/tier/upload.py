@@ -74,7 +74,7 @@ class Uploader(pending.Background):
             self._nodes.uploading = None
             pending.end(save, error)
             return
-        folder = Folder(checkpoint.step, checkpoint.attempt)
+        folder, save.stall_seconds = Folder(checkpoint.step, checkpoint.attempt), local.stall_seconds
         try:
             with operation:
                 save.size_bytes = self._upload(operation, folder)
