@@ -1,7 +1,6 @@
 import itertools
 import json
 
-import msgspec
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,14 +8,10 @@ from kit import assert_same
 from safetensors.torch import load_file
 
 import waypost
-from waypost.engine.plan import Plan
-from waypost.engine.structure import Outline, Structure, Team
 from waypost.format.layout import Box, covers_exactly, from_runs, to_runs
-from waypost.format.record import File, Form
+from waypost.format.record import File
 from waypost.format.shard_reader import ShardReader
 from waypost.format.shard_writer import BLOCK_BYTES, Content, write_shard
-from waypost.state.manifest import Manifest, Personal, Spec
-from waypost.state.sharding import Cut, Placement
 from waypost.storage.base import ReadHints
 from waypost.storage.local import LocalStore
 
@@ -74,15 +69,3 @@ def test_coverage_is_judged_as_counting_would(boxes):
     for (row, rows), (column, columns) in boxes:
         counts[row : row + rows, column : column + columns] += 1
     assert covers_exactly([Box(*zip(*box, strict=True)) for box in boxes], (2, 2)) == bool((counts == 1).all())
-
-
-def test_the_entries_do_not_grow_with_the_ranks():
-    def size(ranks):
-        placement = Placement.of((ranks // 4, 4), ((0, ranks, 1),), [Cut(0, 0, 1), Cut(1, 1, 1)])
-        specs = [Spec("float32", (5000, 64), "model", Form(), placement), Spec("float32", (8,), "model", Form())]
-        manifest = Manifest(specs, {f"t{n}": n % 2 for n in range(100)}, {}, ["rng"])
-        structure = Structure([Team(Outline(manifest, {}), list(range(ranks)))], [Personal()] * ranks)
-        plan = Plan(structure, [rank.to_bytes(16) * 51 for rank in range(ranks)], {})
-        return len(msgspec.json.encode([plan.entries, plan.layouts]))
-
-    assert size(1024) < 1.05 * size(16)

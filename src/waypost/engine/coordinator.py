@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
 from waypost.catalog.attempts import Attempt
 from waypost.catalog.names import Folder, shard_name
 from waypost.catalog.writer import Writer
-from waypost.engine.plan import Orders, Plan
+from waypost.engine.hashes import Digests, Hashes
+from waypost.engine.plan import Orders, Planner
 from waypost.engine.structure import Outline, Structure, Team
 from waypost.errors import CheckpointError
 from waypost.format import sealed
@@ -31,6 +32,8 @@ class Begin(msgspec.Struct, array_like=True):
     """None if the structure has changed, so that the ranks must describe it."""
     describers: list[int] = []
     """One rank of each team."""
+    suspects: list[str] | None = None
+    """The keys that have differed within a team, if the structure has been saved before."""
 
 
 class Description(msgspec.Struct, array_like=True):
@@ -39,7 +42,7 @@ class Description(msgspec.Struct, array_like=True):
 
 
 class Contents(msgspec.Struct, array_like=True):
-    digests: bytes
+    digests: Digests
     prefix: str | None
     metrics: dict[str, Any]
     epoch: int | None
@@ -65,20 +68,39 @@ def shard_key(folder: Folder, name: str, prefix: str | None) -> str:
     return f"{folder.name}/{name}" if prefix is None else folder.spread_key(prefix, name)
 
 
+class _Known:
+    """What is worked out once for a structure."""
+
+    def __init__(self, hellos: list[Hello], structure: Structure) -> None:
+        self.hellos, self.structure, self.planner = hellos, structure, Planner(structure)
+        self.suspects: list[str] | None = None
+        self.shards = [
+            (shard_name(part, rank, structure.size), rank)
+            for outline, ranks in structure.teams
+            for part in sorted({DEFAULT_PART, *(spec.part for spec in outline.manifest.specs)})
+            for rank in ranks
+        ]
+
+
 class Coordinator:
     """Its methods are called in their order here, once for each save."""
 
+    _latest: ClassVar[_Known | None] = None
+    """For `waypost.save`, each call of which has a coordinator of its own. It holds no tensor and no value."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._known: tuple[list[Hello], Structure] | None = None
+        self._known = Coordinator._latest
 
     def begin(self, step: int, hellos: list[Hello]) -> Begin:
         self._began = time.monotonic()
         self._attempt = self._writer.begin(step)
         self._folder = Folder(step, self._attempt.attempt)
         self._hellos = hellos
-        if self._known and self._known[0] == hellos:
-            return Begin(self._attempt, self._known[1].compared)
+        if self._known and self._known.hellos == hellos:
+            structure, self._suspects = self._known.structure, self._known.suspects
+            return Begin(self._attempt, structure.compared, [ranks[0] for _, ranks in structure.teams], self._suspects)
+        self._suspects = None
         self._teams: dict[bytes, list[int]] = {}
         for rank, hello in enumerate(hellos):
             self._teams.setdefault(hello.outline_digest, []).append(rank)
@@ -89,25 +111,26 @@ class Coordinator:
             Team(msgspec.msgpack.decode(descriptions[ranks[0]].outline, type=Outline), ranks)
             for ranks in self._teams.values()
         ]
-        self._known = self._hellos, Structure(teams, [description.personal for description in descriptions])
-        return self._known[1].compared
+        structure = Structure(teams, [description.personal for description in descriptions])
+        self._known = Coordinator._latest = _Known(self._hellos, structure)
+        return structure.compared
 
-    def order(self, contents: list[Contents], first_values: Mapping[str, bytes], past: Past) -> Orders:
-        assert self._known is not None
-        structure = self._known[1]
-        self._plan = Plan(structure, [each.digests for each in contents], first_values)
+    def order(self, contents: list[Contents], first_values: Mapping[str, bytes], past: Past) -> Orders | None:
+        """None if the ranks differ in a key that was no suspect, so that they must list all their hashes."""
+        known = self._known
+        assert known is not None
+        hashes = Hashes.of(known.structure, [each.digests for each in contents], self._suspects)
+        if hashes is None:
+            return None
+        known.suspects = sorted(hashes.varied.union(known.suspects or ()))
+        self._plan = known.planner.plan(hashes, first_values)
         self._metrics = {name: value for each in reversed(contents) for name, value in each.metrics.items()}
         self._epoch = next((each.epoch for each in contents if each.epoch is not None), None)
         self._healthy = all(each.healthy for each in contents)
         self._stall_seconds = max(each.stall_seconds for each in contents)
         self._past = past
-        keys = []
-        for outline, ranks in structure.teams:
-            for part in sorted({DEFAULT_PART, *(spec.part for spec in outline.manifest.specs)}):
-                keys += [
-                    shard_key(self._folder, shard_name(part, rank, structure.size), contents[rank].prefix)
-                    for rank in ranks
-                ]
+        starts = {prefix: shard_key(self._folder, "", prefix) for prefix in {each.prefix for each in contents}}
+        keys = [starts[contents[rank].prefix] + name for name, rank in known.shards]
         self._writer.announce(self._folder, self._attempt, keys, past.config)
         return self._plan.orders
 
@@ -142,7 +165,7 @@ class Coordinator:
             block_bytes=BLOCK_BYTES,
             files=[file for receipt in receipts for file in receipt.files],
             layouts=self._plan.layouts,
-            per_rank=self._known[1].per_rank,
+            per_rank=self._known.structure.per_rank,
             entries=self._plan.entries,
         )
         self._writer.commit(record)

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
 
+from waypost.engine.hashes import NO_DIGEST, SAME, Hashes
 from waypost.engine.structure import Holding, Structure
 from waypost.errors import UnsavableError
 from waypost.format.dtypes import ITEM_BYTES
 from waypost.format.layout import Grid, Layout, Runs, from_runs, layout_of, to_runs
 from waypost.format.record import AliasEntry, Copy, Entry, TensorEntry, ValueEntry, VariedEntry
-from waypost.state.manifest import Manifest, Spec
-
-DIGEST_BYTES = 16
-NO_DIGEST = bytes(DIGEST_BYTES)
-"""From a rank that stages nothing of a tensor."""
+from waypost.state.manifest import Spec
 
 _INLINE_BYTES = 4 << 10
 _ALL_INLINE_BYTES = 8 << 20
@@ -37,87 +35,106 @@ class Orders(msgspec.Struct, array_like=True):
     layouts: dict[int, Layout] = {}
 
 
-def digest_keys(manifest: Manifest, compared: Sequence[str]) -> list[str]:
-    """The keys whose hashes a rank with this manifest sends, in their order."""
-    return [*(key for key in compared if key in manifest.tensors), *manifest.values]
-
-
-class Plan:
+class Plan(NamedTuple):
     """The record's entries, and the orders that make them true."""
 
-    def __init__(self, structure: Structure, digests: Sequence[bytes], first_values: Mapping[str, bytes]) -> None:
-        """`digests` has each rank's hashes, end to end; `first_values` are the first rank's own values."""
-        self._structure = structure
-        self._first_values, self._inline_bytes = first_values, 0
+    entries: dict[str, Entry]
+    layouts: list[Layout]
+    orders: Orders
+    tensor_bytes: int
+    """What the ranks must write between them for the entries to be whole."""
+
+
+class Planner:
+    """Plans the saves of one structure. Tensors are planned anew only when other ranks have equal copies."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.structure = structure
+        self._tensors: tuple[list[Hashable], Plan] | None = None
+        self._values: dict[str, tuple[Hashable, Entry, Runs]] = {}
+
+    def plan(self, hashes: Hashes, first_values: Mapping[str, bytes]) -> Plan:
+        """`first_values` are the first rank's own values."""
+        self._check_pieces(hashes)
+        patterns, known = [hashes.pattern(key) for key in self.structure.compared], self._tensors
+        if known is None or known[0] != patterns:
+            known = self._tensors = patterns, _Draft(self.structure, hashes).tensors()
+        tensors = known[1]
+        entries, writers, inline_bytes = tensors.entries.copy(), tensors.orders.writers.copy(), 0
+        for key in self.structure.values:
+            pattern, text = hashes.pattern(key), first_values.get(key)
+            if pattern == SAME and text and len(text) <= _INLINE_BYTES and inline_bytes < _ALL_INLINE_BYTES:
+                inline_bytes += len(text)
+                entries[key] = ValueEntry(msgspec.Raw(text))
+                continue
+            if (value := self._values.get(key)) is None or value[0] != pattern:
+                value = self._values[key] = pattern, *_Draft(self.structure, hashes).value(key)
+            _, entries[key], writers[key] = value
+        return tensors._replace(entries=entries, orders=msgspec.structs.replace(tensors.orders, writers=writers))
+
+    def _check_pieces(self, hashes: Hashes) -> None:
+        for key in self.structure.mixed:
+            for holding in self.structure.holdings(key):
+                if holding.spec is None and not hashes.by_content(key, holding.teams).keys() <= _NO_PIECES:
+                    raise UnsavableError(
+                        f"{key} is a Piece on some ranks and another value on others. "
+                        "A rank without a piece gives an empty list, or leaves the key out."
+                    )
+
+
+class _Draft:
+    """A plan while it is being made."""
+
+    def __init__(self, structure: Structure, hashes: Hashes) -> None:
+        self._structure, self._hashes = structure, hashes
         self._load = np.zeros(structure.size, np.int64)
         self._layouts: dict[Layout, int] = {}
         self._mesh_entries: dict[Hashable, TensorEntry] = {}
         self._arrays: dict[int, tuple[list[int], Any]] = {}
-        self._hashes = [self._hashes_of(team, digests) for team in range(len(structure.teams))]
+        self._cuts: dict[int, tuple[int, Any]] = {}
         self.orders = Orders()
         self.tensor_bytes = 0
-        """What the ranks must write between them for the entries to be whole."""
-        compared = set(structure.compared)
-        sizes = {key: spec.size_bytes for key in compared if (spec := structure.holdings[key][0].spec)}
-        self._even_share = sum(sizes.values()) // structure.size
-        # Largest first, which is what makes handing each to the least loaded rank come out even.
-        decided = {key: self._entry(key, True) for key in sorted(sizes, key=lambda key: (-sizes[key], key))}
-        self.entries: dict[str, Entry] = {
-            key: decided.get(key) or self._entry(key, key in compared) for key in structure.holdings
-        }
 
-    @property
-    def layouts(self) -> list[Layout]:
-        return list(self._layouts)
+    def value(self, key: str) -> tuple[Entry, Runs]:
+        """The entry of a value that is stored in shards, and its writers."""
+        return self._copies(key, self._kinds(key, self._structure.holdings(key))), self.orders.writers[key]
 
-    def _hashes_of(self, team: int, digests: Sequence[bytes]) -> tuple[dict[str, int], Any, list[bool]]:
-        """A team's hashes as a table of ranks by keys, its columns, and which of them are all equal."""
-        outline, ranks = self._structure.teams[team]
-        keys = digest_keys(outline.manifest, self._structure.compared)
-        table = np.frombuffer(b"".join(digests[rank] for rank in ranks), np.uint64).reshape(len(ranks), len(keys), 2)
-        return (
-            {key: column for column, key in enumerate(keys)},
-            table,
-            (table == table[0]).all(axis=(0, 2)).tolist(),
-        )
-
-    def _by_content(self, key: str, teams: tuple[int, ...]) -> dict[bytes, list[int]]:
-        views = [(self._structure.teams[team].ranks, *self._hashes[team]) for team in teams]
-        if all(equal[columns[key]] for _, columns, _, equal in views):
-            firsts = {table[0, columns[key]].tobytes() for _, columns, table, _ in views}
-            if len(firsts) == 1:
-                return {firsts.pop(): self._structure.ranks_of(teams)}
-        groups: dict[bytes, list[int]] = {}
-        for ranks, columns, table, _ in views:
-            data = table[:, columns[key]].tobytes()
-            for at, rank in zip(range(0, len(data), DIGEST_BYTES), ranks, strict=True):
-                groups.setdefault(data[at : at + DIGEST_BYTES], []).append(rank)
-        return {digest: sorted(ranks) for digest, ranks in groups.items()}
-
-    def _entry(self, key: str, compared: bool) -> Entry:
+    def tensors(self) -> Plan:
+        """The plan for all but the values, whose entries only keep their places."""
         structure = self._structure
-        holdings = structure.holdings[key]
-        if key in structure.aliases:
-            return AliasEntry(structure.aliases[key])
-        if key in structure.boxes:
-            return self._from_pieces(key, holdings)
-        spec = holdings[0].spec
-        if spec and not compared:
-            self.tensor_bytes += spec.size_bytes
-            if spec.placement:
-                return self._on_mesh(spec, holdings[0].replica)
-            return _whole(spec, structure.ranks_of(holdings[0].teams)[0])
-        kinds = self._kinds(key, holdings)
-        if len(kinds) == 1 and (entry := self._shared_by_all(key, *kinds[0])):
-            return entry
-        return self._copies(key, kinds)
+        decided: dict[str, Entry] = dict.fromkeys(structure.values, ValueEntry())
+        decided.update({key: AliasEntry(first) for key, first in structure.aliases.items()})
+        sizes = {key: spec.size_bytes if (spec := structure.holdings(key)[0].spec) else 0 for key in structure.compared}
+        even_share = sum(sizes.values()) // structure.size
+        # Largest first, which is what makes handing each to the least loaded rank come out even.
+        for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
+            kinds = self._kinds(key, structure.holdings(key))
+            is_huge = len(kinds) == 1 and sizes[key] > even_share // 2
+            decided[key] = (self._by_rows(key, *kinds[0]) if is_huge else None) or self._copies(key, kinds)
+        decided.update({key: self._from_pieces(key) for key in structure.boxes if key not in decided})
+        counts = Counter(structure.kind_of.values())
+        counts.subtract(structure.kind_of[key] for key in decided)
+        plain = {kind: self._plain(structure.kinds[kind][0], count) for kind, count in counts.items() if count}
+        entries = {key: decided[key] if key in decided else plain[kind] for key, kind in structure.kind_of.items()}
+        layouts = list(self._layouts)
+        self.orders.layouts = {index: layouts[index] for index in self.orders.divided.values()}
+        return Plan(entries, layouts, self.orders, self.tensor_bytes)
+
+    def _plain(self, holding: Holding, count: int) -> TensorEntry:
+        """The entry of `count` tensors that one mesh or one rank holds."""
+        spec, teams, replica = holding
+        assert spec is not None
+        self.tensor_bytes += spec.size_bytes * count
+        if spec.placement:
+            return self._on_mesh(spec, replica)
+        return _whole_tensor(spec, self._structure.ranks_of(teams)[0])
 
     def _kinds(self, key: str, holdings: list[Holding]) -> list[tuple[Holding, list[int]]]:
         """Each different thing that is held under `key`, with the ranks that hold it."""
         kinds = []
         meshes: dict[Hashable, list[int]] = {}
         for holding in holdings:
-            groups = self._by_content(key, holding.teams)
+            groups = self._hashes.by_content(key, holding.teams)
             if holding.spec and (placement := holding.spec.placement):
                 digest_of = {rank: digest for digest, ranks in groups.items() for rank in ranks}
                 members = list(from_runs(placement.ranks))
@@ -130,24 +147,20 @@ class Plan:
                 kinds += [(holding, ranks) for ranks in groups.values()]
         return kinds
 
-    def _shared_by_all(self, key: str, holding: Holding, ranks: list[int]) -> Entry | None:
-        """The better way to store a key on which all agree, if there is one."""
+    def _by_rows(self, key: str, holding: Holding, ranks: list[int]) -> Entry | None:
+        """Divide a tensor on which all agree, since one huge embedding would leave its writer with too much."""
         spec = holding.spec
-        if spec is None:
-            text = self._first_values.get(key)
-            if text and len(text) <= _INLINE_BYTES and self._inline_bytes < _ALL_INLINE_BYTES:
-                self._inline_bytes += len(text)
-                return ValueEntry(msgspec.Raw(text))
-        elif spec.placement is None and spec.shape and spec.size_bytes > self._even_share // 2:
-            # One huge embedding would leave its writer with more than its share.
-            count = min(len(ranks), spec.shape[0], spec.size_bytes // _SMALLEST_SPLIT_BYTES)
-            if count > 1:
-                each, more = divmod(spec.shape[0], count)
-                rows = [each + 1] * more + [each] * (count - more)
-                writers = sorted(sorted(ranks, key=self._load.__getitem__)[:count])
-                self._load[writers] += spec.size_bytes // count
-                return self._divided(key, spec, Grid.of([rows, *([n] for n in spec.shape[1:])], writers))
-        return None
+        if spec is None or spec.placement or not spec.shape:
+            return None
+        count = min(len(ranks), spec.shape[0], spec.size_bytes // _SMALLEST_SPLIT_BYTES)
+        if count < 2:
+            return None
+        each, more = divmod(spec.shape[0], count)
+        rows = [each + 1] * more + [each] * (count - more)
+        held = self._array(ranks)
+        writers = np.sort(held[self._load[held].argsort(kind="stable")[:count]])
+        self._load[writers] += spec.size_bytes // count
+        return self._divided(key, spec, self._index(Grid.of([rows, *([n] for n in spec.shape[1:])], writers.tolist())))
 
     def _copies(self, key: str, kinds: list[tuple[Holding, list[int]]]) -> Entry:
         copies, writers = [], list[int]()
@@ -180,11 +193,14 @@ class Plan:
         if len(ranks) <= 8:
             rank = min(ranks, key=self._load.__getitem__)
         else:
-            if id(ranks) not in self._arrays:
-                self._arrays[id(ranks)] = ranks, np.array(ranks)
-            rank = ranks[int(self._load[self._arrays[id(ranks)][1]].argmin())]
+            rank = ranks[int(self._load[self._array(ranks)].argmin())]
         self._load[rank] += size_bytes
         return rank
+
+    def _array(self, ranks: list[int]) -> Any:
+        if id(ranks) not in self._arrays:
+            self._arrays[id(ranks)] = ranks, np.array(ranks)
+        return self._arrays[id(ranks)][1]
 
     def _on_mesh(self, spec: Spec, replica: int) -> TensorEntry:
         if (spec, replica) not in self._mesh_entries:
@@ -193,25 +209,24 @@ class Plan:
             self._mesh_entries[spec, replica] = TensorEntry(spec.dtype, spec.shape, spec.part, layout, form=spec.form)
         return self._mesh_entries[spec, replica]
 
-    def _from_pieces(self, key: str, holdings: list[Holding]) -> TensorEntry:
-        for holding in holdings:
-            if holding.spec is None and not self._by_content(key, holding.teams).keys() <= _NO_PIECES:
-                raise UnsavableError(
-                    f"{key} is a Piece on some ranks and another value on others. "
-                    "A rank without a piece gives an empty list, or leaves the key out."
-                )
-        spec = next(holding.spec for holding in holdings if holding.spec)
+    def _from_pieces(self, key: str) -> TensorEntry:
+        spec = next(holding.spec for holding in self._structure.holdings(key) if holding.spec)
         if not spec.size_bytes:
             return _whole_tensor(spec, None)
-        writers = {
-            box: self._least_loaded(ranks, math.prod(box.size) * ITEM_BYTES[spec.dtype])
-            for box, ranks in self._structure.boxes[key].items()
-        }
-        return self._divided(key, spec, layout_of(writers, spec.shape))
+        holders, item_bytes = self._structure.boxes[key], ITEM_BYTES[spec.dtype]
+        if id(holders) in self._cuts:
+            index, elements = self._cuts[id(holders)]
+            self._load += elements * item_bytes
+            return self._divided(key, spec, index)
+        before = self._load.copy()
+        writers = {box: self._least_loaded(ranks, math.prod(box.size) * item_bytes) for box, ranks in holders.items()}
+        index = self._index(layout_of(writers, spec.shape))
+        if all(len(ranks) == 1 for ranks in holders.values()):  # No choice, so it holds for all that are cut alike.
+            self._cuts[id(holders)] = index, (self._load - before) // item_bytes
+        return self._divided(key, spec, index)
 
-    def _divided(self, key: str, spec: Spec, layout: Layout) -> TensorEntry:
-        index = self.orders.divided[key] = self._index(layout)
-        self.orders.layouts[index] = layout
+    def _divided(self, key: str, spec: Spec, index: int) -> TensorEntry:
+        self.orders.divided[key] = index
         self.tensor_bytes += spec.size_bytes
         return TensorEntry(spec.dtype, spec.shape, spec.part, index, form=spec.form)
 

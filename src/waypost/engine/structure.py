@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import msgspec
 
 from waypost.cluster.board import name_ranks
 from waypost.errors import UnsavableError
-from waypost.format.layout import Box, covers_exactly, from_runs, to_runs
+from waypost.format.layout import Box, Shape, covers_exactly, from_runs, to_runs
 from waypost.format.record import Holders
 from waypost.state.manifest import Manifest, Personal, Spec
 
@@ -63,6 +64,10 @@ class Holding(NamedTuple):
     replica: int = 0
 
 
+_Step = tuple[int | None, int, int | None, int]
+"""The kind so far; a team; its spec's index, or None for a value; the replica that is written."""
+
+
 class Structure:
     """Who holds what. It refuses pieces that do not cover their tensor, and is reused while nothing changes."""
 
@@ -71,42 +76,67 @@ class Structure:
         self.size = len(personal)
         self._ranks: dict[tuple[int, ...], list[int]] = {}
         self._whole_meshes: set[Hashable] = set()
-        self.holdings = self._holdings()
-        self.aliases = self._aliases()
+        self.kind_of, self.kinds = self._kinds()
+        """A number for each key, and by that number what is held under it. Keys that are held alike share one."""
+        self._teams_of_kind = {
+            kind: tuple(sorted(team for holding in holdings for team in holding.teams))
+            for kind, holdings in self.kinds.items()
+        }
+        tied = {key for team in teams for key in team.outline.manifest.aliases}
+        self.aliases = self._aliases(tied)
         self.boxes = self._boxes(personal)
         self.per_rank = self._per_rank(personal)
+        doubtful = {kind for kind, holdings in self.kinds.items() if self._needs_comparing(holdings)}
         self.compared = [
             key
-            for key, holdings in self.holdings.items()
-            if key not in self.aliases and key not in self.boxes and self._needs_comparing(key, holdings)
+            for key, kind in self.kind_of.items()
+            if (kind in doubtful or key in tied) and key not in self.aliases and key not in self.boxes
         ]
         """The tensors whose content decides how they are stored."""
+        values = {key: None for team in teams for key in team.outline.manifest.values}
+        self.values = [key for key in values if all(holding.spec is None for holding in self.holdings(key))]
+        """The keys that are a tensor on no rank."""
+        self.mixed = [key for key in values if key in self.boxes]
+        """The keys that are pieces on some ranks, and a value on others."""
+
+    def holdings(self, key: str) -> list[Holding]:
+        return self.kinds[self.kind_of[key]]
+
+    def teams_with(self, key: str) -> tuple[int, ...]:
+        return self._teams_of_kind[self.kind_of[key]]
 
     def ranks_of(self, teams: tuple[int, ...]) -> list[int]:
         if teams not in self._ranks:
             self._ranks[teams] = sorted(rank for team in teams for rank in self.teams[team].ranks)
         return self._ranks[teams]
 
-    def _holdings(self) -> dict[str, list[Holding]]:
-        found: dict[str, dict[Hashable, tuple[Spec | None, int, list[int]]]] = {}
+    def _kinds(self) -> tuple[dict[str, int], dict[int, list[Holding]]]:
+        kind_of: dict[str, int] = {}
+        # A kind is the one that its keys had before a team, and what that team holds under them.
+        steps: dict[_Step, int] = {}
         for team, (outline, _) in enumerate(self.teams):
-            specs = outline.manifest.specs
-            # Without the form, which may differ between ranks that hold one tensor.
-            kinds = [(s.dtype, s.shape, s.part, s.placement, s.in_pieces, s.form.numpy) for s in specs]
-            for key, index in outline.manifest.tensors.items():
-                replica = outline.replicas.get(key, 0)
-                kind = kinds[index], replica
-                found.setdefault(key, {}).setdefault(kind, (specs[index], replica, []))[2].append(team)
-            for key in outline.manifest.values:
-                found.setdefault(key, {}).setdefault(None, (None, 0, []))[2].append(team)
-        holdings = {
-            key: [Holding(spec, tuple(teams), replica) for spec, replica, teams in kinds.values()]
-            for key, kinds in found.items()
-        }
-        for key, held in holdings.items():
-            for holding in held:
+            manifest, replica_of = outline.manifest, outline.replicas.get
+            for key, index in itertools.chain(manifest.tensors.items(), dict.fromkeys(manifest.values).items()):
+                kind_of[key] = steps.setdefault((kind_of.get(key), team, index, replica_of(key, 0)), len(steps))
+        chain = list(steps)
+        kinds = {kind: self._holdings(chain, kind) for kind in set(kind_of.values())}
+        for kind, key in dict(zip(kind_of.values(), kind_of, strict=True)).items():
+            for holding in kinds[kind]:
                 self._check_mesh(key, holding)
-        return holdings
+        return kind_of, kinds
+
+    def _holdings(self, chain: list[_Step], kind: int | None) -> list[Holding]:
+        steps = []
+        while kind is not None:
+            steps.append(chain[kind])
+            kind = chain[kind][0]
+        found: dict[Hashable, tuple[Spec | None, int, list[int]]] = {}
+        for _, team, index, replica in reversed(steps):
+            s = None if index is None else self.teams[team].outline.manifest.specs[index]
+            # Without the form, which may differ between ranks that hold one tensor.
+            alike = s and (s.dtype, s.shape, s.part, s.placement, s.in_pieces, s.form.numpy, replica)
+            found.setdefault(alike, (s, replica, []))[2].append(team)
+        return [Holding(spec, tuple(teams), replica) for spec, replica, teams in found.values()]
 
     def _check_mesh(self, key: str, holding: Holding) -> None:
         placement = holding.spec and holding.spec.placement
@@ -118,49 +148,36 @@ class Structure:
                 )
             self._whole_meshes.add((placement.ranks, holding.teams))
 
-    def _teams_with(self, key: str) -> set[int]:
-        return {team for holding in self.holdings[key] for team in holding.teams}
-
-    def _aliases(self) -> dict[str, str]:
+    def _aliases(self, tied: set[str]) -> dict[str, str]:
         """The keys that are another key's memory on every rank that has either."""
         aliases = {}
-        for key in {key for team in self.teams for key in team.outline.manifest.aliases}:
-            teams = self._teams_with(key)
+        for key in tied:
+            teams = self.teams_with(key)
             first, *others = {self.teams[team].outline.manifest.aliases.get(key) for team in teams}
-            if first is not None and not others and self._teams_with(first) == teams:
+            if first is not None and not others and self.teams_with(first) == teams:
                 aliases[key] = first
         return aliases
 
-    def _needs_comparing(self, key: str, holdings: list[Holding]) -> bool:
-        if all(holding.spec is None for holding in holdings):
-            return False
+    def _needs_comparing(self, holdings: list[Holding]) -> bool:
         spec, teams, _ = holdings[0]
-        if len(holdings) > 1 or any(key in self.teams[team].outline.manifest.aliases for team in teams):
-            return True
-        return spec is not None and spec.placement is None and len(self.ranks_of(teams)) > 1
+        return len(holdings) > 1 or (spec is not None and spec.placement is None and len(self.ranks_of(teams)) > 1)
 
     def _boxes(self, personal: Sequence[Personal]) -> dict[str, dict[Box, list[int]]]:
-        """For each tensor that was given in pieces, the ranks that hold each box."""
-        boxes: dict[str, dict[Box, list[int]]] = {}
+        """For each tensor that was given in pieces, the ranks that hold each box. Those cut alike share a dict."""
+        given: dict[str, list[int | Box]] = {}
         for rank, each in enumerate(personal):
             for key, held in each.pieces.items():
-                holders = boxes.setdefault(key, {})
-                for box in held:
-                    holders.setdefault(box, []).append(rank)
-        for key, holders in boxes.items():
-            specs = [holding.spec for holding in self.holdings[key] if holding.spec]
+                given.setdefault(key, []).extend((rank, *held))
+        boxes, cuts = {}, dict[Hashable, dict[Box, list[int]]]()
+        for key, listed in given.items():
+            specs = [holding.spec for holding in self.holdings(key) if holding.spec]
             if len(specs) > 1:
                 kinds = ", ".join(f"{'pieces' if s.in_pieces else 'a tensor'} of {s.dtype} {s.shape}" for s in specs)
                 raise UnsavableError(f"The ranks disagree about {key}: they gave {kinds}. Make them the same.")
-            if not covers_exactly(holders, specs[0].shape):
-                given = sum(math.prod(box.size) for box in holders)
-                some = "; ".join(
-                    f"rank {ranks[0]} has {b.size} at {b.offset}" for b, ranks in list(holders.items())[:8]
-                )
-                raise UnsavableError(
-                    f"The pieces of {key} leave a gap or overlap: they hold {given} elements of a tensor of "
-                    f"shape {specs[0].shape} ({some}). Correct their offsets, and give every piece on some rank."
-                )
+            cut = specs[0].shape, tuple(listed)
+            if (holders := cuts.get(cut)) is None:
+                holders = cuts[cut] = _holders(key, specs[0].shape, listed)
+            boxes[key] = holders
         return boxes
 
     @staticmethod
@@ -170,3 +187,22 @@ class Structure:
             for key, label in each.per_rank.items():
                 ranks.setdefault(key, {}).setdefault(label, []).append(rank)
         return {key: [Holders(to_runs(r), label) for label, r in labels.items()] for key, labels in ranks.items()}
+
+
+def _holders(key: str, shape: Shape, listed: list[int | Box]) -> dict[Box, list[int]]:
+    """The ranks that hold each box, from a list in which each rank is followed by its boxes."""
+    holders: dict[Box, list[int]] = {}
+    rank = 0
+    for each in listed:
+        if isinstance(each, int):
+            rank = each
+        else:
+            holders.setdefault(each, []).append(rank)
+    if not covers_exactly(holders, shape):
+        given = sum(math.prod(box.size) for box in holders)
+        some = "; ".join(f"rank {ranks[0]} has {b.size} at {b.offset}" for b, ranks in list(holders.items())[:8])
+        raise UnsavableError(
+            f"The pieces of {key} leave a gap or overlap: they hold {given} elements of a tensor of "
+            f"shape {shape} ({some}). Correct their offsets, and give every piece on some rank."
+        )
+    return holders

@@ -15,7 +15,8 @@ from waypost.catalog.attempts import Attempt, read_attempt
 from waypost.catalog.names import Folder, attempt_key, shard_name
 from waypost.cluster.channel import Operation
 from waypost.engine.coordinator import Begin, Contents, Coordinator, Description, Hello, Past, Receipt, shard_key
-from waypost.engine.plan import NO_DIGEST, Orders, digest_keys
+from waypost.engine.hashes import NO_DIGEST, Digests, abridge, digest_keys
+from waypost.engine.plan import Orders
 from waypost.engine.share import Share
 from waypost.engine.stage import Snapshot
 from waypost.errors import CheckpointError, StorageError
@@ -85,13 +86,17 @@ class RankWriter:
         if compared is None:
             description = Description(share.outline if operation.rank in begin.describers else b"", share.personal)
             compared = operation.agree(description, coordinator.learn, types=(Description, list[str]))
-        orders = operation.agree(
-            Contents(
-                _digests(cargo, compared), cargo.prefix, cargo.metrics, cargo.epoch, cargo.healthy, cargo.stall_seconds
-            ),
-            lambda contents: coordinator.order(contents, cargo.values, cargo.past),
-            types=(Contents, Orders),
-        )
+        whole = sent = Digests(_digests(cargo, compared))
+        if operation.rank not in begin.describers:
+            sent = abridge(whole.listed, share.manifest, compared, begin.suspects)
+        orders: Orders | None = None
+        while orders is None:  # A second time, and in full, if ranks differ where that was not expected.
+            orders = operation.agree(
+                Contents(sent, cargo.prefix, cargo.metrics, cargo.epoch, cargo.healthy, cargo.stall_seconds),
+                lambda contents: coordinator.order(contents, cargo.values, cargo.past),
+                types=(Contents, Orders | None),
+            )
+            sent = whole
         return Folder(cargo.step, begin.attempt.attempt), orders
 
     def _begun(self, operation: Operation, attempt: Attempt) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
@@ -19,6 +21,7 @@ HASH = "xxh3"
 DEFAULT_PART = "state"
 MAX_HEADER_BYTES = 100_000_000  # What the safetensors library accepts.
 MAX_BLOCK_BYTES = 16 << 20
+_PLAIN_PATH = re.compile(r"(?:[\w-]{1,255}/){0,2}[\w-][\w.-]{0,254}", re.ASCII)  # The usual, known at once.
 
 
 class Cut(msgspec.Struct, frozen=True):
@@ -157,18 +160,27 @@ class Summary(sealed.Sealed, kw_only=True):
     restarts: Count = 0
 
 
-class Record(Summary, kw_only=True):
+class _Frame(Summary, kw_only=True):
     hash: str
     block_bytes: Annotated[int, msgspec.Meta(ge=1024, le=MAX_BLOCK_BYTES)]
     files: list[File]
     layouts: list[Layout]
     per_rank: dict[str, list[Holders]]
+
+
+class Record(_Frame, kw_only=True):
     entries: dict[str, Entry]
+
+
+class _Unopened(_Frame, kw_only=True):
+    """A record whose entries are still JSON. Most are like many others, and are parsed and checked once."""
+
+    entries: dict[str, msgspec.Raw]
 
 
 def stays_inside(path: str) -> bool:
     """Whether `path` is relative, plain, and cannot lead out of the folder that it starts from."""
-    return (
+    return _PLAIN_PATH.fullmatch(path) is not None or (
         len(path) <= 1024
         and "\\" not in path
         and "\0" not in path
@@ -183,10 +195,15 @@ def table_bytes(data_bytes: int, block_bytes: int) -> int:
 
 def parse_record(data: bytes, url: str) -> Record:
     """A record that is safe to act on: its checksum holds and it agrees with itself."""
-    record = sealed.unseal(data, Record, url)
+    unopened = sealed.unseal(data, _Unopened, url)
+    texts = list(map(bytes, unopened.entries.values()))
+    key_of = dict(zip(texts, unopened.entries, strict=True))
+    parsed = dict(zip(key_of, sealed.parse(b"[%s]" % b",".join(key_of), list[Entry], url), strict=True))
+    entries = dict(zip(unopened.entries, map(parsed.__getitem__, texts), strict=True))
+    record = Record(**{**msgspec.structs.asdict(unopened), "entries": entries})
     if record.hash != HASH:
         raise CheckpointError(f"{url} uses the hash {record.hash!r}, which needs a newer Waypost.")
-    if fault := _fault_in_files(record) or _fault_in_entries(record):
+    if fault := _fault_in_files(record) or _fault_in_entries(record, key_of.values()):
         raise CorruptError(f"{url} is malformed: {fault}.")
     return record
 
@@ -204,9 +221,8 @@ def _fault_in_files(record: Record) -> str | None:
     return None
 
 
-def _fault_in_entries(record: Record) -> str | None:
+def _fault_in_entries(record: Record, keys: Iterable[str]) -> str | None:
     stored_bytes = sum(file.data_bytes for file in record.files)
-    checked: set[TensorEntry] = set()
     layouts: set[tuple[int, tuple[int, ...]]] = set()
 
     def is_valid(entry: TensorEntry | ValueEntry, *, in_copy: bool) -> bool:
@@ -230,11 +246,9 @@ def _fault_in_entries(record: Record) -> str | None:
             layouts.add((entry.layout, entry.shape))
         return True
 
-    for key, entry in record.entries.items():
-        if isinstance(entry, TensorEntry):
-            valid = entry in checked or is_valid(entry, in_copy=False)
-            checked.add(entry)
-        elif isinstance(entry, ValueEntry):
+    for key in keys:
+        entry = record.entries[key]
+        if isinstance(entry, TensorEntry | ValueEntry):
             valid = is_valid(entry, in_copy=False)
         elif isinstance(entry, AliasEntry):
             valid = isinstance(record.entries.get(entry.of), TensorEntry | VariedEntry)
