@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -43,9 +44,8 @@ class _Overlap(NamedTuple):
     """Its bytes within the wanted box, if they are one run both there and in the piece."""
 
 
-class _Prepared(NamedTuple):
-    dtype: str
-    sources: list[tuple[ShardReader, int, _Overlap]]
+_Prepared: TypeAlias = tuple[str, list[tuple[ShardReader, int, _Overlap]]]
+"""A box's dtype, and for each of its overlaps the shard and the first byte there."""
 
 
 class _Bounce(NamedTuple):
@@ -130,7 +130,7 @@ class ShardSource:
                 self._open(entry.part, [writer for _, writer in batch])
                 self._locate(key, entry, overlaps[-1:])  # A record that lies is found out early.
             self._overlaps[alike] = overlaps
-        return _Prepared(entry.dtype, self._locate(key, entry, overlaps))
+        return entry.dtype, self._locate(key, entry, overlaps)
 
     def _pieces(self, entry: TensorEntry, rank: int | None, box: Box) -> Iterator[tuple[Box, int]]:
         if not all(box.size):
@@ -164,7 +164,7 @@ class ShardSource:
                     jobs += self._bounces(
                         start, dtype, overlap.strides, memory.box_of(target, overlap.at, overlap.size)
                     )
-        bounces = [job for jobs in work.values() for _, job in jobs if isinstance(job, _Bounce)]
+        bounces = [job for jobs in work.values() for _, job in jobs if type(job) is _Bounce]
         scratch = torch.empty(
             min(self._scratch_bytes, sum(bounce.size_bytes + 15 & ~15 for bounce in bounces)),
             dtype=torch.uint8,
@@ -172,7 +172,7 @@ class ShardSource:
             pin_memory=any(bounce.target.is_cuda for bounce in bounces),
         )
         for shard, jobs in work.items():
-            _read_shard(shard, sorted(jobs, key=lambda job: job[0]), scratch)
+            _read_shard(shard, sorted(jobs, key=itemgetter(0)), scratch)
 
     def _bounces(
         self, start: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from waypost.catalog.stored import Stored
 from waypost.catalog.writer import Writer
@@ -50,6 +50,9 @@ class Remarks:
 class Saver(pending.Background):
     """With `staging`, saves run in the background and take the global RNGs along; without, they block."""
 
+    _latest_share: ClassVar[Share | None] = None
+    """For `waypost.save`, each call of which has a saver of its own."""
+
     def __init__(
         self,
         writer: Writer,
@@ -64,7 +67,7 @@ class Saver(pending.Background):
         self._writer, self._staging = writer, staging
         self._group, self._timeout_s, self._prefix_strategy = group, timeout_s, prefix_strategy
         self._rank_writer = ranks or RankWriter(writer.store, Coordinator(writer))
-        self._share: Share | None = None
+        self._share = Saver._latest_share
         super().__init__()
         self.cost_s: float | None = None
         """What the last save took from training: its stall, and the processor time of its thread."""
@@ -116,7 +119,7 @@ class Saver(pending.Background):
         }
         captured = capture(state, members, rng=self._staging is not None, own=remarks.own)
         if self._share is None or not self._share.fits(captured):
-            self._share = Share(captured)
+            self._share = Saver._latest_share = Share(captured)
         share, staging = self._share, self._staging
         return Cargo(
             step=step,

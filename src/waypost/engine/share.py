@@ -71,6 +71,7 @@ class Share:
                 ]
         # In the order of the files.
         self.items = sorted(items, key=lambda item: (item.spec.part, *_place(item.spec.dtype, item.size_bytes)))
+        self._to_write: tuple[Orders, int, dict[str, list[tuple[Content, Stretch]]]] | None = None
         self._by_key: dict[str, list[int]] = {}
         for position, item in enumerate(self.items):
             self._by_key.setdefault(item.key, []).append(position)
@@ -83,7 +84,8 @@ class Share:
         )
 
     def tensors(self, captured: Captured) -> list[torch.Tensor]:
-        return [captured.parts[item.key][item.number][1] for item in self.items]
+        parts = captured.parts
+        return [parts[item.key][item.number][1] for item in self.items]
 
     def stretches(self, key: str) -> list[Stretch]:
         """All that is staged of `key`."""
@@ -92,6 +94,12 @@ class Share:
 
     def to_write(self, orders: Orders, rank: int) -> dict[str, list[tuple[Content, Stretch]]]:
         """For each part, the pieces that this rank's shard holds, in their order."""
+        known = self._to_write
+        if known is None or known[:2] != (orders, rank):
+            known = self._to_write = orders, rank, self._sort_out(orders, rank)
+        return known[2].copy()
+
+    def _sort_out(self, orders: Orders, rank: int) -> dict[str, list[tuple[Content, Stretch]]]:
         parts: dict[str, list[tuple[Content, Stretch]]] = {}
         for key, index in self.manifest.tensors.items():
             spec = self.manifest.specs[index]

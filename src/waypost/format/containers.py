@@ -130,7 +130,9 @@ def assign(live: Any, loaded: Any) -> Any:
         return loaded
     children: Any
     if isinstance(new.children, dict):
-        children = {name: assign(child_of(old, name), child) for name, child in new.children.items()}
+        assert isinstance(old.children, dict)
+        before = old.children.get
+        children = {name: assign(before(name), child) for name, child in new.children.items()}
     else:
         children = [assign(child_of(old, index), child) for index, child in enumerate(new.children)]
     if new.kind == "dataclass" and not kind.__dataclass_params__.frozen:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -130,7 +131,7 @@ class ShardReader:
 
     def read(self, segments: Iterable[Segment]) -> None:
         """Fill every segment. After an error, what they hold is not to be trusted."""
-        pending = sorted(segments, key=lambda segment: segment[0])
+        pending = sorted(segments, key=itemgetter(0))
         requests: list[_Request] = []
         while pending:
             # A read puts each byte in one place, so segments that overlap take another turn.
@@ -174,6 +175,10 @@ class ShardReader:
                 buffers.append(rest)
 
         for offset, view in segments:
+            if offset == position and offset + len(view) <= full:  # It carries on where the last one ended.
+                buffers.append(view)
+                position += len(view)
+                continue
             while len(view):
                 first = offset - offset % block
                 if offset >= full or first - position > gap:

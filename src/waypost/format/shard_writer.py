@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -56,12 +57,13 @@ class BlockHasher:
 
     def update(self, chunk: memoryview) -> None:
         block, start, size = self._block_bytes, 0, len(chunk)
+        if self._open_bytes + size < block:
+            self._open.update(chunk)
+            self._open_bytes += size
+            return
         if self._open_bytes:
-            start = min(size, block - self._open_bytes)
+            start = block - self._open_bytes
             self._open.update(chunk[:start])
-            self._open_bytes += start
-            if self._open_bytes < block:
-                return
             self._close_block()
         stop = size - (size - start) % block
         if stop > start:
@@ -88,7 +90,8 @@ def file_hash(header: bytes | bytearray, table: bytes | bytearray) -> str:
     return digest.hexdigest()
 
 
-def _header(contents: Iterable[Content]) -> tuple[bytes, int]:
+@lru_cache(maxsize=4)
+def _header(contents: tuple[Content, ...]) -> tuple[bytes, int]:
     slots: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, dtype, shape, size in contents:
@@ -104,20 +107,23 @@ def _header(contents: Iterable[Content]) -> tuple[bytes, int]:
     return len(text).to_bytes(8, "little") + text, end
 
 
+def _chunks(buffer: memoryview) -> Iterator[memoryview]:
+    return (buffer[start : start + _CHUNK_BYTES] for start in range(0, len(buffer), _CHUNK_BYTES))
+
+
 def write_shard(store: Store, key: str, contents: Iterable[Content], data: Iterable[memoryview]) -> Written:
     """Write the tensors `contents`, whose bytes are `data`, end to end. Durable on return."""
-    header, data_bytes = _header(contents)
+    header, data_bytes = _header(tuple(contents))
     hasher = BlockHasher(BLOCK_BYTES)
 
     def stream() -> Iterator[memoryview]:
         yield memoryview(header)
         seen = 0
         for buffer in data:
-            for start in range(0, len(buffer), _CHUNK_BYTES):
-                chunk = buffer[start : start + _CHUNK_BYTES]
+            seen += (size := len(buffer))
+            for chunk in _chunks(buffer) if size > _CHUNK_BYTES else (buffer,) if size else ():
                 hasher.update(chunk)
                 yield chunk
-            seen += len(buffer)
         if seen != data_bytes:
             raise RuntimeError(f"{key} was given {seen} bytes, but its header promises {data_bytes}.")
         yield memoryview(hasher.table())

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,7 +21,7 @@ from waypost.format.classes import name_of
 from waypost.format.keys import OWN_ITEM, escape
 from waypost.format.layout import Box
 from waypost.format.record import DEFAULT_PART, Form
-from waypost.format.values import ENTRY, Tree, tagged
+from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
 from waypost.state import memory, sparse, torch_private
 from waypost.state.locating import Locator, Share, check_local_shape
 from waypost.state.manifest import Manifest, Personal, Spec
@@ -82,6 +82,16 @@ def refuse_plain_loader(value: Any, key: str) -> None:
         )
 
 
+class _Kind(NamedTuple):
+    """What tensors of one dtype, shape, strides and placement have in common."""
+
+    spec: int
+    item_bytes: int
+    reach_bytes: int
+    box: Box | None
+    """The one box that each holds, if it holds exactly one."""
+
+
 class _Capture(SmallEncoder):
     def __init__(self, members: Sequence[int]) -> None:
         super().__init__()
@@ -91,8 +101,9 @@ class _Capture(SmallEncoder):
         self._names = ParameterNames()
         self._optimizers: list[tuple[str, str, list[OptimizerView]]] = []
         self._like: Any = None  # The parameter whose optimizer state is being walked.
-        self._specs: dict[Hashable, int] = {}
-        self._first_at: dict[Hashable, str] = {}
+        self._specs: dict[Spec, int] = {}
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._ties = memory.Ties()
 
     def entry(self, value: Any, key: str) -> Tree:
         """Store `value` under a key of its own."""
@@ -101,6 +112,11 @@ class _Capture(SmallEncoder):
         tree = self.encode(value, key)
         return tree if tree is ENTRY else self._value(tree, key)
 
+    def encode(self, value: Any, key: str | None) -> Tree:
+        if isinstance(value, torch.Tensor) and key is not None and self._depth < MAX_DEPTH:
+            return self._tensor(value, key)
+        return super().encode(value, key)
+
     def _value(self, tree: Tree, key: str) -> Tree:
         self.out.values[key] = msgspec.json.encode(tree)
         return ENTRY
@@ -108,8 +124,6 @@ class _Capture(SmallEncoder):
     def special(self, value: Any, key: str | None) -> Tree | None:
         if key is None or type(value) is dict:
             return super().special(value, key)
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value, key)
         if type(value) in (np.ndarray, np.memmap):
             return self._array(value, key)
         if isinstance(value, PerRank):
@@ -185,68 +199,69 @@ class _Capture(SmallEncoder):
                 self.entry(other, f"{key}/other")
 
     def _tensor(self, tensor: torch.Tensor, key: str) -> Tree:
+        trains = tensor.requires_grad
         if self._like is None:
-            if tensor.requires_grad or type(tensor) is nn.Parameter:
+            if trains or type(tensor) is nn.Parameter:
                 self._names.add_tensor(key, tensor)
         elif isinstance(like := self._like, Piece) and tensor.dim() and tensor.shape == like.tensor.shape:
             return self._pieces([Piece(tensor, offset=like.offset, global_shape=like.global_shape)], key)
         if type(tensor) is torch.Tensor or not torch_private.is_dtensor(tensor):
-            return self._local(tensor, tensor, None, key)
+            return self._local(tensor, tensor, None, key, trains)
         share = self._locator.share(tensor, key)
         if not share.placement.ranks:
             raise UnsavableError(f"{key} is a DTensor on ranks outside group=. Pass a group that has them all.")
         local = torch_private.local_tensor(tensor)
         check_local_shape(share, local, key)
-        return self._local(tensor, local, share, key)
+        return self._local(tensor, local, share, key, trains)
 
-    def _local(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str) -> Tree:
+    def _local(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str, trains: bool) -> Tree:
+        """This runs for every tensor while training waits, so what holds for a whole kind is left to `_kind`."""
         if type(local) not in _PLAIN_TENSORS:
             if (inner := torch_private.inner_tensors(local)) and not local.is_nested:
                 return self._subclass(outer, local, *inner, share, key)
             local = _without_subclass(local, key)
-        if local.layout is not torch.strided and share is None and not local.is_nested:
-            return self._value(self.encode(sparse.split(local, key), key) | {"type": "sparse"}, key)
-        _refuse_without_bytes(local, key)
-        shape, stride, is_cpu = local.shape, local.stride(), local.is_cpu
-        alike = id(share), local.dtype, shape, stride, is_cpu, type(outer), outer.requires_grad, self.part
-        if (index := self._specs.get(alike)) is None:
-            form = Form(
-                accelerator=not is_cpu,
-                parameter=isinstance(outer, nn.Parameter),
-                requires_grad=outer.requires_grad,
-                order=memory.order_of(local),
-                sharding=share.sharding() if share else None,
-            )
-            whole, placement = (share.shape, share.placement) if share else (tuple(shape), None)
-            index = self._spec(alike, Spec(memory.DTYPE_NAMES[local.dtype], whole, self.part, form, placement))
-            if share:
-                self.out.replicas[index] = share.replica
-        self.out.manifest.tensors[key] = index
-        if share:
-            self.out.parts[key] = share.parts(local)
-        else:
-            self.out.parts[key] = [(Box.whole(tuple(shape)), local)] if local.numel() else []
-        if share or local.numel():
-            where = (
-                memory.address(local),
-                local.dtype,
-                shape,
-                stride,
-                id(share),
-                local.is_conj(),
-                local.is_neg(),
-            )
-            if (first := self._first_at.setdefault((where, local.get_device()), key)) is not key:
-                self.out.manifest.aliases[key] = first
+        if local.layout is not torch.strided or local.is_nested:
+            if share is None and not local.is_nested:
+                return self._value(self.encode(sparse.split(local, key), key) | {"type": "sparse"}, key)
+            _refuse_without_bytes(local, key)
+        device = local.is_cpu or local.device
+        alike = id(share), local.dtype, local.shape, local.stride(), device, type(outer), trains, self.part
+        if (kind := self._kinds.get(alike)) is None:
+            kind = self._kinds[alike] = self._kind(outer, local, share, key)
+        index, item_bytes, reach_bytes, box = kind
+        if reach_bytes and local.untyped_storage().nbytes() < local.storage_offset() * item_bytes + reach_bytes:
+            _refuse_without_bytes(local, key)
+        out = self.out
+        out.manifest.tensors[key] = index
+        out.parts[key] = [(box, local)] if box else share.parts(local) if share else []
+        if (share or box) and (first := self._ties.first(key, local, id(share))) is not key:
+            out.manifest.aliases[key] = first
         return ENTRY
 
-    def _spec(self, alike: Hashable, spec: Spec) -> int:
-        self._specs[alike] = len(self.out.manifest.specs)
-        self.out.manifest.specs.append(spec)
-        return self._specs[alike]
+    def _kind(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str) -> _Kind:
+        _refuse_without_bytes(local, key)
+        form = Form(
+            accelerator=not local.is_cpu,
+            parameter=isinstance(outer, nn.Parameter),
+            requires_grad=outer.requires_grad,
+            order=memory.order_of(local),
+            sharding=share.sharding() if share else None,
+        )
+        whole, placement = (share.shape, share.placement) if share else (tuple(local.shape), None)
+        index = len(self.out.manifest.specs)
+        self.out.manifest.specs.append(Spec(memory.DTYPE_NAMES[local.dtype], whole, self.part, form, placement))
+        if share:
+            self.out.replicas[index] = share.replica
+            box = share.boxes[0][0] if len(share.boxes) == 1 else None
+        else:
+            box = Box.whole(whole) if local.numel() else None
+        return _Kind(index, local.element_size(), memory.reach_bytes(local), box)
 
     def _add(self, key: str, spec: Spec, parts: list[tuple[Box, torch.Tensor]]) -> Tree:
-        self.out.manifest.tensors[key] = self._specs[spec] if spec in self._specs else self._spec(spec, spec)
+        if spec not in self._specs:
+            self._specs[spec] = len(self.out.manifest.specs)
+            self.out.manifest.specs.append(spec)
+        self.out.manifest.tensors[key] = self._specs[spec]
         self.out.parts[key] = [(box, tensor) for box, tensor in parts if tensor.numel()]
         return ENTRY
 
@@ -262,7 +277,8 @@ class _Capture(SmallEncoder):
         for name, tensor in inner.items():
             # Inner tensors of the local shape are sharded as the outer one is; others, such as scales,
             # have no known place, and are compared between ranks like any plain tensor.
-            self._local(tensor, tensor, share if tensor.shape == local.shape else None, f"{key}/{escape(name)}")
+            placed = share if tensor.shape == local.shape else None
+            self._local(tensor, tensor, placed, f"{key}/{escape(name)}", tensor.requires_grad)
         described = {
             "inner": list(inner),
             "context": self.encode(context, None),

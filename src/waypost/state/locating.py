@@ -40,7 +40,7 @@ class Locator:
 
     def __init__(self, members: Sequence[int]) -> None:
         self._members = members
-        self._shares: dict[Hashable, Share] = {}
+        self._shares: dict[Hashable, list[tuple[Any, Share]]] = {}
         self._meshes: dict[int, tuple[Any, Runs]] = {}
 
     @property
@@ -48,11 +48,16 @@ class Locator:
         return [mesh for mesh, _ in self._meshes.values()]
 
     def share(self, dtensor: Any, key: str) -> Share:
-        mesh, placements, order = torch_private.dtensor_spec(dtensor)
-        alike = id(mesh), placements, order, dtensor.shape
-        if (share := self._shares.get(alike)) is None:
-            share = self._shares[alike] = self.place(mesh, placements, order, tuple(dtensor.shape), key)
-        return share
+        spec = torch_private.dtensor_spec(dtensor)
+        mesh, placements, order = spec
+        shape = dtensor.shape
+        # Hashing placements goes through Python, and comparing them does not.
+        known = self._shares.setdefault((id(mesh), shape), [])
+        for other, share in known:
+            if other == spec:
+                return share
+        known.append((spec, self.place(mesh, placements, order, tuple(shape), key)))
+        return known[-1][1]
 
     def place(self, mesh: Any, placements: Sequence[Any], order: Any, shape: Shape, key: str) -> Share:
         cuts = torch_private.cuts_of(placements, order)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from waypost.errors import MismatchError
 from waypost.format.dtypes import ITEM_BYTES
 from waypost.format.layout import Shape
 from waypost.state import torch_private
+
+T = TypeVar("T")
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -76,14 +78,40 @@ def address(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr() or (torch_private.storage_id(tensor), tensor.storage_offset())
 
 
+class Ties:
+    """Finds the tensors that are the same memory, laid out alike. One with an address to itself is quick."""
+
+    def __init__(self) -> None:
+        self._alone: dict[Hashable, tuple[Any, torch.Tensor, Hashable]] = {}
+        self._crowded: dict[Hashable, Any] = {}
+
+    def first(self, name: T, tensor: torch.Tensor, placed: Hashable = None) -> T:
+        """The name of the first tensor that was the same as this one, and had an equal `placed`."""
+        this = name, tensor, placed
+        other = self._alone.setdefault(tensor.data_ptr(), this)
+        if other is not this:
+            self._note(*other)
+            return self._note(*this)
+        return name
+
+    def _note(self, name: T, tensor: torch.Tensor, placed: Hashable) -> T:
+        layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), placed
+        first: T = self._crowded.setdefault((address(tensor), tensor.get_device(), layout), name)
+        return first
+
+
+def reach_bytes(tensor: torch.Tensor) -> int:
+    """From the start of its first element to the end of its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.nbytes
+    reach = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    return (reach + 1) * tensor.element_size()
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """False if the storage was shrunk under the tensor, so that touching it would crash the process."""
-    if tensor.is_contiguous():
-        needed = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()
-    else:
-        reach = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
-        needed = (int(tensor.storage_offset()) + reach + 1) * tensor.element_size()
-    return tensor.untyped_storage().nbytes() >= needed or tensor.numel() == 0
+    reach = reach_bytes(tensor)
+    return not reach or tensor.untyped_storage().nbytes() >= int(tensor.storage_offset()) * tensor.itemsize + reach
 
 
 def without_subclass(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -196,6 +196,9 @@ class Restorer(SmallDecoder):
         if isinstance(live, torch.Tensor):
             if self.scope.wish.like is None and (live.requires_grad or type(live) is torch.nn.Parameter):
                 self.names.add_tensor(key, live)
+            if tree == ENTRY and type(entry := self.source.entries.get(key)) is TensorEntry:  # The usual, at once.
+                self.taken.add(key)
+                return self.tensors.restore(key, Found(key, entry, entry.rank), live, self.scope.wish)
         elif pieces := as_pieces(live):
             self.names.add_pieces(key, pieces)
         elif isinstance(live, PerRank):
@@ -286,7 +289,7 @@ class Restorer(SmallDecoder):
             return
         is_keyed = isinstance(children, dict)
         kept = []
-        for part, name, child in live.named():
+        for part, name, child in () if _has_all(loaded, live) else live.named():
             if not _has(loaded, name):
                 below = f"{key}/{part}"
                 expected = not (self.scope.wish.loose or self.terms.rewind) and _holds_state(child, is_keyed)
@@ -311,6 +314,12 @@ class Restorer(SmallDecoder):
 
 def _has(branch: Branch, name: Any) -> bool:
     return name in branch.children if isinstance(branch.children, dict) else name < len(branch.children)
+
+
+def _has_all(branch: Branch, other: Branch) -> bool:
+    if isinstance(branch.children, dict) and isinstance(other.children, dict):
+        return branch.children.keys() >= other.children.keys()
+    return len(branch.children) >= len(other.children)
 
 
 def _is_anchored(live: Any) -> bool:

@@ -40,7 +40,8 @@ class TensorRestorer:
         """The keys of the live tensors that `read()` overwrites."""
         self.to_cpu = False
         self._copies: list[Callable[[], object]] = []
-        self._claimed: dict[Hashable, tuple[str, Found]] = {}
+        self._ties = memory.Ties()
+        self._arrays: dict[int, str] = {}
         self._loaded: dict[Hashable, torch.Tensor] = {}
 
     def read(self) -> None:
@@ -77,7 +78,6 @@ class TensorRestorer:
         """Plan to load `local` in place, or note why not. False asks for a new tensor instead."""
         entry = found.entry
         assert isinstance(entry, TensorEntry)
-        is_parameter = isinstance(local, nn.Parameter)
         plain = local if type(local) in (torch.Tensor, nn.Parameter) else memory.without_subclass(local)
         if plain is None or plain.layout is not torch.strided or plain.is_quantized or plain.is_nested:
             return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
@@ -89,7 +89,7 @@ class TensorRestorer:
         if misfit := self._misfit(entry, share.shape if share else plain.shape, dtype, key):
             if share and wish.like is None:
                 wish = Wish()  # A sharded tensor of another shape is another model, not one that grew.
-            elif plain.numel() == 0 and not is_parameter:
+            elif plain.numel() == 0 and not isinstance(local, nn.Parameter):
                 return False
             return self._refuse(misfit, wish)
         if share:
@@ -99,8 +99,7 @@ class TensorRestorer:
             return True
         if memory.overlaps_itself(plain):
             return share is None and self._expanded(key, found, plain)
-        where = memory.address(plain), plain.get_device(), plain.shape, plain.stride(), plain.dtype
-        first_key, first = self._claimed.setdefault(where, (key, found))
+        first_key, first = self._ties.first((key, found), plain)
         if first_key is not key:
             if first == found or (not wish.loose and self._are_equal(first, found, parts)):
                 return True
@@ -108,7 +107,8 @@ class TensorRestorer:
         if entry.dtype != dtype:
             self._findings.cast.append(key)
         self.written.add(key)
-        self.reads += [(self._source.prepare(found, box), tensor) for box, tensor in parts]
+        for box, tensor in parts:
+            self.reads.append((self._source.prepare(found, box), tensor))
         return True
 
     def _refuse(self, problem: str, wish: Wish) -> bool:
@@ -170,7 +170,7 @@ class TensorRestorer:
             if self._refuse(misfit, wish):
                 return live
             in_place = False
-        if in_place and self._claimed.setdefault(("array", live.ctypes.data), (key, found))[0] is not key:
+        if in_place and self._arrays.setdefault(live.ctypes.data, key) is not key:
             in_place = False
         is_direct = in_place and live.flags.c_contiguous and live.dtype == dtype
         array = live if is_direct else np.empty(shape, dtype)

@@ -44,7 +44,7 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def is_dtensor(value: Any) -> bool:
-    return isinstance(value, _imported("torch.distributed.tensor._api", "DTensor"))
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", ()))
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
