@@ -146,6 +146,13 @@ class Proxy:
     def lines(self, pattern: str = "") -> list[str]:
         return [request.line for request in self.seen if re.search(pattern, request.line)]
 
+    def shard_bytes(self) -> tuple[int, int]:
+        """How many bytes of shards have been sent, and how many asked for."""
+        shards = [request for request in self.seen if ".safetensors" in request.line]
+        sent = sum(int(each.headers.get("content-length", 0)) for each in shards if each.method == "PUT")
+        ranges = [re.findall(r"\d+", each.headers["range"]) for each in shards if each.method == "GET"]
+        return sent, sum(int(last) - int(first) + 1 for first, last in ranges)
+
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()

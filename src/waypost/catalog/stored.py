@@ -11,6 +11,7 @@ from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record, Summary, parse_record
 from waypost.format.shard_reader import ShardReader
 from waypost.storage.base import Store
+from waypost.storage.local import LocalStore
 
 
 class Stored:
@@ -28,6 +29,11 @@ class Stored:
     @cached_property
     def run(self) -> Store:
         return self._open_run() if self._open_run else self.store
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each rank that reads a byte fetches it anew. In a folder, a node's ranks share its page cache."""
+        return not isinstance(self.store, LocalStore)
 
     def fetch(self) -> bytes:
         """The record's bytes, read anew. `NotFoundError` means that there is no checkpoint."""

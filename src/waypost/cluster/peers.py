@@ -124,7 +124,7 @@ class PeerStore:
         try:
             with socket.create_connection((host, port), self._timeout_s) as connection:
                 connection.sendall(msgspec.json.encode(_Request(self._address.secret, key, offset, count)) + b"\n")
-                _receive(connection, head := memoryview(bytearray(8)))
+                receive(connection, head := memoryview(bytearray(8)))
                 if (size := int.from_bytes(head, signed=True)) == _MISSING:
                     raise NotFoundError(f"{self.url}/{key} does not exist.")
                 if size == _UNREADABLE:
@@ -138,7 +138,7 @@ class PeerStore:
 
     def read(self, key: str, max_bytes: int) -> bytes:
         with self.asking(key, 0, max_bytes) as (connection, size):
-            _receive(connection, memoryview(data := bytearray(min(size, max_bytes))))
+            receive(connection, memoryview(data := bytearray(min(size, max_bytes))))
         return bytes(data)
 
     def open(self, key: str) -> _PeerBlob:
@@ -177,7 +177,7 @@ class _PeerBlob:
         with self._store.asking(self._key, offset, wanted) as (connection, size):
             left = total = max(0, min(wanted, size - offset))
             for buffer in buffers:
-                _receive(connection, buffer[:left])
+                receive(connection, buffer[:left])
                 left -= min(left, len(buffer))
         return total
 
@@ -185,7 +185,8 @@ class _PeerBlob:
         pass
 
 
-def _receive(connection: socket.socket, buffer: memoryview) -> None:
+def receive(connection: socket.socket, buffer: memoryview) -> None:
+    """Fill all of `buffer`."""
     while len(buffer):
         if not (count := connection.recv_into(buffer)):
             raise ConnectionError("the connection ended early")

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import ExitStack
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -15,6 +16,7 @@ from waypost.catalog.names import Folder
 from waypost.catalog.stored import Stored
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import job_of
+from waypost.cluster.relay import relays
 from waypost.engine.candidates import Candidates, lone_checkpoint
 from waypost.engine.collector import collector_paused
 from waypost.engine.pending import await_writes
@@ -77,6 +79,7 @@ class Offer(msgspec.Struct, array_like=True):
     checksum: str | None = None
     """Of the record to try; None for an empty run."""
     folder: Folder | None = None
+    is_remote: bool = False
     more: bytes = b""
     """For a subclass of `Load`."""
 
@@ -144,7 +147,7 @@ class Load:
                 return Loaded(offer.next_attempt)
             stored, record = self._open(offer)
             try:
-                report = self._load(stored, record, offer.damage)
+                report = self._load(stored, record, offer)
             except _DamagedError:
                 continue
             rollbacks = offer.rollbacks or record.rollbacks
@@ -161,6 +164,7 @@ class Load:
         offer = Offer(found.next_attempt, found.damage, found.rollbacks, found.passed_over)
         if self._chosen:
             offer.checksum, offer.folder = sealed.checksum_of(self._chosen[1]), self._chosen[0].folder
+            offer.is_remote = self._chosen[0].is_remote
         return offer
 
     def _open(self, offer: Offer) -> tuple[Stored, Record]:
@@ -243,8 +247,8 @@ class Load:
             # No rank can tell alone that a value is shared out differently now, so all plan again knowing it.
             terms = dataclasses.replace(terms, resized={*terms.resized, *verdict.resized})
 
-    def _load(self, stored: Stored, record: Record, damage: list[str]) -> LoadReport:
-        source = ShardSource(stored, record)
+    def _load(self, stored: Stored, record: Record, offer: Offer) -> LoadReport:
+        source, damage = ShardSource(stored, record), offer.damage
         restorer, verdict = self._match(stored, record, source)
         findings = verdict.findings
         if findings.problems:
@@ -252,7 +256,12 @@ class Load:
 
         def read() -> int:
             self._overwritten |= restorer.tensors.written
-            restorer.tensors.read()
+            with ExitStack() as stack:
+                if offer.is_remote and self._operation.size > 1:
+                    plans = source.plans(restorer.tensors.reads)
+                    source.shortcuts = stack.enter_context(relays(self._operation, plans))
+                restorer.tensors.read()
+            source.shortcuts = {}
             return source.bytes_read
 
         bytes_read = self._together(stored, read, lambda counts: sum(counts), (int, int))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
+import msgspec
 import torch
+import xxhash
 
 from waypost.catalog.stored import Stored
 from waypost.errors import CorruptError
@@ -17,13 +20,14 @@ from waypost.format.keys import piece_name
 from waypost.format.layout import Box, Shape
 from waypost.format.record import DEFAULT_PART, Record, TensorEntry, ValueEntry
 from waypost.format.sealed import parse
-from waypost.format.shard_reader import Segment, ShardReader
+from waypost.format.shard_reader import Segment, ShardReader, Shortcut
 from waypost.format.values import Tree
 from waypost.parallel import each
 from waypost.state import memory
 from waypost.state.source import Found
 
 _SCRATCH_BYTES = 16 << 20, 64 << 20
+_WORTH_SHARING_BYTES = 1 << 20
 
 
 class _Overlap(NamedTuple):
@@ -44,8 +48,8 @@ class _Overlap(NamedTuple):
     """Its bytes within the wanted box, if they are one run both there and in the piece."""
 
 
-_Prepared: TypeAlias = tuple[str, list[tuple[ShardReader, int, _Overlap]]]
-"""A box's dtype, and for each of its overlaps the shard and the first byte there."""
+_Prepared: TypeAlias = tuple[str, str | None, list[tuple[ShardReader, int, _Overlap]]]
+"""A box's dtype; its part, if other ranks may want the same; and for each overlap the shard and the first byte."""
 
 
 class _Bounce(NamedTuple):
@@ -91,6 +95,8 @@ class ShardSource:
         self.entries, self.per_rank = record.entries, record.per_rank
         self._files = {(file.part, file.rank): file for file in record.files}
         self._shards: dict[tuple[str, int], ShardReader] = {}
+        self.shortcuts: Mapping[str, Shortcut] = {}
+        """For the parts that `plans` has shown other ranks to read alike."""
         self._overlaps: dict[Hashable, list[_Overlap]] = {}
         hints = stored.store.hints
         self._scratch_bytes = min(max(_SCRATCH_BYTES[0], hints.request_bytes * hints.parallel), _SCRATCH_BYTES[1])
@@ -130,7 +136,8 @@ class ShardSource:
                 self._open(entry.part, [writer for _, writer in batch])
                 self._locate(key, entry, overlaps[-1:])  # A record that lies is found out early.
             self._overlaps[alike] = overlaps
-        return entry.dtype, self._locate(key, entry, overlaps)
+        part = entry.part if self.entries.get(key) is entry else None
+        return entry.dtype, part, self._locate(key, entry, overlaps)
 
     def _pieces(self, entry: TensorEntry, rank: int | None, box: Box) -> Iterator[tuple[Box, int]]:
         if not all(box.size):
@@ -150,14 +157,28 @@ class ShardSource:
             sources.append((shard, start + overlap.start, overlap))
         return sources
 
+    def plans(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> dict[str, bytes]:
+        """For each part with much to read, a digest that is equal on the ranks that would make the same requests."""
+        wanted: dict[str, list[tuple[int, int, Shape, bool]]] = {}
+        sizes: Counter[str] = Counter()
+        for (_, part, sources), target in reads:
+            if part is not None:
+                sizes[part] += target.nbytes
+                wanted.setdefault(part, []).extend((o.rank, start, o.size, target.is_cpu) for _, start, o in sources)
+        return {
+            part: xxhash.xxh3_128_digest(msgspec.msgpack.encode(sorted(ranges)))
+            for part, ranges in wanted.items()
+            if sizes[part] >= _WORTH_SHARING_BYTES
+        }
+
     @torch.inference_mode()
     def read(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> None:
-        work: dict[ShardReader, list[tuple[int, memoryview | _Bounce]]] = {}
-        for (dtype_name, sources), target in reads:
+        work: dict[tuple[str | None, ShardReader], list[tuple[int, memoryview | _Bounce]]] = {}
+        for (dtype_name, part, sources), target in reads:
             dtype = memory.torch_dtype(dtype_name, self.url)
             raw = memory.bytes_of(target) if sources and target.dtype == dtype and memory.is_raw(target) else None
             for shard, start, overlap in sources:
-                jobs = work.setdefault(shard, [])
+                jobs = work.setdefault((part if part in self.shortcuts else None, shard), [])
                 if raw is not None and overlap.direct:
                     jobs.append((start, raw[overlap.direct[0] : overlap.direct[1]]))
                 else:
@@ -171,8 +192,10 @@ class ShardSource:
             device="cpu",
             pin_memory=any(bounce.target.is_cuda for bounce in bounces),
         )
-        for shard, jobs in work.items():
-            _read_shard(shard, sorted(jobs, key=itemgetter(0)), scratch)
+        # What is shared comes first, and in one order on all ranks, so that none waits for long or in a circle.
+        for part, shard in sorted(work, key=lambda each: (each[0] is None, each[1].file.part, each[1].file.rank)):
+            shortcut = None if part is None else self.shortcuts[part]
+            _read_shard(shard, sorted(work[part, shard], key=itemgetter(0)), scratch, shortcut)
 
     def _bounces(
         self, start: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
@@ -201,13 +224,15 @@ def _batches(pieces: Iterator[tuple[Box, int]]) -> Iterator[list[tuple[Box, int]
         yield batch
 
 
-def _read_shard(shard: ShardReader, jobs: list[tuple[int, memoryview | _Bounce]], scratch: torch.Tensor) -> None:
+def _read_shard(
+    shard: ShardReader, jobs: list[tuple[int, memoryview | _Bounce]], scratch: torch.Tensor, shortcut: Shortcut | None
+) -> None:
     space = memory.bytes_of(scratch)
     segments: list[Segment] = []
     waiting: list[tuple[int, _Bounce]] = []
 
     def flush() -> None:
-        shard.read(segments)
+        shard.read(segments, shortcut)
         for at, (size_bytes, dtype, strides, target) in waiting:
             source = scratch[at : at + size_bytes].view(dtype).as_strided(target.shape, strides)
             if target.dtype == dtype and not target.is_conj():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -40,6 +42,22 @@ class _Request(NamedTuple):
     buffers: list[memoryview | int]
 
 
+class Shortcut(Protocol):
+    """Other ranks that make the same requests in the same order, and may spare each other the storage."""
+
+    @property
+    def numbers(self) -> Iterator[int]:
+        """One for each request."""
+
+    def receive(self, number: int, buffers: Sequence[memoryview], is_right: Callable[[], bool]) -> bool:
+        """Whether another rank has filled `buffers`, and `is_right` has approved."""
+
+    def send(self, number: int, buffers: Sequence[memoryview]) -> None: ...
+
+    def abandon(self) -> None:
+        """Some request will not be sent, so nobody may wait for it."""
+
+
 class ShardReader:
     """One shard, with its header and block hashes verified. It keeps no file open."""
 
@@ -47,7 +65,7 @@ class ShardReader:
         self, store: Store, key: str, file: File, block_bytes: int, *, spares: Sequence[tuple[Store, str]] = ()
     ) -> None:
         """`spares` are other copies of the file, to turn to where this one is damaged."""
-        self._store, self._key, self._file, self._block_bytes = store, key, file, block_bytes
+        self._store, self._key, self.file, self._block_bytes = store, key, file, block_bytes
         self._spares = list(spares)
         self._values: dict[str, memoryview] = {}
         self.bytes_read = file.size - file.data_bytes
@@ -73,7 +91,7 @@ class ShardReader:
 
     def _read_ends(self) -> bytearray:
         """Read the header, which is returned, and the block hashes."""
-        file = self._file
+        file = self.file
         with self._open() as blob:
             if blob.size != file.size:
                 raise CorruptError(f"{self.url} is damaged: it has {blob.size} bytes, not {file.size}.")
@@ -107,7 +125,7 @@ class ShardReader:
         if slot is None or (slot.dtype, slot.shape) != spelled:
             raise CorruptError(f"{self.url} is malformed: it does not hold {name!r} as the record says.")
         start, stop = slot.data_offsets
-        if not 0 <= start <= stop <= self._file.data_bytes or stop - start != size_bytes:
+        if not 0 <= start <= stop <= self.file.data_bytes or stop - start != size_bytes:
             raise CorruptError(f"{self.url} is malformed: {name!r} lies outside its data.")
         return start
 
@@ -120,7 +138,7 @@ class ShardReader:
         sizes = {n: s.data_offsets[1] - s.data_offsets[0] for n, s in self._slots.items() if n.endswith(VALUE_SUFFIX)}
         small = {n: size for n, size in sizes.items() if size <= self._block_bytes and n not in self._values}
         wanted = {**small, name: sizes.get(name, 0)}
-        if sum(max(0, size) for size in wanted.values()) > self._file.data_bytes:
+        if sum(max(0, size) for size in wanted.values()) > self.file.data_bytes:
             raise CorruptError(f"{self.url} is malformed: its values are larger than its data.")
         segments = {
             n: (self.locate(n, ("U8", (size,)), size), memoryview(bytearray(size))) for n, size in wanted.items()
@@ -129,7 +147,7 @@ class ShardReader:
         self._values.update({n: segments[n][1] for n in small})
         return segments[name][1]
 
-    def read(self, segments: Iterable[Segment]) -> None:
+    def read(self, segments: Iterable[Segment], shortcut: Shortcut | None = None) -> None:
         """Fill every segment. After an error, what they hold is not to be trusted."""
         pending = sorted(segments, key=itemgetter(0))
         requests: list[_Request] = []
@@ -144,17 +162,17 @@ class ShardReader:
                     end = segment[0] + len(segment[1])
             requests += self._requests(apart)
             pending = overlapping
-        self._run(requests)
+        self._run(requests, shortcut)
 
     def verify(self) -> None:
         """Read and check every byte."""
-        size, step = self._file.data_bytes, self._request_bytes()
+        size, step = self.file.data_bytes, self._request_bytes()
         self._run([_Request(start, [min(step, size - start)]) for start in range(0, size, step)])
 
     def chunks(self) -> Iterator[memoryview]:
         """The whole file in order, verified, for copying it."""
         yield memoryview(self._from_any_copy(self._read_ends))
-        size = self._file.data_bytes
+        size = self.file.data_bytes
         for start in range(0, size, _COPY_BYTES):
             chunk = memoryview(bytearray(min(_COPY_BYTES, size - start)))
             self.read([(start, chunk)])
@@ -171,7 +189,7 @@ class ShardReader:
         position = full = 0  # How far the open request has come, and where it must end.
 
         def finish() -> None:
-            if rest := min(position + -position % block, self._file.data_bytes) - position:
+            if rest := min(position + -position % block, self.file.data_bytes) - position:
                 buffers.append(rest)
 
         for offset, view in segments:
@@ -194,32 +212,48 @@ class ShardReader:
         finish()
         return requests
 
-    def _run(self, requests: Sequence[_Request]) -> None:
-        def run(blob: Blob, request: _Request) -> None:
-            buffers = [memoryview(bytearray(b)) if isinstance(b, int) else b for b in request.buffers]
-            self._fill(blob, self._file.header_bytes + request.start, buffers)
-            hasher = BlockHasher(self._block_bytes)
-            for buffer in buffers:
-                hasher.update(buffer)
-            found = hasher.table()
-            first = request.start // self._block_bytes * 8
-            if found != (expected := self._table[first : first + len(found)]):
-                bad = next(at for at in range(0, len(found), 8) if found[at : at + 8] != expected[at : at + 8])
-                raise self._damage((first + bad) // 8 * self._block_bytes)
+    def _run(self, requests: Sequence[_Request], shortcut: Shortcut | None = None) -> None:
+        def run(blob: Blob, request: _Request, number: int) -> None:
+            try:
+                buffers = [memoryview(bytearray(b)) if isinstance(b, int) else b for b in request.buffers]
+                first_bad = partial(self._first_bad, request, buffers)
+                if not (shortcut and shortcut.receive(number, buffers, lambda: first_bad() is None)):
+                    self._fill(blob, self.file.header_bytes + request.start, buffers)
+                    if (bad := first_bad()) is not None:
+                        raise self._damage(bad)
+                if shortcut:
+                    shortcut.send(number, buffers)
+            except BaseException:
+                if shortcut:
+                    shortcut.abandon()
+                raise
 
         def run_all() -> None:
             with self._open() as blob:
-                each(lambda request: run(blob, request), requests, threads=self._store.hints.parallel)
+                each(lambda job: run(blob, *job), numbered, threads=self._store.hints.parallel)
 
+        numbered = list(zip(requests, shortcut.numbers if shortcut else itertools.count(), strict=False))
         self.bytes_read += sum(b if isinstance(b, int) else len(b) for r in requests for b in r.buffers)
         if requests:
             self._from_any_copy(run_all)
 
+    def _first_bad(self, request: _Request, buffers: Sequence[memoryview]) -> int | None:
+        """Where the first block starts that does not match its hash."""
+        hasher = BlockHasher(self._block_bytes)
+        for buffer in buffers:
+            hasher.update(buffer)
+        found = hasher.table()
+        first = request.start // self._block_bytes * 8
+        if found == (expected := self._table[first : first + len(found)]):
+            return None
+        bad = next(at for at in range(0, len(found), 8) if found[at : at + 8] != expected[at : at + 8])
+        return (first + bad) // 8 * self._block_bytes
+
     def _damage(self, start: int) -> CorruptError:
-        stop = min(start + self._block_bytes, self._file.data_bytes)
+        stop = min(start + self._block_bytes, self.file.data_bytes)
         names = [n for n, s in self._slots.items() if s.data_offsets[0] < stop and s.data_offsets[1] > start]
         holds = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        at = self._file.header_bytes
+        at = self.file.header_bytes
         return CorruptError(
             f"{self.url} is damaged: bytes {at + start}-{at + stop} ({holds}) do not match their checksum."
         )

@@ -53,6 +53,10 @@ class PooledCheckpoint(Stored):
         self.places, self._folder, self._disk, self._timeout_s = places, folder, disk, timeout_s
         self._own = set(disk.store.list(key_of(places.token, folder)).files)
 
+    @property
+    def is_remote(self) -> bool:
+        return False
+
     def _copies(self, name: str) -> list[tuple[Store, str]]:
         key = key_of(self.places.token, self._folder, name)
         peers = [rank for rank in self.places.holders.get(name, ()) if rank in self.places.addresses]
