@@ -2,7 +2,7 @@
 
 import typer
 
-from waypost.cli import copy, demo, diff, export, importing, listing, pin, prune, report, run, seal, show, verify
+from waypost.cli import copy, demo, diff, drill, export, importing, listing, pin, prune, report, run, seal, show, verify
 from waypost.cli.terminal import reporting
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command("import")(reporting(importing.import_checkpoint))
 app.command()(reporting(seal.seal))
 app.command()(reporting(report.report))
 app.command()(demo.demo)
+app.command(context_settings=run.CONTEXT_SETTINGS)(reporting(drill.drill))
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
 

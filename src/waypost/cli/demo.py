@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import signal
-import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import typer
 
@@ -15,15 +11,17 @@ import typer
 def demo() -> None:
     """Train a small GPT, kill it, damage it and resize it, and check that nothing is lost."""
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
     from rich.table import Table
 
     from waypost.drill.demo import Demo, DemoFailed
     from waypost.drill.events import Event, Stepped
+    from waypost.drill.leftovers import scratch_folder
 
     console = Console(highlight=False)
-    columns = SpinnerColumn(), "{task.description}", BarColumn(), "{task.fields[status]}", TimeElapsedColumn()
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    columns = "{task.description}", BarColumn(), "{task.fields[status]}", TimeElapsedColumn()
+    # With no thread of its own, since each job is forked from this process.
+    progress = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
 
     def watch(title: str, last_step: int) -> Callable[[Event], None]:
         for done in progress.task_ids:
@@ -33,18 +31,15 @@ def demo() -> None:
         def show(event: Event) -> None:
             if isinstance(event, Stepped):
                 loss = "not finite" if event.loss is None else f"{event.loss:.2f}"
-                progress.update(task, completed=event.step, status=f"step {event.step}, loss {loss}")
+                progress.update(task, completed=event.step, status=f"step {event.step}, loss {loss}", refresh=True)
 
         return show
 
-    # As exceptions, these end the job and remove its files, like Ctrl-C.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
     console.print("Five jobs train a small GPT on Python's source, with FSDP2 under torchrun.")
     table, started = Table("job", "what happened"), time.monotonic()
     try:
-        with tempfile.TemporaryDirectory(prefix="waypost-demo-") as scratch, progress:
-            for finding in Demo(Path(scratch), watch).play():
+        with scratch_folder("waypost-demo-") as scratch, progress:
+            for finding in Demo(scratch, watch).play():
                 console.print(f"[green]ok[/]  {finding.job}")
                 table.add_row(*finding)
     except DemoFailed as failure:

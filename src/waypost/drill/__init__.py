@@ -1,1 +1,1 @@
-"""A small training job, and the means to launch it and break it."""
+"""Launching a training job, breaking it, and judging what comes back: `waypost drill` and `waypost demo`."""

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from waypost.catalog.names import Folder
-from waypost.drill.events import Event, Fingerprint, Finished, Killed, Plan, Resumed, Stepped, Warned
-from waypost.drill.launch import Outcome, run_job
+from waypost.drill.events import Event, Fingerprint, Finished, Kill, Killed, Plan, Resumed, Stepped, Warned
+from waypost.drill.launch import Job, Outcome, loopback_environment, run_job
 from waypost.engine.checkpoint import checkpoints
 
 _STEPS, _EVERY, _FATAL_STEP, _STEPS_ON_THREE = 60, 10, 30, 80
@@ -50,11 +52,11 @@ class Demo:
         return end, losses, f"{_STEPS} steps, loss {first:.2f} to {last:.2f}; weights {end.weights}"
 
     def _killed(self) -> str:
-        plan = Plan(location=str(self._run), steps=_STEPS, every=_EVERY, kill_at_save=_FATAL_STEP)
+        plan = Plan(location=str(self._run), steps=_STEPS, every=_EVERY, kill=Kill(_FATAL_STEP, rank=1, in_save=True))
         outcome = self._launch("SIGKILL during a save", plan, ranks=2)
         killed = outcome.all(Killed)
         self._require(bool(killed) and outcome.exit_code != 0 and "SIGKILL" in outcome.output, "no rank was killed")
-        shard = self._run / killed[0].key
+        shard = self._run / (killed[0].key or "")
         folder = Folder.parse(shard.parent.name)
         self._require(folder is not None and shard.exists(), f"the save left no remains in {shard.parent.name}")
         assert folder is not None
@@ -93,7 +95,16 @@ class Demo:
 
     def _launch(self, title: str, plan: Plan, *, ranks: int) -> Outcome:
         self._title = title
-        self._outcome = run_job(plan, ranks=ranks, scratch=self._scratch, on_event=self._watch(title, plan.steps))
+        events = self._scratch / "events.jsonl"
+        line = [
+            f"--nproc-per-node={ranks}",
+            "-m",
+            "waypost.drill.trainer",
+            msgspec.json.encode(plan).decode(),
+            str(events),
+        ]
+        job = Job(line, loopback_environment(self._scratch), events, folder=self._scratch)
+        self._outcome = run_job(job, on_event=self._watch(title, plan.steps))
         return self._outcome
 
     def _finish(self, title: str, run: Path, *, start: int, steps: int = _STEPS, ranks: int = 2) -> Fingerprint:
@@ -115,5 +126,4 @@ class Demo:
 
     def _require(self, condition: bool, otherwise: str) -> None:
         if not condition:
-            tail = "\n".join(self._outcome.output.splitlines()[-60:])
-            raise DemoFailed(f'"{self._title}" failed: {otherwise}.' + (f" The job printed:\n{tail}" if tail else ""))
+            raise DemoFailed(f'"{self._title}" failed: {otherwise}.{self._outcome.last_words()}')

@@ -1,89 +1,153 @@
-"""Running the trainer under torchrun, on this machine alone."""
+"""Running a job once under torchrun, on this machine alone, and hearing what it tells."""
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import msgspec
 
-from waypost.drill.events import Event, Plan
+from waypost.drill.events import Event
+from waypost.drill.leftovers import STOP_SIGNALS, end_all, end_with_parent, uninterrupted
+from waypost.recovery.supervision.orphans import Orphanage
 
 E = TypeVar("E", bound=Event)
 
-_SILENCE_S = 300
-# Settings for the user's own jobs, which would change what this one proves.
+# Settings for the user's own jobs, which would change what the demo proves.
 _NOT_INHERITED = ("PET_", "WAYPOST_RECOVERY", "MS_ENABLE_RECOVERY")
+_LAST_LINES = 40
+
+
+@dataclass(frozen=True)
+class Job:
+    line: Sequence[str]
+    """torchrun's arguments. Those for the rendezvous, restarts and logs are overruled."""
+    environment: Mapping[str, str]
+    events: Path
+    """The file that the job appends to. Its output and torchrun's files go beside it."""
+    folder: Path | None = None
+    silence_s: float = 300
 
 
 @dataclass(frozen=True)
 class Outcome:
-    exit_code: int
+    exit_code: int | None
+    """None if the job did not end by itself."""
     events: list[Event]
     output: str
 
     def all(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
 
+    def last_words(self) -> str:
+        """To put after a sentence."""
+        lines = self.output.splitlines()[-_LAST_LINES:]
+        return " The job printed:" + "".join(f"\n  {line.expandtabs()}" for line in lines) if lines else ""
+
+
+def loopback() -> dict[str, str]:
+    """The variables that keep a job's ranks off the network."""
+    return {"GLOO_SOCKET_IFNAME": next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")}
+
 
 def loopback_environment(scratch: Path) -> dict[str, str]:
     """For a job that talks on loopback only, and keeps its temporary files in `scratch`."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    return environment | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "TMPDIR": str(scratch)}
+    return environment | loopback() | {"OMP_NUM_THREADS": "1", "TMPDIR": str(scratch)}
 
 
-def run_job(plan: Plan, *, ranks: int, scratch: Path, on_event: Callable[[Event], None]) -> Outcome:
-    """Carry out `plan` once, with no restart. However this returns, the job's processes are gone."""
-    folder = Path(tempfile.mkdtemp(prefix="job-", dir=scratch))
-    events_path, output_path = folder / "events.jsonl", folder / "output.txt"
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={ranks}", "-m", "waypost.drill.trainer"]
-    command += [msgspec.json.encode(plan).decode(), str(events_path)]
+def run_job(
+    job: Job,
+    *,
+    on_event: Callable[[Event], None] = lambda event: None,
+    until: Callable[[Sequence[Event]], bool] = lambda events: False,
+) -> Outcome:
+    """Run it with no restart, until it ends, falls silent, or its events satisfy `until`.
+
+    However this returns, the job's processes are gone.
+    """
+    import torch.distributed.run  # noqa: F401  Once, and not in every fork.
+
+    output = job.events.with_name("output.txt")
+    output.write_bytes(b"")
     events: list[Event] = []
-    decoder, unfinished = msgspec.json.Decoder(Event), b""
-    with events_path.open("x+b") as stream, output_path.open("wb") as output:
-        # A session of its own, so that Ctrl-C reaches it once, through `_end`, and never halfway through that.
-        job = subprocess.Popen(
-            command,
-            cwd=folder,
-            env=loopback_environment(folder),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    decoder, unfinished, code, orphans = msgspec.json.Decoder(Event), b"", None, Orphanage()
+    with job.events.open("w+b") as stream:
         try:
+            sys.stdout.flush()
+            with uninterrupted():
+                if (pid := os.fork()) == 0:
+                    _be_torchrun(job, output)
             heard = time.monotonic()
-            while time.monotonic() - heard < _SILENCE_S:
-                ended = job.poll() is not None
+            while code is None and not until(events) and time.monotonic() - heard < job.silence_s:
+                time.sleep(0.02)
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                code = os.waitstatus_to_exitcode(status) if ended else None
                 *lines, unfinished = (unfinished + stream.read()).split(b"\n")
                 for line in lines:
                     heard = time.monotonic()
                     events.append(decoder.decode(line))
                     on_event(events[-1])
-                if ended:
-                    break
-                time.sleep(0.05)
         finally:
-            _end(job)
-    return Outcome(job.returncode, events, output_path.read_text(errors="replace"))
+            end_all(orphans)
+    return Outcome(code, events, output.read_text(errors="replace"))
 
 
-def _end(job: subprocess.Popen[bytes]) -> None:
-    """SIGTERM, not SIGKILL: only torchrun knows its workers, and it kills those that stay."""
-    held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+def _be_torchrun(job: Job, output: Path) -> NoReturn:
+    """In a fork, which spares each launch one import of torch. The ranks start afresh, as torchrun's do."""
+    code = 1
     try:
-        job.terminate()
-        job.wait()
+        os.setsid()  # Ctrl-C then reaches the job only through `end_all`.
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        end_with_parent()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), 1)
+        os.dup2(1, 2)
+        sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        os.environ.clear()
+        os.environ.update(job.environment)
+        tempfile.tempdir = None
+        os.chdir(job.folder or ".")
+        code = _torchrun(job)
+    except BaseException:
+        traceback.print_exc()
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, held)
+        os._exit(code)
+
+
+def _torchrun(job: Job) -> int:
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    options = torchrun.get_args_parser().parse_args(job.line)
+    # With the real job's rendezvous or log folder, this one would join it or write among its files.
+    vars(options).update(standalone=True, nnodes="1", node_rank=0, rdzv_conf="", local_addr="127.0.0.1", max_restarts=0)
+    vars(options).update(log_dir=str(job.events.with_name("torchrun")), logs_specs=None, redirects="0", tee="0")
+    options.local_ranks_filter = ""
+    # Their reports of a failure would push the script's own out of the last lines.
+    for name in ("run", "elastic.multiprocessing.api", "elastic.agent.server.api"):
+        logging.getLogger(f"torch.distributed.{name}").setLevel(logging.CRITICAL)
+    try:
+        torchrun.run(options)
+    except ChildFailedError as failed:
+        rank, failure = failed.get_first_failure()
+        if options.run_path and isinstance(failure.message, dict):  # Then the rank has not printed it.
+            print(failure.message["extraInfo"]["py_callstack"].rstrip())
+        how = failure.signal_name() if failure.exitcode < 0 else f"code {failure.exitcode}"
+        print(f"Rank {rank} ended with {how}.")
+        return 1
+    except ValueError as error:
+        print(f"torchrun refused its options: {error}")
+        return 2
+    return 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from waypost.catalog.writer import Writer
 from waypost.cluster.groups import check_group
+from waypost.drilled import stand_in
 from waypost.durations import to_seconds
 from waypost.engine import arguments
 from waypost.engine.checkpoint import Checkpoint, stored_of
@@ -42,6 +43,8 @@ def save(
     """
     check_group(group)
     arguments.check_prefix_strategy(prefix_strategy)
+    if drill := stand_in():
+        location = drill.side_run(location, storage_options)
     store = open_store(location, storage_options)
     saver = Saver(
         Writer(store, append=True),

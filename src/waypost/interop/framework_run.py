@@ -20,6 +20,7 @@ from waypost.catalog.stored import Stored
 from waypost.catalog.writer import Writer
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import job_of
+from waypost.drilled import stand_in
 from waypost.durations import to_seconds
 from waypost.engine import arguments, pending
 from waypost.engine.candidates import Candidates, lone_checkpoint
@@ -85,6 +86,8 @@ class FrameworkRun:
         storage_options: StorageOptions | None,
         timeout: str | timedelta,
     ) -> None:
+        if drill := stand_in():
+            drill.refuse_framework()
         if keep is not None and not isinstance(keep, Keep):
             raise TypeError(f"keep must be a waypost.Keep, such as Keep(last=2), not {keep!r}.")
         arguments.check_prefix_strategy(prefix_strategy)

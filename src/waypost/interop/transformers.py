@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from waypost.drilled import stand_in
 from waypost.engine.api import load
 from waypost.engine.checkpoint import Checkpoint, checkpoints, stored_of
 from waypost.engine.load import LoadOptions, load_into
@@ -71,6 +72,8 @@ class WaypostMixin(_Base):
         timeout: str | timedelta = "10m",
         **kwargs: Any,
     ) -> None:
+        if drill := stand_in():  # Before the Trainer creates output_dir.
+            drill.refuse_framework()
         seams.check("transformers", "5.27", transformers.Trainer, _SEAMS)
         super().__init__(*args, **kwargs)
         self._waypost_location = location

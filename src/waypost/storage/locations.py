@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
+from waypost.drilled import stand_in
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
 
@@ -87,9 +88,9 @@ def open_store(location: Location, storage_options: StorageOptions | None = None
     options = {} if storage_options is None else storage_options
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
         raise TypeError("storage_options must be a dict whose keys are strings.")
-    if url := _URL.fullmatch(resolved):
-        return _factories[url[1]](resolved, **options)
-    return LocalStore(resolved)
+    url = _URL.fullmatch(resolved)
+    store = _factories[url[1]](resolved, **options) if url else LocalStore(resolved)
+    return drill.shielded(store) if (drill := stand_in()) else store
 
 
 def split_location(location: Location) -> tuple[str, str]:

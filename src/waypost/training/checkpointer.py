@@ -12,6 +12,7 @@ from waypost.catalog.pruning import Pruner
 from waypost.catalog.retention import Keep, rankings
 from waypost.catalog.writer import Writer
 from waypost.cluster.groups import check_group
+from waypost.drilled import stand_in
 from waypost.durations import to_seconds
 from waypost.engine import arguments
 from waypost.engine.checkpoint import Checkpoint
@@ -84,6 +85,9 @@ class Checkpointer:
             raise TypeError(f"overlap must be True or False, not {overlap!r}.")
         arguments.check_optional(local, Local, name="local")
         schedule, signals, observer = Schedule(every, mtbf), StopSignals(stop_on), Observer(state, guard)
+        if drill := stand_in():
+            location, schedule, keep = drill.adopt(location, storage_options, every, local, signals, keep)
+            local = None
         config = None if config is None else to_yaml(config)
         options = LoadOptions(
             allow_missing=Globs(allow_missing, name="allow_missing"),
@@ -113,7 +117,7 @@ class Checkpointer:
             saver = Saver(writer, staging=staging, **how)
         else:
             raise ValueError("location=None leaves nowhere to save. Give a location, or local=waypost.Local(path).")
-        self._pilot = Pilot(
+        self._pilot = (drill.pilot if drill else Pilot)(
             state=state,
             config=config,
             guard=guard,

@@ -6,6 +6,7 @@ import ctypes
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,10 +29,10 @@ class Orphanage:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         self._spared = _children()
 
-    def clear(self) -> bool:
+    def clear(self, *, but: Callable[[int], bool] = lambda pid: False) -> bool:
         """Kill the other children, and say whether none is left. Their own children come next, so repeat it."""
         children = _children() - self._spared
-        for pid in children:
+        for pid in [pid for pid in children if not but(pid)]:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, os.WNOHANG)
