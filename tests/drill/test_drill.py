@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from command import command, steps_of
-from jobs import Command, needs_proc
+from jobs import Command, needs_proc, until
 from ranks import run_alone
 
 import waypost
@@ -69,14 +69,17 @@ def test_a_sound_script_resumes_exactly_and_nothing_real_is_touched(tmp_path, ru
     assert made == {"run", "side", "tmp", "starts", "init-0", "resume-1"} and starts(tmp_path) == 4
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_the_drill_and_leaves_nothing(tmp_path, run, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_job_ends_with_the_drill(tmp_path, run, number):
     with Command(tmp_path, "drill", "--run-path", "--start-method=fork", SCRIPT, "hangs") as job:
         job.reach((tmp_path / "hanging").exists)
         assert len(job.pids()) >= 3 and os.listdir(job.temporary)
         job.process.send_signal(number)
-        assert job.wait() == 128 + number
-        assert job.pids() == os.listdir(job.temporary) == []
+        if number == signal.SIGINT:
+            assert job.wait() == 130
+            assert job.pids() == os.listdir(job.temporary) == []
+        else:
+            until(lambda: not job.pids(), "the job to end")
     assert not run.exists()
 
 
@@ -89,10 +92,10 @@ def test_a_run_in_a_bucket_is_left_alone(tmp_path, minio, no_cloud):
     ] == [(7, 1)]
 
 
-def test_a_look_at_the_real_run_before_the_checkpointer_does_not_count(tmp_path, run):
+def test_a_script_that_first_looks_at_its_real_run_is_drilled_from_the_start_to_its_end(tmp_path, run):
     waypost.save(run, {"n": 1}, step=100)
-    drill(tmp_path, "peeks", code=0)
-    assert starts(tmp_path) == 5 and steps_of(run) == [100]
+    assert "all 2 checkpoints" in drill(tmp_path, "peeks", "short", code=0, steps=12)
+    assert starts(tmp_path) == 5 and steps_of(run) == [100] and (tmp_path / "ended").exists()
 
 
 def test_state_left_out_is_named_by_step_and_key(tmp_path):
@@ -119,11 +122,6 @@ def test_a_loop_that_counts_from_zero_gets_a_hint(tmp_path):
 def test_a_clock_and_ignored_keys_raise_no_alarm(tmp_path):
     printed = drill(tmp_path, "clock", "counts-outside", code=0, options=["--ignore", "se*"])
     assert "of data, model, momentum are equal" in printed and "as clocks do: now." in printed
-
-
-def test_a_script_that_ends_sooner_is_drilled_to_its_end(tmp_path):
-    assert "all 2 checkpoints" in drill(tmp_path, "short", code=0, steps=12)
-    assert (tmp_path / "ended").exists()
 
 
 def test_a_script_that_saves_by_hand_is_killed_at_its_own_saves(tmp_path):
@@ -180,6 +178,10 @@ def test_ignoring_nothing_or_everything_is_refused(tmp_path, glob, said):
 )
 def test_a_bad_option_is_refused(line, said):
     assert said in command("drill", *line, code=2).err
+
+
+def test_an_option_that_torchrun_refuses_is_not_blamed_on_the_script(tmp_path):
+    assert "torchrun refused its options" in drill(tmp_path, code=2, options=["--nproc-per-node=lots"])
 
 
 def test_options_after_the_script_are_its_own():

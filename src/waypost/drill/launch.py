@@ -26,6 +26,8 @@ E = TypeVar("E", bound=Event)
 # Settings for the user's own jobs, which would change what the demo proves.
 _NOT_INHERITED = ("PET_", "WAYPOST_RECOVERY", "MS_ENABLE_RECOVERY")
 _LAST_LINES = 40
+BAD_OPTIONS = 2
+"""A job's exit code if torchrun did not start it. Whatever a rank's code is, the job's is 1."""
 
 
 @dataclass(frozen=True)
@@ -149,5 +151,5 @@ def _torchrun(job: Job) -> int:
         return 1
     except ValueError as error:
         print(f"torchrun refused its options: {error}")
-        return 2
+        return BAD_OPTIONS
     return 0

@@ -25,7 +25,7 @@ from waypost.drill.events import (
     Warned,
 )
 from waypost.drill.kills import choose_kills
-from waypost.drill.launch import Job, Outcome, loopback, run_job
+from waypost.drill.launch import BAD_OPTIONS, Job, Outcome, loopback, run_job
 from waypost.drill.leftovers import is_dead
 from waypost.drill.options import Options
 from waypost.drill.shield import twins_in
@@ -129,6 +129,8 @@ class Drill:
         return outcome
 
     def _failure(self, outcome: Outcome, when: str) -> NoVerdict:
+        if outcome.exit_code == BAD_OPTIONS:
+            return NoVerdict(UNSUITED, f"{outcome.output.strip()}. See `waypost drill --help`.")
         steps = outcome.all(Stepped)
         where = f"after step {steps[-1].step}" if steps else "before its first step"
         if outcome.exit_code is not None:
@@ -157,7 +159,7 @@ class Drill:
                 "Keep all state in one, and read other runs with waypost.load() or init_from."
             )
         if reasons:
-            raise NoVerdict(UNSUITED, f"{self._script} cannot be drilled: {reasons[0]} No real run was touched.")
+            raise NoVerdict(UNSUITED, f"{self._script} cannot be drilled: {reasons[0]} Waypost left its run alone.")
         if locations and self._location not in (None, locations[0]):
             raise NoVerdict(
                 NEVER_RESUMES,
