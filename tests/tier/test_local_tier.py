@@ -1,10 +1,12 @@
 """The local tier, on ranks that are each a node with a folder of its own."""
 
+import ctypes
 import logging
 import os
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 
@@ -20,6 +22,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import waypost
 from waypost import Keep, Local
 from waypost.cluster.peers import FileServer, PeerStore
+from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.saving import place_replicas
 
 FULL = torch.arange(120_000.0).view(12, -1)
@@ -265,15 +268,64 @@ def test_the_staging_buffer_is_given_back_while_a_ram_disk_fills(run):
     assert len(freed) == 2 and min(freed) >= 28
 
 
-def test_a_tier_that_is_too_small_says_so_before_it_writes(run, nodes, monkeypatch):
-    usage = shutil.disk_usage("/")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=3 << 20))
-    with waypost.Checkpointer(run, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
-        with pytest.raises(
-            waypost.StorageError, match="too small: this node needs 4 MiB .* has 3 MiB.*WAYPOST_RECOVERY=0"
-        ):
-            checkpointer.save(1).wait()
-        assert not list(nodes[0].rglob("*.safetensors"))
+def on_a_small_disk(folder, mib, work):
+    """`work()` in a process of its own, which alone sees a RAM disk of that size at `folder`."""
+
+    def mounted(_):
+        libc, new_namespace, all_private = ctypes.CDLL(None), 0x20000, 0x44000
+        if libc.unshare(new_namespace) or libc.mount(None, b"/", None, all_private, None):
+            return False
+        if libc.mount(b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=%dm" % mib):
+            return False
+        work()
+        return True
+
+    folder.mkdir()
+    if sys.platform != "linux" or not run_alone(mounted):
+        pytest.skip("needs the right to mount")
+
+
+def fill(folder):
+    with open(folder / "rival", "wb") as rival, pytest.raises(OSError, match="No space"):
+        while True:
+            os.write(rival.fileno(), bytes(4096))
+
+
+def test_a_tier_that_is_too_small_says_so_before_it_writes(run, nodes):
+    def work():
+        with waypost.Checkpointer(run, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
+            with pytest.raises(waypost.StorageError, match="needs 4 MiB .* has 3 MiB.*WAYPOST_RECOVERY=0"):
+                checkpointer.save(1).wait()
+            assert not list(nodes[0].rglob("*.safetensors"))
+
+    on_a_small_disk(nodes[0], 3, work)
+
+
+def test_the_room_for_the_next_save_is_held_against_other_programs(run, nodes):
+    def work():
+        Disk.is_in_memory = lambda _: False
+        with waypost.Checkpointer(run, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
+            for step in (1, 2, 3):
+                checkpointer.save(step).wait().verify()
+                checkpointer.wait()
+                fill(nodes[0])
+        (nodes[0] / "rival").unlink()
+        assert shutil.disk_usage(nodes[0]).used < 3 << 20, "at most the last checkpoint is left"
+
+    on_a_small_disk(nodes[0], 8, work)
+
+
+def test_a_ram_disk_that_another_program_fills_gives_a_clear_error_and_keeps_its_checkpoint(run, nodes):
+    def work():
+        with waypost.Checkpointer(run, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
+            checkpointer.save(1)
+            checkpointer.wait()
+            fill(nodes[0])
+            with pytest.raises(waypost.StorageError, match="too small.*Step 1 is intact"):
+                checkpointer.save(2).wait()
+            assert local_steps(nodes[0]) == [1]
+
+    on_a_small_disk(nodes[0], 8, work)
 
 
 def test_replicas_go_to_other_nodes():

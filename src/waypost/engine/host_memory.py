@@ -43,7 +43,7 @@ class HostMemory:
         self.generation = 0
         """Goes up whenever the memory may have moved, which makes views of it void."""
         self._address = self._faulted = 0
-        self._pinned = False
+        self.is_pinned = False
         self._warming: threading.Thread | None = None
         self._stop = threading.Event()
         self._giving = threading.Lock()
@@ -82,7 +82,7 @@ class HostMemory:
 
     def give_back(self, chunks: Sequence[memoryview]) -> None:
         """Free the pages that lie wholly inside `chunks`, which nobody will read again."""
-        if self._pinned or self.map is None:
+        if self.is_pinned or self.map is None:
             return
         with self._giving:
             for chunk in chunks:
@@ -142,19 +142,19 @@ class HostMemory:
 
     def _pin(self) -> None:
         # Registered in place, because torch's pinned allocator rounds up to a power of two.
-        if not self._pinned:
+        if not self.is_pinned:
             status = torch.cuda.cudart().cudaHostRegister(self._address, self.size, _HOST_REGISTER_PORTABLE)
             if int(status) != 0:
                 raise CheckpointError(
                     f"Could not pin {self.size >> 20} MiB of host memory for staging (CUDA error {int(status)}). "
                     "Free some host memory, or use waypost.save, which needs no staging."
                 )
-            self._pinned = True
+            self.is_pinned = True
 
     def _unpin(self) -> None:
-        if self._pinned:
+        if self.is_pinned:
             torch.cuda.cudart().cudaHostUnregister(self._address)
-            self._pinned = False
+            self.is_pinned = False
 
     def __del__(self) -> None:
         with suppress(Exception):

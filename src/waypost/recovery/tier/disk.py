@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
 import xxhash
@@ -42,6 +44,7 @@ class Disk:
         self.path, self.is_cache = path, location is not None
         name = f"run-{xxhash.xxh3_128_hexdigest(os.fsencode(location))}" if location else ""
         self.store = LocalStore(os.path.join(path, name) if name else path)
+        self._reserved: IO[bytes] | None = None
 
     @property
     def node(self) -> str:
@@ -109,6 +112,21 @@ class Disk:
                 f"The local tier at {self.path} is too small: this node needs {2 * size_bytes >> 20} MiB for two "
                 f"checkpoints, and has {free + held >> 20} MiB. {REMEDY}"
             )
+
+    def reserve(self, size_bytes: int) -> None:
+        """Keep other programs from taking this much, in a file that has no name and so ends with the process."""
+        self.release()
+        try:
+            self._reserved = tempfile.TemporaryFile(dir=self.store.url)  # noqa: SIM115
+            os.posix_fallocate(self._reserved.fileno(), 0, size_bytes)
+        except (OSError, AttributeError):  # The next save says so, if there is still no room then.
+            self.release()
+
+    def release(self) -> None:
+        reserved, self._reserved = self._reserved, None
+        if reserved:
+            with suppress(OSError), reserved:
+                reserved.truncate(0)  # Forks of this process have it open too.
 
 
 def key_of(token: str, folder: Folder, name: str = "") -> str:

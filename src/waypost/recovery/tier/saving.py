@@ -30,6 +30,8 @@ from waypost.storage.local import LocalStore
 
 log = logging.getLogger("waypost")
 
+_SMALL_FILES_BYTES = 256 << 10
+
 
 class TierWriter(Writer):
     """Claims at the location as any writer does, but hands its files to the nodes instead of writing them."""
@@ -97,7 +99,6 @@ class NodeWriter(RankWriter):
         self._replicas, self._timeout_s = replicas, timeout_s
         self._server: FileServer | None = None
         self._is_leader = self._has_warned = False
-        self._room_for = 0
         self._attempt: Attempt | None = None
         self.newest: Folder | None = None
         self.healthy: Folder | None = None
@@ -105,6 +106,7 @@ class NodeWriter(RankWriter):
         """These three stay in the cache; the last is a step."""
 
     def close(self) -> None:
+        self._disk.release()
         if self._server:
             self._server.close()
             self._server = None
@@ -165,9 +167,8 @@ class NodeWriter(RankWriter):
         else:
             attempts.claim(self._disk.store, attempt)
             attempts.check_still_newest(self._disk.store, attempt)
-        if size_bytes > self._room_for * 1.01:
-            self._disk.check_room(size_bytes)
-            self._room_for = size_bytes
+        self._disk.release()
+        self._disk.check_room(size_bytes)
 
     def _put(self, files: dict[str, bytes]) -> None:
         for key, data in files.items():
@@ -207,6 +208,9 @@ class NodeWriter(RankWriter):
                 self._writer.pruner.prune(self._attempt)
         except CheckpointError as error:
             log.warning("Old local checkpoints were left in place for now: %s", error)
+        # In RAM, a staging buffer that is given back stands for the next save, which must not count twice.
+        if self._is_leader and (self._staging.memory.is_pinned or not self._disk.is_in_memory()):
+            self._disk.reserve(self._duties.leaders[operation.rank] * 101 // 100 + _SMALL_FILES_BYTES)
         # Only when the node's old checkpoint has gone is there room to make the buffer ready again.
         with suppress(CheckpointError), operation:
             operation.from_first(lambda: None, None)
