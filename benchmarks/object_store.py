@@ -1,33 +1,30 @@
 """Saving to MinIO and loading from it, and what spreading gains where each prefix is throttled.
 
 The peers are bare obstore, and torch.distributed.checkpoint with the Amazon S3 Connector for PyTorch.
-`BENCH_PARTS` chooses among "save", "load", "memory" and "spreading". Everything stays on loopback.
+`BENCH_PARTS` chooses among "save", "load", "memory", "replicas" and "spreading". Everything stays on loopback.
 """
 
 import itertools
 import os
 import shutil
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from obstore.store import S3Store
+from proxy import Proxy, slow_down
+from servers import ACCESS_KEY, BUCKET, SECRET_KEY, MissingServerError, run_minio
 
 import waypost
 from benchmarks.harness import REPEATS, interleaved, on_ranks, scratch, show, timed, warm_pages
 from benchmarks.memory import baseline_mib, resident_mib
 from benchmarks.workloads import as_state_dict, large, local_tensors
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from proxy import Proxy, slow_down
-from servers import ACCESS_KEY, BUCKET, SECRET_KEY, MissingServerError, run_minio
-
+PARTS = os.environ.get("BENCH_PARTS", "save load memory replicas spreading").split()
 REGION = "us-east-1"
 PART_BYTES, PIECE_BYTES = 8 << 20, 256 << 10
 IN_FLIGHT = 8
@@ -163,6 +160,22 @@ def load_peak_mib(endpoint):
     return peak.item()
 
 
+def save_and_load_replicas(endpoint):
+    aim_at(endpoint)
+    torch.manual_seed(0)
+    state = {"model": torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(64)))}
+    waypost.save(f"s3://{BUCKET}/replicas", state)
+    waypost.load(f"s3://{BUCKET}/replicas", state)
+    return sum(parameter.nbytes for parameter in state["model"].parameters())
+
+
+def show_replicas(endpoint):
+    with Proxy(endpoint) as proxy:
+        size = on_ranks(4, save_and_load_replicas, proxy.url)
+    row = size >> 20, *(count / size for count in proxy.shard_bytes())
+    show("One model on each of 4 ranks, as under DDP", ["MiB", "times written", "times fetched"], [row])
+
+
 class Throttle:
     """Lets `REQUESTS_PER_SECOND` writes through for each folder of a key, and answers the rest as S3 does."""
 
@@ -227,6 +240,8 @@ def show_all(endpoint, folder, parts):
         on_ranks(2, save_large, endpoint)
         peaks = [(f"large: from 2 ranks to {n}", f"{on_ranks(n, load_peak_mib, endpoint):.0f}") for n in (2, 3)]
         show("A load from MinIO", ["", "peak MiB beyond the state"], peaks)
+    if "replicas" in parts:
+        show_replicas(endpoint)
     if "spreading" in parts:
         show_spreading(endpoint)
 
@@ -234,6 +249,6 @@ def show_all(endpoint, folder, parts):
 def main():
     try:
         with scratch() as folder, run_minio(parent=folder) as server:
-            show_all(server.endpoint, folder, os.environ.get("BENCH_PARTS", "save load memory spreading").split())
+            show_all(server.endpoint, folder, PARTS)
     except MissingServerError as error:
         print(f"The object store benchmark was left out: {error}")

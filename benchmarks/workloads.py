@@ -7,17 +7,19 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from benchmarks.results import SHRINK
+
 
 def _gpt2_small():
     def block():
         linears = {"qkv": (768, 2304), "out": (768, 768), "up": (768, 3072), "down": (3072, 768)}
         norms = {name: nn.LayerNorm(768) for name in ("norm1", "norm2")}
-        return nn.ModuleDict({**norms, **{name: nn.Linear(*sizes) for name, sizes in linears.items()}})
+        return nn.ModuleDict({**norms, **{name: nn.Linear(n, m // SHRINK) for name, (n, m) in linears.items()}})
 
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.tokens, self.positions = nn.Embedding(50257, 768), nn.Embedding(1024, 768)
+            self.tokens, self.positions = nn.Embedding(50257 // SHRINK, 768), nn.Embedding(1024, 768)
             self.blocks, self.norm = nn.ModuleList(block() for _ in range(12)), nn.LayerNorm(768)
 
     return Model()
@@ -28,6 +30,7 @@ def large():
     with torch.device("meta"):
         model = fully_shard(_gpt2_small())
     model.to_empty(device="cpu")
+    torch.manual_seed(dist.get_rank())
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         moments = {name: torch.empty_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -37,11 +40,17 @@ def large():
     return {"model": model, "optim": optimizer}
 
 
+def flat(count, rows, columns):
+    """`count` DTensors of floats, in one dict."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    torch.manual_seed(dist.get_rank())
+    shards = (torch.rand(rows // dist.get_world_size(), columns) for _ in range(count // SHRINK))
+    return {"model": {f"t{n}": DTensor.from_local(shard, mesh, [Shard(0)]) for n, shard in enumerate(shards)}}
+
+
 def many():
     """9,000 DTensors of 64 x 64 floats, 147 MB."""
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    rows = 64 // dist.get_world_size()
-    return {"model": {f"t{n}": DTensor.from_local(torch.rand(rows, 64), mesh, [Shard(0)]) for n in range(9000)}}
+    return flat(9000, 64, 64)
 
 
 WORKLOADS = {"large": large, "many": many}
@@ -56,8 +65,27 @@ def as_state_dict(state):
     return {"model": model.state_dict(), "optim": moments}
 
 
+def leaves(value):
+    if isinstance(value, dict):
+        return [leaf for child in value.values() for leaf in leaves(child)]
+    return [value]
+
+
 def local_tensors(value):
     """This rank's memory in a state dict."""
-    if isinstance(value, dict):
-        return [tensor for child in value.values() for tensor in local_tensors(child)]
-    return [value.to_local() if isinstance(value, DTensor) else value]
+    return [leaf.to_local() if isinstance(leaf, DTensor) else leaf for leaf in leaves(value)]
+
+
+def fingerprint(state_dict):
+    """A number that depends on every value and on its tensor and row, but not on how many ranks share them."""
+    total = 0
+    for number, (leaf, local) in enumerate(zip(leaves(state_dict), local_tensors(state_dict), strict=True), 1):
+        if isinstance(leaf, DTensor):
+            first = dist.get_rank() * -(-len(leaf) // dist.get_world_size())
+            rows = local.view(torch.int32).reshape(len(local), -1).sum(1, dtype=torch.int32)
+            total += number * int((rows * torch.arange(first + 1, first + 1 + len(rows))).sum())
+        elif dist.get_rank() == 0:
+            total += number * int(local.view(torch.int32).sum())
+    totals = [None] * dist.get_world_size()
+    dist.all_gather_object(totals, total)
+    return sum(totals)

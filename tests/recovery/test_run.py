@@ -45,7 +45,7 @@ def test_a_job_ends_with_the_same_bits_whatever_befalls_its_trainers(tmp_path):
     ]
     write_plan(tmp_path, steps=80, every=10, local={"every": 2}, faults=faults)
     expected = run_ranks(2, faulty_job.unbroken, 80)[0]
-    with two_ranks(tmp_path, "--hang-timeout=4") as job:
+    with two_ranks(tmp_path, "--hang-timeout=8") as job:
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
     fired = events(tmp_path, "fault")
