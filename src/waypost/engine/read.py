@@ -126,7 +126,7 @@ class ShardSource:
         return parse(shard.value(found.key), Tree, shard.url)
 
     def prepare(self, found: Found, box: Box) -> _Prepared:
-        key, entry, rank = found
+        key, entry, rank = found.key, found.entry, found.rank
         assert isinstance(entry, TensorEntry)
         alike = entry.dtype, entry.shape, entry.part, entry.layout, rank, box
         if (overlaps := self._overlaps.get(alike)) is None:

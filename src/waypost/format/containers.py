@@ -118,8 +118,7 @@ def assign(live: Any, loaded: Any) -> Any:
 
     Other references to a live list or dict then see what was loaded.
     """
-    kind = type(live)
-    if live is loaded or kind is not type(loaded):
+    if live is loaded or (kind := type(live)) is not type(loaded):
         return loaded
     if kind in (set, bytearray):
         live.clear()
@@ -132,7 +131,7 @@ def assign(live: Any, loaded: Any) -> Any:
     if isinstance(new.children, dict):
         assert isinstance(old.children, dict)
         before = old.children.get
-        children = {name: assign(before(name), child) for name, child in new.children.items()}
+        children = dict(zip(new.children, map(assign, map(before, new.children), new.children.values()), strict=True))
     else:
         children = [assign(child_of(old, index), child) for index, child in enumerate(new.children)]
     if new.kind == "dataclass" and not kind.__dataclass_params__.frozen:

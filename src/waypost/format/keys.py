@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -32,8 +32,17 @@ def unescape(part: str) -> str:
         return part
 
 
+def are_plain(names: Collection[Any]) -> bool:
+    """Whether each is a string that needs no escaping, found without a trip through Python for each."""
+    return set(map(type, names)) <= {str} and _SPECIAL.search("".join(names)) is None
+
+
 def parts_of(mapping: Mapping[Any, Any]) -> Iterator[str]:
     """The part of a key that stands for each of the mapping's keys. No two are equal."""
+    return iter(mapping) if are_plain(mapping) else _escaped(mapping)
+
+
+def _escaped(mapping: Mapping[Any, Any]) -> Iterator[str]:
     for position, name in enumerate(mapping):
         if type(name) is str:
             yield escape(name)

@@ -8,8 +8,10 @@ this layer does not know, such as tensors.
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 import struct
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
@@ -18,6 +20,7 @@ from waypost.errors import CorruptError, UnsavableError
 from waypost.format import containers, scalars
 from waypost.format.classes import find_class, name_of
 from waypost.format.containers import Branch
+from waypost.format.keys import are_plain, parts_of
 
 Tree: TypeAlias = Any
 """Parsed JSON."""
@@ -52,6 +55,10 @@ def _is_plain(value: Any) -> bool:
 
 def _below(key: str | None, part: str) -> str | None:
     return None if key is None else f"{key}/{part}"
+
+
+def _keys_below(key: str | None, parts: Iterable[str]) -> Iterator[str | None]:
+    return itertools.repeat(None) if key is None else map(f"{key}/".__add__, parts)
 
 
 class Encoder:
@@ -99,8 +106,8 @@ class Encoder:
         if isinstance(children, list):
             trees = [c if _is_plain(c) else self.encode(c, _below(key, str(i))) for i, c in enumerate(children)]
             return trees if kind == "list" else tagged(kind, trees, detail)
-        trees = [self.encode(child, _below(key, part)) for part, _, child in branch.named()]
-        if all(type(name) is str and _is_plain(name) for name in children):
+        trees = list(map(self.encode, children.values(), _keys_below(key, parts_of(children))))
+        if are_plain(children) or all(type(name) is str and _is_plain(name) for name in children):
             return tagged(kind, dict(zip(children, trees, strict=True)), detail)
         return tagged(kind, [[self.encode(n, None), t] for n, t in zip(children, trees, strict=True)], detail)
 
@@ -168,12 +175,16 @@ class Decoder:
 
     def _decode_children(self, branch: Branch, key: str | None, live: Any) -> Branch:
         old = containers.split(live)
-        values = [
-            self.decode(child, _below(key, part), containers.child_of(old, name))
-            if old is not None or type(child) in (dict, list)
-            else child
-            for part, name, child in branch.named()
-        ]
+        if old is not None and isinstance(old.children, dict) and isinstance(trees := branch.children, dict):
+            keys = _keys_below(key, parts_of(trees))
+            values = list(map(self.decode, trees.values(), keys, map(old.children.get, trees)))
+        else:
+            values = [
+                self.decode(child, _below(key, part), containers.child_of(old, name))
+                if old is not None or type(child) in (dict, list)
+                else child
+                for part, name, child in branch.named()
+            ]
         children = dict(zip(branch.children, values, strict=True)) if branch.kind in containers.KEYED else values
         loaded = branch._replace(children=children)
         self.adjust(loaded, old, key)

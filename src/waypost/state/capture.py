@@ -86,7 +86,6 @@ class _Kind(NamedTuple):
     """What tensors of one dtype, shape, strides and placement have in common."""
 
     spec: int
-    item_bytes: int
     reach_bytes: int
     box: Box | None
     """The one box that each holds, if it holds exactly one."""
@@ -210,9 +209,7 @@ class _Capture(SmallEncoder):
         share = self._locator.share(tensor, key)
         if not share.placement.ranks:
             raise UnsavableError(f"{key} is a DTensor on ranks outside group=. Pass a group that has them all.")
-        local = torch_private.local_tensor(tensor)
-        check_local_shape(share, local, key)
-        return self._local(tensor, local, share, key, trains)
+        return self._local(tensor, torch_private.local_tensor(tensor), share, key, trains)
 
     def _local(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str, trains: bool) -> Tree:
         """This runs for every tensor while training waits, so what holds for a whole kind is left to `_kind`."""
@@ -228,8 +225,8 @@ class _Capture(SmallEncoder):
         alike = id(share), local.dtype, local.shape, local.stride(), device, type(outer), trains, self.part
         if (kind := self._kinds.get(alike)) is None:
             kind = self._kinds[alike] = self._kind(outer, local, share, key)
-        index, item_bytes, reach_bytes, box = kind
-        if reach_bytes and local.untyped_storage().nbytes() < local.storage_offset() * item_bytes + reach_bytes:
+        index, reach_bytes, box = kind
+        if not memory.holds(local, reach_bytes):
             _refuse_without_bytes(local, key)
         out = self.out
         out.manifest.tensors[key] = index
@@ -240,6 +237,8 @@ class _Capture(SmallEncoder):
 
     def _kind(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str) -> _Kind:
         _refuse_without_bytes(local, key)
+        if share:
+            check_local_shape(share, local, key)
         form = Form(
             accelerator=not local.is_cpu,
             parameter=isinstance(outer, nn.Parameter),
@@ -255,7 +254,7 @@ class _Capture(SmallEncoder):
             box = share.boxes[0][0] if len(share.boxes) == 1 else None
         else:
             box = Box.whole(whole) if local.numel() else None
-        return _Kind(index, local.element_size(), memory.reach_bytes(local), box)
+        return _Kind(index, memory.reach_bytes(local), box)
 
     def _add(self, key: str, spec: Spec, parts: list[tuple[Box, torch.Tensor]]) -> Tree:
         if spec not in self._specs:
@@ -274,6 +273,8 @@ class _Capture(SmallEncoder):
         share: Share | None,
         key: str,
     ) -> Tree:
+        if share:
+            check_local_shape(share, local, key)
         for name, tensor in inner.items():
             # Inner tensors of the local shape are sharded as the outer one is; others, such as scales,
             # have no known place, and are compared between ranks like any plain tensor.

@@ -48,16 +48,13 @@ class Locator:
         return [mesh for mesh, _ in self._meshes.values()]
 
     def share(self, dtensor: Any, key: str) -> Share:
-        spec = torch_private.dtensor_spec(dtensor)
-        mesh, placements, order = spec
-        shape = dtensor.shape
-        # Hashing placements goes through Python, and comparing them does not.
-        known = self._shares.setdefault((id(mesh), shape), [])
-        for other, share in known:
-            if other == spec:
+        hashed, compared = torch_private.dtensor_kind(dtensor)
+        for other, share in self._shares.get(hashed, ()):
+            if other == compared:
                 return share
-        known.append((spec, self.place(mesh, placements, order, tuple(shape), key)))
-        return known[-1][1]
+        share = self.place(*torch_private.dtensor_spec(dtensor), tuple(dtensor.shape), key)
+        self._shares.setdefault(hashed, []).append((compared, share))
+        return share
 
     def place(self, mesh: Any, placements: Sequence[Any], order: Any, shape: Shape, key: str) -> Share:
         cuts = torch_private.cuts_of(placements, order)

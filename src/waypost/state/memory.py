@@ -110,7 +110,11 @@ def reach_bytes(tensor: torch.Tensor) -> int:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """False if the storage was shrunk under the tensor, so that touching it would crash the process."""
-    reach = reach_bytes(tensor)
+    return holds(tensor, reach_bytes(tensor))
+
+
+def holds(tensor: torch.Tensor, reach: int) -> bool:
+    """`has_memory`, for a tensor whose `reach_bytes` are known."""
     return not reach or tensor.untyped_storage().nbytes() >= int(tensor.storage_offset()) * tensor.itemsize + reach
 
 

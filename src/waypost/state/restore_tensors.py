@@ -18,6 +18,8 @@ from waypost.state.locating import Locator, Share, check_local_shape
 from waypost.state.markers import Piece, as_pieces
 from waypost.state.source import Found, PieceSource
 
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+
 
 class Wish(NamedTuple):
     """How a tensor is to be loaded."""
@@ -30,6 +32,16 @@ class Wish(NamedTuple):
     """That optimizer keeps its step counts on the parameter's device."""
 
 
+class _Fit(NamedTuple):
+    """Live tensors of one kind take what a stored entry holds."""
+
+    entry: TensorEntry
+    """Held, so that no other gets its id."""
+    whole: Box
+    reach_bytes: int
+    is_cast: bool
+
+
 class TensorRestorer:
     """Plans reads into tensors. Nothing live is written before `read()`."""
 
@@ -40,6 +52,7 @@ class TensorRestorer:
         """The keys of the live tensors that `read()` overwrites."""
         self.to_cpu = False
         self._copies: list[Callable[[], object]] = []
+        self._fits: dict[Hashable, _Fit] = {}
         self._ties = memory.Ties()
         self._arrays: dict[int, str] = {}
         self._loaded: dict[Hashable, torch.Tensor] = {}
@@ -76,10 +89,34 @@ class TensorRestorer:
 
     def into(self, key: str, found: Found, local: torch.Tensor, share: Share | None, wish: Wish) -> bool:
         """Plan to load `local` in place, or note why not. False asks for a new tensor instead."""
+        plain = local if type(local) in _PLAIN_TENSORS else memory.without_subclass(local)
+        if plain is None or plain.layout is not torch.strided or plain.is_nested:
+            return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
+        alike = id(found.entry), id(share), plain.dtype, plain.shape, plain.stride(), plain.is_meta, wish.loose
+        if (fit := self._fits.get(alike)) is None or not memory.holds(plain, fit.reach_bytes):
+            if isinstance(found_fit := self._fit(key, found, local, plain, share, wish), bool):
+                return found_fit
+            fit = self._fits[alike] = found_fit
+        parts = share.parts(plain) if share else [(fit.whole, plain)]
+        first_key, first = self._ties.first((key, found), plain)
+        if first_key is not key:
+            if first == found or (not wish.loose and self._are_equal(first, found, parts)):
+                return True
+            return self._refuse(f"{key} is tied to {first_key} here, but they were saved with different values", wish)
+        if fit.is_cast:
+            self._findings.cast.append(key)
+        self.written.add(key)
+        for box, tensor in parts:
+            self.reads.append((self._source.prepare(found, box), tensor))
+        return True
+
+    def _fit(
+        self, key: str, found: Found, local: torch.Tensor, plain: torch.Tensor, share: Share | None, wish: Wish
+    ) -> _Fit | bool:
+        """What `into` needs in order to go on or, where there is nothing more to do, its answer."""
         entry = found.entry
         assert isinstance(entry, TensorEntry)
-        plain = local if type(local) in (torch.Tensor, nn.Parameter) else memory.without_subclass(local)
-        if plain is None or plain.layout is not torch.strided or plain.is_quantized or plain.is_nested:
+        if plain.is_quantized:
             return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
         if plain.is_meta or not memory.has_memory(plain):
             return self._refuse(f"{key} has no memory to load into (for the meta device, call to_empty)", wish)
@@ -94,22 +131,11 @@ class TensorRestorer:
             return self._refuse(misfit, wish)
         if share:
             check_local_shape(share, plain, key)
-        parts = share.parts(plain) if share else [(Box.whole(entry.shape), plain)]
-        if not parts or plain.numel() == 0:
+        if (share and not share.boxes) or plain.numel() == 0:
             return True
         if memory.overlaps_itself(plain):
             return share is None and self._expanded(key, found, plain)
-        first_key, first = self._ties.first((key, found), plain)
-        if first_key is not key:
-            if first == found or (not wish.loose and self._are_equal(first, found, parts)):
-                return True
-            return self._refuse(f"{key} is tied to {first_key} here, but they were saved with different values", wish)
-        if entry.dtype != dtype:
-            self._findings.cast.append(key)
-        self.written.add(key)
-        for box, tensor in parts:
-            self.reads.append((self._source.prepare(found, box), tensor))
-        return True
+        return _Fit(entry, Box.whole(entry.shape), memory.reach_bytes(plain), entry.dtype != dtype)
 
     def _refuse(self, problem: str, wish: Wish) -> bool:
         if not wish.loose:

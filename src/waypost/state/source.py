@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+import msgspec
 import torch
 
 from waypost.format.layout import Box, Runs, from_runs
@@ -12,7 +13,7 @@ from waypost.format.record import AliasEntry, Entry, Holders, TensorEntry, Value
 from waypost.format.values import Tree
 
 
-class Found(NamedTuple):
+class Found(msgspec.Struct, frozen=True, gc=False):
     """One stored tensor or value. `key` is where its bytes are, which for an alias is another key."""
 
     key: str

@@ -7,7 +7,7 @@ no instance, and importing it would cost up to a second.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,12 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     ):
         local = local.wait()
     return local  # type: ignore[no-any-return]
+
+
+def dtensor_kind(dtensor: Any) -> tuple[Hashable, tuple[Any, ...]]:
+    """Two parts that are equal for DTensors of one shape and placement: one quick to hash, and one to compare."""
+    spec = dtensor._spec
+    return (id(spec.mesh), spec.tensor_meta.shape), (spec.placements, getattr(spec, "shard_order", None))
 
 
 def dtensor_spec(dtensor: Any) -> tuple[Any, tuple[Any, ...], Any]:

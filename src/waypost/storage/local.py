@@ -160,7 +160,8 @@ class LocalStore:
         """`on_written` is given the chunks that `write` has finished with."""
         self._root, self._on_written = root, on_written
         self.url = url or root
-        self.hints = ReadHints(request_bytes=4 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
+        # Small enough to be hashed while it is still in the processor's cache.
+        self.hints = ReadHints(request_bytes=1 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
         self._seen: dict[str, object] = {}
         self._durable_folders: set[str] = set()
 
