@@ -87,6 +87,7 @@ FAULTS = {
     "raise": raise_an_error,
     "hang": hang_in_plain_sight,
     "kill supervisor": kill_supervisor,
+    "stop supervisor": lambda: (os.kill(os.getppid(), signal.SIGSTOP), time.sleep(600)),
     "nothing": lambda: None,
 }
 

@@ -320,3 +320,25 @@ def test_two_groups_save_apart(tmp_path):
         return state["rank"], report.world_size
 
     assert run_ranks(3, work) == [(0, 1), (1, 2), (2, 2)]
+
+
+@pytest.mark.parametrize("hands_out_copies", [False, True])
+def test_a_sharded_model_is_copied_into_only_where_it_was_not_read_in_place(run, hands_out_copies):
+    def work(rank):
+        from waypost.state import restore_modules
+
+        def copies(_, state, *__):
+            state.update({name: tensor.clone() for name, tensor in state.items()})
+
+        saved, loaded, are_one, skipped = fully_shard(mlp(0)), fully_shard(mlp(1)), restore_modules._are_one, []
+        restore_modules._are_one = lambda *pair: skipped.append(are_one(*pair)) or skipped[-1]
+        if hands_out_copies:
+            loaded.register_state_dict_post_hook(copies)
+        waypost.save(run, {"model": saved})
+        version = loaded[0].weight._version
+        waypost.load(run, {"model": loaded})
+        assert_same(whole(dict(loaded.state_dict())), whole(dict(saved.state_dict())))
+        assert loaded[0].weight._version > version
+        return skipped
+
+    assert run_ranks(2, work)[0] == [not hands_out_copies] * 4

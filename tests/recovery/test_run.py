@@ -83,6 +83,15 @@ def test_a_failure_that_keeps_coming_ends_the_job_with_that_error_and_its_work_s
     rescued.verify()
 
 
+def test_a_supervisor_that_stands_still_is_replaced(tmp_path):
+    write_plan(tmp_path, steps=20, every=5, faults=[{"do": "stop supervisor", "on": 1, "step": 13}])
+    with two_ranks(tmp_path) as job:
+        assert job.wait() == 0, job.output
+        assert_nothing_left(job)
+    assert "the supervisor of rank 1 has been silent" in job.output
+    assert [each["state"] for each in events(tmp_path, "end")] == [run_ranks(2, faulty_job.unbroken, 20)[0][20]] * 2
+
+
 def test_signals_reach_the_trainers_and_preemption_is_not_retried(tmp_path):
     write_plan(tmp_path, steps=10**6, every=10**6, stop_on=["SIGTERM"], faults=[{"do": "nothing", "on": 0, "step": 3}])
     with two_ranks(tmp_path) as job:

@@ -3,20 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from waypost.format.record import ValueEntry
 from waypost.format.values import ENTRY, Tree, type_of
+from waypost.state import torch_private
 from waypost.state.markers import Trainable
 from waypost.state.modules import EXTRA_STATE, ModuleView
 from waypost.state.restore_tensors import Wish
 
 if TYPE_CHECKING:
     from waypost.state.restore import Restorer
+
+
+class _InPlaceAlready(TorchFunctionMode):
+    """Skips the copy of a DTensor onto itself, for which a new process would spend milliseconds on each shape."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.copy_ and len(args) == 2 and _are_one(*args):
+            torch.autograd.graph.increment_version(args[0])
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _are_one(target: Any, source: Any) -> bool:
+    if not all(map(torch_private.is_dtensor, (target, source))):
+        return False
+    one, other = map(torch_private.local_tensor, (target, source))
+    return (
+        type(one) is type(other) is torch.Tensor
+        and one.dtype == other.dtype
+        and one.is_set_to(other)
+        and torch_private.dtensor_kind(target) == torch_private.dtensor_kind(source)
+    )
 
 
 def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Module | Trainable]) -> None:
@@ -53,7 +78,8 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
 
         def load(view: ModuleView = view, names: list[str] = loaded_frozen) -> None:
             # Always, because a hook may have handed out copies, which only this call puts in place.
-            view.module.load_state_dict(view.state)
+            with _InPlaceAlready() if any(map(torch_private.is_dtensor, view.state.values())) else nullcontext():
+                view.module.load_state_dict(view.state)
             view.keep(names)
 
         restorer.then(load, turn=0)

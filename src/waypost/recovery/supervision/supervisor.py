@@ -41,7 +41,7 @@ class Supervisor:
         self._settings, self._slate = node.settings(), node.slate(local_rank)
         self._rank, self._size = environment.place()
         self._launcher = os.getppid()
-        self._poll_s = 0.02 + self._size * 2e-4
+        self._poll_s = 0.008 + self._size * 2e-4
         self._trainer: Trainer | None = None
         self._terminated_at: float | None = None
         self._stop_signal: int | None = None
