@@ -8,6 +8,7 @@ import errno
 import os
 import stat
 import sys
+import threading
 from pathlib import Path
 
 _CHANGING = ("open", "writev", "fsync", "link", "unlink", "mkdir", "rmdir")
@@ -61,6 +62,7 @@ class Disk:
         self.on_change = lambda: None
         self.operations, self.kill_at = 0, None
         self.log = []
+        self.has_links, self._lock = True, threading.RLock()
         self.sync_sites = set()
         self._skip_sync, self._nodes = skip_sync, {}
         self._root = self.node(root)
@@ -117,15 +119,18 @@ class Disk:
         def operation(*args):
             if name == "open" and not args[1] & os.O_CREAT:
                 return os.open(*args)
-            self.operations += 1
-            self.log.append(name)
-            if self.is_killed:
-                raise OSError(errno.EIO, "Killed")
-            result = self._fsync(*args) if name == "fsync" else getattr(os, name)(*args)
-            if name != "fsync":
-                self._look()
-            self.on_change()
-            return result
+            if name == "link" and not self.has_links:
+                raise OSError(errno.EPERM, "No hard links")
+            with self._lock:
+                self.operations += 1
+                self.log.append(name)
+                if self.is_killed:
+                    raise OSError(errno.EIO, "Killed")
+                result = self._fsync(*args) if name == "fsync" else getattr(os, name)(*args)
+                if name != "fsync":
+                    self._look()
+                self.on_change()
+                return result
 
         return operation
 

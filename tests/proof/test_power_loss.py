@@ -67,9 +67,9 @@ class Bench:
         yield
         self.promise({value})
 
-    def train(self, steps, **options):
+    def train(self, steps, *, shared=True, **options):
         state = state_of(0)
-        with waypost.Checkpointer(self.run, state, **options) as checkpointer:
+        with waypost.Checkpointer(self.run if shared else None, state, **options) as checkpointer:
             resumed = checkpointer.resume()
             for step in range(resumed + 1, resumed + 1 + steps):
                 state["x"].fill_(step)
@@ -87,20 +87,20 @@ class Bench:
         for image, promises in self._outcomes.items():
             shutil.rmtree(folder, ignore_errors=True)
             write_image(dict(image), folder)
-            resumed, kept = restart(folder / RUN, go_on)
+            resumed, kept = restart(folder / RUN, go_on, may_tear=not self.disk.has_links)
             for may_resume, must_keep in promises:
                 assert resumed in may_resume and must_keep <= kept, (resumed, kept, may_resume, sorted(dict(image)))
         return len(self._outcomes)
 
 
-def restart(run, go_on):
+def restart(run, go_on, *, may_tear):
     """The value that a new job resumes from, and the steps that the run has."""
     state = state_of(-1)
     for shard in run.rglob("*.safetensors"):
         intent = run / re.search(r"step_\d+-a\d+", str(shard))[0] / "intent.json"
         assert intent.exists(), "A power cut has left a shard that no sweep would find."
     try:
-        listed = waypost.checkpoints(run)
+        listed = [] if may_tear else waypost.checkpoints(run)
         for checkpoint in listed:
             checkpoint.verify()
     except waypost.CorruptError as error:
@@ -130,6 +130,24 @@ def retention(bench):
 
 def spread_retention(bench):
     bench.train(2, keep=Keep(last=1), prefix_strategy=HexPrefixStrategy())
+
+
+def uploads(bench):
+    """The local tier is not on this disk, so the cut takes it along, as it would a RAM disk."""
+    bench.train(2, keep=Keep(last=1), local=waypost.Local(tempfile.mkdtemp(dir=bench.root.parent)))
+
+
+def a_tier_alone(bench):
+    bench.train(2, shared=False, local=waypost.Local(bench.run))
+
+
+def without_hard_links(bench):
+    """A record can now be torn. After the first, that costs a fallback and nothing that was committed."""
+    bench.disk.has_links = False
+    bench.save(1)
+    bench.forget_cuts()
+    bench.train(2, keep=Keep(last=1))
+    assert "link" not in bench.disk.log
 
 
 def pruning_from_outside(bench):
@@ -178,7 +196,11 @@ def bench(scratch, monkeypatch, one_thread):
     return lambda draws, **options: Bench(scratch, monkeypatch, draws, **options).powered()
 
 
-@pytest.mark.parametrize("job", [saves, retention, spread_retention, pruning_from_outside, rollback, copying])
+JOBS = [saves, retention, spread_retention, pruning_from_outside, rollback, copying]
+JOBS += [uploads, a_tier_alone, without_hard_links]
+
+
+@pytest.mark.parametrize("job", JOBS)
 def test_a_power_cut_at_any_operation_leaves_what_was_promised(bench, job, effort, record_property):
     with bench(8 * effort) as powered:
         job(powered)

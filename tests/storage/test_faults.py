@@ -14,6 +14,7 @@ from servers import ACCESS_KEY, AZURE_KEY, SECRET_KEY, free_port
 from storage.faulty import MIB, get, noise, put, whole_story
 
 from waypost.errors import NotFoundError, StorageError
+from waypost.parallel import each
 from waypost.storage import Listing
 from waypost.storage.locations import open_store
 from waypost.storage.remote.buckets import part_bytes
@@ -374,3 +375,12 @@ def test_https_to_a_plain_server_is_explained(moto):
     store = open_store(moto.new_url(), moto.options(moto.endpoint.replace("http:", "https:")))
     with pytest.raises(StorageError, match="does not speak TLS"):
         store.list("")
+
+
+@pytest.mark.parametrize("faulty", ["minio"], indirect=True)
+def test_a_listing_goes_on_past_the_thousand_names_of_one_reply(faulty):
+    """A run whose newest checkpoint fell off the first page would resume from an old one."""
+    names, direct = [f"step_{number:04}" for number in range(1003)], faulty.direct
+    each(lambda name: put(direct, f"{name}/x", b"x"), names, threads=8)
+    assert faulty.store().list("").folders == tuple(names)
+    assert len(faulty.proxy.lines("continuation-token")) == 1

@@ -24,12 +24,16 @@ _Pairs: TypeAlias = tuple[list[torch.Tensor], list[torch.Tensor]]
 class Snapshot(Protocol):
     overlap: Overlap | None
     """The copy that is still to be made before the bytes are there."""
+    chunk_bytes: int
+    """How much to hash before it is written."""
 
     def bytes_of(self, stretches: Iterable[Stretch]) -> Iterator[memoryview]: ...
 
 
 class LiveSnapshot:
     """For a save that blocks: no copy, except of one tensor at a time where its memory is not its bytes."""
+
+    chunk_bytes = 8 << 20  # Still in the processor's cache when it is written.
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors
@@ -43,6 +47,8 @@ class LiveSnapshot:
 
 
 class StagedSnapshot:
+    chunk_bytes = 32 << 20  # After each write, a thread beside training waits up to 5 ms for the GIL.
+
     def __init__(self, buffer: mmap.mmap, offsets: Sequence[int], overlap: Overlap | None) -> None:
         self._buffer, self._offsets, self.overlap = buffer, offsets, overlap
 

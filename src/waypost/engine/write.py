@@ -130,7 +130,8 @@ class RankWriter:
             name = shard_name(part, rank, operation.size)
             key = shard_key(folder, name, cargo.prefix)
             started.append(key)
-            written = write_shard(self.store, key, contents, itertools.chain(tensors, map(memoryview, texts.values())))
+            data = itertools.chain(tensors, map(memoryview, texts.values()))
+            written = write_shard(self.store, key, contents, data, cargo.snapshot.chunk_bytes)
             spread = cargo.prefix is not None
             return File(key if spread else name, part, rank, *written, spread=spread)
 

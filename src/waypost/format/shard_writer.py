@@ -19,7 +19,6 @@ from waypost.storage.base import Store
 # the GIL, so that a background thread does not queue for it again after every block.
 BLOCK_BYTES = 64 << 10
 TABLE_NAME = f"{OWN_ITEM}@hashes"
-_CHUNK_BYTES = 8 << 20
 
 
 class Slot(msgspec.Struct, frozen=True, gc=False):
@@ -107,11 +106,13 @@ def _header(contents: tuple[Content, ...]) -> tuple[bytes, int]:
     return len(text).to_bytes(8, "little") + text, end
 
 
-def _chunks(buffer: memoryview) -> Iterator[memoryview]:
-    return (buffer[start : start + _CHUNK_BYTES] for start in range(0, len(buffer), _CHUNK_BYTES))
+def _chunks(buffer: memoryview, size: int) -> Iterator[memoryview]:
+    return (buffer[start : start + size] for start in range(0, len(buffer), size))
 
 
-def write_shard(store: Store, key: str, contents: Iterable[Content], data: Iterable[memoryview]) -> Written:
+def write_shard(
+    store: Store, key: str, contents: Iterable[Content], data: Iterable[memoryview], chunk_bytes: int = 8 << 20
+) -> Written:
     """Write the tensors `contents`, whose bytes are `data`, end to end. Durable on return."""
     header, data_bytes = _header(tuple(contents))
     hasher = BlockHasher(BLOCK_BYTES)
@@ -121,7 +122,7 @@ def write_shard(store: Store, key: str, contents: Iterable[Content], data: Itera
         seen = 0
         for buffer in data:
             seen += (size := len(buffer))
-            for chunk in _chunks(buffer) if size > _CHUNK_BYTES else (buffer,) if size else ():
+            for chunk in _chunks(buffer, chunk_bytes) if size > chunk_bytes else (buffer,) if size else ():
                 hasher.update(chunk)
                 yield chunk
         if seen != data_bytes:
