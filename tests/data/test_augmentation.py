@@ -46,7 +46,7 @@ def test_a_dataset_that_reads_in_bulk_gets_whole_batches_and_replays():
     plain = take(Batches(Bulk(), batch_size=4), 3)
     assert plain[0][0][0] == 4
     assert plain[0] != plain[1]
-    assert take(Batches(Bulk(), batch_size=4, num_workers=2), 3) == plain
+    assert take(Batches(Bulk(), batch_size=4, num_workers=2, multiprocessing_context="fork"), 3) == plain
 
 
 @pytest.mark.parametrize("workers", [0, 2])

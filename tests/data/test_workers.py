@@ -12,6 +12,11 @@ from torch.utils.data import get_worker_info
 from waypost.data import Batches
 
 
+def forking(dataset, **options):
+    """For what cannot be pickled. From Python 3.14 on, workers are not forked unless that is asked for."""
+    return Batches(dataset, multiprocessing_context="fork", **options)
+
+
 def worker_ids(batches):
     return {pid for batch in take(batches, 4) for pid in batch}
 
@@ -90,7 +95,7 @@ def test_a_dead_worker_raises_and_new_ones_go_on_from_the_same_place(tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
             return index
 
-    batches = Batches(Deadly(), batch_size=2, shuffle=False, num_workers=2)
+    batches = forking(Deadly(), batch_size=2, shuffle=False, num_workers=2)
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         next(batches)
     assert take(batches, 2) == [[0, 1], [2, 3]]
@@ -113,7 +118,7 @@ def test_a_failed_batch_is_not_consumed_and_is_tried_again(workers, tmp_path):
             return index
 
     before = set(multiprocessing.active_children())
-    batches = Batches(Flaky(), batch_size=2, shuffle=False, num_workers=workers)
+    batches = forking(Flaky(), batch_size=2, shuffle=False, num_workers=workers)
     next(batches)
     with pytest.raises(OSError, match="sample 3"):
         next(batches)
@@ -125,7 +130,7 @@ def test_a_failed_batch_is_not_consumed_and_is_tried_again(workers, tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stray_stop_iteration_does_not_end_training_silently(workers):
-    batches = Batches(range(4), batch_size=1, num_workers=workers, collate_fn=lambda _: next(iter(())))
+    batches = forking(range(4), batch_size=1, num_workers=workers, collate_fn=lambda _: next(iter(())))
     with pytest.raises(RuntimeError, match="raised StopIteration"):
         list(batches)
 
@@ -138,7 +143,7 @@ def test_worker_init_fn_reaches_the_users_own_dataset():
     def open_handle(worker_id):
         get_worker_info().dataset.handle = 10 + worker_id
 
-    assert take(Batches(Opened(), batch_size=1, num_workers=2, worker_init_fn=open_handle), 2) == [[10], [11]]
+    assert take(forking(Opened(), batch_size=1, num_workers=2, worker_init_fn=open_handle), 2) == [[10], [11]]
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])

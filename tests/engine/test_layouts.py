@@ -47,8 +47,12 @@ LAYOUTS = {
 }
 
 
+# torch 2.9's full_tensor(), with which the tests gather, misplaces rows of 14 under FSDP2 over tensor parallelism.
+WIDTH = 14 if torch.__version__ >= "2.10" else 16
+
+
 def build(name, seed):
-    model = LAYOUTS[name][1](mlp(seed, width=14))
+    model = LAYOUTS[name][1](mlp(seed, width=WIDTH))
     if name == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -95,6 +99,16 @@ def test_every_layout_loads_every_other_and_its_own_resumes_exactly(saved, name)
                 assert_same(contents(state), later, source)
 
     run_ranks(LAYOUTS[name][0], work)
+
+
+def test_uneven_rows_under_fsdp_over_tensor_parallelism_are_stored_in_their_places(run):
+    def work(rank):
+        for width in (5, 6, 10, 14):
+            checkpoint = waypost.save(run, {"model": two_dimensional(mlp(width=width))}, step=width)
+            for name, tensor in mlp(width=width).state_dict().items():
+                assert torch.equal(checkpoint.read(f"model/{name}"), tensor)
+
+    run_ranks(4, work)
 
 
 def stored_tensor_bytes(run):

@@ -143,6 +143,7 @@ class Reader(StorageReader):
     ) -> None:
         self._storage_options = storage_options
         self._where = stored_of(location) if isinstance(location, Checkpoint) else open_store(location, storage_options)
+        self._refusal: Exception | None = None
         self.step = self._wanted_step = None if step is None else arguments.check_step(step)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -153,7 +154,18 @@ class Reader(StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return _is_location(checkpoint_id)
 
-    def read_metadata(self) -> Metadata:
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        # torch 2.9 swallows an error here, and shows only that of a second call, for one rank's own metadata.
+        if "rank" in kwargs and self._refusal:
+            raise self._refusal
+        try:
+            self._refusal = None
+            return self._open()
+        except Exception as error:
+            self._refusal = error
+            raise
+
+    def _open(self) -> Metadata:
         await_writes(self._where.url)
         candidates = Candidates(self._where, self._wanted_step, self._storage_options, to_resume=False)
         found = candidates.next()
