@@ -83,6 +83,9 @@ SCHEDULERS = {
 @pytest.mark.parametrize("scheduler_first", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedulers_resume_exactly_in_any_order(run, name, scheduler_first):
+    if name == "swa" and torch.__version__ < "2.10":
+        pytest.skip("its state holds a function there, which a save refuses")
+
     def make(seed):
         model = mlp(seed)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)

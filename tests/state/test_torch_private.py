@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from waypost.errors import UnsavableError
 from waypost.state import memory, torch_private
 from waypost.state.locating import Locator
 
@@ -34,6 +35,8 @@ def test_small_helpers():
 def test_boxes_are_where_torch_puts_them():
     def work(rank):
         mesh, locator, checked = init_device_mesh("cpu", (2, 2)), Locator(range(4)), 0
+        is_old = not torch_private.strides_unevenly_as_assumed()
+        assert not is_old or torch.__version__ < "2.13"
         kinds = [Replicate(), Shard(0), Shard(1), _StridedShard(0, split_factor=2), _StridedShard(1, split_factor=3)]
         for placements in itertools.product(kinds, repeat=2):
             for shape in [(8, 12), (16, 36), (5, 7), (1, 3)]:
@@ -42,7 +45,14 @@ def test_boxes_are_where_torch_puts_them():
                 for dim, placement in enumerate(placements):
                     if not placement.is_replicate():
                         local = placement._split_tensor(local, 2, with_padding=False)[0][mesh.get_coordinate()[dim]]
-                share = locator.place(mesh, placements, None, shape, "x")
+                try:
+                    share = locator.place(mesh, placements, None, shape, "x")
+                except UnsavableError:
+                    assert is_old
+                    continue
+                # There FSDP2 cuts uneven rows over tensor parallelism as later versions do, and this method does not.
+                if is_old and shape[0] % 4 and any(type(each) is _StridedShard for each in placements):
+                    continue
                 assert share.local_shape == local.shape, (placements, shape)
                 for box, part in share.parts(local):
                     assert torch.equal(part, memory.box_of(full, *box)), (placements, shape)

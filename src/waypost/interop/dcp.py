@@ -155,9 +155,9 @@ class Reader(StorageReader):
         return _is_location(checkpoint_id)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        # torch 2.9 swallows an error here, and shows only that of a second call, for one rank's own metadata.
+        # dcp.load swallows an error here, and asks again for one rank's own metadata. So it is raised a step later.
         if "rank" in kwargs and self._refusal:
-            raise self._refusal
+            return Metadata({})
         try:
             self._refusal = None
             return self._open()
@@ -180,7 +180,8 @@ class Reader(StorageReader):
         return Metadata(described, planner_data=self._leaves.paths)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """`read_metadata` has done it all."""
+        if self._refusal:
+            raise self._refusal
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return dataclasses.replace(plan, storage_data=self.step)

@@ -66,6 +66,11 @@ class Locator:
         placement = Placement.of(
             tuple(mesh.shape), self._ranks(mesh), [Cut(m, dim % max(len(shape), 1), n) for m, dim, n in cuts]
         )
+        if placement.is_strided_unevenly(shape) and not torch_private.strides_unevenly_as_assumed():
+            raise UnsavableError(
+                f"{key} has the placements {tuple(placements)} and the uneven shape {shape}, which torch "
+                f"{torch.__version__} lays out in a way of its own. Upgrade torch, or redistribute it to Shard."
+            )
         coordinate = mesh.get_coordinate()
         if coordinate is None:
             return Share(placement, shape, None, [], None)

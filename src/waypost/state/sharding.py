@@ -88,6 +88,13 @@ class Placement(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     def replicas(self) -> int:
         return math.prod(self.mesh[dim] for dim in self.replica_dims)
 
+    def is_strided_unevenly(self, shape: Shape) -> bool:
+        return any(
+            shape[cut.dim] % math.prod(self.mesh[c.mesh_dim] * c.factor for c in self.cuts if c.dim == cut.dim)
+            for cut in self.cuts
+            if cut.factor > 1
+        )
+
     def replica_at(self, coordinate: Sequence[int]) -> int:
         """Which of the whole copies of the tensor the place `coordinate` is part of."""
         replica = 0

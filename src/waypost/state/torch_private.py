@@ -88,6 +88,14 @@ def cuts_of(placements: Sequence[Any], order: Any) -> list[tuple[int, int, int]]
     return cuts
 
 
+def strides_unevenly_as_assumed() -> bool:
+    """Whether a strided shard is cut in two stages. torch 2.9 cuts it in one, which differs for uneven sizes."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    parts, _ = _StridedShard(0, split_factor=2)._split_tensor(torch.arange(5, device="cpu"), 2, with_padding=False)
+    return parts[0].tolist() == [0, 1, 3]
+
+
 def dtensor_like(local: torch.Tensor, like: Any, stride: tuple[int, ...]) -> torch.Tensor:
     """A DTensor that holds `local` and is placed exactly as `like`, without any communication."""
     from torch.distributed.tensor import DTensor
