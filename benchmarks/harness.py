@@ -21,6 +21,7 @@ REPEATS = int(os.environ.get("BENCH_REPEATS", "5"))
 
 def _rank_main(rank, world_size, port, results, function, args):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world_size))
+    os.environ["TORCH_LOGS"] = "-torch.distributed.device_mesh"  # A peer's own processes warn at every save.
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)

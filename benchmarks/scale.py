@@ -12,6 +12,7 @@ from crowd import LAYOUTS, crowd, model
 from ranks import run_alone, run_ranks
 
 import waypost
+from benchmarks.core import FEW
 from benchmarks.harness import REPEATS, scratch, show, timed
 from benchmarks.workloads import fingerprint, flat
 
@@ -66,12 +67,18 @@ def really(_, folder):
     return *saves, load
 
 
-def main():
-    rows = []
-    for layout in LAYOUTS:
+def simulated_rows(layout):
+    """Medians over new processes, since each has only one first save. The sizes take turns."""
+    samples = {size: [] for size in SIZES}
+    for _ in range(FEW):
         for size in SIZES:
             with scratch() as folder:
-                rows.append((layout, size, *run_alone(simulate, size, layout, folder)))
+                samples[size].append(run_alone(simulate, size, layout, folder))
+    return [(layout, size, *map(statistics.median_low, zip(*runs, strict=True))) for size, runs in samples.items()]
+
+
+def main():
+    rows = [row for layout in LAYOUTS for row in simulated_rows(layout)]
     rows += [("DCP, FSDP2", size, *run_alone(dcp_planning, size, timeout_s=DCP_PATIENCE_S)) for size in DCP_SIZES]
     columns = ["", "ranks", "first save, s", "later saves, s", "record, MB", "load, s"]
     show("Rank 0 among simulated ranks, with 1,000 tensors", columns, rows)
