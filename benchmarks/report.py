@@ -74,7 +74,7 @@ def chart(results):
         for name, seconds in figures.items():
             width = 400 * (seconds or 0) / max(filter(None, figures.values()))
             shapes.append(f'<rect x="220" y="{top}" width="{width:.1f}" height="11" fill="{COLOURS[name]}"/>')
-            text = _cell(figures, name) + " s" * bool(seconds)
+            text = (_cell(results[row], name) or "not run") + " s" * bool(seconds)
             shapes.append(f'<text x="{225 + width:.0f}" y="{top + 10}">{text}</text>')
             top += 13
         top += 14
