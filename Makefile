@@ -28,10 +28,12 @@ soak: $(VENV)/.installed-soak
 frameworks: $(VENV)/.installed-frameworks
 
 # torch goes in first and alone, so that no other package's range picks its build.
+# The source is compiled, as in a wheel's install: under PYTHONDONTWRITEBYTECODE, every process would do that anew.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
