@@ -34,6 +34,8 @@ def main() -> None:
         (corpus / str(number)).write_bytes(seed)
 
     def mutator(data: bytes, max_bytes: int, seed: int) -> bytes:
+        if seed % 2:  # The corpus fills with inputs that are refused early, and their children are too.
+            data = target.seeds[seed // 2 % len(target.seeds)]
         return mutate(data, seed, lambda data, _: atheris.Mutate(data, max_bytes))[:max_bytes]
 
     caps = [f"-rss_limit_mb={MEMORY_MIB}", f"-timeout={SECONDS_FOR_ONE_INPUT}", f"-max_len={MAX_INPUT_BYTES}"]

@@ -127,7 +127,7 @@ def stored_tensor_bytes(run):
 
 def test_every_layout_stores_each_byte_once(saved):
     totals = {name: sum(stored_tensor_bytes(run).values()) for name, (run, _, _) in saved.items()}
-    assert set(totals.values()) == {3 * 4 * sum(p.numel() for p in mlp(width=14).parameters()) + 4 * 4}
+    assert set(totals.values()) == {3 * 4 * sum(p.numel() for p in mlp(width=WIDTH).parameters()) + 4 * 4}
 
 
 @pytest.mark.parametrize("kind", ["plain", "one huge", "dtensor", "piece"])
