@@ -145,6 +145,16 @@ def test_a_save_by_hand_after_a_spike_is_not_resumed(run):
     assert waypost.load(run, {}).step == 1 and waypost.load(run, {}, step=2).step == 2
 
 
+def test_a_run_with_nothing_from_before_its_spike_says_how_to_go_on(run):
+    with waypost.Checkpointer(run, {}, guard=Guard(action="warn")) as checkpointer:
+        checkpointer.observe(loss=math.nan)
+        checkpointer.save(1)
+    with waypost.Checkpointer(run, {}, guard=Guard(action="warn")) as checkpointer:
+        with pytest.raises(waypost.CorruptError, match=r"only step=1 loads it\.\nNothing was changed.*step="):
+            checkpointer.resume()
+        assert checkpointer.resume(step=1) == 1
+
+
 @pytest.mark.parametrize("enabled", [True, False])
 def test_an_infinite_norm_is_tolerated_only_where_a_scaler_skips_the_step(run, enabled):
     state = {"scaler": torch.amp.GradScaler("cpu", enabled=enabled)}

@@ -30,6 +30,7 @@ class Candidates:
     ) -> None:
         self._step = step
         self.damage: list[str] = []
+        self._spiked = 0
         self.passed_over: int | None = None
         self.next_attempt = 0
         self.rollbacks: list[Rollback] = []
@@ -73,6 +74,7 @@ class Candidates:
                 self.pass_over(stored, str(error))
                 continue
             if not record.healthy and self._step is None and self._run is not None:
+                self._spiked += 1
                 self.pass_over(stored, f"{stored.url} was saved after a spike; only step={record.step} loads it.")
                 continue
             if self._step not in (None, record.step):
@@ -84,10 +86,13 @@ class Candidates:
                 if self._step is not None
                 else f"No checkpoint of {self._url} can"
             )
-            raise CorruptError(
-                f"{what} be loaded:\n" + "".join(f"  {each}\n" for each in self.damage) + "Nothing was deleted, but "
-                "the live state may be partly overwritten. Restore the files named, or choose another step or run."
+            remedy = (
+                "Nothing was changed. To go on from one of these, name it with step=. Otherwise start another run."
+                if self._spiked == len(self.damage)
+                else "Nothing was deleted, but the live state may be partly overwritten. "
+                "Restore the files named, or choose another step or run."
             )
+            raise CorruptError(f"{what} be loaded:\n" + "".join(f"  {each}\n" for each in self.damage) + remedy)
         assert self._run is not None
         steps = [each.folder.step for each in self._run.line() if each.folder]
         if not steps:
