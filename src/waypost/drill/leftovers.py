@@ -79,10 +79,3 @@ def end_all(orphans: Orphanage) -> None:
 def end_with_parent() -> None:
     """For torchrun, which then ends its ranks even if the process that would have done so gets SIGKILL."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGTERM, 0, 0, 0)))
-
-
-def is_dead(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"Z", b"X")
-    except (FileNotFoundError, ProcessLookupError):
-        return True

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from waypost.cluster.presence import has_exited
 from waypost.drill.events import (
     CutOff,
     Event,
@@ -26,11 +27,11 @@ from waypost.drill.events import (
 )
 from waypost.drill.kills import choose_kills
 from waypost.drill.launch import BAD_OPTIONS, Job, Outcome, loopback, run_job
-from waypost.drill.leftovers import is_dead
 from waypost.drill.options import Options
 from waypost.drill.shield import twins_in
 from waypost.drill.verdict import History, Verdict, changing, first_difference, judge
 from waypost.drilled import ORDERS
+from waypost.format.keys import item_of
 from waypost.recovery import environment
 from waypost.tools.contents import matches
 from waypost.tools.text import counted
@@ -187,7 +188,7 @@ class Drill:
         keys = {key for save in saves for key in save.digests}
         for glob in self._options.ignore:
             if not any(matches(key, [glob]) for key in keys):
-                items = ", ".join(sorted({key.partition("/")[0] for key in keys}))
+                items = ", ".join(sorted(set(map(item_of, keys))))
                 raise NoVerdict(
                     UNSUITED, f"--ignore {glob} matches no key. Keys start with an item of the state: {items}."
                 )
@@ -243,7 +244,7 @@ class Drill:
 
     def _has_fired(self, kill: Kill, outcome: Outcome) -> bool:
         """The rank said that it was about to die and is dead, and the step that it had done was lost."""
-        is_dead_now = any(each.rank == kill.rank and is_dead(each.pid) for each in outcome.all(Killed))
+        is_dead_now = any(each.rank == kill.rank and has_exited(each.pid) for each in outcome.all(Killed))
         return is_dead_now and all(save.step != kill.step for save in outcome.all(Saved))
 
     def _history(self, saves: Sequence[Saved]) -> History:
@@ -257,7 +258,7 @@ class Drill:
 
 def _is_over(events: Sequence[Event]) -> bool:
     return len({event.location for event in events if isinstance(event, Opened)}) > 1 or any(
-        isinstance(event, CutOff | Peeked | Refused) or (isinstance(event, Killed) and is_dead(event.pid))
+        isinstance(event, CutOff | Peeked | Refused) or (isinstance(event, Killed) and has_exited(event.pid))
         for event in events
     )
 

@@ -16,7 +16,7 @@ from waypost.engine.load import LoadOptions, load_into
 from waypost.engine.pending import await_writes
 from waypost.engine.pretrained import load_pretrained, names_a_file
 from waypost.engine.report import LoadReport
-from waypost.engine.save import Saver
+from waypost.engine.save import Remarks, Saver
 from waypost.errors import NotFoundError
 from waypost.state.findings import Globs
 from waypost.storage.locations import Location, StorageOptions, open_store
@@ -54,7 +54,7 @@ def save(
         prefix_strategy=prefix_strategy,
     )
     await_writes(store.url)
-    return saver.start(state, arguments.check_step(step), metrics).wait()
+    return saver.start(state, arguments.check_step(step), Remarks(metrics=lambda: metrics)).wait()
 
 
 def load(

@@ -72,10 +72,8 @@ class Saver(pending.Background):
         self.cost_s: float | None = None
         """What the last save took from training: its stall, and the processor time of its thread."""
 
-    def start(self, state: Mapping[str, Any], step: int, remarks: Remarks | Mapping[str, Any] | None) -> PendingSave:
+    def start(self, state: Mapping[str, Any], step: int, remarks: Remarks) -> PendingSave:
         """Call on every rank. An error before the snapshot is whole is raised here, and sent to the others."""
-        if not isinstance(remarks, Remarks):
-            remarks = Remarks(metrics=lambda metrics=remarks: metrics)  # type: ignore[misc]
         with collector_paused():
             return self._start(state, step, remarks)
 

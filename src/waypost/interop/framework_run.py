@@ -27,7 +27,7 @@ from waypost.engine.candidates import Candidates, lone_checkpoint
 from waypost.engine.checkpoint import Checkpoint, stored_of
 from waypost.engine.estimate import staging_needs
 from waypost.engine.pending import PendingSave
-from waypost.engine.save import Saver
+from waypost.engine.save import Remarks, Saver
 from waypost.engine.stage import Staging
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError
 from waypost.format.keys import item_of
@@ -112,7 +112,7 @@ class FrameworkRun:
         """Start a save. Once it is committed, checkpoints that are not `wanted` are deleted."""
         self.wait()
         self._pruner.wanted = wanted
-        self._last = self._saver.start(state, step, metrics)
+        self._last = self._saver.start(state, step, Remarks(metrics=lambda: metrics))
         self._has_head = self._is_warm = True
 
     def warm(self, state: Mapping[str, Any]) -> None:

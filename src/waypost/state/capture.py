@@ -34,7 +34,6 @@ from waypost.state.streams import Stream, global_streams, stream_of
 # Lower case only, because two file names must differ on every filesystem.
 _PART_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
 _MAX_PARTS = 8
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 
 
 @dataclass
@@ -213,7 +212,7 @@ class _Capture(SmallEncoder):
 
     def _local(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str, trains: bool) -> Tree:
         """This runs for every tensor while training waits, so what holds for a whole kind is left to `_kind`."""
-        if type(local) not in _PLAIN_TENSORS:
+        if type(local) not in memory.PLAIN_TENSORS:
             if (inner := torch_private.inner_tensors(local)) and not local.is_nested:
                 return self._subclass(outer, local, *inner, share, key)
             local = _without_subclass(local, key)

@@ -17,6 +17,7 @@ from waypost.state import torch_private
 
 T = TypeVar("T")
 
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 

@@ -18,8 +18,6 @@ from waypost.state.locating import Locator, Share, check_local_shape
 from waypost.state.markers import Piece, as_pieces
 from waypost.state.source import Found, PieceSource
 
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
-
 
 class Wish(NamedTuple):
     """How a tensor is to be loaded."""
@@ -89,7 +87,7 @@ class TensorRestorer:
 
     def into(self, key: str, found: Found, local: torch.Tensor, share: Share | None, wish: Wish) -> bool:
         """Plan to load `local` in place, or note why not. False asks for a new tensor instead."""
-        plain = local if type(local) in _PLAIN_TENSORS else memory.without_subclass(local)
+        plain = local if type(local) in memory.PLAIN_TENSORS else memory.without_subclass(local)
         if plain is None or plain.layout is not torch.strided or plain.is_nested:
             return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
         alike = id(found.entry), id(share), plain.dtype, plain.shape, plain.stride(), plain.is_meta, wish.loose

@@ -10,8 +10,6 @@ from torch.optim import Optimizer
 
 from waypost.state import memory, torch_private
 
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-
 
 class Stepped:
     """The parameters and the state of some optimizers."""
@@ -32,7 +30,7 @@ class Stepped:
         if not isinstance(tensor, torch.Tensor) or torch_private.changes(tensor) is None:
             return
         owners = (*around, tensor)
-        is_plain = type(tensor) in _PLAIN_TENSORS
+        is_plain = type(tensor) in memory.PLAIN_TENSORS
         if not is_plain and torch_private.is_dtensor(tensor):
             self._add(torch_private.local_tensor(tensor), owners)
         elif not is_plain and (inner := torch_private.inner_tensors(tensor)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -88,6 +89,7 @@ def cuts_of(placements: Sequence[Any], order: Any) -> list[tuple[int, int, int]]
     return cuts
 
 
+@cache
 def strides_unevenly_as_assumed() -> bool:
     """Whether a strided shard is cut in two stages. torch 2.9 cuts it in one, which differs for uneven sizes."""
     from torch.distributed.tensor.placement_types import _StridedShard
