@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from waypost.cluster.channel import Channel
+from waypost.cluster.gloo_exit import await_gloo_at_exit
 
 
 class Job(NamedTuple):
@@ -34,6 +35,7 @@ def job_of(group: dist.ProcessGroup | None) -> Job:
         if group is not None and group is not ALONE:
             raise ValueError("group= has been destroyed. Close the Checkpointer before the process group.")
         return Job(Channel(), (0,))
+    await_gloo_at_exit()
     if group is ALONE:
         return Job(Channel(), (dist.get_rank(),))
     group = group or dist.group.WORLD
