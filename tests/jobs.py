@@ -1,5 +1,6 @@
 """Launching the `waypost` command, and finding every process that descends from it."""
 
+import glob
 import os
 import secrets
 import shutil
@@ -64,7 +65,7 @@ class Command:
     def pids(self):
         """The live processes that inherited this command's environment, whatever their parent is now."""
         found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
+        for path in map(Path, glob.glob("/proc/[0-9]*/environ")):  # Path.glob raises if one ends meanwhile.
             with suppress(OSError):
                 if self._mark in path.read_bytes().split(b"\0"):
                     found.append(int(path.parent.name))

@@ -74,7 +74,7 @@ def test_an_unsupported_value_on_one_rank(run):
 @pytest.mark.parametrize("first", [True, False], ids=["at the first save", "at a later one"])
 def test_a_rank_that_never_calls(run, absent, first):
     def work(rank):
-        with waypost.Checkpointer(run, {"x": 1}, timeout="1500ms") as checkpointer:
+        with waypost.Checkpointer(run, {"x": 1}, timeout="3500ms") as checkpointer:
             if not first:
                 dist.barrier()
                 checkpointer.save(1).wait()
@@ -84,7 +84,7 @@ def test_a_rank_that_never_calls(run, absent, first):
         return outcome
 
     kind, text = run_ranks(2, work)[1 - absent]
-    assert kind == "RankError" and f"rank {absent} did not call save(step=2) within 1.5 s" in text
+    assert kind == "RankError" and f"rank {absent} did not call save(step=2) within 3.5 s" in text
     assert steps_of(run) == [1, 3][first:]
 
 

@@ -33,7 +33,8 @@ def steps_of(run):
 
 
 def local_steps(folder):
-    return sorted(int(path.parent.name[5:13]) for path in folder.rglob("checkpoint.json"))
+    """Not with rglob, which raises if the tidying after a save removes a folder meanwhile."""
+    return sorted(int(os.path.basename(at)[5:13]) for at, _, names in os.walk(folder) if "checkpoint.json" in names)
 
 
 class CrashError(Exception):
@@ -299,6 +300,24 @@ def test_a_tier_that_is_too_small_says_so_before_it_writes(run, nodes):
             assert not list(nodes[0].rglob("*.safetensors"))
 
     on_a_small_disk(nodes[0], 3, work)
+
+
+@pytest.mark.parametrize("moment", ["scandir", "stat"])
+def test_a_checkpoint_that_another_process_deletes_while_room_is_counted_fails_no_save(tmp_path, monkeypatch, moment):
+    waypost.save(tmp_path, {"x": torch.ones(4)}, step=1)
+    (old,) = tmp_path.glob("step_*")
+    (shard,) = old.glob("*.safetensors")
+    call, doomed = getattr(os, moment), [str(old if moment == "scandir" else shard)]
+
+    def deleting_first(path, **options):
+        if str(path) in doomed:
+            doomed.clear()
+            shutil.rmtree(old)
+        return call(path, **options)
+
+    monkeypatch.setattr(os, moment, deleting_first)
+    Disk(str(tmp_path), None).check_room(16)
+    assert not old.exists()
 
 
 def test_the_room_for_the_next_save_is_held_against_other_programs(run, nodes):

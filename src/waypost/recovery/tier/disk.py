@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
 import shutil
@@ -103,8 +104,8 @@ class Disk:
         """Raise unless two saves of `size_bytes` fit, since the old one goes only when the new one is whole."""
         try:
             os.makedirs(self.store.url, exist_ok=True)
+            held = self._held_bytes()  # First, so that a file deleted in between is not missed by both counts.
             free = shutil.disk_usage(self.store.url).free
-            held = sum(path.stat().st_size for path in Path(self.store.url).rglob("*.safetensors"))
         except OSError as error:
             raise StorageError(f"The local tier at {self.path} cannot be used: {error}. {REMEDY}") from error
         if free < size_bytes or free + held < 2 * size_bytes:
@@ -112,6 +113,15 @@ class Disk:
                 f"The local tier at {self.path} is too small: this node needs {2 * size_bytes >> 20} MiB for two "
                 f"checkpoints, and has {free + held >> 20} MiB. {REMEDY}"
             )
+
+    def _held_bytes(self) -> int:
+        """Another agent that shares the folder, or `waypost prune`, may be deleting from it."""
+        total = 0
+        for folder, _, names in os.walk(self.store.url):
+            for name in fnmatch.filter(names, "*.safetensors"):
+                with suppress(FileNotFoundError):
+                    total += os.path.getsize(os.path.join(folder, name))
+        return total
 
     def reserve(self, size_bytes: int) -> None:
         """Keep other programs from taking this much, in a file that has no name and so ends with the process."""
