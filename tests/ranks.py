@@ -37,7 +37,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank_main(payload, rank, world_size, port, environment, pipe):
+def _rank_main(payload, rank, world_size, port, listener, environment, pipe):
     import torch
     import torch.distributed as dist
 
@@ -46,14 +46,8 @@ def _rank_main(payload, rank, world_size, port, environment, pipe):
     torch.set_num_threads(1)
     try:
         if port is not None:
-            listener = None
-            if rank == 0:
-                listener = socket.create_server(("127.0.0.1", port)).detach()
-            else:
-                _await_listener(port)
-            store = dist.TCPStore(
-                "127.0.0.1", port, world_size, rank == 0, timedelta(seconds=60), master_listen_fd=listener
-            )
+            fd = listener.detach() if rank == 0 else None
+            store = dist.TCPStore("127.0.0.1", port, world_size, rank == 0, timedelta(seconds=60), master_listen_fd=fd)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
         function, args = cloudpickle.loads(payload)
         pipe.send_bytes(cloudpickle.dumps((True, function(rank, *args))))
@@ -61,15 +55,6 @@ def _rank_main(payload, rank, world_size, port, environment, pipe):
         pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
     sys.stderr.flush()
     pipe.poll(120)  # A rank that left early would take its gloo connections away from the others.
-
-
-def _await_listener(port):
-    """torch would wait half a second between tries."""
-    for _ in range(3000):
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        time.sleep(0.01)
 
 
 def _send_tests_by_value():
@@ -83,15 +68,18 @@ def _send_tests_by_value():
 def run_ranks(world_size, function, *args, may_die=False, group=True, timeout_s=120):
     """`function(rank, *args)` on each rank, and the list of what they return."""
     _send_tests_by_value()
-    payload, port = cloudpickle.dumps((function, args)), free_port() if group else None
+    payload = cloudpickle.dumps((function, args))
+    listener = socket.create_server(("127.0.0.1", 0))  # Rank 0 gets it open, so that nobody else can take the port.
+    port = listener.getsockname()[1] if group else None
     processes, pipes = [], {}
     try:
         for rank in range(world_size):
             ours, theirs = CONTEXT.Pipe()
-            arguments = (payload, rank, world_size, port, dict(os.environ), theirs)
+            arguments = (payload, rank, world_size, port, listener if rank == 0 else None, dict(os.environ), theirs)
             processes.append(CONTEXT.Process(target=_rank_main, args=arguments))
             processes[-1].start()
             theirs.close()
+            listener.close()
             pipes[ours] = rank
         results, waiting, deadline = [None] * world_size, dict(pipes), time.monotonic() + timeout_s
         while waiting:
