@@ -31,12 +31,6 @@ class Died:
         return f"Died({self.code})"
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def _rank_main(payload, rank, world_size, port, listener, environment, pipe):
     import torch
     import torch.distributed as dist

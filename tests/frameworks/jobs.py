@@ -14,6 +14,7 @@ import cloudpickle
 import pytest
 import ranks
 from kit import flip, scripted
+from servers import free_port
 
 import waypost
 
@@ -30,7 +31,7 @@ def _as_rank(rank, module, name, world_size, args, options):
     """What a launcher such as torchrun would have told the process."""
     if world_size > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), OMP_NUM_THREADS="1")
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ranks.free_port()))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     return getattr(importlib.import_module(module), name)(*args, **options)
 
 

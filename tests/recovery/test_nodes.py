@@ -9,7 +9,8 @@ import faulty_job
 import pytest
 from faulty_job import events, write_plan
 from jobs import Command, needs_proc, until
-from ranks import free_port, run_ranks
+from ranks import run_ranks
+from servers import free_port
 
 import waypost
 

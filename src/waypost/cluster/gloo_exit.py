@@ -10,9 +10,9 @@ from __future__ import annotations
 import atexit
 import re
 import time
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
+
+from waypost.threads import thread_files
 
 _WORKER = b"Name:\tpt_gloo_runloop\n"
 _ACTIVITY = re.compile(rb"^(?:State|\w+_ctxt_switches):\s*(\w+)", re.MULTILINE)
@@ -37,11 +37,6 @@ def _await_rest() -> None:
 
 
 def _workers() -> dict[str, list[bytes]]:
-    """Each worker's state and its counts of context switches. Without /proc, none is found."""
-    found = {}
-    with suppress(OSError):
-        for thread in Path("/proc/self/task").iterdir():
-            with suppress(OSError):
-                if (status := (thread / "status").read_bytes()).startswith(_WORKER):
-                    found[thread.name] = _ACTIVITY.findall(status)
-    return found
+    """Each worker's state and its counts of context switches."""
+    statuses = thread_files("status")
+    return {thread: _ACTIVITY.findall(status) for thread, status in statuses.items() if status.startswith(_WORKER)}

@@ -5,10 +5,10 @@ A request would wait for those threads forever, and through the sockets they sha
 
 from __future__ import annotations
 
-import glob
 import os
 import sys
-from contextlib import suppress
+
+from waypost.threads import thread_files
 
 _started = False
 _inherited = False
@@ -25,9 +25,7 @@ def _before_fork() -> None:
     # The program may have used obstore on its own. On Linux, the names of its threads show that.
     global _started
     if not _started and "obstore" in sys.modules:
-        for path in glob.glob("/proc/self/task/*/comm"):
-            with suppress(OSError), open(path, "rb") as name:
-                _started |= name.read().startswith(b"tokio-")
+        _started |= any(name.startswith(b"tokio-") for name in thread_files("comm").values())
 
 
 def _in_child() -> None:

@@ -8,17 +8,14 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+
+from waypost.threads import thread_files
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _children() -> set[int]:
-    found: set[int] = set()
-    for path in Path("/proc/self/task").glob("*/children"):
-        with suppress(OSError):
-            found.update(map(int, path.read_bytes().split()))
-    return found
+    return {int(pid) for children in thread_files("children").values() for pid in children.split()}
 
 
 class Orphanage:

@@ -7,10 +7,10 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import torch
+
+from waypost.threads import thread_files
 
 # Any optimizer imports torch._dynamo, which takes as long as torch itself.
 _ALWAYS = (
@@ -64,9 +64,5 @@ def _fork_loses_accelerator() -> bool:
 
 
 def _lasting_threads() -> set[str]:
-    found = set()
-    for path in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):
-            if not path.read_bytes().startswith(b"jemalloc"):  # pyarrow's allocator survives a fork.
-                found.add(path.parent.name)
-    return found
+    # pyarrow's allocator survives a fork.
+    return {thread for thread, name in thread_files("comm").items() if not name.startswith(b"jemalloc")}
