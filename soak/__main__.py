@@ -40,10 +40,17 @@ def flips(options: argparse.Namespace) -> Iterator[str]:
     yield flips.run(options.flips, options.seed)
 
 
+def optimizers(options: argparse.Namespace) -> Iterator[str]:
+    from soak import optimizers
+
+    yield optimizers.run()
+
+
 def tests(options: argparse.Namespace) -> Iterator[str]:
     command = [sys.executable, "-m", "pytest", "-q", f"--hypothesis-seed={options.seed}", "tests/proof"]
-    subprocess.run(command, cwd=ROOT, env={**os.environ, "WAYPOST_SOAK": str(options.effort)}, check=True)
-    yield f"power cuts, histories and properties pass at {options.effort} times the usual effort"
+    environment = {**os.environ, "WAYPOST_SOAK": str(options.effort), "TEST_SEED": str(options.seed)}
+    subprocess.run([*command, "tests/training/test_interrupts.py"], cwd=ROOT, env=environment, check=True)
+    yield f"power cuts, histories, properties and interrupts pass at {options.effort} times the usual effort"
 
 
 def fuzz(options: argparse.Namespace) -> Iterator[str]:
@@ -67,7 +74,7 @@ def fuzz(options: argparse.Namespace) -> Iterator[str]:
         yield f"{target}: {runs:,} inputs in {options.fuzz_seconds} s, {accepted:,} accepted, the rest refused cleanly"
 
 
-PARTS = {part.__name__: part for part in (tests, fuzz, flips, folder, minio)}
+PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio)}
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ class Crowd(Channel):
         self.received_bytes = 0
 
     def operation(self, label, timeout_s):
-        return _Round(self, label, timeout_s)
+        return _Round(self, label, timeout_s, self.next_prefix())
 
     def post(self, operation, message, replies):
         began = time.perf_counter()

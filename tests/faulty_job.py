@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -80,7 +81,13 @@ def kill_supervisor():
     time.sleep(600)
 
 
+def terminate_node():
+    psutil.Process().parent().parent().terminate()
+    time.sleep(1)
+
+
 FAULTS = {
+    "terminate node": terminate_node,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "exit": lambda: os._exit(3),
@@ -138,7 +145,7 @@ def main():
     state = build()
     if context.world_size < plan.get("first_size", 0) and not story.fired:
         time.sleep(600)  # The other nodes are late. When they come, torchrun starts all anew.
-    options = {"every": plan["every"], "stop_on": plan.get("stop_on", ())}
+    options = {"every": plan["every"], **({"stop_on": plan["stop_on"]} if "stop_on" in plan else {})}
     if "local" in plan:
         options["local"] = waypost.Local(context.path, **plan["local"])
     with waypost.Checkpointer(story.folder / "run", {**state, "story": story}, **options) as checkpointer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from waypost import loader_workers
 from waypost.errors import (
     AlreadyExistsError,
     CheckpointError,
@@ -82,6 +83,8 @@ __all__ = [
     "load",
     "save",
 ]
+
+loader_workers.set_up()
 
 if not TYPE_CHECKING:
 

@@ -4,6 +4,9 @@
 class CheckpointError(Exception):
     """Base of Waypost's errors. Raised itself for a checkpoint that needs a newer Waypost."""
 
+    may_have_committed = False
+    """Of a save's error: whether the checkpoint may exist all the same."""
+
 
 class NotFoundError(CheckpointError):
     """There is no such checkpoint or file, or it was deleted while it was being read."""
@@ -22,7 +25,17 @@ class MismatchError(CheckpointError):
 
 
 class StorageError(CheckpointError):
-    """The storage could not be reached, read or written. This says nothing about damage."""
+    """The storage could not be reached, read or written. This says nothing about damage.
+
+    `is_outage` is false where waiting will not help, as with wrong keys. `is_full` says that there is no space left.
+    """
+
+    may_be_written = False
+    """Of a failed `Store.create`: whether the file may be there all the same."""
+
+    def __init__(self, *args: object, is_outage: bool = True, is_full: bool = False) -> None:
+        super().__init__(*args)
+        self.is_outage, self.is_full = is_outage and not is_full, is_full
 
 
 class RankError(CheckpointError):

@@ -1,13 +1,85 @@
-"""Running one function over many items, on a few threads."""
+"""Work on other threads, which an exception on the waiting thread cannot lose track of.
+
+Ctrl-C raises between any two bytecodes. It can leave the lock inside a `threading.Event` taken, and before Python 3.13
+a thread whose `join()` it interrupted claims to have ended. So neither is relied on here.
+"""
 
 from __future__ import annotations
 
+import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_RECHECK_S = 0.25
+
+
+class Latch:
+    """A flag that is set once. The lock only wakes waiters sooner, so it does no harm if one leaves it taken."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wake = threading.Lock()
+        self._wake.acquire()
+        self._setters = [self._wake.release]
+
+    def set(self) -> None:
+        self.is_set = True
+        try:
+            release = self._setters.pop()
+        except IndexError:
+            return
+        release()
+
+    def wait(self, timeout_s: float = float("inf")) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            if self._wake.acquire(timeout=min(left, _RECHECK_S)):
+                self._wake.release()
+
+
+class Task:
+    """Work that runs exactly once. Store it before you start it: whoever asks after it then starts it if need be."""
+
+    def __init__(self, name: str, work: Callable[[], object], *, daemon: bool = False) -> None:
+        self._name, self._daemon, self._work = name, daemon, [work]
+        self._is_started, self._ended, self._process = False, Latch(), os.getpid()
+
+    def start(self) -> None:
+        if not self._is_started:
+            try:
+                threading.Thread(target=self.run, name=self._name, daemon=self._daemon).start()
+            except RuntimeError:  # The interpreter is shutting down.
+                self.run()
+            self._is_started = True
+
+    def run(self) -> None:
+        """Do the work on this thread, unless another has taken it. Not for the thread that gets the signals."""
+        try:
+            work = self._work.pop()
+        except IndexError:
+            return
+        self._is_started = True
+        try:
+            work()
+        finally:
+            del work
+            self._ended.set()
+
+    @property
+    def is_running(self) -> bool:
+        if self._process != os.getpid():  # A fork has none of its parent's threads.
+            return False
+        self.start()
+        return not self._ended.is_set
+
+    def wait(self) -> None:
+        if self.is_running:
+            self._ended.wait()
 
 
 def each(function: Callable[[T], R], items: Sequence[T], *, threads: int) -> list[R]:
@@ -29,17 +101,17 @@ def each(function: Callable[[T], R], items: Sequence[T], *, threads: int) -> lis
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
-    for _ in range(min(threads, len(items)) - 1):
-        helper = threading.Thread(target=work, name="waypost-io")
-        try:
+    helpers = [Task("waypost-io", work) for _ in range(min(threads, len(items)) - 1)]
+    try:
+        for helper in helpers:
             helper.start()
-        except RuntimeError:  # The interpreter is shutting down; this thread does the rest.
-            break
-        helpers.append(helper)
-    work()
-    for helper in helpers:
-        helper.join()
+        work()
+        for helper in helpers:
+            helper.wait()
+    except BaseException as interrupt:
+        errors.insert(0, interrupt)
+        for helper in helpers:
+            helper.wait()
     if errors:
-        raise errors[0]
+        raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
     return [results[index] for index in range(len(items))]

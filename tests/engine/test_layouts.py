@@ -56,8 +56,8 @@ def build(name, seed):
     if name == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        return {"model": model, "optim": ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=seed + 0.1)}
-    return {"model": model, "optim": torch.optim.AdamW(model.parameters(), lr=seed + 0.1)}
+        return {"model": model, "optim": ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.3)}
+    return {"model": model, "optim": torch.optim.AdamW(model.parameters(), lr=0.3)}
 
 
 def contents(state):
@@ -75,8 +75,9 @@ def contents(state):
 def saved(tmp_path_factory):
     def work(rank, name, run):
         state = build(name, 0)
-        train(*state.values(), steps=2, seed=0)
         with waypost.Checkpointer(run, state) as checkpointer:
+            state["optim"].param_groups[0]["lr"] = 0.1
+            train(*state.values(), steps=2, seed=0)
             checkpointer.save(2)
             at_save = contents(state)
             train(*state.values(), steps=2, seed=2)

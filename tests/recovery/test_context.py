@@ -75,7 +75,7 @@ def test_the_context_follows_the_process_group(set_environment):
 
 
 def commit(rank, run):
-    hooks.checkpoint_known(f"{run}/step_00000005-a0001", 5, 2)
+    hooks.checkpoint_known(f"{run}/step_00000005-a0001", 5, 2, run)
 
 
 def test_the_checkpoint_path_is_remembered_by_the_same_job_only(set_environment, tmp_path):
@@ -93,7 +93,7 @@ def test_a_scheduler_remembers_nothing_and_a_users_file_stays(set_environment, t
     assert list(tmp_path.iterdir()) == []
     set_environment(ROLE_NAME="default")
     (tmp_path / "config.json").write_text('{"mine": 1}')
-    run_alone(lambda rank: (commit(rank, "/run"), hooks.job_done()))
+    run_alone(lambda rank: (commit(rank, "/run"), hooks.job_done("/run")))
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"config.json": '{"mine": 1}'}
 
 

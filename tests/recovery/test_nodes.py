@@ -91,3 +91,12 @@ def test_an_elastic_job_shrinks_and_goes_on(tmp_path, cluster):
     assert resumed["step"] >= 16 and resumed["state"] == expected[resumed["step"]]
     last = waypost.checkpoints(tmp_path / "run")[-1]
     assert (last.step, last.world_size) == (30, 1)
+
+
+def test_sigterm_takes_one_node_out_of_an_elastic_job_and_costs_no_step(tmp_path, cluster):
+    write_plan(tmp_path, steps=150, every=1000, first_size=2, faults=[{"do": "terminate node", "on": "b", "step": 5}])
+    a, b = cluster.start("a", "1:2"), cluster.start("b", "1:2")
+    assert (b.wait(), a.wait()) == (75, 0), cluster.output
+    stopped, last = waypost.checkpoints(tmp_path / "run")
+    assert stopped.step == events(tmp_path, "resumed")[-1]["step"] >= 5 and stopped.world_size == 2
+    assert (last.step, last.world_size) == (150, 1)

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import textwrap
 
 import faulty_job
 import pytest
@@ -183,3 +184,110 @@ def test_a_handover_that_breaks_off_leaves_no_traceback_to_be_taken_for_the_caus
     with one_node(tmp_path, "handover.py") as job:
         assert job.wait() == 0, job.output
     assert "Traceback" not in job.output
+
+
+COUNTER = """
+import os, pathlib, signal, sys, time
+import waypost
+from waypost.storage import register_store
+from waypost.storage.local import LocalStore
+
+
+class Bucket(LocalStore):
+    def list(self, folder):
+        if os.path.exists("outage"):
+            with open("refused", "a") as file:
+                file.write(".")
+            raise waypost.StorageError("the bucket is down")
+        return super().list(folder)
+
+
+register_store("bucket", lambda url: Bucket(os.path.abspath(url[9:]), url=url))
+restarts, state, local = waypost.recovery.context().restart_count, {"n": 0}, waypost.Local("tier", every=1)
+
+
+def reach(name):
+    pathlib.Path(name).touch()
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+"""
+
+
+def counter(folder, body, *options):
+    script = folder / f"counter-{len(list(folder.glob('counter-*')))}.py"
+    script.write_text(COUNTER + textwrap.dedent(body))
+    return one_node(folder, *options, script)
+
+
+@pytest.mark.parametrize(
+    ("number", "options", "code"), [(signal.SIGINT, [], 130), (signal.SIGTERM, ["--shutdown-timeout=1"], 143)]
+)
+def test_the_tier_is_uploaded_before_a_signal_ends_the_job(tmp_path, number, options, code):
+    body = """
+    with waypost.Checkpointer("run", state, local=local) as checkpointer:
+        for state["n"] in checkpointer.steps(9):
+            if state["n"] == 6:
+                checkpointer.wait()
+                reach("stuck")
+    """
+    with counter(tmp_path, body, *options) as job:
+        job.reach((tmp_path / "stuck").exists)
+        job.process.send_signal(number)
+        assert job.wait() == code, job.output
+        assert_nothing_left(job)
+    assert [each.read("n") for each in waypost.checkpoints(tmp_path / "run")] == [5]
+    assert "is up to date with the local tier, at step 5" in job.output
+
+
+def test_a_rescue_saves_every_run_of_the_script(tmp_path):
+    body = """
+    first = waypost.Checkpointer("first", state, local=local)
+    second = waypost.Checkpointer("second", {}, local=local)
+    done = first.resume()
+    assert done == 0 or waypost.recovery.context().checkpoint_path.endswith(("first", "second"))
+    third = waypost.Checkpointer("third", {}, local=waypost.Local("tier", every=100))
+    second.resume(), third.resume()
+    for state["n"] in first.steps(9):
+        if state["n"] == 4:
+            first.wait(), second.wait()
+            raise ValueError("the batch is poisoned")
+        second.maybe_save(state["n"]), third.maybe_save(state["n"])
+    """
+    with counter(tmp_path, body, "--max-restarts=0") as job:
+        assert job.wait() == 1, job.output
+    assert [[each.step for each in waypost.checkpoints(tmp_path / name)] for name in ("first", "second")] == [[3], [3]]
+    assert job.output.count("is up to date") == 2 and "third has no checkpoint" in job.output
+
+
+@pytest.mark.parametrize("then", ["pass", "os.kill(os.getpid(), signal.SIGKILL)"], ids=["saves", "crashes"])
+def test_a_job_whose_run_has_been_taken_ends_for_good(tmp_path, then):
+    body = f"""
+    with waypost.Checkpointer("run", state, every=2) as checkpointer:
+        for state["n"] in checkpointer.steps(9):
+            if state["n"] == 3 and not restarts:
+                checkpointer.wait()
+                reach("waiting")
+                {then}
+    """
+    with counter(tmp_path, body) as job:
+        job.reach((tmp_path / "waiting").exists)
+        theirs = waypost.save(tmp_path / "run", {"n": 3}, step=3)
+        (tmp_path / "go").touch()
+        assert job.wait() == 1, job.output
+    assert "Another job has taken over" in job.output and waypost.checkpoints(tmp_path / "run")[-1] == theirs
+
+
+def test_a_crash_during_an_outage_costs_one_restart(tmp_path):
+    body = """
+    with waypost.Checkpointer("bucket://run", state, every=2) as checkpointer:
+        for state["n"] in checkpointer.steps(9):
+            if state["n"] == 3 and not restarts:
+                checkpointer.wait()
+                pathlib.Path("outage").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with counter(tmp_path, body, "--max-restarts=1") as job:
+        job.reach(lambda: job.output.count("uses up no restart") == 3)
+        (tmp_path / "outage").unlink()
+        assert job.wait() == 0, job.output
+    assert len((tmp_path / "refused").read_text()) >= 3 and waypost.checkpoints(tmp_path / "run")[-1].step == 9

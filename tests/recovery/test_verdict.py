@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from waypost.recovery.slate import Progress
 from waypost.recovery.supervision.node import Settings
 from waypost.recovery.supervision.verdict import Failure, History, Report, following, opening
 
@@ -53,18 +54,40 @@ def test_max_restarts_counts_lost_supervisors_too(cold, actions):
     assert [order.action for order in taken] == actions
 
 
-@pytest.mark.parametrize(("outcome", "told"), [(None, "s3://b/run is up to date"), ("hung", "may not have reached")])
-def test_a_rescue_ends_in_the_original_error_however_it_goes(outcome, told):
+@pytest.mark.parametrize(
+    ("outcome", "progress", "told"),
+    [
+        (None, Progress(7, 7, True), "s3://b/run is up to date with the local tier, at step 7"),
+        (None, Progress(None, None, True), "s3://b/run has no checkpoint"),
+        (None, Progress(7, 5), "may not have reached s3://b/run"),
+        ("hung", Progress(7, 5), "may not have reached s3://b/run"),
+    ],
+)
+def test_a_rescue_ends_in_the_original_error_however_it_goes(outcome, progress, told):
     settings = Settings(max_restarts=0)
-    (rescue,) = orders([7], settings, rescue="s3://b/run")
+    (rescue,) = orders([7], settings, runs={"s3://b/run": Progress(7, 5)})
     assert rescue.action == "rescue"
-    end = following([report(0, 7, outcome, cause="did not finish")], rescue.history, settings)
+    last = report(0, 7, outcome, cause="did not finish", runs={"s3://b/run": progress})
+    end = following([last], rescue.history, settings)
     assert (end.action, end.exit_code) == ("end", 137)
     assert told in end.message and end.message.endswith("was killed after step 7.")
 
 
+@pytest.mark.parametrize(("step", "hours"), [(7, 6), (None, 0.1)])
+def test_an_outage_uses_up_nothing_and_is_given_up_only_after_a_long_time(step, hours):
+    history, now = History(), 0.0
+    failure = Failure(kind="failed", cause="raised StorageError", exit_code=1, is_outage=True)
+    for _ in range(10_000):
+        out = Report(rank=0, host="a", step=step, failure=failure, time_s=now)
+        order = following([out, report(1, step, "echo")], history, Settings(max_restarts=0))
+        if order.action != "train":
+            break
+        history, now = order.history, now + order.delay_s
+    assert (order.action, history.failures) == ("end", 0) and now / 3600 == pytest.approx(hours, abs=0.02)
+
+
 def test_new_supervisors_go_on_from_any_node_that_remembers():
-    history = History(generation=4, failures=3, rescue="/run")
+    history = History(generation=4, failures=3, runs={"/run": Progress(3, 1)})
     reports = [report(0), report(1, history=history, cold_restarts=1)]
     order = opening(reports, SETTINGS)
     assert (order.action, order.history.generation) == ("train", 5)
@@ -81,7 +104,9 @@ def test_a_supervisor_that_cannot_start_is_not_retried():
         (report(0, preempted=True), 2, ("end", 75)),
         (report(0, stop_signal=signal.SIGINT, obeyed=True), 1, ("end", 130)),
         (report(0, stop_signal=signal.SIGTERM, obeyed=True), 2, ("end", 143)),
-        (report(0, stop_signal=signal.SIGTERM, obeyed=True), 1, ("regroup", 0)),
+        (report(0, stop_signal=signal.SIGTERM, obeyed=True), 1, ("regroup", 143)),
+        (report(0, stop_signal=signal.SIGTERM, preempted=True, stops_by_default=True), 1, ("regroup", 75)),
+        (report(0, stop_signal=signal.SIGTERM, preempted=True), 1, ("end", 75)),
         (report(0, 5, "failed", stop_signal=signal.SIGTERM), 2, ("end", 137)),
     ],
 )

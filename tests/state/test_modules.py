@@ -151,10 +151,10 @@ def test_a_tensor_or_object_in_a_container_does_not_vanish_or_appear_silently(ru
         waypost.load(run, {"x": {"a": torch.ones(1), "b": torch.ones(1), "objects": [Box()]}})
 
 
-def test_a_model_on_the_meta_device_is_refused(run):
+def test_a_model_on_the_meta_device_gets_its_values(run):
     waypost.save(run, {"model": mlp()})
-    with pytest.raises(waypost.MismatchError, match="to_empty"):
-        waypost.load(run, {"model": mlp().to("meta")})
+    waypost.load(run, {"model": (model := mlp().to("meta"))})
+    assert_same(model.state_dict(), mlp().state_dict())
 
 
 def test_unrelated_modules_in_a_list_are_refused(run):

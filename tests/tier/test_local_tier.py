@@ -1,12 +1,10 @@
 """The local tier, on ranks that are each a node with a folder of its own."""
 
-import ctypes
 import logging
 import os
 import shutil
 import signal
 import socket
-import sys
 import tempfile
 import threading
 
@@ -16,6 +14,7 @@ import torch
 import torch.distributed as dist
 from kit import assert_same, caught, files_under, flip, scripted
 from ranks import run_alone, run_ranks
+from small_disk import fill, on_a_small_disk
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -269,33 +268,10 @@ def test_the_staging_buffer_is_given_back_while_a_ram_disk_fills(run):
     assert len(freed) == 2 and min(freed) >= 28
 
 
-def on_a_small_disk(folder, mib, work):
-    """`work()` in a process of its own, which alone sees a RAM disk of that size at `folder`."""
-
-    def mounted(_):
-        libc, new_namespace, all_private = ctypes.CDLL(None), 0x20000, 0x44000
-        if libc.unshare(new_namespace) or libc.mount(None, b"/", None, all_private, None):
-            return False
-        if libc.mount(b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=%dm" % mib):
-            return False
-        work()
-        return True
-
-    folder.mkdir()
-    if sys.platform != "linux" or not run_alone(mounted):
-        pytest.skip("needs the right to mount")
-
-
-def fill(folder):
-    with open(folder / "rival", "wb") as rival, pytest.raises(OSError, match="No space"):
-        while True:
-            os.write(rival.fileno(), bytes(4096))
-
-
-def test_a_tier_that_is_too_small_says_so_before_it_writes(run, nodes):
+def test_a_tier_that_is_too_small_says_so_before_it_writes(nodes):
     def work():
-        with waypost.Checkpointer(run, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
-            with pytest.raises(waypost.StorageError, match="needs 4 MiB .* has 3 MiB.*WAYPOST_RECOVERY=0"):
+        with waypost.Checkpointer(None, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
+            with pytest.raises(waypost.StorageError, match="needs 4 MiB .* has 2 MiB.*WAYPOST_RECOVERY=0"):
                 checkpointer.save(1).wait()
             assert not list(nodes[0].rglob("*.safetensors"))
 
@@ -334,9 +310,9 @@ def test_the_room_for_the_next_save_is_held_against_other_programs(run, nodes):
     on_a_small_disk(nodes[0], 8, work)
 
 
-def test_a_ram_disk_that_another_program_fills_gives_a_clear_error_and_keeps_its_checkpoint(run, nodes):
+def test_a_ram_disk_that_another_program_fills_gives_a_clear_error_and_keeps_its_checkpoint(nodes):
     def work():
-        with waypost.Checkpointer(run, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
+        with waypost.Checkpointer(None, {"x": torch.ones(1 << 19)}, local=Local(nodes[0])) as checkpointer:
             checkpointer.save(1)
             checkpointer.wait()
             fill(nodes[0])
@@ -375,6 +351,8 @@ def test_a_bad_setting_is_refused_by_name(arguments):
         Local("/dev/shm/x", **arguments)
 
 
-def test_there_must_be_somewhere_to_save():
-    with pytest.raises(ValueError, match="location=None leaves nowhere"):
+def test_there_must_be_somewhere_to_save_and_the_environments_folder_is_every_jobs(nodes, monkeypatch):
+    monkeypatch.setenv("WAYPOST_RECOVERY", "1")
+    monkeypatch.setenv("WAYPOST_RECOVERY_PATH", str(nodes[0]))
+    with pytest.raises(ValueError, match=r"location=None leaves nowhere.*local=waypost.Local"):
         waypost.Checkpointer(None, {})

@@ -1,11 +1,10 @@
 """Orders of calls that users fall into either work, or are pointed out."""
 
-import logging.handlers
 import signal
 
 import pytest
 import torch
-from kit import assert_same, caught, mlp, train, whole
+from kit import caught, mlp
 from ranks import run_ranks
 
 import waypost
@@ -78,22 +77,3 @@ def test_a_save_without_the_process_group_that_resumed_is_refused(run):
 
     assert all(kind == "ValueError" and "one of 2 ranks" in text for kind, text in run_ranks(2, work))
     assert [checkpoint.step for checkpoint in waypost.checkpoints(run)] == [1]
-
-
-def test_ddp_on_three_ranks_is_told_what_an_exact_resume_takes_and_that_works(tmp_path):
-    def job(rank, run, total, fixed_buckets):
-        model = torch.nn.parallel.DistributedDataParallel(mlp(width=300), find_unused_parameters=fixed_buckets)
-        optimizer, warnings = torch.optim.Adam(model.parameters()), logging.handlers.BufferingHandler(9)
-        logging.getLogger("waypost").addHandler(warnings)
-        with waypost.Checkpointer(run, {"model": model, "optim": optimizer}) as checkpointer:
-            for step in checkpointer.steps(total):
-                train(model, optimizer, seed=10 * step + rank)
-        return whole(model.state_dict()), [record.getMessage() for record in warnings.buffer]
-
-    def work(rank):
-        plan = [("unbroken", 6, True), ("broken", 3, True), ("broken", 6, True), ("broken", 7, False)]
-        return [job(rank, tmp_path / name, *rest) for name, *rest in plan]
-
-    unbroken, _, resumed, (_, warnings) = run_ranks(3, work)[0]
-    assert_same(resumed, unbroken)
-    assert "find_unused_parameters=True" in warnings[0]

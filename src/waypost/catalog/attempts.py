@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 from collections.abc import Sequence
 
@@ -11,6 +12,10 @@ from waypost.format import sealed
 from waypost.format.layout import Count
 from waypost.format.record import Cut, Rollback
 from waypost.storage.base import Store
+
+JOB_VARIABLE = "WAYPOST_JOB"
+"""Set by a launcher that restarts its job: 16 hex digits, with which the tokens of all that job's claims begin."""
+_MOST_SINCE_A_RESTART = 64
 
 
 class Attempt(sealed.Sealed, kw_only=True):
@@ -44,7 +49,7 @@ def new_attempt(number: int, parent: Cut | None, reason: str, rollbacks: Sequenc
     return Attempt(
         **sealed.current(),
         attempt=number,
-        token=secrets.token_hex(16),
+        token=(os.environ.get(JOB_VARIABLE, "") + secrets.token_hex(16))[:32],
         parent=parent,
         created=sealed.timestamp(),
         reason=reason,
@@ -75,3 +80,15 @@ def check_still_newest(store: Store, attempt: Attempt) -> None:
     stored = read_attempt(store, attempt.attempt)
     if stored is not None and stored.token != attempt.token:
         raise superseded(store, f"attempt {attempt.attempt} is now its own")
+
+
+def check_job_still_newest(store: Store) -> None:
+    """For a job that has been restarted: raise `SupersededError` if another took the run from its earlier self."""
+    if not (job := os.environ.get(JOB_VARIABLE)):
+        return
+    numbers = claimed_numbers(store)
+    for number in reversed(numbers[-_MOST_SINCE_A_RESTART:]):
+        if (attempt := read_attempt(store, number)) and attempt.token.startswith(job):
+            if number != numbers[-1]:
+                raise superseded(store, f"it claimed attempt {numbers[-1]}, and this job was attempt {number}")
+            return

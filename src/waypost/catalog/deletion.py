@@ -58,14 +58,17 @@ def _delete_own(store: Store, folder: Folder, keys: list[str]) -> None:
     each(store.delete, [key for key in keys if stays_inside(key) and folder.owns(key)], threads=store.hints.parallel)
 
 
-def sweep(store: Store, *, up_to: Cut) -> None:
+def sweep(store: Store, *, up_to: Cut) -> list[Folder]:
     """Delete what unfinished saves and deletions left before the commit `up_to`. Later ones may be running."""
     folders = [f for f in Run(store).folders if (f.attempt, f.step) < (up_to.attempt, up_to.step)]
     committed = each(lambda folder: Stored(store, folder).exists(), folders, threads=store.hints.parallel)
+    swept = []
     for folder, has_record in zip(folders, committed, strict=True):
         if not has_record:
             try:
                 delete_remains(store, folder)
+                swept.append(folder)
                 log.info("Swept the remains of %s/%s", store.url, folder.name)
             except CheckpointError as error:
                 log.warning("The remains of %s/%s were left in place: %s", store.url, folder.name, error)
+    return swept

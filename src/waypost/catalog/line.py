@@ -86,14 +86,21 @@ class Run:
         """The folders on the line, newest first, whether or not they hold a record."""
         return walk_line(self.folders, self.claimed, self.parent_of)
 
-    def line(self) -> Iterator[Stored]:
-        """The committed checkpoints on the line, newest first, damaged ones included."""
+    def line(self, *, replaced: bool = False) -> Iterator[Stored]:
+        """The committed checkpoints on the line, newest first, damaged ones included.
+
+        With `replaced`, also the earlier saves of a step that was saved again.
+        """
         if (newest := self._newest()) is None:
             return
         yield Stored(self.store, newest)
         seen = {newest.step}
         for folder in itertools.dropwhile(lambda folder: folder != newest, self.line_folders()):
-            if folder.step not in seen and (stored := Stored(self.store, folder)).exists():
+            if (
+                folder != newest
+                and (replaced or folder.step not in seen)
+                and (stored := Stored(self.store, folder)).exists()
+            ):
                 seen.add(folder.step)
                 yield stored
 

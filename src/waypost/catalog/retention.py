@@ -37,7 +37,7 @@ class Keep:
 
     `last` keeps the newest so many, and `every` the steps that it divides; those do not use up `last`.
     `lowest` and `highest` keep the best by a metric: `("val_loss", 2)`, or just the name for one.
-    The newest checkpoint and pinned ones always stay.
+    The newest checkpoint, the last with finite weights, and pinned ones always stay.
     """
 
     last: int | None = None
@@ -74,12 +74,20 @@ class Candidate(NamedTuple):
     pinned: bool = False
     healthy: bool = True
     damaged: bool = False
+    nonfinite: int | None = None
+    """How many of its weights hold a NaN or an infinity, if that is known."""
 
 
-def reasons_to_keep(keep: Keep, line: Sequence[Candidate], *, spare: bool = False) -> dict[int, list[str]]:
+LAST_FINITE = "the last with finite weights"
+
+
+def reasons_to_keep(
+    keep: Keep, line: Sequence[Candidate], *, spare: bool = False, coming: int | None = None
+) -> dict[int, list[str]]:
     """For each step, why it stays; one without a reason may go.
 
     `spare` also keeps the checkpoint before the newest, for a guard that may yet find the newest at fault.
+    `coming` is a step that is about to be saved, and takes up its place in `last` already.
     """
     reasons: dict[int, list[str]] = {each.step: [] for each in line}
     newest_first = sorted(line, key=lambda each: -each.step)
@@ -94,11 +102,16 @@ def reasons_to_keep(keep: Keep, line: Sequence[Candidate], *, spare: bool = Fals
     give("pinned", [each for each in line if each.pinned])
     give("damaged, so deleted only on request", [each for each in line if each.damaged])
     give("newest after a spike", spiked[:1])
+    if good and good[0].nonfinite:
+        # By their number, since a sound model may hold some, as in a mask.
+        fewest = min((each for each in good if each.nonfinite is not None), key=lambda each: each.nonfinite or 0)
+        give(LAST_FINITE, [fewest] if fewest is not good[0] else [])
     majors = [each for each in good if keep.every and each.step % keep.every == 0]
     give(f"every {keep.every}", majors)
     if keep.last:
         major_steps = {each.step for each in majors}
-        give(f"last {keep.last}", [each for each in good if each.step not in major_steps][: keep.last])
+        count = keep.last - (coming is not None and not (keep.every and coming % keep.every == 0))
+        give(f"last {keep.last}", [each for each in good if each.step not in major_steps][:count])
     for ranking in rankings(keep):
         scored = [(score, each.step, each) for each in good if (score := ranking.score(each.metrics)) is not None]
         give(f"{ranking.word} {ranking.metric}", [each for _, _, each in sorted(scored)[: ranking.count]])

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 
 from waypost.catalog.names import Folder
 from waypost.errors import CorruptError, NotFoundError
-from waypost.format import sealed
+from waypost.format import finite, sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record, Summary, parse_record
 from waypost.format.shard_reader import ShardReader
 from waypost.storage.base import Store
@@ -88,11 +88,17 @@ class Stored:
             return damage
         return NotFoundError(f"{self.url} was deleted while it was being read. Pin it to keep it.")
 
-    def verify(self) -> None:
-        """Read every byte, and raise one `CorruptError` that names each bad file."""
+    def count_nonfinite(self) -> int:
+        """Read the weights, and count those that hold a NaN or an infinity."""
+        record = self.record()
+        keys = finite.weight_keys(record.entries)
+        return len({key for file in record.files for key in self.shard(record, file).nonfinite(keys)})
+
+    def verify(self, *, only: Container[str] | None = None) -> None:
+        """Read every byte, or `only` the shards of these names, and raise one `CorruptError` with each bad file."""
         record = self.record()
         faults = []
-        for file in [*record.files, None]:
+        for file in [*(file for file in record.files if only is None or file.path in only), None]:
             try:
                 self.shard(record, file).verify() if file else self.config(record)
             except CorruptError as error:

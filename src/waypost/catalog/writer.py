@@ -1,21 +1,22 @@
-"""One writer's turn on a run: claim, announce, commit, check, tidy. Used by the first rank only."""
+"""One writer's turn on a run: claiming it, checking that it still has it, and tidying. Used by the first rank only."""
 
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
 from waypost.catalog import attempts
 from waypost.catalog.attempts import Attempt
-from waypost.catalog.deletion import Intent, sweep
+from waypost.catalog.commit import commit
+from waypost.catalog.deletion import sweep
 from waypost.catalog.line import Run
 from waypost.catalog.names import Folder
 from waypost.catalog.pruning import Pruner
 from waypost.catalog.stored import Stored
-from waypost.errors import AlreadyExistsError, CheckpointError, CorruptError, StorageError, UnsavableError
-from waypost.format import sealed
-from waypost.format.record import CONFIG_NAME, Cut, Record, Rollback, parse_record
+from waypost.errors import AlreadyExistsError, CheckpointError, CorruptError, StorageError
+from waypost.format.record import Cut, Rollback
 from waypost.storage.base import Store
 
 log = logging.getLogger("waypost")
@@ -25,7 +26,8 @@ class Writer:
     """Writes nothing until its first `begin`.
 
     With `append`, it continues from whatever checkpoint is the newest then. Otherwise it starts an
-    empty run, unless it is told what was resumed.
+    empty run, unless it is told what was resumed, and may save the newest step again: the next attempt's
+    copy then hides the first, from its commit on.
     """
 
     def __init__(self, store: Store, *, append: bool = False, pruner: Pruner | None = None) -> None:
@@ -37,6 +39,9 @@ class Writer:
         self._attempt: Attempt | None = None
         self._saving = False
         self.swept = False
+        self.is_stored = True
+        """False while the line has checkpoints only in a local tier, so that finding none in `store` is no loss."""
+        self._claiming = threading.Lock()  # An upload checks its attempt while a local save may claim the next.
 
     def resumed(
         self, head: Cut | None, next_attempt: int, rollbacks: Sequence[Rollback], reason: str = "resume"
@@ -55,45 +60,51 @@ class Writer:
 
     def _claim(self) -> None:
         assert self._next is not None
-        attempts.claim(self.store, self._next)
-        self._attempt, self._next, self.swept, self._saving = self._next, None, False, False
+        self._next.local_only = not self.is_stored
+        with self._claiming:
+            attempts.claim(self.store, self._next)
+            self._attempt, self._next, self.swept, self._saving = self._next, None, False, False
 
     def begin(self, step: int) -> Attempt:
         """The attempt under which to save `step`, claimed if it is a new one."""
-        if self._next is None:
-            if self._attempt is None:
-                self._look(step)
-            elif self._saving:
-                # The last save failed. Its files may still be arriving, so none of its keys is used again.
-                self.resumed(self._head, self._attempt.attempt + 1, self._attempt.rollbacks, "retry")
-        if self._head is not None and step <= self._head.step:
+        if self._next is None and self._attempt is None:
+            self._look(step)
+        head = self._head
+        if head is not None and step < head.step + self._append:
             raise AlreadyExistsError(
-                f"{self.store.url} is already at step {self._head.step}, so step {step} was not saved. "
+                f"{self.store.url} is already at step {head.step}, so step {step} was not saved. "
                 "Save a higher step, or go back first with Checkpointer.resume(step=...)."
             )
+        if self._next is None and self._attempt and (self._saving or (head and head.step == step)):
+            # The files of a save that failed may still be arriving, so none of its keys is used again.
+            reason = "retry" if self._saving else "append"
+            self.resumed(head, self._attempt.attempt + 1, self._attempt.rollbacks, reason)
         if self._next is not None:
-            if self._attempt is None and self._head is None and not self._append:
+            if self._attempt is None and head is None and not self._append:
                 self._refuse_to_bury(Run(self.store))
-            elif self._head is not None and self._next.reason == "resume":
-                self._refuse_to_cut_at_a_gap(self._next.parent or self._head)
+            elif head is not None and self._next.reason == "resume":
+                self._refuse_to_cut_at_a_gap(self._next.parent or head)
             self._claim()
         assert self._attempt is not None
-        self._check(self._attempt)
-        self._saving = True
         return self._attempt
 
-    def _check(self, attempt: Attempt) -> None:
-        attempts.check_still_newest(self.store, attempt)
+    def saving(self) -> None:
+        """Files of the attempt are about to be written."""
+        self._saving = True
+
+    def check(self) -> None:
+        """Raise `SupersededError` unless the run is still this writer's, or is free for it to claim."""
+        with self._claiming:
+            mine = self._next
+            if self.attempt and not (mine and attempts.read_attempt(self.store, mine.attempt) == mine):
+                mine = self.attempt
+            if mine:
+                attempts.check_still_newest(self.store, mine)
 
     @property
     def attempt(self) -> Attempt | None:
         """The attempt that it has claimed since it last resumed, if it has."""
         return None if self._next and self._next.reason in ("start", "resume") else self._attempt
-
-    @property
-    def noted(self) -> int:
-        """The number that it means to claim."""
-        return self._next.attempt if self._next else 0
 
     def _look(self, step: int) -> None:
         run = Run(self.store)
@@ -134,68 +145,50 @@ class Writer:
                 self.store, f"it has gone on to step {newest.folder.step}, and deleted the one resumed here"
             )
 
-    def announce(self, folder: Folder, attempt: Attempt | str, keys: list[str], config: bytes | None = None) -> None:
-        """Name the save's files, so that they can be swept if it never commits."""
-        token = attempt if isinstance(attempt, str) else attempt.token
-        config_key = f"{folder.name}/{CONFIG_NAME}"
-        intent = Intent(**sealed.current(), token=token, files=keys if config is None else [*keys, config_key])
-        self._create(folder.intent_key, sealed.seal(intent))
-        if config is not None:
-            self._create(config_key, config)
-
-    def commit(self, record: Record) -> None:
-        """Write the record. Every shard must be durable by now."""
-        assert self._attempt is not None
-        self.put_record(record)
-        self.check_after_commit(self._attempt)
-
-    def check_after_commit(self, attempt: Attempt) -> None:
+    def commit(self, folder: Folder, sealed_record: bytes) -> None:
+        commit(self.store, folder, sealed_record)
+        self.is_stored = True
         # An outage now does not undo the commit, and the check is made again before anything is deleted.
         with suppress(StorageError):
-            self._check(attempt)
+            self.check()
 
-    def put_record(self, record: Record) -> None:
-        data = sealed.seal(record)
-        if len(data) > sealed.MAX_BYTES:
-            raise UnsavableError(
-                f"The record would take {len(data)} bytes, past its limit of {sealed.MAX_BYTES}. "
-                "Save the state as fewer, larger tensors."
-            )
-        key = Folder(record.step, record.attempt).record_key
-        parse_record(data, key)  # A record that a load would refuse must not become the newest.
-        self._create(key, data)
-
-    def committed(self, step: int) -> None:
+    def committed(self, folder: Folder) -> None:
         """All ranks have learned of the commit."""
-        assert self._attempt is not None
-        self._head, self._saving = Cut(self._attempt.attempt, step), False
+        self._head, self._saving = Cut(folder.attempt, folder.step), False
 
-    def tidy(self) -> None:
+    def tidy(self, newest: Folder) -> None:
         """Delete what is no longer needed. Call after a commit; a failure here costs only space."""
-        assert self._head is not None
-        self.tidy_after(Folder(self._head.step, self._head.attempt), self._attempt)
-
-    def tidy_after(self, folder: Folder, attempt: Attempt | None) -> None:
-        """Only the run's writer deletes, so without an attempt this does nothing."""
-        if attempt is None:
+        if self.attempt is None:  # Only the run's writer deletes.
             return
         try:
             if not self.swept:
-                self._check(attempt)
-                sweep(self.store, up_to=Cut(folder.attempt, folder.step))
+                self.check()
+                sweep(self.store, up_to=Cut(newest.attempt, newest.step))
                 self.swept = True
             if self.pruner:
-                self.pruner.prune(attempt)
+                self.pruner.prune(self.check)
         except CheckpointError as error:
             self.swept = False  # A deletion that stopped halfway has left remains.
             log.warning("Old checkpoints were left in place for now: %s", error)
 
-    def _create(self, key: str, data: bytes) -> None:
-        if not self.store.create(key, data):
-            raise StorageError(
-                f"{self.store.url}/{key} exists, though only this attempt may write it. "
-                "Check that no other program writes into the run."
+    def make_room(self, step: int, attempt: int | None = None) -> bool:
+        """After a full disk has failed the save of `step`: delete now what its commit would, and say if there was any.
+
+        `attempt` is that of the save, if not the latest. Nothing else of this job may be writing to the location.
+        """
+        if (latest := self._next or self._attempt) is None:
+            return False
+        try:
+            self.check()
+            swept = sweep(self.store, up_to=Cut(latest.attempt + (latest is self._attempt), 0))
+            if set(swept) - {Folder(step, attempt or latest.attempt)}:
+                return True
+            return self.pruner is not None and any(
+                self.pruner.prune(self.check, head=self._head, coming=coming) for coming in (None, step)
             )
+        except StorageError as error:
+            log.warning("No room could be made: %s", error)
+            return False
 
 
 def _is_damaged(stored: Stored) -> bool:

@@ -12,15 +12,12 @@ import msgspec
 
 from waypost.cluster.board import Board, KeyValues, name_ranks, polling
 from waypost.cluster.failures import Failure
-from waypost.cluster.gate import Gate
+from waypost.cluster.gate import Gate, StopGate
 from waypost.cluster.presence import Handshake, Welcome, has_exited
 from waypost.errors import RankError
 
 M = TypeVar("M")
 R = TypeVar("R")
-
-UNANSWERED = "Every rank had done its part."
-"""Ends the text of a failure after which the first rank may have acted all the same."""
 
 _WATCH_EVERY_S = 0.25
 _LINGER_S = 3.0
@@ -43,7 +40,8 @@ class Channel:
         self._handshake = Handshake(self.board, rank, size) if self.board else None
         self.welcome: Welcome | None = None
         self.last_failed: str | None = None
-        self._numbers = itertools.count()
+        self._numbers, self._gates = itertools.count(), itertools.count()
+        self._has_answered = False
 
     def operation(self, label: str, timeout_s: float) -> Operation:
         """Start the operation `label`, such as "save(step=7)". All ranks start theirs in one order.
@@ -56,7 +54,30 @@ class Channel:
             if isinstance(met, list):
                 raise RankError(f"{name_ranks(met)} did not call {label} within {timeout_s:g} s. {_EVERY_RANK}")
             self.welcome = met
-        return Operation(self, label, timeout_s)
+        return Operation(self, label, timeout_s, self.next_prefix())
+
+    def stop_gate(self) -> StopGate:
+        """Call on every rank, once they have met, and in one order."""
+        session = self.welcome.session if self.welcome else ""
+        return StopGate(self.board.values if self.board else None, f"{session}/stop/{next(self._gates)}")
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        return self.welcome is None or len(self.welcome.neighbours) == self.size
+
+    def answer_roll_call(self) -> None:
+        """For a job on several machines, on every rank, about once a second."""
+        if self.board and self.welcome and not self._has_answered and self.board.has(f"{self.welcome.session}/roll"):
+            self._has_answered = True
+            self.board.values.add(f"{self.welcome.session}/roll", 1)
+
+    def lacks_a_rank(self) -> bool:
+        """Whether a rank has gone, has yet to come, or has yet to answer the roll call that this begins."""
+        if self.board is None or self.welcome is None:
+            return self.board is not None
+        if any(map(has_exited, self.welcome.neighbours.values())):
+            return True
+        return not self.is_on_one_machine and self.board.values.add(f"{self.welcome.session}/roll", 0) < self.size
 
     def next_prefix(self) -> str:
         return f"{self.welcome.session}/{next(self._numbers)}" if self.welcome else ""
@@ -76,11 +97,12 @@ def connected(label: str) -> Iterator[None]:
 class Operation:
     """Use it in a `with` block: an error that leaves the block on one rank is raised on all."""
 
-    def __init__(self, channel: Channel, label: str, timeout_s: float) -> None:
+    def __init__(self, channel: Channel, label: str, timeout_s: float, prefix: str) -> None:
         self.rank, self.size = channel.rank, channel.size
         self.failure: Failure | None = None
+        """What ended it. Where several ranks fail at once, all have the same one here."""
         self._channel, self._label, self._timeout_s = channel, label, timeout_s
-        self._prefix = channel.next_prefix()
+        self._prefix = prefix
         self.round = 0
         self._in_round = False
 
@@ -94,7 +116,9 @@ class Operation:
             self.failure.skipped_round = None if self._in_round else self.round
             if board:
                 with suppress(RuntimeError):
-                    self._note_seen(board, *self._settle(board, _Outcome(failure=self.failure)))
+                    outcome, spilled = self._settle(board, _Outcome(failure=self.failure))
+                    self._note_seen(board, outcome, spilled)
+                    self.failure = outcome.failure or msgspec.structs.replace(self.failure, kind=RankError.__name__)
                     self.round += 1
         self._channel.last_failed = self._label if self.failure else None
         if board and self._channel.hosts_store and self.round:
@@ -138,10 +162,13 @@ class Operation:
         """What `decide` returns on the first rank, once all ranks are here."""
         return self.agree(None, lambda _: decide(), types=(None, kind))
 
+    def sequel(self) -> Operation:
+        """An operation that follows on this one's failure. Unlike a new one, it can be started on any thread."""
+        return Operation(self._channel, self._label, self._timeout_s, f"{self._prefix}+")
+
     @property
     def is_on_one_machine(self) -> bool:
-        welcome = self._channel.welcome
-        return welcome is None or len(welcome.neighbours) == self.size
+        return self._channel.is_on_one_machine
 
     def gate(self) -> Gate:
         """A gate that is the same on all ranks of this operation."""
@@ -213,7 +240,10 @@ class Operation:
         absent = [rank for rank in suspects if not board.has(self._key(rank))]
         if not absent:
             text = f"rank 0 did not finish {self._label} within {self._timeout_s:g} s; if slow, raise timeout=."
-            return self._rank_failure(f"{text} {UNANSWERED}" if self.round else text, absent=1)
+            if not self.round:
+                return self._rank_failure(text, absent=1)
+            text, traits = f"{text} Every rank had done its part.", {"may_have_committed": True}
+            return _Outcome(failure=Failure(self._label, RankError.__name__, text, 1, traits=traits))
         within = f"{self._label} within {self._timeout_s:g} s"
         if self.round == 0:
             text = f"{name_ranks(absent)} did not call {within}. {_EVERY_RANK}"

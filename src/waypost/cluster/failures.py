@@ -10,6 +10,7 @@ from waypost.errors import CheckpointError, RankError
 _KINDS: dict[str, type[CheckpointError]] = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, CheckpointError)
 }
+_TRAITS = ("is_outage", "is_full", "may_have_committed")
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -24,6 +25,8 @@ class Failure(msgspec.Struct, array_like=True):
     """What the ranks were doing, if not all the same thing."""
     skipped_round: int | None = None
     """A round that a rank gave up before entering, so that it was certainly never decided."""
+    traits: dict[str, bool] = {}
+    """The error's attributes, such as `is_full`."""
 
     @classmethod
     def of(cls, error: BaseException, label: str, rank: int | None) -> Failure:
@@ -33,7 +36,10 @@ class Failure(msgspec.Struct, array_like=True):
             kind, text = RankError.__name__, f"rank {rank or 0} raised {kind} during {label}: {text}"
         elif rank is not None:
             text = f"On rank {rank}: {text}"
-        return cls(label, kind, text)
+        traits = {name: getattr(error, name) for name in _TRAITS if hasattr(error, name)}
+        return cls(label, kind, text, traits=traits)
 
     def error(self) -> CheckpointError:
-        return _KINDS[self.kind](self.text)
+        error = _KINDS[self.kind](self.text)
+        vars(error).update(self.traits)
+        return error

@@ -35,3 +35,25 @@ class Gate:
         """For one rank, once all have left the gate behind."""
         if self._values is not None:
             self._values.delete_key(self._key)
+
+
+class StopGate:
+    """Letting any rank stop all of them at a save, where saves are the only boundaries, and again with no waiting.
+
+    One key holds the furthest step that any rank has passed, and "!" if all must stop at the next. It goes by steps,
+    so a rank that skips a save stays in agreement.
+    """
+
+    def __init__(self, values: KeyValues | None, key: str) -> None:
+        self._values, self._key = values, key
+
+    def must_stop(self, step: int, *, wish: bool) -> bool:
+        if self._values is None:
+            return wish
+        now = b""
+        while not now.endswith(b"!"):
+            passed = int(now or -1)
+            if passed >= step and not wish:
+                return False
+            now = self._values.compare_set(self._key, now, b"%d!" % passed if wish else b"%d" % step)
+        return step > int(now[:-1])

@@ -8,18 +8,18 @@ import secrets
 import socket
 import socketserver
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NoReturn
 
 import msgspec
 
 from waypost.errors import NotFoundError, StorageError
 from waypost.format.record import stays_inside
-from waypost.storage.base import Listing, ReadHints
+from waypost.storage.base import ReadHints
 
 HOST_VARIABLE = "WAYPOST_PEER_HOST"
 _MAX_REQUEST_BYTES = 4096
+_CONNECT_S, _SILENCE_S = 5.0, 30.0
 _MISSING, _UNREADABLE = -1, -2
 
 
@@ -114,7 +114,8 @@ class PeerStore:
     hints = ReadHints(request_bytes=8 << 20, gap_bytes=256 << 10, parallel=4)
 
     def __init__(self, address: Address, rank: int, timeout_s: float) -> None:
-        self._address, self._timeout_s = address, timeout_s
+        self._address, self._timeout_s = address, min(timeout_s, _SILENCE_S)
+        self._unreachable: OSError | None = None
         self.url = f"rank {rank}'s local tier:"
 
     @contextmanager
@@ -122,7 +123,8 @@ class PeerStore:
         """A connection on which the bytes follow, and the size of the whole file."""
         host, port = self._address.host, self._address.port
         try:
-            with socket.create_connection((host, port), self._timeout_s) as connection:
+            with self._connect() as connection:
+                connection.settimeout(self._timeout_s)
                 connection.sendall(msgspec.json.encode(_Request(self._address.secret, key, offset, count)) + b"\n")
                 receive(connection, head := memoryview(bytearray(8)))
                 if (size := int.from_bytes(head, signed=True)) == _MISSING:
@@ -136,6 +138,15 @@ class PeerStore:
                 f"reach each other, or set {HOST_VARIABLE} on each to an address that they can."
             ) from error
 
+    def _connect(self) -> socket.socket:
+        """A peer that did not answer is not waited for again with each of its files."""
+        if self._unreachable is None:
+            try:
+                return socket.create_connection((self._address.host, self._address.port), _CONNECT_S)
+            except OSError as error:
+                self._unreachable = error
+        raise self._unreachable
+
     def read(self, key: str, max_bytes: int) -> bytes:
         with self.asking(key, 0, max_bytes) as (connection, size):
             receive(connection, memoryview(data := bytearray(min(size, max_bytes))))
@@ -143,24 +154,6 @@ class PeerStore:
 
     def open(self, key: str) -> _PeerBlob:
         return _PeerBlob(self, key)
-
-    def _refuse(self) -> NoReturn:
-        raise StorageError(f"{self.url} can only be read.")
-
-    def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
-        self._refuse()
-
-    def create(self, key: str, data: bytes) -> bool:
-        self._refuse()
-
-    def list(self, folder: str) -> Listing:
-        self._refuse()
-
-    def delete(self, key: str) -> None:
-        self._refuse()
-
-    def remove_folder(self, folder: str) -> None:
-        self._refuse()
 
 
 class _PeerBlob:

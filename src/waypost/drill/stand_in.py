@@ -110,10 +110,10 @@ class StandIn:
 class _DrilledPilot(Pilot):
     drill: StandIn
 
-    def resume(self, step: int | None) -> int:
+    def resume(self, step: int | None, **how: Any) -> int:
         log.addHandler(self.drill.teller)  # A resume's warnings may name the cause of a difference.
         try:
-            step = super().resume(step)
+            step = super().resume(step, **how)
         finally:
             log.removeHandler(self.drill.teller)
         if self.meetings.rank == 0:

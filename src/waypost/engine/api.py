@@ -12,6 +12,7 @@ from waypost.drilled import stand_in
 from waypost.durations import to_seconds
 from waypost.engine import arguments
 from waypost.engine.checkpoint import Checkpoint, stored_of
+from waypost.engine.destination import RunLocation
 from waypost.engine.load import LoadOptions, load_into
 from waypost.engine.pending import await_writes
 from waypost.engine.pretrained import load_pretrained, names_a_file
@@ -46,15 +47,11 @@ def save(
     if drill := stand_in():
         location = drill.side_run(location, storage_options)
     store = open_store(location, storage_options)
-    saver = Saver(
-        Writer(store, append=True),
-        staging=None,
-        group=group,
-        timeout_s=to_seconds(timeout, name="timeout"),
-        prefix_strategy=prefix_strategy,
-    )
+    writer = Writer(store, append=True)
+    saver = Saver(writer, staging=None, group=group, timeout_s=to_seconds(timeout, name="timeout"))
     await_writes(store.url)
-    return saver.start(state, arguments.check_step(step), Remarks(metrics=lambda: metrics)).wait()
+    remarks = Remarks(metrics=lambda: metrics)
+    return saver.start(state, arguments.check_step(step), remarks, RunLocation(writer, prefix_strategy)).wait()
 
 
 def load(
@@ -87,11 +84,16 @@ def load(
         storage_options=storage_options,
         cast=cast,
     )
-    step = None if step is None else arguments.check_step(step)
-    if isinstance(location_or_checkpoint, Checkpoint):
-        report = load_into(state, stored_of(location_or_checkpoint), step, options).report
+    return load_from(location_or_checkpoint, state, None if step is None else arguments.check_step(step), options)
+
+
+def load_from(
+    source: Location | Checkpoint, state: MutableMapping[str, Any], step: int | None, options: LoadOptions
+) -> LoadReport:
+    if isinstance(source, Checkpoint):
+        report = load_into(state, stored_of(source), step, options).report
     else:
-        report = _load_location(state, location_or_checkpoint, step, options)
+        report = _load_location(state, source, step, options)
     assert report is not None
     return report
 

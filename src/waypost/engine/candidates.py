@@ -45,7 +45,7 @@ class Candidates:
         where = run.store
         self._url = where.url
         if not run.is_lone_checkpoint:
-            self._run, self.next_attempt, self._stored = run, run.next_attempt, run.line()
+            self._run, self.next_attempt, self._stored = run, run.next_attempt, run.line(replaced=True)
             self.rollbacks = run.rollbacks() if to_resume else []
             if before is not None:
                 self._stored = (each for each in self._stored if each.folder and each.folder.step < before)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """The short-lived objects of thousands of tensors would set off a pass over all of torch's own."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def without_collector(work: Callable[[], T]) -> T:
+    """The short-lived objects of thousands of tensors would set off a pass over all of torch's own.
+
+    The collector is the whole process's, so work on another thread, beside which training goes on, leaves it on.
+    """
+    if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
+        return work()
     try:
-        yield
+        gc.disable()
+        result = work()
+        gc.enable()  # Here too, since an interrupt can strike inside the `finally`.
+        return result
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
 from waypost.catalog.attempts import Attempt
+from waypost.catalog.commit import Announcement
 from waypost.catalog.names import Folder, shard_name
-from waypost.catalog.writer import Writer
 from waypost.engine.hashes import Digests, Hashes
 from waypost.engine.plan import Orders, Planner
 from waypost.engine.structure import Outline, Structure, Team
@@ -61,6 +61,8 @@ class Past(NamedTuple):
 class Receipt(msgspec.Struct, array_like=True):
     files: list[File]
     tensor_bytes: int
+    nonfinite: list[str] | None = None
+    """The weights in these files that hold a NaN or an infinity, if the rank has looked."""
 
 
 def shard_key(folder: Folder, name: str, prefix: str | None) -> str:
@@ -88,23 +90,24 @@ class Coordinator:
     _latest: ClassVar[_Known | None] = None
     """For `waypost.save`, each call of which has a coordinator of its own. It holds no tensor and no value."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self) -> None:
         self._known = Coordinator._latest
 
-    def begin(self, step: int, hellos: list[Hello]) -> Begin:
-        self._began = time.monotonic()
-        self._attempt = self._writer.begin(step)
-        self._folder = Folder(step, self._attempt.attempt)
+    def begin(self, step: int, attempt: Attempt, hellos: list[Hello]) -> Begin:
+        self._began, self._attempt, self._folder = time.monotonic(), attempt, Folder(step, attempt.attempt)
+        return Begin(attempt, *self.recognise(hellos))
+
+    def recognise(self, hellos: list[Hello]) -> tuple[list[str] | None, list[int], list[str] | None]:
+        """The fields of `Begin` that the structure decides."""
         self._hellos = hellos
         if self._known and self._known.hellos == hellos:
             structure, self._suspects = self._known.structure, self._known.suspects
-            return Begin(self._attempt, structure.compared, [ranks[0] for _, ranks in structure.teams], self._suspects)
+            return structure.compared, [ranks[0] for _, ranks in structure.teams], self._suspects
         self._suspects = None
         self._teams: dict[bytes, list[int]] = {}
         for rank, hello in enumerate(hellos):
             self._teams.setdefault(hello.outline_digest, []).append(rank)
-        return Begin(self._attempt, None, [ranks[0] for ranks in self._teams.values()])
+        return None, [ranks[0] for ranks in self._teams.values()], None
 
     def learn(self, descriptions: list[Description]) -> list[str]:
         teams = [
@@ -115,7 +118,13 @@ class Coordinator:
         self._known = Coordinator._latest = _Known(self._hellos, structure)
         return structure.compared
 
-    def order(self, contents: list[Contents], first_values: Mapping[str, bytes], past: Past) -> Orders | None:
+    def order(
+        self,
+        contents: list[Contents],
+        first_values: Mapping[str, bytes],
+        past: Past,
+        announce: Callable[[Announcement], None],
+    ) -> Orders | None:
         """None if the ranks differ in a key that was no suspect, so that they must list all their hashes."""
         known = self._known
         assert known is not None
@@ -131,11 +140,10 @@ class Coordinator:
         self._past = past
         starts = {prefix: shard_key(self._folder, "", prefix) for prefix in {each.prefix for each in contents}}
         keys = [starts[contents[rank].prefix] + name for name, rank in known.shards]
-        self._writer.announce(self._folder, self._attempt, keys, past.config)
+        announce(Announcement(self._folder, self._attempt.token, keys, past.config))
         return self._plan.orders
 
-    def commit(self, receipts: list[Receipt]) -> int:
-        """Returns the size of the checkpoint's shards."""
+    def record(self, receipts: list[Receipt]) -> Record:
         assert self._known is not None
         written = sum(receipt.tensor_bytes for receipt in receipts)
         if written != self._plan.tensor_bytes:
@@ -143,8 +151,14 @@ class Coordinator:
                 f"The ranks wrote {written} bytes of tensors where the plan has {self._plan.tensor_bytes}. "
                 "Check that all run the same version of Waypost."
             )
-        record = Record(
-            **sealed.current(),
+        features = {name for outline, _ in self._known.structure.teams for name in outline.manifest.features}
+        nonfinite = None
+        if receipts[0].nonfinite is not None:
+            nonfinite = len({key for receipt in receipts for key in receipt.nonfinite or ()})
+            features.add("nonfinite")
+        return Record(
+            **sealed.current(features),
+            nonfinite=nonfinite,
             step=self._folder.step,
             epoch=self._epoch,
             attempt=self._attempt.attempt,
@@ -168,5 +182,3 @@ class Coordinator:
             per_rank=self._known.structure.per_rank,
             entries=self._plan.entries,
         )
-        self._writer.commit(record)
-        return record.size_bytes

@@ -8,6 +8,7 @@ import mmap
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 
 from waypost.errors import CheckpointError
+from waypost.parallel import Latch, Task
 
 log = logging.getLogger("waypost")
 
@@ -42,10 +44,10 @@ class HostMemory:
         self.map: mmap.mmap | None = None
         self.generation = 0
         """Goes up whenever the memory may have moved, which makes views of it void."""
-        self._address = self._faulted = 0
-        self.is_pinned = False
-        self._warming: threading.Thread | None = None
-        self._stop = threading.Event()
+        self._faulted = 0
+        self._unpin: weakref.finalize[[int], HostMemory] | None = None
+        self._warming: tuple[Task, Latch] | None = None
+        """The task that is faulting the memory in, and what tells it to stop."""
         self._giving = threading.Lock()
         self._given: dict[int, int] = {}
         """Stretches that are finished with but not yet freed, from their ends to their starts."""
@@ -54,22 +56,28 @@ class HostMemory:
     def size(self) -> int:
         return len(self.map) if self.map else 0
 
+    @property
+    def is_pinned(self) -> bool:
+        return self._unpin is not None and self._unpin.alive
+
     def warm(self, size: int, *, pin: bool) -> None:
         """Make `size` bytes ready in the background. Nobody may be using the memory."""
         if size <= max(self._faulted, _ROUNDING_BYTES) or size - self._faulted > _available_bytes() / 2:
             return
-        self._settle()
+        self.settle()
         with suppress(CheckpointError):  # It is only an estimate; a save will say what it lacks.
             self._resize(max(size, self.size))
-            self._warming = threading.Thread(target=self._fault_in, name="waypost-warm", daemon=True)
-            self._warming.start()
+            stop = Latch()
+            task = Task("waypost-warm", lambda: self._fault_in(stop), daemon=True)
+            self._warming = task, stop
+            task.start()
             if pin:
-                self._warming.join()
+                task.wait()
                 self._pin()
 
     def reserve(self, size: int, *, pin: bool) -> mmap.mmap:
         """At least `size` bytes, and not much more."""
-        self._settle()
+        self.settle()
         if self.map is None or not size <= self.size <= size + _SLACK_BYTES:
             if size - self._faulted > _available_bytes():
                 raise _shortage(size)
@@ -87,7 +95,7 @@ class HostMemory:
         with self._giving:
             for chunk in chunks:
                 if chunk.obj is self.map and len(chunk):
-                    start = ctypes.addressof(ctypes.c_char.from_buffer(chunk)) - self._address
+                    start = _address(chunk) - _address(self.map)
                     first, end = self._given.pop(start, start), start + len(chunk)
                     # In whole huge pages, or the buffer would be left in small ones.
                     low, high = first + -first % _ROUNDING_BYTES, end - end % _ROUNDING_BYTES
@@ -98,32 +106,36 @@ class HostMemory:
 
     def take_back(self) -> None:
         """Make what was given back ready again. Nobody may be using the memory."""
-        self._fault_in()
+        self._fault_in(Latch())
 
     def forget_given(self) -> None:
         """The memory is about to be filled anew."""
         self._given.clear()
 
     def release(self) -> None:
-        self._settle()
-        self._unpin()
+        self.settle()
+        self._let_move()
         self.map, self._faulted = None, 0
-        self.generation += 1
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
+        """Stop the warming, which would write over whatever is put into the memory."""
         if self._warming:
-            self._stop.set()
-            self._warming.join()
-            self._stop.clear()
+            task, stop = self._warming
+            stop.set()
+            task.wait()
             self._warming = None
+
+    def _let_move(self) -> None:
+        self.generation += 1
+        if self._unpin:
+            self._unpin()
 
     def _resize(self, size: int) -> None:
         size = max(size, 1)
         size += -size % _ROUNDING_BYTES
         if size == self.size:
             return
-        self._unpin()
-        self.generation += 1
+        self._let_move()
         try:
             if self.map is None:
                 raise BufferError
@@ -132,33 +144,32 @@ class HostMemory:
             self.map, self._faulted = None, 0
             self.map = _map(size)
         self._faulted = min(self._faulted, size)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.map))
 
-    def _fault_in(self) -> None:
-        while self._faulted < self.size and not self._stop.is_set():
-            count = min(_FAULT_BYTES, self.size - self._faulted)
-            ctypes.memset(self._address + self._faulted, 0, count)  # Releases the GIL, unlike madvise.
-            self._faulted += count
+    def _fault_in(self, stop: Latch) -> None:
+        if self.map is None:
+            return
+        with memoryview(self.map) as held:  # While it is viewed, the memory can neither move nor be unmapped.
+            while (done := self._faulted) < len(held) and not stop.is_set:
+                count = min(_FAULT_BYTES, len(held) - done)
+                ctypes.memset(_address(held) + done, 0, count)  # Releases the GIL, unlike madvise.
+                self._faulted = done + count
 
     def _pin(self) -> None:
         # Registered in place, because torch's pinned allocator rounds up to a power of two.
-        if not self.is_pinned:
-            status = torch.cuda.cudart().cudaHostRegister(self._address, self.size, _HOST_REGISTER_PORTABLE)
+        if self.map is not None and not self.is_pinned:
+            runtime, address = torch.cuda.cudart(), _address(self.map)
+            status = runtime.cudaHostRegister(address, self.size, _HOST_REGISTER_PORTABLE)
             if int(status) != 0:
                 raise CheckpointError(
                     f"Could not pin {self.size >> 20} MiB of host memory for staging (CUDA error {int(status)}). "
                     "Free some host memory, or use waypost.save, which needs no staging."
                 )
-            self.is_pinned = True
+            self._unpin = weakref.finalize(self, runtime.cudaHostUnregister, address)
+            self._unpin.atexit = False
 
-    def _unpin(self) -> None:
-        if self.is_pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._address)
-            self.is_pinned = False
 
-    def __del__(self) -> None:
-        with suppress(Exception):
-            self._unpin()
+def _address(memory: mmap.mmap | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _shortage(size: int) -> CheckpointError:

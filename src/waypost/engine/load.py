@@ -18,7 +18,7 @@ from waypost.cluster.channel import Operation
 from waypost.cluster.groups import job_of
 from waypost.cluster.relay import relays
 from waypost.engine.candidates import Candidates, lone_checkpoint
-from waypost.engine.collector import collector_paused
+from waypost.engine.collector import without_collector
 from waypost.engine.pending import await_writes
 from waypost.engine.read import ShardSource
 from waypost.engine.report import LoadReport
@@ -29,6 +29,7 @@ from waypost.format.keys import ancestors, escape
 from waypost.format.record import Record, Rollback, Summary
 from waypost.state.findings import Globs
 from waypost.state.restore import Restorer, Terms
+from waypost.state.tracker import Tracker
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions
 from waypost.units import format_bytes
@@ -56,6 +57,12 @@ class LoadOptions:
     """Only checkpoints below this step will do."""
     own: Mapping[str, Any] | None = None
     """Waypost's own state, loaded if it is stored."""
+    tracker: Tracker | None = None
+    weights_only: bool = False
+    """The models start another run, so their running metrics stay as they are."""
+    rngs_since: str = ""
+    """The global RNGs have come back already, from a checkpoint made at this time. Only a later one replaces them."""
+    on_overwrite: Callable[[], None] = lambda: None
     on_read: Callable[[], None] = lambda: None
 
 
@@ -100,8 +107,8 @@ def load_into(
     await_writes(where.store.url if isinstance(where, Stored) else where.url)
     job = job_of(options.group)
     label = f"{'resume' if options.to_resume else 'load'}({'' if step is None else f'step={step}'})"
-    with collector_paused(), job.channel.operation(label, options.timeout_s) as operation:
-        loaded = (how or Load)(operation, job.members, state, where, step, options).run()
+    with job.channel.operation(label, options.timeout_s) as operation:
+        loaded = without_collector((how or Load)(operation, job.members, state, where, step, options).run)
     if loaded.report is None:
         return loaded
     report = dataclasses.replace(loaded.report, seconds=time.monotonic() - started)
@@ -134,7 +141,9 @@ class Load:
             members=members,
             allow_missing=options.allow_missing,
             cast=options.cast,
+            allow_extra=options.allow_extra,
             rewind=options.rewind,
+            weights_only=options.weights_only,
         )
         self._overwritten: set[str] = set()
         self._candidates: Candidates | None = None
@@ -186,7 +195,7 @@ class Load:
                 f"{stored.url}, which rank 0 found, was just deleted or is not shared. {remedy}"
             ) from None
         if sealed.checksum_of(data) != offer.checksum:
-            raise StorageError(f"{stored.url} is not the checkpoint that rank 0 sees there. {remedy}")
+            raise StorageError(f"{stored.url} is not the checkpoint that rank 0 sees there. {remedy}", is_outage=False)
         return stored, stored.record(data)
 
     def _together(
@@ -221,7 +230,8 @@ class Load:
         options, terms = self._options, self._terms
 
         def plan() -> Match:
-            restorer.plan(self._state, rng=options.to_resume, own=options.own)
+            rng = options.to_resume and record.created >= options.rngs_since
+            restorer.plan(self._state, rng=rng, own=options.own, tracker=options.tracker)
             missing = set(restorer.findings.missing)
             restorer.findings.problems += [
                 f"{key} is not stored here, and was overwritten from a damaged checkpoint; start again with step="
@@ -255,6 +265,7 @@ class Load:
             self._operation.from_first(lambda: self._refuse(stored, findings.problems, damage), None)
 
         def read() -> int:
+            self._options.on_overwrite()
             self._overwritten |= restorer.tensors.written
             with ExitStack() as stack:
                 if offer.is_remote and self._operation.size > 1:
@@ -268,6 +279,8 @@ class Load:
         self._options.on_read()
         restorer.finish()
         self._operation.from_first(lambda: None, None)
+        for note in findings.notes if self._operation.rank == 0 else ():
+            log.warning("%s", note)
         return LoadReport(
             step=record.step,
             url=stored.url,

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from waypost.errors import CheckpointError
+from waypost.parallel import Latch, Task
 
 # torch counts an in-place change only when it is complete. So the counts are read on the training thread, where none
 # is under way, or, if that thread does not come by, this long after the copy.
@@ -18,50 +19,57 @@ os.register_at_fork(after_in_child=_unsettled.clear)
 
 
 class Overlap:
-    """Made on the training thread. The save's thread calls `copy` first of all, and `confirm` before the commit."""
+    """Made on the training thread. The save's thread calls `copy` first of all, and `confirm` before the commit.
+
+    From the moment that it is made, an optimizer's step waits for the copy.
+    """
 
     def __init__(self, copy: Callable[[], None], changed: Callable[[], list[str]]) -> None:
         """`changed` gives the keys of the tensors that are not what they were when the save began."""
-        self._copy: Callable[[], None] | None = copy
+        self._copying = Task("waypost-copy", lambda: self._timed(copy))
+        self._error: BaseException | None = None
         self._find_changed: Callable[[], list[str]] | None = changed
-        self._changed: list[str] = []
+        self._verdicts: list[list[str]] = []
+        """Both threads may look for changes. The first to finish counts."""
         self._trainer = threading.current_thread()
-        self._copied, self._judged, self._judging = threading.Event(), threading.Event(), threading.Lock()
+        self._judged = Latch()
         self._copied_at = 0.0
         self._held_up_at: float | None = None
-
-    def hold_steps(self) -> None:
-        """Call once the save's thread runs: from here on, an optimizer's step waits for it."""
         _unsettled.append(self)
+
+    def _timed(self, copy: Callable[[], None]) -> None:
+        try:
+            copy()
+        except BaseException as error:
+            self._error = error
+        self._copied_at = time.monotonic()
 
     def copy(self) -> float:
         """Returns for how long an optimizer's step was kept waiting."""
-        assert self._copy is not None
-        try:
-            self._copy()
-        finally:
-            self._copy, self._copied_at, held_up_at = None, time.monotonic(), self._held_up_at
-            self._copied.set()
-        return 0.0 if held_up_at is None else max(0.0, self._copied_at - held_up_at)
+        self._copying.run()
+        self._copying.wait()
+        if self._error:
+            raise self._error
+        return 0.0 if self._held_up_at is None else max(0.0, self._copied_at - self._held_up_at)
 
     def confirm(self) -> None:
         self._judged.wait(self._copied_at + _GRACE_S - time.monotonic())
         self._judge()
-        if self._changed:
-            more = f" and {len(self._changed) - 1} more" if len(self._changed) > 1 else ""
+        if changed := self._verdicts[0]:
+            more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
             raise CheckpointError(
-                f"{self._changed[0]}{more} changed before the next optimizer step, which overlap=True does not "
+                f"{changed[0]}{more} changed before the next optimizer step, which overlap=True does not "
                 "allow. Call wait() before you change parameters or optimizer state yourself, or turn overlap off."
             )
 
     def _judge(self) -> None:
-        with self._judging:
-            if self._find_changed is not None:
-                self._changed, self._find_changed = self._find_changed(), None
-                self._judged.set()
+        if find_changed := self._find_changed:
+            self._verdicts.append(find_changed())
+            self._find_changed = None
+        self._judged.set()
 
     def _settle(self) -> None:
-        self._copied.wait()
+        self._copying.wait()
         self._judge()
         _unsettled[:] = [other for other in _unsettled if other is not self]
 

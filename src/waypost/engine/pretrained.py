@@ -101,7 +101,9 @@ def load_pretrained(
         try:
             restorer.tensors.read()
         except NotFoundError as error:
-            raise StorageError(f"{error} Rank 0 found it. Give all ranks one location that they share.") from None
+            raise StorageError(
+                f"{error} Rank 0 found it. Give all ranks one location that they share.", is_outage=False
+            ) from None
         bytes_read = operation.agree(source.bytes_read, lambda counts: sum(counts), types=(int, int))
         restorer.finish()
         operation.from_first(lambda: None, None)

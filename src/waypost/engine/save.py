@@ -6,25 +6,26 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from waypost.catalog.stored import Stored
+from waypost.catalog.attempts import Attempt
 from waypost.catalog.writer import Writer
-from waypost.cluster.channel import UNANSWERED, Operation
+from waypost.cluster.channel import Operation
 from waypost.cluster.groups import job_of
 from waypost.engine import arguments, pending
 from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.collector import collector_paused
+from waypost.engine.collector import without_collector
 from waypost.engine.coordinator import Coordinator, Past
+from waypost.engine.destination import Destination
 from waypost.engine.pending import PendingSave
 from waypost.engine.share import Share
 from waypost.engine.stage import LiveSnapshot, Staging
-from waypost.engine.write import Cargo, RankWriter
-from waypost.errors import CheckpointError
-from waypost.format.record import RECORD_NAME
+from waypost.engine.write import Cargo, check_structure, write
+from waypost.errors import CheckpointError, StorageError, UnsavableError
 from waypost.format.values import Encoder
-from waypost.state.capture import capture
-from waypost.storage.base import MAYBE_WRITTEN
+from waypost.state.capture import Captured, capture
+from waypost.state.tracker import Tracker
 from waypost.units import format_bytes
 
 if TYPE_CHECKING:
@@ -42,9 +43,14 @@ class Remarks:
     healthy: bool = True
     own: Mapping[str, Any] = field(default_factory=dict)
     """Waypost's own state, by name."""
+    tracker: Tracker | None = None
     config: bytes | None = None
     trained_seconds: float = 0.0
     restarts: int = 0
+    is_durable: bool = True
+    """False for a save that is due in the local tier only."""
+    called: float = field(default_factory=time.monotonic)
+    """When training began to stand still."""
 
 
 class Saver(pending.Background):
@@ -54,71 +60,73 @@ class Saver(pending.Background):
     """For `waypost.save`, each call of which has a saver of its own."""
 
     def __init__(
-        self,
-        writer: Writer,
-        *,
-        staging: Staging | None,
-        group: ProcessGroup | None,
-        timeout_s: float,
-        prefix_strategy: Callable[[int], str] | None,
-        ranks: RankWriter | None = None,
+        self, writer: Writer, *, staging: Staging | None, group: ProcessGroup | None, timeout_s: float
     ) -> None:
-        self.on_commit: Callable[[Checkpoint, int | None], None] = lambda checkpoint, epoch: None
-        self._writer, self._staging = writer, staging
-        self._group, self._timeout_s, self._prefix_strategy = group, timeout_s, prefix_strategy
-        self._rank_writer = ranks or RankWriter(writer.store, Coordinator(writer))
-        self._share = Saver._latest_share
         super().__init__()
+        self.on_commit: Callable[[Checkpoint, int | None], None] = lambda checkpoint, epoch: None
+        self._writer, self._staging, self._group, self._timeout_s = writer, staging, group, timeout_s
+        self._coordinator, self._share = Coordinator(), Saver._latest_share
         self.cost_s: float | None = None
-        """What the last save took from training: its stall, and the processor time of its thread."""
+        """What the last save took from training: its snapshot, and the processor time of its thread."""
 
-    def start(self, state: Mapping[str, Any], step: int, remarks: Remarks) -> PendingSave:
+    def start(self, state: Mapping[str, Any], step: int, remarks: Remarks, destination: Destination) -> PendingSave:
         """Call on every rank. An error before the snapshot is whole is raised here, and sent to the others."""
-        with collector_paused():
-            return self._start(state, step, remarks)
+        return without_collector(lambda: self._start(state, step, remarks, destination))
 
-    def _start(self, state: Mapping[str, Any], step: int, remarks: Remarks) -> PendingSave:
-        called = time.monotonic()
+    def rehearse(self, state: Mapping[str, Any], remarks: Remarks, *, has_trained: bool) -> None:
+        """Call on every rank. Raise now what a save would refuse in `state`; nothing is copied or written."""
+        self.join()
+        job = job_of(self._group)
+        try:
+            with job.channel.operation("the check of the state", self._timeout_s) as operation:
+                arguments.check_state(state, to_load=False)
+                captured = capture(
+                    state, job.members, rng=True, own=remarks.own, tracker=remarks.tracker, early=not has_trained
+                )
+                if has_trained:
+                    check_structure(operation, self._share_of(captured), self._coordinator)
+                else:
+                    operation.from_first(lambda: None, None)
+        except UnsavableError as error:
+            error.args = (f"The state could never be saved: {error}",)
+            raise
+
+    def _start(self, state: Mapping[str, Any], step: int, remarks: Remarks, destination: Destination) -> PendingSave:
         self.join()
         try:
             job = job_of(self._group)
             operation = job.channel.operation(f"save(step={step})", self._timeout_s)
             try:
                 began = time.monotonic()
-                cargo = self._snapshot(state, step, remarks, job.members, operation.rank)
+                cargo = self._snapshot(state, step, remarks, job.members)
             except BaseException:
                 with operation:
                     raise
         except CheckpointError as error:
-            explain(error, step, self.last_good)
+            pending.explain(error, step, self.last_good)
             raise
-        save = PendingSave(step)
-        save.stall_seconds = time.monotonic() - called
-        cargo.stall_seconds = time.monotonic() - began
+        save, copy_s = PendingSave(step), time.monotonic() - began
+        save.stall_seconds = cargo.stall_seconds = time.monotonic() - remarks.called
+        work = partial(self._write, operation, cargo, destination, save, copy_s)
         if self._staging is None:
-            self._write(operation, cargo, save)
+            work()
         else:
-            self._launch("waypost-save", self._writer.store.url, self._write, operation, cargo, save)
-            if cargo.snapshot.overlap:
-                cargo.snapshot.overlap.hold_steps()
+            self._launch(save, "waypost-save", self._writer.store.url, work)
         return save
 
-    def _snapshot(
-        self,
-        state: Mapping[str, Any],
-        step: int,
-        remarks: Remarks,
-        members: tuple[int, ...],
-        rank: int,
-    ) -> Cargo:
+    def _share_of(self, captured: Captured) -> Share:
+        if self._share is None or not self._share.fits(captured):
+            self._share = Saver._latest_share = Share(captured)
+        return self._share
+
+    def _snapshot(self, state: Mapping[str, Any], step: int, remarks: Remarks, members: tuple[int, ...]) -> Cargo:
         arguments.check_state(state, to_load=False)
         encoded = {
             name: Encoder().encode(value, None) for name, value in arguments.plain_metrics(remarks.metrics()).items()
         }
-        captured = capture(state, members, rng=self._staging is not None, own=remarks.own)
-        if self._share is None or not self._share.fits(captured):
-            self._share = Saver._latest_share = Share(captured)
-        share, staging = self._share, self._staging
+        staging = self._staging
+        captured = capture(state, members, rng=staging is not None, own=remarks.own, tracker=remarks.tracker)
+        share = self._share_of(captured)
         return Cargo(
             step=step,
             share=share,
@@ -126,60 +134,62 @@ class Saver(pending.Background):
             values=captured.values,
             metrics=encoded,
             epoch=arguments.epoch_of(state),
-            prefix=arguments.prefix_for(self._prefix_strategy, rank),
+            is_durable=remarks.is_durable,
+            counts_nonfinite=self._writer.pruner is not None,
             healthy=remarks.healthy,
             past=Past(remarks.config, remarks.trained_seconds, remarks.restarts),
         )
 
-    def _write(self, operation: Operation, cargo: Cargo, save: PendingSave) -> None:
+    def _write(
+        self, operation: Operation, cargo: Cargo, destination: Destination, save: PendingSave, copy_s: float
+    ) -> None:
         started, cpu_before = time.monotonic(), time.thread_time()
         try:
-            _finish_snapshot(operation, cargo, save)
-            folder, save.size_bytes = self._rank_writer.write(operation, cargo)
+            waited = _finish_snapshot(operation, cargo)
+            save.stall_seconds = cargo.stall_seconds = cargo.stall_seconds + waited
+            while True:
+                try:
+                    stored, save.size_bytes = write(operation, cargo, destination, self._coordinator, self._claimed)
+                    break
+                except CheckpointError:
+                    agreed, operation = operation.failure and operation.failure.error(), operation.sequel()
+                    if not isinstance(agreed, StorageError):
+                        raise
+                    with operation:
+                        another = destination.recover(operation, agreed, cargo)
+                    if another is None:
+                        raise
+                    destination = another
         except BaseException as error:
-            explain(error, save.step, self.last_good)
+            pending.explain(error, save.step, self.last_good)
             if self._staging is not None and operation.rank == 0:
                 log.warning("%s", error)  # In case the script ends without ever waiting.
             pending.end(save, error)
             return
         save.write_seconds = time.monotonic() - started
-        self.last_good, self.cost_s = save.step, cargo.stall_seconds + time.thread_time() - cpu_before
-        checkpoint = Checkpoint(Stored(self._rank_writer.store, folder))
-        self.on_commit(checkpoint, cargo.epoch)
-        if operation.rank == 0:
-            self._writer.committed(save.step)
-            log.info(
-                "Saved step %d to %s: %s, stalled %.3f s, written in %.3f s",
-                *(
-                    save.step,
-                    checkpoint.url,
-                    format_bytes(save.size_bytes),
-                    save.stall_seconds,
-                    save.write_seconds,
-                ),
-            )
-        pending.end(save, checkpoint)
-        if operation.rank == 0:
-            self._writer.tidy()
-        self._rank_writer.tidy(operation)
-
-
-def _finish_snapshot(operation: Operation, cargo: Cargo, save: PendingSave) -> None:
-    """Before any word with other ranks, so that no optimizer waits for them."""
-    if cargo.snapshot.overlap:
+        self.last_good, self.cost_s = save.step, copy_s + waited + time.thread_time() - cpu_before
+        checkpoint = Checkpoint(stored)
         try:
-            waited = cargo.snapshot.overlap.copy()
-        except BaseException:
-            with operation:
-                raise
-        save.stall_seconds += waited
-        cargo.stall_seconds += waited
+            self.on_commit(checkpoint, cargo.epoch)
+            if operation.rank == 0:
+                log.info(
+                    "Saved step %d to %s: %s, stalled %.3f s, written in %.3f s",
+                    *(save.step, checkpoint.url, format_bytes(save.size_bytes), save.stall_seconds, save.write_seconds),
+                )
+        finally:
+            pending.end(save, checkpoint)
+        assert stored.folder is not None
+        destination.tidy(operation, stored.folder)
+
+    def _claimed(self, attempt: Attempt) -> None:
+        if self.last_good is None and attempt.parent:
+            self.last_good = attempt.parent.step
 
 
-def explain(error: BaseException, step: int, last_good: int | None) -> None:
-    """Have a save's error say what became of the step, and what is still safe."""
-    if isinstance(error, CheckpointError):
-        text = str(error)
-        is_unsure = (MAYBE_WRITTEN in text and RECORD_NAME in text) or UNANSWERED in text
-        safe = "Earlier checkpoints are" if last_good is None else f"Step {last_good} is"
-        error.args = (f"Step {step} {'may not have been' if is_unsure else 'was not'} saved: {text} {safe} intact.",)
+def _finish_snapshot(operation: Operation, cargo: Cargo) -> float:
+    """Before any word with other ranks, so that no optimizer waits for them. Returns how long one did wait."""
+    try:
+        return cargo.snapshot.overlap.copy() if cargo.snapshot.overlap else 0.0
+    except BaseException:
+        with operation:
+            raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +13,8 @@ import xxhash
 
 from waypost.engine.plan import Orders
 from waypost.engine.structure import Outline, choose_replicas
-from waypost.format.dtypes import ITEM_BYTES
+from waypost.format import finite
+from waypost.format.dtypes import ITEM_BYTES, in_header
 from waypost.format.keys import piece_name
 from waypost.format.layout import Box, in_runs
 from waypost.format.shard_writer import Content
@@ -72,6 +74,7 @@ class Share:
         # In the order of the files.
         self.items = sorted(items, key=lambda item: (item.spec.part, *_place(item.spec.dtype, item.size_bytes)))
         self._to_write: tuple[Orders, int, dict[str, list[tuple[Content, Stretch]]]] | None = None
+        self._weights: tuple[Orders, int, dict[str, list[tuple[str, Stretch]]]] | None = None
         self._by_key: dict[str, list[int]] = {}
         for position, item in enumerate(self.items):
             self._by_key.setdefault(item.key, []).append(position)
@@ -98,6 +101,19 @@ class Share:
         if known is None or known[:2] != (orders, rank):
             known = self._to_write = orders, rank, self._sort_out(orders, rank)
         return known[2].copy()
+
+    def weights(self, orders: Orders, rank: int) -> dict[str, list[tuple[str, Stretch]]]:
+        """By their dtype in a header, the pieces of floating-point weights that this rank writes, with their keys."""
+        known = self._weights
+        if known is None or known[:2] != (orders, rank):
+            known = orders, rank, {}
+            keys = finite.weight_keys([*self.manifest.tensors, *self.manifest.values])
+            for content, stretch in itertools.chain(*self.to_write(orders, rank).values()):
+                key, dtype = content.name.partition("@")[0], in_header(content.dtype, ())[0]
+                if key in keys and dtype in finite.FLOATS:
+                    known[2].setdefault(dtype, []).append((key, stretch))
+            self._weights = known
+        return known[2]
 
     def _sort_out(self, orders: Orders, rank: int) -> dict[str, list[tuple[Content, Stretch]]]:
         parts: dict[str, list[tuple[Content, Stretch]]] = {}

@@ -90,6 +90,7 @@ class Staging:
         sources = share.tensors(captured)
         if not share.is_copyable:
             sources = [memory.copyable(tensor.detach()) for tensor in sources]
+        self.memory.settle()
         if self._laid_out != (share, self.memory.generation):
             self._lay_out(share, sources)
         assert self.memory.map is not None

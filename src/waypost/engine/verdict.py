@@ -41,7 +41,7 @@ def judge(
     record: Record, matches: Sequence[Match], *, every_item: bool, allow_missing: Globs, allow_extra: Globs
 ) -> Verdict:
     each = [match.findings for match in matches]
-    lists = ("problems", "missing", "derived", "from_first_rank", "reset", "merged", "cast")
+    lists = ("problems", "missing", "derived", "from_first_rank", "reset", "merged", "cast", "notes")
     total = Findings()
     for name in lists:
         setattr(total, name, _distinct(getattr(findings, name) for findings in each))

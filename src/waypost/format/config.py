@@ -8,20 +8,39 @@ import enum
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import yaml
 
+from waypost.format import secrets
+
 _MAX_DEPTH = 32
-_SECRET = re.compile(
-    r"(^|[_.-])(secret|password|passwd|credentials?|(api|access|account|private|sas)_?key"
-    r"|(hf|hub|auth|access|session|bearer|sas|api)_?token)($|[_.-])|^token$",
-    re.IGNORECASE,
-)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_NAME, _FLAG = re.compile(r"[\w.-]+"), re.compile(r"-[\w.-]+")
 _ABSENT = object()
+
+
+def from_omegaconf(value: Any, *, resolve: bool | None = None) -> Any:
+    """An OmegaConf container as dicts and lists; None for anything else.
+
+    By default, only a part of a larger config has its interpolations resolved, as they may lead out of it.
+    """
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not isinstance(value, omegaconf.Container):
+        return None
+    plain = omegaconf.OmegaConf.to_container(value)
+    if not (value._get_parent() is not None if resolve is None else resolve) or plain is None or type(plain) is str:
+        return plain
+    children = dict(plain) if isinstance(plain, dict) else dict(enumerate(plain))
+    for name in children:
+        with suppress(omegaconf.errors.OmegaConfBaseException):  # One that is unset, or leads nowhere, stays text.
+            below = from_omegaconf(child := value[name], resolve=True)
+            children[name] = child if below is None else below
+    return children if isinstance(plain, dict) else type(plain)(children.values())
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -36,39 +55,63 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: Any, depth: int, *, is_secret: bool = False) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError(f"config is nested more than {_MAX_DEPTH} deep, or contains itself.")
-    if isinstance(value, enum.Enum):
-        return f"{type(value).__name__}.{value.name}"
+    if (resolved := from_omegaconf(value, resolve=True)) is not None:
+        value = resolved
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         value = value.item()
-    if value is None:
-        return None
-    for kind in (bool, int, float, str):
-        if isinstance(value, kind):
-            return kind(value)
+    if value is None or isinstance(value, bool):
+        return value
     if (fields := _fields(value)) is not None:
+        # As in the `env` of a Kubernetes container.
+        named = {"value": label} if isinstance(label := fields.get("name"), str) else {}
         return {
-            name if type(name) in (str, int) else str(_plain(name, depth + 1)): "(hidden)"
-            if isinstance(name, str) and isinstance(child, str | bytes) and child and _SECRET.search(name)
-            else _plain(child, depth + 1)
+            name if type(name) is int else str(_plain(name, depth + 1)): _plain(
+                child, depth + 1, is_secret=is_secret or _is_secret(name, child) or _is_secret(named.get(name), child)
+            )
             for name, child in fields.items()
         }
-    if isinstance(value, list | tuple | set | frozenset):
-        children = [_plain(child, depth + 1) for child in value]
-        return sorted(children, key=repr) if isinstance(value, set | frozenset) else children
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
+    if isinstance(value, set | frozenset):
+        return sorted((_plain(child, depth + 1, is_secret=is_secret) for child in value), key=repr)
+    if isinstance(value, list | tuple):
+        # What follows `--password` among arguments, or the name in a pair.
+        name_like = _NAME if len(value) == 2 else _FLAG
+        names = [None, *(each if isinstance(each, str) and name_like.fullmatch(each) else None for each in value)]
+        return [
+            _plain(child, depth + 1, is_secret=is_secret or _is_secret(name, child))
+            for name, child in zip(names, value, strict=False)
+        ]
+    if is_secret and not (isinstance(value, str) and value in ("", "???")):
+        return secrets.HIDDEN
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    for kind in (int, float):
+        if isinstance(value, kind):
+            return kind(value)
     if callable(value) and hasattr(value, "__qualname__"):
         return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
-    return _ADDRESS.sub("", str(value))  # An address would pass for a change at every resume.
+    if isinstance(value, str | os.PathLike):
+        return secrets.without_secrets(str(os.fsdecode(value)))
+    return secrets.without_secrets(_ADDRESS.sub("", str(value)))  # An address would pass for a change at every resume.
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    if not isinstance(name, str) or not secrets.is_secret(name, value if isinstance(value, str) else ""):
+        return False
+    return not isinstance(value, int | float) or "pass" in name.lower()  # A number is a secret only as a password.
+
+
+def as_plain(config: Any) -> Any:
+    """`config` as dicts, lists, numbers and text, with no secret in it."""
+    return _plain(config, 0)
 
 
 def to_yaml(config: Any) -> bytes:
     if _fields(config) is None:
         raise TypeError(f"config must be a dict, a dataclass or an argparse.Namespace, not {type(config).__name__}.")
-    return yaml.safe_dump(_plain(config, 0), sort_keys=False, allow_unicode=True).encode()
+    return yaml.safe_dump(as_plain(config), sort_keys=False, allow_unicode=True).encode()
 
 
 def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:

@@ -6,10 +6,11 @@ import argparse
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from waypost.errors import MismatchError
+from waypost.format import scalars
 from waypost.format.classes import find_class, name_of
 from waypost.format.keys import parts_of
 
@@ -21,9 +22,14 @@ _FACTORIES = {
     kind.__name__: kind for kind in (list, dict, set, tuple, int, float, bool, str, deque, OrderedDict, Counter)
 }
 
-KEYED = frozenset({*_MAPPINGS, *_NAMESPACES, "default_dict", "named_tuple", "dataclass"})
+KEYED = frozenset({*_MAPPINGS, *_NAMESPACES, "default_dict", "named_tuple", "dataclass", "instance"})
 ORDERED = frozenset({*_SEQUENCES, "deque", "slice"})
 UNORDERED = frozenset({"set", "frozenset"})
+
+MUTABLE = frozenset({*_MAPPINGS, *_NAMESPACES, "default_dict", "dataclass", "instance", "list", "set", "deque"})
+_ITEMS = "[items]"
+"""Among an instance's attributes, what it holds as a dict or a list."""
+_OWN_WAYS = ("__reduce__", "__reduce_ex__", "__getstate__")
 
 
 class Branch(NamedTuple):
@@ -47,6 +53,44 @@ def _is_named_tuple(kind: type) -> bool:
 
 def _is_dataclass(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) and not issubclass(kind, dict | list | tuple)
+
+
+def _is_plain_class(kind: type) -> bool:
+    """Whether an instance is no more than its attributes, so that making one runs none of the class's code."""
+    base: Any = next((each for each in (dict, list) if issubclass(kind, each)), object)
+    return (
+        kind.__new__ is base.__new__
+        and kind is not base
+        and all(getattr(kind, name) is getattr(object, name) for name in _OWN_WAYS)
+        and not any(hasattr(kind, name) for name in ("__setstate__", "__del__"))
+    )
+
+
+def split_instance(value: Any) -> Branch | None:
+    """An object of a plain class, taken apart."""
+    if not _is_plain_class(type(value)):
+        return None
+    try:
+        state = value.__reduce_ex__(2)[2]
+    except TypeError:  # Part of it is in C.
+        return None
+    in_dict, in_slots = state if type(state) is tuple else (state, None)
+    children = {**(in_dict or {}), **(in_slots or {})}
+    if isinstance(value, dict | list):
+        children[_ITEMS] = dict(value) if isinstance(value, dict) else list(value)
+    return Branch("instance", children, name_of(type(value)))
+
+
+def _build_instance(kind: Any, children: dict[Any, Any]) -> Any:
+    made = kind.__new__(kind)
+    for name, child in children.items():
+        if name == _ITEMS:
+            dict.update(made, child) if isinstance(made, dict) else list.extend(made, child)
+        elif isinstance(getattr(kind, name, None), MemberDescriptorType):
+            object.__setattr__(made, name, child)
+        else:
+            vars(made)[name] = child
+    return made
 
 
 def split(value: Any) -> Branch | None:
@@ -90,6 +134,8 @@ def build(branch: Branch, live: Any, key: str | None) -> Any:
         # A lambda cannot be stored; the live container is the only place to get it from.
         factory = getattr(live, "default_factory", None) if detail == "other" else detail and _FACTORIES[detail]
         return defaultdict(factory, children)
+    if name == "instance":
+        return _build_instance(find_class(detail, _is_plain_class, live, key), children)
     kind: Any = find_class(detail, _is_named_tuple if name == "named_tuple" else _is_dataclass, live, key)
     if name == "named_tuple":
         if set(children) != set(kind._fields):
@@ -113,40 +159,80 @@ def child_of(branch: Branch | None, name: Any, default: Any = None) -> Any:
     return branch.children[name] if type(name) is int and 0 <= name < len(branch.children) else default
 
 
-def assign(live: Any, loaded: Any) -> Any:
-    """Make `live` equal to `loaded` in place where it can be, and return whichever now holds the value.
+class Assigner:
+    """Makes live values equal to loaded ones, in place where it can, so that other references see what was loaded.
 
-    Other references to a live list or dict then see what was loaded.
+    One serves a whole load: a live container under two keys takes one value, and what was loaded as one stays one.
     """
-    if live is loaded or (kind := type(live)) is not type(loaded):
-        return loaded
-    if kind in (set, bytearray):
-        live.clear()
-        (live.update if kind is set else live.extend)(loaded)
+
+    def __init__(self, *, has_shared: bool = False, knows_sharing: bool = True) -> None:
+        """Without `knows_sharing`, a live container under two keys stays one if it gets equal values for both."""
+        self._has_shared, self._knows_sharing = has_shared, knows_sharing
+        self._homes: dict[int, tuple[Any, Any]] = {}
+        """By the id of a loaded container: itself, and what now holds its value."""
+        self._filled: dict[int, Any] = {}
+
+    def __call__(self, live: Any, loaded: Any) -> Any:
+        """Returns whichever now holds the value."""
+        kind = type(loaded)
+        if live is loaded or (type(live) is not kind and not self._has_shared):
+            return loaded
+        new = Branch("set", []) if kind is bytearray else split(loaded)
+        if new is None or new.kind in ("frozenset", "slice"):
+            return loaded
+        if new.kind not in MUTABLE:
+            return self._fill(live if type(live) is kind else loaded, loaded, new)
+        if id(loaded) not in self._homes:
+            if type(live) is not kind:
+                live = loaded
+            elif id(live) in self._filled:
+                if not self._knows_sharing and _are_equal(live, loaded):
+                    return live
+                live = loaded
+            self._filled[id(live)] = live
+            self._homes[id(loaded)] = loaded, self._fill(live, loaded, new)
+        return self._homes[id(loaded)][1]
+
+    def _fill(self, live: Any, loaded: Any, new: Branch) -> Any:
+        if new.kind == "set":
+            if live is not loaded:
+                live.clear()
+                (live.update if type(live) is set else live.extend)(loaded)
+            return live
+        old = split(live)
+        assert old is not None
+        template = None if live is loaded else old
+        children: Any
+        if isinstance(new.children, dict):
+            children = {name: self(child_of(template, name), child) for name, child in new.children.items()}
+        else:
+            children = [self(child_of(template, index), child) for index, child in enumerate(new.children)]
+        if new.kind == "dataclass" and not type(live).__dataclass_params__.frozen:
+            for name in old.children:
+                if name not in children:
+                    object.__delattr__(live, name)
+            for name, child in children.items():
+                object.__setattr__(live, name, child)
+        elif new.kind in ("dataclass", "tuple", "named_tuple") or old.detail != new.detail:
+            return build(new._replace(children=children), loaded, None)
+        elif isinstance(old.children, dict):
+            old.children.clear()
+            for name, child in children.items():  # Not `update`, which adds in a Counter.
+                old.children[name] = child
+        else:
+            live.clear()
+            live.extend(children)
         return live
-    old, new = split(live), split(loaded)
-    if old is None or new is None or new.kind in ("frozenset", "slice"):
-        return loaded
-    children: Any
-    if isinstance(new.children, dict):
-        assert isinstance(old.children, dict)
-        before = old.children.get
-        children = dict(zip(new.children, map(assign, map(before, new.children), new.children.values()), strict=True))
-    else:
-        children = [assign(child_of(old, index), child) for index, child in enumerate(new.children)]
-    if new.kind == "dataclass" and not kind.__dataclass_params__.frozen:
-        for name in old.children:
-            if name not in children:
-                object.__delattr__(live, name)
-        for name, child in children.items():
-            object.__setattr__(live, name, child)
-    elif new.kind in ("dataclass", "tuple", "named_tuple") or old.detail != new.detail:
-        return build(new._replace(children=children), loaded, None)
-    elif isinstance(old.children, dict):
-        old.children.clear()
-        for name, child in children.items():  # Not `update`, which adds in a Counter.
-            old.children[name] = child
-    else:
-        live.clear()
-        live.extend(children)
-    return live
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Tensors and objects count as equal only if they are the same."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    first, second = split(one), split(other)
+    if first is None or second is None or first.kind in UNORDERED:
+        return (first is not None or type(one) in scalars.BY_TYPE) and bool(one == other)
+    pairs = list(first.named()), list(second.named())
+    return len(pairs[0]) == len(pairs[1]) and all(
+        a[0] == b[0] and _are_equal(a[2], b[2]) for a, b in zip(*pairs, strict=True)
+    )

@@ -10,6 +10,9 @@ from urllib.parse import unquote
 OWN_ITEM = "__waypost__"
 """The item that holds what Waypost saves on its own account, such as the global RNGs."""
 
+SHARED_KEY = f"{OWN_ITEM}/shared"
+"""Says which keys held one and the same container."""
+
 VALUE_SUFFIX = "@value"
 """A shard's header calls a value by its key and this."""
 

@@ -158,6 +158,8 @@ class Summary(sealed.Sealed, kw_only=True):
     trained_seconds: float = 0.0
     """The time from the start of training to this checkpoint, less what restarts lost."""
     restarts: Count = 0
+    nonfinite: Count | None = None
+    """How many of its weights hold a NaN or an infinity, if the save counted them."""
 
 
 class _Frame(Summary, kw_only=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -9,9 +10,14 @@ import msgspec
 import xxhash
 
 from waypost.errors import CheckpointError, CorruptError
-from waypost.storage.base import Store
+from waypost.storage.base import Readable
 
 VERSION = 1
+FEATURES = frozenset(
+    {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
+    | {"settings", "shared"}
+)
+"""What `requires` may list."""
 MAX_BYTES = 64 << 20
 _FIRST_READ_BYTES = 4 << 20
 _OPENING = b'{"checksum":"'
@@ -28,9 +34,9 @@ class Sealed(msgspec.Struct, kw_only=True):
 S = TypeVar("S", bound=Sealed)
 
 
-def current() -> dict[str, Any]:
+def current(requires: Iterable[str] = ()) -> dict[str, Any]:
     """The fields of `Sealed` as this release writes them."""
-    return {"version": VERSION, "requires": []}
+    return {"version": VERSION, "requires": sorted(requires)}
 
 
 def timestamp() -> str:
@@ -75,14 +81,15 @@ def unseal(data: bytes, kind: type[S], url: str) -> S:
     head: Sealed = parse(data, Sealed, url)
     if head.version < 1:
         raise CorruptError(f"{url} is malformed: there is no format version {head.version}.")
-    if head.version > VERSION or head.requires:
-        needs = f"format version {head.version}" if head.version > VERSION else ", ".join(head.requires)
+    unknown = [feature for feature in head.requires if feature not in FEATURES]
+    if head.version > VERSION or unknown:
+        needs = f"format version {head.version}" if head.version > VERSION else ", ".join(unknown)
         raise CheckpointError(f"{url} was written by a newer Waypost (it needs {needs}). Upgrade Waypost.")
     document: S = parse(data, kind, url)
     return document
 
 
-def fetch(store: Store, key: str) -> bytes:
+def fetch(store: Readable, key: str) -> bytes:
     """The bytes of a sealed file. One that is too large is refused without reading it."""
     data = store.read(key, _FIRST_READ_BYTES)
     if len(data) < _FIRST_READ_BYTES:
@@ -97,5 +104,5 @@ def fetch(store: Store, key: str) -> bytes:
     return store.read(key, MAX_BYTES)
 
 
-def read(store: Store, key: str, kind: type[S]) -> S:
+def read(store: Readable, key: str, kind: type[S]) -> S:
     return unseal(fetch(store, key), kind, f"{store.url}/{key}")

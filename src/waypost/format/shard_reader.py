@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from operator import itemgetter
@@ -13,12 +14,13 @@ from typing import NamedTuple, Protocol, TypeVar
 import msgspec
 
 from waypost.errors import CorruptError, NotFoundError
+from waypost.format import finite
 from waypost.format.keys import VALUE_SUFFIX
 from waypost.format.record import File
 from waypost.format.sealed import parse
 from waypost.format.shard_writer import TABLE_NAME, BlockHasher, file_hash
 from waypost.parallel import each
-from waypost.storage.base import Blob, Store
+from waypost.storage.base import Blob, Readable
 
 log = logging.getLogger("waypost")
 T = TypeVar("T")
@@ -62,7 +64,7 @@ class ShardReader:
     """One shard, with its header and block hashes verified. It keeps no file open."""
 
     def __init__(
-        self, store: Store, key: str, file: File, block_bytes: int, *, spares: Sequence[tuple[Store, str]] = ()
+        self, store: Readable, key: str, file: File, block_bytes: int, *, spares: Sequence[tuple[Readable, str]] = ()
     ) -> None:
         """`spares` are other copies of the file, to turn to where this one is damaged."""
         self._store, self._key, self.file, self._block_bytes = store, key, file, block_bytes
@@ -169,15 +171,28 @@ class ShardReader:
         size, step = self.file.data_bytes, self._request_bytes()
         self._run([_Request(start, [min(step, size - start)]) for start in range(0, size, step)])
 
+    def nonfinite(self, keys: Container[str]) -> set[str]:
+        """Those of `keys` whose pieces here hold a NaN or an infinity."""
+        found = set()
+        for name, slot in self._slots.items():
+            if (key := name.partition("@")[0]) in keys and slot.dtype in finite.FLOATS:
+                size = math.prod(slot.shape) * finite.FLOATS[slot.dtype][0]
+                start = self.locate(name, (slot.dtype, slot.shape), size)
+                if not all(finite.is_finite(slot.dtype, chunk) for chunk in self._range(start, start + size)):
+                    found.add(key)
+        return found
+
     def chunks(self) -> Iterator[memoryview]:
         """The whole file in order, verified, for copying it."""
         yield memoryview(self._from_any_copy(self._read_ends))
-        size = self.file.data_bytes
-        for start in range(0, size, _COPY_BYTES):
-            chunk = memoryview(bytearray(min(_COPY_BYTES, size - start)))
-            self.read([(start, chunk)])
-            yield chunk
+        yield from self._range(0, self.file.data_bytes)
         yield memoryview(self._table)
+
+    def _range(self, start: int, stop: int) -> Iterator[memoryview]:
+        for at in range(start, stop, _COPY_BYTES):
+            chunk = memoryview(bytearray(min(_COPY_BYTES, stop - at)))
+            self.read([(at, chunk)])
+            yield chunk
 
     def _request_bytes(self) -> int:
         return max(1, self._store.hints.request_bytes // self._block_bytes) * self._block_bytes

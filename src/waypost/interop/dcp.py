@@ -190,7 +190,8 @@ class Reader(StorageReader):
         if len(steps := sorted({plan.storage_data for plan in plans})) > 1:
             raise StorageError(
                 f"The ranks found different steps at {self._where.url}: {steps}. Nothing was loaded. "
-                "Give every rank's Reader the same step=."
+                "Give every rank's Reader the same step=.",
+                is_outage=False,
             )
         return plans
 

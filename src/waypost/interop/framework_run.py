@@ -11,10 +11,9 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from waypost.catalog.attempts import Attempt
 from waypost.catalog.line import Run
 from waypost.catalog.names import Folder
-from waypost.catalog.pruning import Decision, Pruner
+from waypost.catalog.pruning import Pruner
 from waypost.catalog.retention import Keep
 from waypost.catalog.stored import Stored
 from waypost.catalog.writer import Writer
@@ -25,8 +24,8 @@ from waypost.durations import to_seconds
 from waypost.engine import arguments, pending
 from waypost.engine.candidates import Candidates, lone_checkpoint
 from waypost.engine.checkpoint import Checkpoint, stored_of
+from waypost.engine.destination import RunLocation
 from waypost.engine.estimate import staging_needs
-from waypost.engine.pending import PendingSave
 from waypost.engine.save import Remarks, Saver
 from waypost.engine.stage import Staging
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError
@@ -40,39 +39,6 @@ T = TypeVar("T")
 
 Wanted = Callable[[list[int]], Collection[int]]
 """Of a run's steps, oldest first, those that the framework wants kept."""
-
-
-class _ReplacingWriter(Writer):
-    """May save the newest step again. The next attempt's copy then hides the first, from its commit on."""
-
-    def begin(self, step: int) -> Attempt:
-        head = self._head
-        if head is None or head.step != step:
-            return super().begin(step)
-        if self._next is None:
-            assert self._attempt is not None
-            self.resumed(head, self._attempt.attempt + 1, self._attempt.rollbacks, "append")
-        self._head = Cut(head.attempt, step - 1)
-        try:
-            return super().begin(step)
-        finally:
-            self._head = head
-
-
-class _FrameworkPruner(Pruner):
-    wanted: Wanted
-
-    def decide(self) -> list[Decision]:
-        decisions = {each.folder.step: each for each in super().decide()}
-        for step in set(self.wanted(list(decisions))) & decisions.keys():
-            decisions[step].reasons.append("the framework's rule")
-        replaced = [
-            newer._replace(folder=folder, reasons=[])
-            for folder in Run(self._store).line_folders()
-            if (newer := decisions.get(folder.step)) and folder.attempt < newer.folder.attempt
-            if not newer.candidate.damaged and Stored(self._store, folder).exists()
-        ]
-        return [*replaced, *decisions.values()]
 
 
 class FrameworkRun:
@@ -95,13 +61,11 @@ class FrameworkRun:
         self.storage_options, self.timeout_s = storage_options, to_seconds(timeout, name="timeout")
         self._store = open_store(location, storage_options)
         self.url = self._store.url
-        self._pruner = _FrameworkPruner(self._store, keep or Keep(last=1))
-        self._writer = _ReplacingWriter(self._store, pruner=self._pruner)
+        self._pruner = Pruner(self._store, keep or Keep(last=1))
+        self._writer = Writer(self._store, pruner=self._pruner)
         self._staging = Staging()
-        self._saver = Saver(
-            self._writer, staging=self._staging, group=None, timeout_s=self.timeout_s, prefix_strategy=prefix_strategy
-        )
-        self._last: PendingSave | None = None
+        self._saver = Saver(self._writer, staging=self._staging, group=None, timeout_s=self.timeout_s)
+        self._destination = RunLocation(self._writer, prefix_strategy)
         self._has_head = self._is_warm = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,9 +74,10 @@ class FrameworkRun:
 
     def save(self, state: Mapping[str, Any], step: int, metrics: Mapping[str, Any], wanted: Wanted) -> None:
         """Start a save. Once it is committed, checkpoints that are not `wanted` are deleted."""
+        remarks = Remarks(metrics=lambda: metrics)
         self.wait()
-        self._pruner.wanted = wanted
-        self._last = self._saver.start(state, step, Remarks(metrics=lambda: metrics))
+        self._pruner.also_keep = wanted
+        self._saver.start(state, step, remarks, self._destination)
         self._has_head = self._is_warm = True
 
     def warm(self, state: Mapping[str, Any]) -> None:
@@ -125,10 +90,13 @@ class FrameworkRun:
     def wait(self) -> Checkpoint | None:
         """Return the last save's checkpoint once it is durable, or raise why not. Any rank may call this alone."""
         self._saver.join()
-        if self._last and (failure := pending.take_error(self._last)):
-            self._last = None
-            raise failure
-        return self._last.wait() if self._last else None
+        last = self._saver.last
+        if last and pending.has_failed(last):
+            self._saver.last = None
+            if failure := pending.take_error(last):
+                raise failure
+            return None
+        return last.wait() if last else None
 
     def release(self, error: BaseException | None = None) -> None:
         """`wait`, and give back the staging memory. A failed save does not hide an `error` that is on its way."""
@@ -139,7 +107,8 @@ class FrameworkRun:
                 raise
             error.add_note(f"Also: {failure}")
         finally:
-            self._staging.release()
+            if not self._saver.busy:
+                self._staging.release()
             self._is_warm = False
 
     def agreed(self, label: str, look: Callable[[], T], kind: Any) -> T:

@@ -20,6 +20,7 @@ class Latest(NamedTuple):
     url: str
     step: int
     epoch: int | None
+    run: str
 
 
 @dataclass
@@ -27,7 +28,6 @@ class Facts:
     """What this process's Checkpointer has made known."""
 
     tier: tuple[str, float | None] | None = None
-    location: str | None = None
     latest: Latest | None = None
     remembered: tuple[str, str] | None = None
     """The tier's path, and the checkpoint path that was last written there."""
@@ -85,7 +85,7 @@ class RecoveryContext:
     def checkpoint_path(self) -> str | None:
         """The run in use. With recovery on, it is remembered across restarts, and so known before `resume()`."""
         if facts.latest:
-            return facts.location or facts.latest.url.rpartition("/")[0]
+            return facts.latest.run
         memo = read_json(_memo_file(path), _Memo) if (path := self.path) else None
         # Jobs may share the folder, and another job's answer is worse than none.
         return memo.checkpoint_path if memo and memo.job == _job() else None
@@ -142,7 +142,7 @@ def remember() -> None:
     path, checkpoint_path = _context.path, _context.checkpoint_path
     if not path or not checkpoint_path or facts.remembered == (path, checkpoint_path) or _context.role == "scheduler":
         return
-    Path(path).mkdir(parents=True, exist_ok=True)
+    Path(path).mkdir(0o700, parents=True, exist_ok=True)
     replace_json(_memo_file(path), _Memo(checkpoint_path, _job()))
     cluster = {"job": _job(), "world_size": _context.world_size, "master_addr": os.environ.get("MASTER_ADDR")}
     if _is_ours_or_absent(Path(path, _CLUSTER_FILE)):

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from contextlib import suppress
+from typing import Any
+
+import msgspec
 
 from waypost.recovery import environment
 from waypost.recovery.context import Latest, facts, forget, remember
-from waypost.recovery.environment import local_settings as local_settings
 from waypost.recovery.environment import node_name as node_name
-from waypost.recovery.slate import Phase, Slate
+from waypost.recovery.slate import Phase, Progress, Slate
+
+_noting = threading.Lock()
 
 
 @functools.cache
@@ -31,9 +36,9 @@ def _beat(phase: Phase, step: int | None = None) -> None:
         slate.beat(phase, step)
 
 
-def tier_in_use(path: str, interval_s: float | None) -> None:
-    """Arguments have overridden the environment."""
-    facts.tier = path, interval_s
+def tier_in_use(tier: tuple[str, float | None] | None) -> None:
+    """Its folder and interval."""
+    facts.tier = tier
 
 
 def restoring() -> None:
@@ -47,15 +52,15 @@ def weights_read() -> None:
     facts.need_sync = False
 
 
-def restored() -> None:
+def restored(step: int) -> None:
     """The whole state is back, or the run was empty."""
     facts.need_reset = facts.need_sync = False
-    _beat(Phase.FIRST_STEP, facts.latest.step if facts.latest else 0)
+    _beat(Phase.FIRST_STEP, step)
 
 
-def checkpoint_known(url: str, step: int, epoch: int | None) -> None:
+def checkpoint_known(url: str, step: int, epoch: int | None, run: str) -> None:
     """After each commit, and in each resume before `restored`. Any thread may call this."""
-    facts.latest = Latest(url, step, epoch)
+    facts.latest = Latest(url, step, epoch, run)
     # A full folder or a bad variable is reported by the tier, where it matters.
     with suppress(OSError, ValueError):
         remember()
@@ -71,20 +76,39 @@ def pause() -> None:
     _beat(Phase.UNTIMED)
 
 
-def may_rescue(location: str, local_path: str) -> None:
-    """Checkpoints under `local_path` can be newer than those at `location`."""
-    facts.location = location
+def note_progress(run: str, **steps: Any) -> None:
+    """Tell the supervisor how far the tier and the location of `run` have come. Any thread may call this."""
+    if slate := _slate():
+        with _noting, suppress(OSError):
+            runs = _runs(slate)
+            slate.put("runs", runs | {run: msgspec.structs.replace(runs.get(run, Progress()), **steps)})
+
+
+def _runs(slate: Slate) -> dict[str, Progress]:
+    return slate.get("runs", dict[str, Progress]) or {}
+
+
+def stops_by_default() -> None:
+    """The script has not asked for the stop that it is about to make, so an elastic job may go on."""
     if slate := _slate():
         with suppress(OSError):
-            slate.put("rescue", location)
+            slate.put("stops_by_default", True)
 
 
 def is_rescue() -> bool:
-    """Whether this trainer was started only to copy the newest local checkpoint to the run."""
+    """Whether this trainer was started only to copy the newest local checkpoints to their runs."""
     return os.environ.get(environment.RESCUE) == "1"
 
 
-def job_done() -> None:
-    """The job has ended well, so the context's notes leave the tier's folder."""
+def is_all_rescued() -> bool:
+    slate = _slate()
+    return slate is None or all(progress.is_rescued for progress in _runs(slate).values())
+
+
+def job_done(run: str) -> None:
+    """The job has ended well, so the context's notes leave the tier's folder, and there is nothing to rescue."""
     with suppress(OSError):
         forget()
+        if not is_rescue() and (slate := _slate()):
+            with _noting:
+                slate.put("runs", {name: each for name, each in _runs(slate).items() if name != run})

@@ -38,6 +38,20 @@ class Raised(msgspec.Struct):
     traceback: str
     is_echo: bool
     """Whether it only says that another rank has gone."""
+    is_outage: bool = False
+    is_superseded: bool = False
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """The newest steps of a run that has a local tier beside its location."""
+
+    local: int | None = None
+    stored: int | None = None
+    is_rescued: bool = False
+
+    @property
+    def is_ahead(self) -> bool:
+        return self.local is not None and (self.stored is None or self.local > self.stored)
 
 
 class Slate:
@@ -62,7 +76,7 @@ class Slate:
     def wipe(self) -> None:
         """Forget what the last trainer did. What is known about the job stays."""
         self.beat(Phase.UNTIMED, -1)
-        for name in ("raised", "stacks"):
+        for name in ("raised", "stacks", "stops_by_default"):
             (self.folder / name).unlink(missing_ok=True)
 
     def put(self, name: str, value: object) -> None:
@@ -74,6 +88,7 @@ class Slate:
 
 def replace_json(path: Path, value: object) -> None:
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary.touch(0o600)
     temporary.write_bytes(msgspec.json.encode(value))
     temporary.replace(path)
 

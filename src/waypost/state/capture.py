@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -18,18 +20,26 @@ from torch.utils.data import DataLoader
 from waypost.errors import UnsavableError
 from waypost.format import containers
 from waypost.format.classes import name_of
-from waypost.format.keys import OWN_ITEM, escape
+from waypost.format.keys import OWN_ITEM, escape, item_of
 from waypost.format.layout import Box
 from waypost.format.record import DEFAULT_PART, Form
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
-from waypost.state import memory, sparse, torch_private
+from waypost.state import buffers, ddp, gradients, memory, metrics, ownership, settings, sparse, torch_private
 from waypost.state.locating import Locator, Share, check_local_shape
 from waypost.state.manifest import Manifest, Personal, Spec
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
 from waypost.state.modules import ModuleView, ParameterNames, as_modules
-from waypost.state.optimizers import OptimizerView, as_optimizers
+from waypost.state.optimizers import (
+    OptimizerView,
+    as_optimizers,
+    inner_optimizers,
+    is_optimizer_like,
+    only_forwards,
+    parameters_of,
+)
 from waypost.state.small_values import SmallEncoder
 from waypost.state.streams import Stream, global_streams, stream_of
+from waypost.state.tracker import Tracker
 
 # Lower case only, because two file names must differ on every filesystem.
 _PART_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
@@ -49,22 +59,40 @@ class Captured:
 
 
 def capture(
-    state: Mapping[str, Any], members: Sequence[int], *, rng: bool, own: Mapping[str, Any] | None = None
+    state: Mapping[str, Any],
+    members: Sequence[int],
+    *,
+    rng: bool,
+    own: Mapping[str, Any] | None = None,
+    tracker: Tracker | None = None,
+    early: bool = False,
 ) -> Captured:
-    """Call `state_dict()` on everything in `state`, and refuse by key what could not be loaded again."""
-    walk = _Capture(members)
+    """Call `state_dict()` on everything in `state`, and refuse by key what could not be loaded again.
+
+    `early` is for a look before the first step, which passes over whatever may not be ready yet.
+    """
+    walk = _Look(members) if early else Capture(members)
     parts = [name for name in state if _has_own_shards(name, state[name])][:_MAX_PARTS]
     for name, value in state.items():
         walk.part = name if name in parts else DEFAULT_PART
         walk.entry(value, escape(name))
     walk.finish_optimizers()
     walk.part = DEFAULT_PART
+    walk.keep_sole_parameters()
+    for key, view in walk.names.views.copy():
+        for kind in (buffers, metrics, ddp):
+            kind.save(walk, key, view)
+    if tracker and not early:
+        gradients.save(walk, tracker.behind_masters)
+        settings.save(walk, tracker.constructed)
+    if tracker or walk.shared:
+        walk.own("shared", None, dict(walk.shared))
     for name, value in (own or {}).items():
         walk.entry(value, f"{OWN_ITEM}/{name}")
     if rng:
         for key, stream in global_streams(cuda=torch.cuda.is_initialized()).items():
             walk.stream(stream, key)
-    walk.out.manifest.values = list(walk.out.values)
+    walk.out.manifest.values, walk.out.manifest.features = list(walk.out.values), sorted(walk.features)
     return walk.out
 
 
@@ -81,6 +109,16 @@ def refuse_plain_loader(value: Any, key: str) -> None:
         )
 
 
+class _Within(enum.Enum):
+    """Where the walk is. An object's own state may hold what `torch.save` would pickle, if that can come back."""
+
+    STATE = enum.auto()
+    CONSTRUCTED = enum.auto()
+    """In what a new object has too, so that a function there need not be stored."""
+    GROWN = enum.auto()
+    """In what training makes, where there is nothing live to load into."""
+
+
 class _Kind(NamedTuple):
     """What tensors of one dtype, shape, strides and placement have in common."""
 
@@ -90,13 +128,20 @@ class _Kind(NamedTuple):
     """The one box that each holds, if it holds exactly one."""
 
 
-class _Capture(SmallEncoder):
+class Capture(SmallEncoder):
     def __init__(self, members: Sequence[int]) -> None:
         super().__init__()
         self.out = Captured()
-        self.part = DEFAULT_PART
+        self.part, self.members = DEFAULT_PART, members
+        self.rank = dist.get_rank() if len(members) > 1 else 0
+        """For values that must say whose they are."""
+        self.optimizers: dict[str, list[Any]] = {}
+        self.shared: dict[str, str] = {}
+        """For a container that is under several keys, the first of them."""
+        self._containers: dict[int, tuple[str, Any]] = {}
+        self._within = _Within.STATE
         self._locator = Locator(members)
-        self._names = ParameterNames()
+        self.names = ParameterNames()
         self._optimizers: list[tuple[str, str, list[OptimizerView]]] = []
         self._like: Any = None  # The parameter whose optimizer state is being walked.
         self._specs: dict[Spec, int] = {}
@@ -110,6 +155,22 @@ class _Capture(SmallEncoder):
         tree = self.encode(value, key)
         return tree if tree is ENTRY else self._value(tree, key)
 
+    def own(self, feature: str, name: str | None, value: Any, *, like: Any = None) -> None:
+        """Store something of Waypost's own. `like` is the parameter that it is placed as."""
+        key = f"{OWN_ITEM}/{feature}" + ("" if name is None else f"/{name}")
+        if key not in self.out.manifest.tensors:
+            self._like = like
+            self._inside(_Within.GROWN, self.entry, value, key)
+            self._like = None
+            self.features.add(feature)
+
+    def _inside(self, within: _Within, walk: Callable[[Any, str], Tree], value: Any, key: str) -> Tree:
+        before, self._within = self._within, within
+        try:
+            return walk(value, key)
+        finally:
+            self._within = before
+
     def encode(self, value: Any, key: str | None) -> Tree:
         if isinstance(value, torch.Tensor) and key is not None and self._depth < MAX_DEPTH:
             return self._tensor(value, key)
@@ -120,10 +181,16 @@ class _Capture(SmallEncoder):
         return ENTRY
 
     def special(self, value: Any, key: str | None) -> Tree | None:
-        if key is None or type(value) is dict:
+        if key is None:
             return super().special(value, key)
+        if type(value) is dict:
+            if self._within is _Within.STATE:
+                self._note_container(value, key)
+            return None
         if type(value) in (np.ndarray, np.memmap):
             return self._array(value, key)
+        if (tree := super().special(value, key)) is not None:
+            return tree
         if isinstance(value, PerRank):
             self.out.personal.per_rank[key] = value.key
             return self.entry(value.obj, key)
@@ -131,18 +198,89 @@ class _Capture(SmallEncoder):
             return self._pieces(pieces, key)
         if modules := as_modules(value):
             return self._modules(modules, key)
-        if optimizers := as_optimizers(value):
-            views = [OptimizerView(optimizer, key) for optimizer in optimizers]
-            self.out.optimizers += dict.fromkeys(each for view in views for each in (view.outer, view.holder))
-            if all(view.is_standard for view in views):
-                self._optimizers.append((key, self.part, views))  # Until every parameter has its name.
-                return self._value(tagged("optimizer", None), key)
+        if (optimizers := as_optimizers(value)) and (tree := self._standard_optimizers(value, optimizers, key)):
+            return tree
         if stream := stream_of(value):
             return self.stream(stream, key)
         if is_stateful(value):
-            return self._object(value.state_dict(), key)
+            return self._stateful(value, key)
         refuse_plain_loader(value, key)
-        return super().special(value, key)
+        if branch := containers.split(value):
+            if self._within is _Within.STATE and branch.kind in containers.MUTABLE:
+                self._note_container(value, key)
+            return self._encode_branch(branch, key)
+        return None if self._within is _Within.STATE or isinstance(value, enum.Enum) else self._pickled(value, key)
+
+    def _note_container(self, value: Any, key: str) -> None:
+        if (first := self._containers.setdefault(id(value), (key, value))[0]) != key:
+            self.shared[key] = first
+
+    def _pickled(self, value: Any, key: str) -> Tree | None:
+        if branch := containers.split_instance(value):
+            if held := next((name for name, _, child in branch.named() if is_stateful(child)), None):
+                raise UnsavableError(
+                    f"{key} is a {name_of(type(value))} that holds another object with a state, as {held}, which could "
+                    "not be made again. Give it state_dict() and load_state_dict(), or leave it out."
+                )
+            self.features.add("instances")
+            self._note_container(value, key)
+            return self._inside(_Within.GROWN, self._encode_branch, branch, key)
+        if self._within is _Within.CONSTRUCTED and callable(value):
+            self.features.add("instances")
+            return tagged("function", getattr(value, "__qualname__", type(value).__qualname__))
+        return None
+
+    def _stateful(self, value: Any, key: str) -> Tree:
+        if type(value).__module__.startswith("deepspeed.runtime.zero"):
+            raise UnsavableError(
+                f"{key} is partitioned by DeepSpeed, which Waypost cannot load. Use its own checkpoints."
+            )
+        state = value.state_dict()
+        if is_optimizer_like(value):
+            self.optimizers[key] = [value]
+            self._keep_inner(value, state, key)
+        return self._inside(_Within.CONSTRUCTED, self._object, state, key)
+
+    def _standard_optimizers(self, value: Any, optimizers: Sequence[Optimizer], key: str) -> Tree | None:
+        given = list(value) if type(value) in (list, tuple) else [value]
+        if not all(map(only_forwards, given)):
+            return None
+        views = [OptimizerView(optimizer, key) for optimizer in optimizers]
+        if not all(view.is_standard for view in views):
+            return None
+        self.out.optimizers += dict.fromkeys(each for view in views for each in (view.outer, view.holder))
+        self._optimizers.append((key, self.part, views))  # Until every parameter has its name.
+        if item_of(key) != OWN_ITEM:
+            self.optimizers[key] = given
+            for number, view in enumerate(views):
+                self._keep_inner(view.holder, view.packed, f"{key}/{number}" if len(views) > 1 else key)
+        return self._value(tagged("optimizer", None), key)
+
+    def _keep_inner(self, outer: Any, state: Any, key: str) -> None:
+        """A wrapper such as SAM may leave the optimizer inside it out of its `state_dict()`."""
+        inner = inner_optimizers(outer)
+        covered = set(_dicts_in(state)) if inner else set()
+        for name, optimizer in inner.items():
+            states = getattr(optimizer, "state", {}).values()
+            if as_optimizers(optimizer) == [optimizer] and not any(id(each) in covered for each in states):
+                self.own("inner", f"{key}/{name}", optimizer)
+
+    def keep_sole_parameters(self) -> None:
+        """Those that only an optimizer holds, as master weights are."""
+        stored: set[Hashable] | None = None
+        for key, optimizers in self.optimizers.items():
+            for number, parameter in enumerate(parameters_of(optimizers)):
+                if id(parameter) not in self.names.by_id:
+                    if stored is None:  # A model may be in the state behind an object of its own.
+                        stored = {tensor.data_ptr() for parts in self.out.parts.values() for _, tensor in parts}
+                        sharded = {spec.shape for spec in self.out.manifest.specs if spec.placement}
+                    if torch_private.is_dtensor(parameter):
+                        local = torch_private.local_tensor(parameter)
+                        is_stored = local.data_ptr() in stored if local.numel() else tuple(parameter.shape) in sharded
+                    else:
+                        is_stored = nn.parameter.is_lazy(parameter) or parameter.data_ptr() in stored
+                    if not is_stored:
+                        self.own("parameters", f"{key}/{number}", parameter.detach())
 
     def stream(self, stream: Stream, key: str) -> Tree:
         return self._value(tagged("generator", self.encode(stream.get(), None), stream.kind), key)
@@ -157,14 +295,19 @@ class _Capture(SmallEncoder):
     def _modules(self, modules: Sequence[nn.Module | Trainable], key: str) -> Tree:
         seen: dict[str, Any] = {}
         for view in map(ModuleView, modules):
-            self._names.add_module(key, view)
+            self.names.add_module(key, view)
+            view.refuse_if_partitioned(key)
             for raw, value in view.state.items():
                 name = view.name(raw)
-                if name in view.left_out:
+                # A lazy part of a model that has run is one that its data has not reached.
+                if name in view.left_out or (type(value) is not torch.Tensor and view.is_unreached(value)):
                     continue
                 if name not in seen:
                     seen[name] = value
-                    self.entry(value, f"{key}/{name}")
+                    if type(value) is torch.Tensor:
+                        self._tensor(value, f"{key}/{name}")
+                    else:
+                        self._inside(_Within.CONSTRUCTED, self.entry, value, f"{key}/{name}")
                 elif not _same_memory(seen[name], value):
                     raise UnsavableError(
                         f"{key} holds two different values called {name}. A list of modules is merged by "
@@ -173,10 +316,11 @@ class _Capture(SmallEncoder):
         return self._value(tagged("module", None), key)
 
     def finish_optimizers(self) -> None:
+        self._within = _Within.GROWN
         for key, self.part, views in self._optimizers:  # noqa: B020
             groups, numbers, seen = [], itertools.count(), set[str]()
             for view in views:
-                view.name_parameters(self._names, numbers)
+                view.name_parameters(self.names, numbers)
                 for number, members in enumerate(view.groups):
                     names = [member.name for member in members]
                     groups.append({"optimizer": view.kind, "options": view.options(number), "params": names})
@@ -192,15 +336,16 @@ class _Capture(SmallEncoder):
                         self._like = member.like
                         self.entry(view.packed["state"].get(member.index), f"{key}/state/{name}")
                 self._like = None
-            self.entry(groups, f"{key}/param_groups")
+            self._inside(_Within.CONSTRUCTED, self.entry, groups, f"{key}/param_groups")
             if any(other := [view.other() for view in views]):
-                self.entry(other, f"{key}/other")
+                self._inside(_Within.CONSTRUCTED, self.entry, other, f"{key}/other")
+            ownership.save(self, key, views)
 
     def _tensor(self, tensor: torch.Tensor, key: str) -> Tree:
         trains = tensor.requires_grad
         if self._like is None:
             if trains or type(tensor) is nn.Parameter:
-                self._names.add_tensor(key, tensor)
+                self.names.add_tensor(key, tensor)
         elif isinstance(like := self._like, Piece) and tensor.dim() and tensor.shape == like.tensor.shape:
             return self._pieces([Piece(tensor, offset=like.offset, global_shape=like.global_shape)], key)
         if type(tensor) is torch.Tensor or not torch_private.is_dtensor(tensor):
@@ -301,7 +446,7 @@ class _Capture(SmallEncoder):
         for piece in pieces:
             _refuse_without_bytes(piece.tensor, key)
         if self._like is None:
-            self._names.add_pieces(key, pieces)
+            self.names.add_pieces(key, pieces)
         parts = [(Box(piece.offset, tuple(piece.tensor.shape)), piece.tensor) for piece in pieces]
         boxes = [box for box, tensor in parts if tensor.numel()]
         if len(set(boxes)) < len(boxes) or any(piece.tensor.dtype != first.tensor.dtype for piece in pieces):
@@ -313,6 +458,30 @@ class _Capture(SmallEncoder):
         form = Form(accelerator=not first.tensor.is_cpu)
         spec = Spec(memory.DTYPE_NAMES[first.tensor.dtype], first.global_shape, self.part, form, in_pieces=True)
         return self._add(key, spec, parts)
+
+
+class _Look(Capture):
+    def _tensor(self, tensor: torch.Tensor, key: str) -> Tree:
+        is_plain = type(tensor) in memory.PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_nested
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta or (is_plain and not memory.has_memory(tensor)):
+            return ENTRY
+        return super()._tensor(tensor, key)
+
+    def _stateful(self, value: Any, key: str) -> Tree:
+        """A loader's `state_dict()` may start its workers, and any object's may need a first step."""
+        try:
+            return ENTRY if hasattr(value, "__iter__") else super()._stateful(value, key)
+        except UnsavableError:
+            raise
+        except Exception:
+            return ENTRY
+
+
+def _dicts_in(value: Any, depth: int = 0) -> Iterator[int]:
+    if isinstance(value, dict | list | tuple) and depth < 6:
+        yield id(value)
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _dicts_in(child, depth + 1)
 
 
 def _same_memory(one: Any, other: Any) -> bool:

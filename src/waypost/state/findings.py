@@ -46,3 +46,5 @@ class Findings(msgspec.Struct, array_like=True):
     reset: list[str] = []
     merged: list[str] = []
     cast: list[str] = []
+    notes: list[str] = []
+    """For the log, once the load has gone well."""

@@ -36,6 +36,8 @@ class Manifest(msgspec.Struct, array_like=True):
     aliases: dict[str, str] = {}
     """The tensors that are the same memory as an earlier one."""
     values: list[str] = []
+    features: list[str] = []
+    """What a reader must know of, for the record's `requires`."""
 
 
 class Personal(msgspec.Struct, array_like=True):

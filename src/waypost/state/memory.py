@@ -199,3 +199,14 @@ def parse_numpy_dtype(text: str) -> np.dtype[Any]:
     if dtype.hasobject or dtype.kind not in "biufcmMSUV":
         raise ValueError("an array of objects cannot be read from bytes")
     return dtype
+
+
+def become(meta: torch.Tensor, real: torch.Tensor) -> None:
+    """Give a tensor on the meta device the memory of `real`. It stays the object that ties and optimizers refer to."""
+    made = real.detach()
+    if isinstance(meta, torch.nn.Parameter):
+        made = torch.nn.Parameter(made, requires_grad=meta.requires_grad)
+    if type(made) in PLAIN_TENSORS:
+        made.__class__ = type(meta)
+    vars(made).update({name: value for name, value in vars(meta).items() if name not in vars(made)})
+    torch.utils.swap_tensors(meta, made)

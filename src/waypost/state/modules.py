@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
+from waypost.errors import UnsavableError
 from waypost.format.keys import escape
 from waypost.state import torch_private
 from waypost.state.markers import Piece, Trainable, trained_names
 
 EXTRA_STATE = "_extra_state"
+_WITH_MATRICES = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def as_modules(value: Any) -> Sequence[nn.Module | Trainable] | None:
@@ -30,6 +33,43 @@ class ModuleView:
         self._wrappers = torch_private.wrapper_types()
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", self.module)}
         self.state: dict[str, Any] = self.module.state_dict()
+
+    @cached_property
+    def submodules(self) -> list[tuple[str, nn.Module]]:
+        """Each with the prefix of its own entries in `state_dict()`, wrappers' parts included."""
+        return [(f"{path}." if path else "", module) for path, module in self.module.named_modules()]
+
+    @cached_property
+    def is_unwritten(self) -> bool:
+        """Whether most parameters have never been changed in place, as initialising them would."""
+        counts = [
+            torch_private.changes(torch_private.local_tensor(each) if torch_private.is_dtensor(each) else each)
+            for _, each in self.parameters.values()
+            if not nn.parameter.is_lazy(each)
+        ]
+        return 2 * counts.count(0) > len(counts)
+
+    def is_unreached(self, value: Any) -> bool:
+        return nn.parameter.is_lazy(value) and not all(map(nn.parameter.is_lazy, self.state.values()))
+
+    def owner(self, raw: str) -> nn.Module | None:
+        """The module whose own parameter or buffer `raw` is."""
+        module = self._unwrap(raw.rpartition(".")[0])[1]
+        while inner := self._wrapped_name(module):
+            assert module is not None
+            module = torch_private.children(module)[inner]
+        return module
+
+    def refuse_if_partitioned(self, key: str) -> None:
+        for raw in [raw for raw, value in self.state.items() if type(value) is torch.Tensor and not value.numel()]:
+            owner, leaf = self.owner(raw), raw.rpartition(".")[2]
+            is_flat_weight = isinstance(owner, _WITH_MATRICES) and leaf == "weight" and self.state[raw].dim() == 1
+            if is_flat_weight or getattr(getattr(owner, leaf, None), "ds_numel", 0):
+                raise UnsavableError(
+                    f"{key}/{self.name(raw)} is empty, because its values are partitioned out of sight, as by "
+                    "DeepSpeed's ZeRO stage 3. Waypost cannot save or load that: use the framework's own "
+                    "checkpoints, or shard with FSDP2."
+                )
 
     def name(self, raw: str) -> str:
         """`raw`, a key of `state_dict()` or `named_parameters()`, without the parts that wrappers add."""
@@ -79,11 +119,11 @@ class ParameterNames:
     """The key of each parameter in the state, which is how optimizers refer to it."""
 
     def __init__(self) -> None:
-        self._views: list[tuple[str, ModuleView]] = []
+        self.views: list[tuple[str, ModuleView]] = []
         self._loose: list[tuple[str, Any, Any]] = []
 
     def add_module(self, key: str, view: ModuleView) -> None:
-        self._views.append((key, view))
+        self.views.append((key, view))
 
     def add_tensor(self, key: str, tensor: Any) -> None:
         """A parameter outside any module."""
@@ -101,7 +141,7 @@ class ParameterNames:
         """Use only once the whole state has been walked."""
         names: dict[int, tuple[str, Any]] = {}
         # Sorted, so that the order of the items does not decide the name of a shared parameter.
-        for key, view in sorted(self._views, key=lambda pair: pair[0]):
+        for key, view in sorted(self.views, key=lambda pair: pair[0]):
             for name, (_, parameter) in view.parameters.items():
                 names.setdefault(id(parameter), (f"{key}/{name}", parameter))
         for key, tensor, like in sorted(self._loose, key=lambda each: each[0]):

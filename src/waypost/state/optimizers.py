@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from waypost.errors import UnsavableError
+from waypost.format.keys import escape
 from waypost.state import torch_private
+from waypost.state.markers import is_stateful
 from waypost.state.modules import ParameterNames
 
 _NOT_OPTIONS = ("params", "param_names")
@@ -27,7 +30,7 @@ class Member(NamedTuple):
 
 
 def _unwrapped(optimizer: Any) -> Any:
-    """Frameworks wrap an optimizer in a subclass that only forwards to its `.optimizer`."""
+    """Frameworks wrap an optimizer in a subclass that forwards to its `.optimizer`, as do optimizers like Lookahead."""
     while not torch_private.takes_load_hooks(optimizer) and isinstance(
         getattr(optimizer, "optimizer", None), Optimizer
     ):
@@ -42,6 +45,50 @@ def as_optimizers(value: Any) -> Sequence[Optimizer] | None:
         return None
     items = [_unwrapped(each) for each in items]
     return items if all(map(torch_private.takes_load_hooks, items)) else None
+
+
+def only_forwards(optimizer: Any) -> bool:
+    """Whether `optimizer` is no wrapper, or one whose `state_dict()` is that of the optimizer inside it."""
+    inner = _unwrapped(optimizer)
+    if inner is optimizer or torch_private.is_zero(inner) or type(optimizer).state_dict is Optimizer.state_dict:
+        return True
+    outer_state, inner_state = optimizer.state_dict(), inner.state_dict()
+    return (
+        isinstance(outer_state, dict)
+        and outer_state.keys() == inner_state.keys()
+        and isinstance(outer_state.get("state"), dict)
+        and list(map(id, outer_state["state"].values())) == list(map(id, inner_state["state"].values()))
+    )
+
+
+def is_optimizer_like(value: Any) -> bool:
+    return isinstance(value, Optimizer) or (
+        is_stateful(value) and isinstance(getattr(value, "param_groups", None), list)
+    )
+
+
+def inner_optimizers(outer: Any) -> dict[str, Any]:
+    """By the attribute that holds it, each optimizer that `outer` wraps, and that those wrap."""
+    found: dict[str, Any] = {}
+    pending, seen = [("", outer)], {id(outer)}
+    for prefix, optimizer in pending:
+        for name, value in getattr(optimizer, "__dict__", {}).items():
+            if name in ("state", "param_groups"):
+                continue
+            held = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            for number, each in enumerate(held):
+                if isinstance(each, Optimizer) and id(each) not in seen:
+                    seen.add(id(each))
+                    found[path := f"{prefix}{escape(name)}.{number}"] = each
+                    pending.append((f"{path}.", each))
+    return found
+
+
+def parameters_of(outers: Sequence[Any]) -> list[torch.Tensor]:
+    """Those of some optimizers and of all that they wrap, each once."""
+    family = [each for outer in outers for each in (outer, *inner_optimizers(outer).values())]
+    groups = [group for each in family for group in getattr(each, "param_groups", ())]
+    return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -120,8 +167,9 @@ class OptimizerView:
         for members, group in zip(new_groups, options[len(self.groups) :], strict=True):
             self.outer.add_param_group({**group, "params": [member.parameter for member in members]})
         if self.holder is not self.outer:
+            written: dict[int, Any] = {}
             for live, group in zip(self.outer.param_groups, options, strict=True):
-                live.update(group)
+                live.update({name: put_option(live.get(name), value, written) for name, value in group.items()})
         parameters = [parameter for group in self.holder.param_groups for parameter in group["params"]]
         index = {id(parameter): number for number, parameter in enumerate(parameters)}
         groups = [
@@ -129,31 +177,72 @@ class OptimizerView:
             for group, live in zip(options, self.holder.param_groups, strict=False)
         ]
         state = {index[id(member.parameter)]: value for member, value in states if value is not None}
-        _load_exactly(
-            self.holder,
-            {**other, "state": {**other.get("state", {}), **state}, "param_groups": groups},
-            parameters,
-        )
+        with loading_exactly([self.holder]):
+            self.holder.load_state_dict({**other, "state": {**other.get("state", {}), **state}, "param_groups": groups})
 
 
-def _load_exactly(optimizer: Optimizer, packed: dict[str, Any], parameters: list[torch.Tensor]) -> None:
-    """`load_state_dict`, except that torch does not get to cast the state to its parameter's dtype.
+@contextmanager
+def loading_exactly(optimizers: Iterable[Any]) -> Iterator[None]:
+    """Within this, `load_state_dict` neither casts the state to its parameter's dtype nor replaces what others hold."""
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(_in_place(optimizer))
+            if torch_private.takes_load_hooks(optimizer) and not torch_private.is_zero(optimizer):
+                stack.enter_context(_uncast(optimizer))
+        yield
 
-    The state is taken out by the last hook before torch's own code, and put in by the first one after it.
-    """
+
+@contextmanager
+def _uncast(optimizer: Optimizer) -> Iterator[None]:
+    """The state is taken out by the last hook before torch's own code, and put in by the first one after it."""
     held: dict[Any, Any] = {}
 
     def take_out(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-        held.update(given["state"])
+        indices = (index for group in given["param_groups"] for index in group["params"])
+        parameters = dict(zip(indices, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
+        held.update({parameters.get(name, name): value for name, value in given["state"].items()})
         return {**given, "state": {}}
-
-    def put_in(loaded: Optimizer) -> None:
-        for name, value in held.items():
-            is_index = type(name) is int and 0 <= name < len(parameters)
-            loaded.state[parameters[name] if is_index else name] = value
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_out),
-        optimizer.register_load_state_dict_post_hook(put_in, prepend=True),
+        optimizer.register_load_state_dict_post_hook(lambda loaded: loaded.state.update(held), prepend=True),
     ):
-        optimizer.load_state_dict(packed)
+        yield
+
+
+@contextmanager
+def _in_place(optimizer: Any) -> Iterator[None]:
+    """Scripts, wrappers and CUDA graphs hold on to `param_groups`, to `state` and to a tensor `lr`."""
+    attributes = getattr(optimizer, "__dict__", {})
+    groups, state = attributes.get("param_groups"), attributes.get("state")
+    before = [(group, dict(group)) for group in groups] if type(groups) is list else []
+    yield
+    if isinstance(state, dict) and (loaded := attributes["state"]) is not state:
+        state.clear()
+        state.update(loaded)
+        attributes["state"] = state
+    if type(groups) is list:
+        loaded, written = list(attributes["param_groups"]), dict[int, Any]()
+        for number, ((group, old), new) in enumerate(zip(before, loaded, strict=False)):
+            options = {name: put_option(old.get(name), value, written) for name, value in options_of(new).items()}
+            kept = {name: new[name] for name in _NOT_OPTIONS if name in new}
+            group.clear()
+            group.update(kept | options)
+            loaded[number] = group
+        groups[:] = loaded
+        attributes["param_groups"] = groups
+
+
+def put_option(live: Any, value: Any, written: dict[int, Any]) -> Any:
+    """`value`, in the tensors that `live` has. `written` has those already used, since groups may share one."""
+    if type(live) in (list, tuple) and type(value) in (list, tuple) and len(live) == len(value):
+        return type(value)(put_option(old, new, written) for old, new in zip(live, value, strict=True))
+    if not isinstance(live, torch.Tensor) or not isinstance(value, torch.Tensor | int | float):
+        return value
+    if isinstance(value, torch.Tensor) and (value.shape, value.dtype) != (live.shape, live.dtype):
+        return value
+    if id(live) in written:
+        return live if bool((live == value).all()) else torch.as_tensor(value).to(live, copy=True)
+    written[id(live)] = live
+    with torch.no_grad():
+        return live.copy_(value) if isinstance(value, torch.Tensor) else live.fill_(value)

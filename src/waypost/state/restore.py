@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -15,28 +16,33 @@ import torch
 from waypost.errors import CorruptError
 from waypost.format import containers
 from waypost.format.containers import Branch
-from waypost.format.keys import OWN_ITEM, escape, unescape
+from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, unescape
 from waypost.format.layout import in_runs
-from waypost.format.record import TensorEntry, VariedEntry
+from waypost.format.record import TensorEntry, ValueEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.state import (
+    gradients,
+    loaders,
+    memory,
     restore_modules,
     restore_optimizers,
     restore_per_rank,
     restore_streams,
     restore_subclasses,
+    settings,
     torch_private,
 )
 from waypost.state.findings import Findings, Globs
 from waypost.state.locating import Locator
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
 from waypost.state.modules import ParameterNames, as_modules
-from waypost.state.optimizers import as_optimizers
+from waypost.state.optimizers import as_optimizers, is_optimizer_like
 from waypost.state.restore_per_rank import ABSENT
 from waypost.state.restore_tensors import TensorRestorer, Wish
 from waypost.state.small_values import SmallDecoder
 from waypost.state.source import Found, PieceSource, follow, found_in, is_shared, variants
 from waypost.state.streams import stream_of
+from waypost.state.tracker import Tracker
 
 _NEVER_SPECIAL = frozenset({type(None), bool, int, float, str, bytes, dict})
 
@@ -48,7 +54,9 @@ class Terms:
     rank: int = 0
     members: Sequence[int] = (0,)
     allow_missing: Globs = Globs((), name="allow_missing")  # noqa: RUF009
+    allow_extra: Globs = Globs((), name="allow_extra")  # noqa: RUF009
     cast: bool = False
+    weights_only: bool = False
     rewind: bool = False
     """This process has run past the checkpoint, so its containers may have grown since."""
     resized: Collection[str] = ()
@@ -81,21 +89,35 @@ class Restorer(SmallDecoder):
         self.locator = Locator(terms.members)
         self.names = ParameterNames()
         self.tensors = TensorRestorer(source, self.locator, self.findings, cast=terms.cast)
-        self._later: tuple[deque[Any], deque[Any]] = deque(), deque()
+        self._later: list[deque[Any]] = [deque(), deque(), deque()]
+        self.optimizers: dict[str, list[Any]] = {}
+        self.group_origins: dict[int, int] = {}
+        """By the id of a live parameter group, the number of the stored one that it takes its options from."""
+        self._shared: dict[str, str] = {}
+        self._twins: dict[str, Any] = {}
+        self.assign = containers.Assigner()
         self._were_objects: set[str] = set()
         self._actions: list[tuple[int, Callable[[], object]]] = []
 
-    def plan(self, state: MutableMapping[str, Any], *, rng: bool, own: Mapping[str, Any] | None = None) -> None:
+    def plan(
+        self,
+        state: MutableMapping[str, Any],
+        *,
+        rng: bool,
+        own: Mapping[str, Any] | None = None,
+        tracker: Tracker | None = None,
+    ) -> None:
         """Match `state` with the checkpoint. This calls `state_dict()`, and changes nothing."""
 
         def put(name: str, live: Any, loaded: Any) -> None:
-            if (value := containers.assign(live, loaded)) is not live:
+            if (value := self.assign(live, loaded)) is not live:
                 state[name] = value
 
         def item(name: str) -> None:
             live = state[name]
             self.then(partial(put, name, live, self.decode(ENTRY, escape(name), live)), turn=3)
 
+        self.later(self._learn_sharing)
         # Models first: they give other tensors their meshes, and have first claim on shared memory.
         for name in sorted(state, key=lambda name: as_modules(state[name]) is None):
             self.later(partial(item, name))
@@ -104,8 +126,12 @@ class Restorer(SmallDecoder):
                 self.later(partial(self.decode, ENTRY, key, live))
         if rng:
             self.later(partial(restore_streams.restore_globals, self))
+        self.later(partial(restore_optimizers.restore_sole_parameters, self), turn=2)
+        if tracker:
+            self.later(partial(gradients.restore, self, tracker.behind_masters), turn=2)
+            self.later(partial(settings.restore, self, tracker.constructed), turn=2)
         damage = None
-        while queue := self._later[0] or self._later[1]:
+        while queue := next(filter(None, self._later), None):
             self.scope, work = queue.popleft()
             try:
                 work()
@@ -123,8 +149,63 @@ class Restorer(SmallDecoder):
     def then(self, action: Callable[[], object], *, turn: int) -> None:
         self._actions.append((turn, action))
 
-    def later(self, work: Callable[[], object], *, last: bool = False) -> None:
-        self._later[last].append((self.scope, work))
+    def later(self, work: Callable[[], object], *, turn: int = 0) -> None:
+        """Plan `work` after all of a lower turn: 1 once every parameter has its name, 2 after the optimizers."""
+        self._later[turn].append((self.scope, work))
+
+    def _learn_sharing(self) -> None:
+        if knows := SHARED_KEY in self.source.entries:
+            found = self.pick(SHARED_KEY) or next(variants(self.source, SHARED_KEY))
+            shared = self.decode(self.source.value(found), None) if isinstance(found.entry, ValueEntry) else None
+            if not isinstance(shared, dict) or not all(type(first) is str for first in shared.values()):
+                raise self.malformed(SHARED_KEY, "it is not a dict of keys")
+            self._shared = {first: first for first in shared.values()} | shared
+        self.assign = containers.Assigner(has_shared=bool(self._shared), knows_sharing=knows)
+
+    def _decode(self, tree: Tree, key: str | None, live: Any) -> Any:
+        value = super()._decode(tree, key, live)
+        if self._shared and key in self._shared and type_of(tree) != "entry":
+            return self._twins.setdefault(self._shared[key], value)
+        return value
+
+    def entry_at(self, key: str) -> TensorEntry | ValueEntry | None:
+        """What this rank would load from `key`, or else the first rank's."""
+        found = self._found_at(key)
+        return found.entry if found else None
+
+    def _found_at(self, key: str) -> Found | None:
+        return (self.pick(key) or next(variants(self.source, key))) if key in self.source.entries else None
+
+    def tree_at(self, key: str) -> Tree:
+        found = self._found_at(key)
+        return self.source.value(found) if found and isinstance(found.entry, ValueEntry) else None
+
+    def stored_fields(self, key: str) -> set[str]:
+        """The names in the `state_dict()` of the object that was saved at `key`."""
+        tree = self.tree_at(key)
+        branch = self.branch(tree.get("value"), key) if type_of(tree) == "object" else None
+        return {part for part, _, _ in branch.named()} if branch else set()
+
+    def is_stored(self, key: str) -> bool:
+        """Whether `key` has an entry, or is a member of a list that is stored as one optimizer."""
+        return key in self.source.entries or f"{key.rpartition('/')[0]}/param_groups" in self.source.entries
+
+    def keys_at(self, key: str) -> list[str]:
+        """`key` and the keys below it, of those that are stored."""
+        start, stop = (bisect.bisect_left(self._sorted_keys, key + end) for end in "/0")
+        return [key] * (key in self.source.entries) + self._sorted_keys[start:stop]
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self.source.entries)
+
+    def materialize(self, live: torch.Tensor, key: str) -> torch.Tensor:
+        """Memory to load into, for a parameter or buffer on the meta device, whose own it then becomes."""
+        if id(live) not in self.tensors.stand_ins:
+            entry = self.entry_at(key)
+            made = self.tensors.stand_in(live, entry if isinstance(entry, TensorEntry) else None)
+            self.then(partial(memory.become, live, made), turn=-1)
+        return self.tensors.stand_ins[id(live)]
 
     @contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
@@ -149,7 +230,7 @@ class Restorer(SmallDecoder):
         return value
 
     def take_all(self, key: str) -> None:
-        self.taken.update(each for each in self.source.entries if each == key or each.startswith(f"{key}/"))
+        self.taken.update(self.keys_at(key))
 
     def pick(self, key: str) -> Found | None:
         """What this rank is to load from `key`; None if the ranks differed and it was none of them."""
@@ -206,7 +287,7 @@ class Restorer(SmallDecoder):
         elif modules := as_modules(live):
             restore_modules.restore(self, tree, key, modules)
             return live
-        elif (optimizers := as_optimizers(live)) and restore_optimizers.restore(self, key, optimizers):
+        elif (optimizers := as_optimizers(live)) and restore_optimizers.restore(self, key, live, optimizers):
             return live
         elif stream := stream_of(live):
             restore_streams.restore(self, tree, key, stream)
@@ -229,7 +310,10 @@ class Restorer(SmallDecoder):
             state = self._from_opened(opened, key, {} if template is None else template)
         if hasattr(live, "check_state_dict") and len(self.tensors.reads) == queued and not self.findings.problems:
             live.check_state_dict(state)
-        self.then(lambda: live.load_state_dict(state), turn=2)
+        if is_optimizer_like(live):
+            restore_optimizers.restore_as_object(self, key, live, state)
+        else:
+            self.then(partial(loaders.load if loaders.is_stateful_loader(live) else _load_object, live, state), turn=2)
 
     def _from_opened(self, opened: Tree | Found, key: str, live: Any) -> Any:
         if opened is ABSENT:
@@ -248,6 +332,12 @@ class Restorer(SmallDecoder):
             if live is None and restore_streams.is_stream(self, key):
                 return restore_streams.make(self, key)
             return self._from_opened(self.open(tree, key, live), key, live)
+        if kind == "function":
+            if not (callable(live) or self.detached):
+                self.findings.problems.append(
+                    f"{key} was the function {tree.get('value')}, and the live object has none there"
+                )
+            return tree.get("value") if self.detached else live
         if kind in ("subclass", "sparse"):
             return restore_subclasses.restore(self, tree, key, live)
         if kind in ("object", "module", "optimizer"):
@@ -310,6 +400,10 @@ class Restorer(SmallDecoder):
     def malformed(self, key: str | None, why: object) -> Any:
         error = super().malformed(key, why)
         return type(error)(f"{self.source.url}: {error}")
+
+
+def _load_object(live: Any, state: Any) -> None:
+    live.load_state_dict(state)
 
 
 def _has(branch: Branch, name: Any) -> bool:

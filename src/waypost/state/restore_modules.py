@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from waypost.format.record import ValueEntry
+from waypost.errors import MismatchError
+from waypost.format.keys import unescape
+from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, type_of
-from waypost.state import torch_private
+from waypost.state import buffers, ddp, metrics, torch_private
 from waypost.state.markers import Trainable
 from waypost.state.modules import EXTRA_STATE, ModuleView
 from waypost.state.restore_tensors import Wish
 
 if TYPE_CHECKING:
     from waypost.state.restore import Restorer
+
+_IN_PLACE, _LOOSE = Wish(keeps_ties=True), Wish(loose=True)
 
 
 class _InPlaceAlready(TorchFunctionMode):
@@ -58,31 +62,89 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
 
     for view in [ModuleView(module) for module in modules]:
         restorer.names.add_module(key, view)
-        loaded_frozen = []
+        view.refuse_if_partitioned(key)
+        adapting = [prefix for prefix, module in view.submodules if torch_private.adapts_to_loads(module)]
+        loaded_frozen, adapted = [], []
         for raw, live in view.state.items():
             name = view.name(raw)
             below = f"{key}/{name}"
+            is_lazy = type(live) is not torch.Tensor and nn.parameter.is_lazy(live)
             if below not in entries and name not in inline():
-                if name not in view.left_out:
+                if name not in view.left_out and not is_lazy:
                     findings.missing.append(below)
                 continue
             if name in view.left_out:
                 loaded_frozen.append(name)
             is_tensor = isinstance(live, torch.Tensor) and raw.rpartition(".")[2] != EXTRA_STATE
-            problems = len(findings.problems)
-            with restorer.within(wish=Wish(loose=not is_tensor), is_buffer=is_tensor and name not in view.parameters):
+            if is_lazy or (is_tensor and adapting and _is_resized(restorer, below, live, raw, adapting)):
+                adapted.append(raw)
+                live, is_tensor = None, False
+            elif is_tensor and live.is_meta and (own := _own_tensor(view, raw)) is not None:
+                live = restorer.materialize(own, below)
+            problems, is_buffer = len(findings.problems), (is_tensor or raw in adapted) and name not in view.parameters
+            with restorer.within(wish=_IN_PLACE if is_tensor else _LOOSE, is_buffer=is_buffer):
                 loaded = restorer.decode(ENTRY if below in entries else inline()[name], below, live)
             if is_tensor and loaded is not live and live.layout is torch.strided and len(findings.problems) == problems:
                 findings.problems.append(_misfit(below, live, loaded))
             view.state[raw] = loaded
+        for raw, below in _made_by_hooks(restorer, key, view, adapting):
+            adapted.append(raw)
+            with restorer.within(wish=_LOOSE, is_buffer=True):
+                view.state[raw] = restorer.decode(ENTRY, below)
+        restorer.then(partial(_load, key, view, loaded_frozen, adapted), turn=0)
+        buffers.restore(restorer, key, view)
+        if not restorer.terms.weights_only:
+            metrics.restore(restorer, key, view)
+            ddp.restore(restorer, key, view)
 
-        def load(view: ModuleView = view, names: list[str] = loaded_frozen) -> None:
-            # Always, because a hook may have handed out copies, which only this call puts in place.
-            with _InPlaceAlready() if any(map(torch_private.is_dtensor, view.state.values())) else nullcontext():
-                view.module.load_state_dict(view.state)
-            view.keep(names)
 
-        restorer.then(load, turn=0)
+def _own_tensor(view: ModuleView, raw: str) -> torch.Tensor | None:
+    """The parameter or buffer itself, of which `state_dict()` gives an alias."""
+    tensor = getattr(view.owner(raw), raw.rpartition(".")[2], None)
+    return tensor if isinstance(tensor, torch.Tensor) else None
+
+
+def _is_resized(restorer: Restorer, key: str, live: torch.Tensor, raw: str, adapting: list[str]) -> bool:
+    """Whether the shape differs, where a hook may be there to change it."""
+    entry = restorer.entry_at(key) if raw.startswith(tuple(adapting)) and type(live) is torch.Tensor else None
+    return isinstance(entry, TensorEntry) and entry.shape != live.shape
+
+
+def _made_by_hooks(restorer: Restorer, key: str, view: ModuleView, adapting: list[str]) -> Iterator[tuple[str, str]]:
+    """Stored tensors in whose place a module with load hooks has nothing yet, by their raw names and keys."""
+    if not adapting:
+        return
+    known = set(map(view.name, view.state))
+    # A wrapper has the same name as the module inside it, which comes later.
+    prefixes = {view.name(prefix): prefix for prefix, _ in view.submodules}
+    for below in restorer.keys_at(key)[key in restorer.source.entries :]:
+        name = below[len(key) + 1 :]
+        owner, dot, leaf = name.rpartition(".")
+        prefix = prefixes.get(owner + dot)
+        if name in known or "/" in name or prefix is None or restorer.terms.allow_extra.covers(below):
+            continue
+        raw = prefix + unescape(leaf)
+        if prefix in adapting or (raw.startswith(tuple(adapting)) and hasattr(view.owner(raw), leaf)):
+            yield raw, below
+
+
+def _load(key: str, view: ModuleView, loaded_frozen: list[str], adapted: list[str]) -> None:
+    for raw in adapted:
+        own: Any = _own_tensor(view, raw)
+        if nn.parameter.is_lazy(own):
+            own.materialize(view.state[raw].shape)
+    try:
+        # Always, because a hook may have handed out copies, which only this call puts in place.
+        with _InPlaceAlready() if any(map(torch_private.is_dtensor, view.state.values())) else nullcontext():
+            view.module.load_state_dict(view.state)
+    except RuntimeError as error:
+        if not adapted:
+            raise
+        raise MismatchError(
+            f"{key} has load hooks, but they did not make it fit what was saved, and it is now partly overwritten. "
+            f"Build it as it was saved. {error}"
+        ) from None
+    view.keep(loaded_frozen)
 
 
 def _misfit(key: str, live: torch.Tensor, loaded: Any) -> str:

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from waypost.format.keys import OWN_ITEM, item_of
 from waypost.format.record import ValueEntry
-from waypost.format.values import ENTRY, Tree, tagged
+from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.state.modules import ParameterNames
-from waypost.state.optimizers import Member, OptimizerView
+from waypost.state.optimizers import Member, OptimizerView, inner_optimizers, loading_exactly, parameters_of
+from waypost.state.ownership import Owners
 from waypost.state.restore_tensors import Wish
 from waypost.state.source import Found, lowest, variants
 
@@ -35,13 +37,48 @@ class _Group(NamedTuple):
     """A rank that saved it, for options that are tensors."""
 
 
-def restore(restorer: Restorer, key: str, optimizers: Sequence[Optimizer]) -> bool:
+def restore(restorer: Restorer, key: str, given: Any, optimizers: Sequence[Optimizer]) -> bool:
     """False if these optimizers must be loaded as any other object is."""
+    outers = list(given) if type(given) in (list, tuple) else [given]
+    if f"{key}/param_groups" not in restorer.source.entries and any(map(inner_optimizers, outers)):
+        tree = restorer.tree_at(key)
+        if type(tree) is list or type_of(tree) in ("object", "tuple"):  # Wrappers with state of their own.
+            return False
     views = [OptimizerView(optimizer, key) for optimizer in optimizers]
     if not all(view.is_standard for view in views):
         return False
-    restorer.later(partial(_restore, restorer, key, views), last=True)
+    restorer.later(partial(_restore, restorer, key, views), turn=1)
+    if item_of(key) != OWN_ITEM:
+        restorer.optimizers[key] = outers
+        for number, view in enumerate(views):
+            _restore_inner(restorer, f"{key}/{number}" if len(views) > 1 else key, view.holder)
     return True
+
+
+def restore_as_object(restorer: Restorer, key: str, live: Any, state: Any) -> None:
+    def load() -> None:
+        with loading_exactly([live, *inner_optimizers(live).values()]):
+            live.load_state_dict(state)
+
+    restorer.optimizers[key] = [live]
+    restorer.then(load, turn=1)
+    _restore_inner(restorer, key, live)
+
+
+def _restore_inner(restorer: Restorer, key: str, outer: Any) -> None:
+    for name, optimizer in inner_optimizers(outer).items():
+        if (stored := f"{OWN_ITEM}/inner/{key}/{name}") in restorer.source.entries:
+            with restorer.within(wish=Wish()):
+                restorer.decode(ENTRY, stored, optimizer)
+
+
+def restore_sole_parameters(restorer: Restorer) -> None:
+    for key, optimizers in restorer.optimizers.items():
+        if restorer.keys_at(start := f"{OWN_ITEM}/parameters/{key}"):
+            for number, parameter in enumerate(parameters_of(optimizers)):
+                if f"{start}/{number}" in restorer.source.entries and id(parameter) not in restorer.names.by_id:
+                    with restorer.within(wish=Wish(keeps_ties=True)):
+                        restorer.decode(ENTRY, f"{start}/{number}", parameter.detach())
 
 
 def _groups_in(restorer: Restorer, found: Found, rank: int | None) -> list[_Group]:
@@ -113,18 +150,22 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
         if restorer.terms.rewind and len(views) == 1 and view.holder is view.outer:
             _drop_later_groups(restorer, view, len(stored), by_name)
         added = _added_groups(restorer, view, stored, wanted) if len(views) == 1 else []
-        options, states = [], []
+        options, states, owners = [], [], Owners(restorer, key, view)
         for index, members in enumerate(view.groups + added):
             live = view.options(index) if index < len(view.groups) else {}
             sources = [group for member in members for group in by_name.get(member.name, ())]
             if not members and len(views) == 1:
                 sources = stored[index : index + 1]
+            if sources and len(views) == 1 and index < len(view.groups):
+                origin = next(number for number, group in enumerate(stored) if group is sources[0])
+                restorer.group_origins[id(view.outer.param_groups[index])] = origin
             options.append(_options(restorer, key, view, sources, live))
-            loaded = _states(restorer, key, view, members, options[-1])
+            loaded = _states(restorer, key, view, members, options[-1], owners)
             if sources and sources[0].kind == _IMPORTED and sources[0].options == _NO_OPTIONS:
                 restorer.then(partial(_cast_moments, loaded), turn=1)
             states += loaded
         restorer.then(partial(view.install, options, states, rest, added), turn=1)
+        owners.remember(states)
     prefix = f"{groups_key}/"
     restorer.taken.update(each for each in restorer.source.entries if each.startswith(prefix))
 
@@ -194,14 +235,15 @@ def _options(
 
 
 def _states(
-    restorer: Restorer, key: str, view: OptimizerView, members: list[Member], options: dict[str, Any]
+    restorer: Restorer, key: str, view: OptimizerView, members: list[Member], options: dict[str, Any], owners: Owners
 ) -> list[tuple[Member, Any]]:
     on_device = bool(options.get("fused") or options.get("capturable"))
     states = []
     for member in members:
         if member.index is not None:
             below = f"{key}/state/{member.name}"
-            with restorer.within(wish=Wish(loose=True, like=member.like, on_device=on_device)):
+            wish = Wish(loose=True, like=member.like, on_device=on_device)
+            with restorer.within(wish=wish, as_rank=owners.rank_for(member)):
                 states.append((member, restorer.decode(ENTRY, below, view.packed["state"].get(member.index))))
     return states
 

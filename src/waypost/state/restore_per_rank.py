@@ -130,7 +130,7 @@ def restore(restorer: Restorer, tree: Tree, key: str, live: PerRank[Any]) -> Any
         as_rank = None
     with restorer.within(as_rank=as_rank, peers=peers):
         loaded = restorer.decode(tree, key, live.obj)
-    restorer.then(lambda: setattr(live, "obj", containers.assign(live.obj, loaded)), turn=2)
+    restorer.then(lambda: setattr(live, "obj", restorer.assign(live.obj, loaded)), turn=2)
     return live
 
 
@@ -180,4 +180,4 @@ def _put(live: Any, value: Any) -> Any:
         value = type(live)({name: _put(live.get(name), child) for name, child in value.items()})
     elif type(live) is type(value) is list:
         value = [_put(live[index], child) if index < len(live) else child for index, child in enumerate(value)]
-    return containers.assign(live, value)
+    return containers.Assigner()(live, value)

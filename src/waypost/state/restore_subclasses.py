@@ -64,7 +64,9 @@ def _fits(restorer: Restorer, described: _Described, name: str, key: str, live: 
         below = f"{key}/{escape(part)}"
         opened = restorer.open(ENTRY, below, tensor)
         if isinstance(opened, Found):
-            if not restorer.tensors.into(below, opened, tensor, share if tensor.shape == local.shape else None, Wish()):
+            if not restorer.tensors.into(
+                below, opened, tensor, share if tensor.shape == local.shape else None, Wish(keeps_ties=True)
+            ):
                 restorer.findings.problems.append(f"{below} cannot hold what was saved")
         elif type_of(opened) == "subclass":
             with restorer.within(wish=Wish()):

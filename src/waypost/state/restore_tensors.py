@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ class Wish(NamedTuple):
     """The parameter, or its `Piece`, whose optimizer state this is."""
     on_device: bool = False
     """That optimizer keeps its step counts on the parameter's device."""
+    keeps_ties: bool = False
+    """It is a module's, so memory that it shares with another tensor must go on being shared."""
 
 
 class _Fit(NamedTuple):
@@ -49,6 +52,8 @@ class TensorRestorer:
         self.written: set[str] = set()
         """The keys of the live tensors that `read()` overwrites."""
         self.to_cpu = False
+        self.stand_ins: dict[int, torch.Tensor] = {}
+        """By the id of a tensor on the meta device, the memory that it will get."""
         self._copies: list[Callable[[], object]] = []
         self._fits: dict[Hashable, _Fit] = {}
         self._ties = memory.Ties()
@@ -60,6 +65,27 @@ class TensorRestorer:
         with torch.no_grad():
             for copy in self._copies:
                 copy()
+
+    @contextmanager
+    def casting(self) -> Iterator[None]:
+        before, self._cast = self._cast, True
+        try:
+            yield
+        finally:
+            self._cast = before
+
+    def stand_in(self, meta: Any, entry: TensorEntry | None) -> torch.Tensor:
+        """On its mesh's device, or else on the default one, or on the kind of device that it was saved from."""
+        if torch_private.is_dtensor(meta):
+            local = torch.empty_like(torch_private.local_tensor(meta), device=meta.device_mesh.device_type)
+            made = torch_private.dtensor_like(local, meta, meta.stride())
+        else:
+            device = torch.get_default_device()
+            if device.type in ("cpu", "meta"):
+                device = self._device("", entry, None, Wish()) if entry else torch.device("cpu")
+            made = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=device)
+        self.stand_ins[id(meta)] = made
+        return made
 
     def restore(self, key: str, found: Found, live: Any, wish: Wish) -> Any:
         """What will hold the tensor once it is read: `live` itself, wherever it can."""
@@ -96,9 +122,14 @@ class TensorRestorer:
                 return found_fit
             fit = self._fits[alike] = found_fit
         parts = share.parts(plain) if share else [(fit.whole, plain)]
-        first_key, first = self._ties.first((key, found), plain)
+        is_anchored = wish.keeps_ties or share is not None or plain.requires_grad
+        first_key, first, was_anchored = self._ties.first((key, found, is_anchored), plain)
         if first_key is not key:
-            if first == found or (not wish.loose and self._are_equal(first, found, parts)):
+            if first == found:
+                return True
+            if not (is_anchored or was_anchored):  # As with one placeholder under several keys.
+                return False
+            if not wish.loose and self._are_equal(first, found, parts):
                 return True
             return self._refuse(f"{key} is tied to {first_key} here, but they were saved with different values", wish)
         if fit.is_cast:
@@ -117,7 +148,9 @@ class TensorRestorer:
         if plain.is_quantized:
             return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
         if plain.is_meta or not memory.has_memory(plain):
-            return self._refuse(f"{key} has no memory to load into (for the meta device, call to_empty)", wish)
+            return self._refuse(
+                f"{key} has no memory to load into (only a module's tensors may be on the meta device)", wish
+            )
         dtype = memory.DTYPE_NAMES.get(plain.dtype, "")
         if wish.loose and entry.dtype != dtype:
             return False
@@ -249,7 +282,8 @@ class TensorRestorer:
         if isinstance(live, torch.Tensor) and not live.is_meta:
             return live.device
         if wish.like is not None and (wish.on_device or entry.shape or entry.form.accelerator or not _is_count(key)):
-            device: torch.device = (wish.like.tensor if isinstance(wish.like, Piece) else wish.like).device
+            like = wish.like.tensor if isinstance(wish.like, Piece) else wish.like
+            device: torch.device = self.stand_ins.get(id(like), like).device
             return device
         if entry.form.accelerator and not self.to_cpu and torch.cuda.is_available():
             return torch.device("cuda", torch.cuda.current_device())

@@ -78,3 +78,11 @@ def variants(source: PieceSource, key: str) -> Iterator[Found]:
 
 def lowest(ranks: Runs) -> int:
     return min(min(first, first + (count - 1) * stride) for first, count, stride in ranks)
+
+
+def holders(source: PieceSource, key: str) -> list[int]:
+    """The saved ranks that had a value which says whose it is, and so was equal on no two."""
+    entry = follow(source, key)[1]
+    if isinstance(entry, VariedEntry):
+        return sorted(rank for copy in entry.copies for rank in from_runs(copy.ranks))
+    return [entry.rank or 0]

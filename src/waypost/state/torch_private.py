@@ -7,8 +7,9 @@ no instance, and importing it would cost up to a second.
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -137,10 +138,15 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def is_zero(optimizer: Any) -> bool:
+    return isinstance(
+        optimizer, _imported("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
+    )
+
+
 def local_optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
     """The optimizer over this rank's share of a `ZeroRedundancyOptimizer`; None for any other."""
-    kind = _imported("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
-    if not isinstance(optimizer, kind):
+    if not is_zero(optimizer):
         return None
     if optimizer._overlap_with_ddp:
         raise NotImplementedError("overlap_with_ddp=True keeps its state where torch gives no access to it")
@@ -150,9 +156,143 @@ def local_optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
 
 def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """False for wrappers that pass for an optimizer without having run its `__init__`."""
-    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
+    return "_optimizer_load_state_dict_pre_hooks" in getattr(optimizer, "__dict__", ())
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and values of a sparse tensor, coalesced or not."""
     return tensor._indices(), tensor._values()
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The names of the module's own buffers that `state_dict()` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def adapts_to_loads(module: torch.nn.Module) -> bool:
+    """Whether the module has load hooks that may resize or make its tensors. Of torch's own, only quantization's do."""
+    kind = type(module)
+    hooks = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+    homes = [
+        getattr(each, "__module__", None) or "" for each in (kind._load_from_state_dict, kind.load_state_dict, *hooks)
+    ]
+    return any(not home.startswith("torch.") or home.startswith("torch.ao.") for home in homes)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def fsdp_groups(module: torch.nn.Module) -> list[Any]:
+    """The groups of parameters that FSDP2 reduces together for this very module."""
+    if not isinstance(module, _imported("torch.distributed.fsdp._fully_shard._fully_shard", "FSDPModule")):
+        return []
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def unreduced_gradients(group: Any) -> Iterator[tuple[str, torch.Tensor, Any, Callable[[Any], None]]]:
+    """What FSDP2 accumulates while its syncs are off: a kind, the parameter to file it under, it, and its setter."""
+
+    def put(held: Any, gradient: Any) -> None:
+        held.unsharded_accumulated_grad = gradient
+        if hasattr(held, "_unsharded_param"):
+            held._unsharded_param.grad = None
+
+    for held in group.fsdp_params:
+        gradient = held.unsharded_accumulated_grad
+        if gradient is None and hasattr(held, "_unsharded_param"):
+            gradient = held._unsharded_param.grad
+        yield "unreduced", held.sharded_param, gradient, partial(put, held)
+    for first in group.fsdp_params[:1]:
+        yield (
+            "partial",
+            first.sharded_param,
+            group._partial_reduce_output,
+            partial(setattr, group, "_partial_reduce_output"),
+        )
+
+
+def ddp_order(ddp: Any) -> list[int] | None:
+    """The order of the reducer's parameters in its buckets, from DDP's second step on; None before a backward."""
+    ddp.logger.set_runtime_stats_and_log()  # As its next forward would.
+    known = ddp._get_ddp_logging_data()
+    text = known.get("rebuilt_per_bucket_param_indices") or known.get("prev_iteration_grad_ready_order_indices")
+    return [int(index) for index in text.replace(",", " ").split()] if text else None
+
+
+def ddp_has_stepped(ddp: Any) -> bool:
+    """For a static graph."""
+    return bool(ddp._static_graph_delay_allreduce_enqueued)
+
+
+def ddp_has_regrouped(ddp: Any) -> bool:
+    return bool(ddp._has_rebuilt_buckets)
+
+
+def reorder_ddp(ddp: Any, order: Sequence[int] | None) -> None:
+    """Give DDP a new reducer, whose next forward fills its buckets in `order`. No hook runs, and no rank is asked.
+
+    With `gradient_as_bucket_view`, the gradients that there are become views of its buckets.
+    """
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    if order is not None:
+        if sorted(order) != list(range(len(parameters))):
+            return
+        parameters, are_sparse = ([each[index] for index in order] for each in (parameters, are_sparse))
+    hook_name, hooks, ddp._comm_hooks = ddp._get_ddp_logging_data().get("comm_hook", ""), ddp._comm_hooks, []
+    ddp.reducer._remove_autograd_hooks()
+    ddp._ddp_init_helper(parameters, are_sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
+    if ddp.static_graph:
+        ddp.static_graph = False
+        ddp._set_static_graph()
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    if hook_name.startswith("BuiltinCommHookType."):
+        ddp._register_builtin_comm_hook(attrgetter(hook_name)(torch.distributed))
+    if order is not None:
+        ddp.reducer._push_all_rebuilt_params()
+
+
+def ddp_parameters(ddp: Any) -> list[torch.Tensor]:
+    return list(ddp._build_params_for_reducer()[0])
+
+
+def around_next_forward(ddp: Any, before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Around the preparations of DDP's next forward with gradients, which is where it regroups its buckets."""
+
+    def pre_forward(*inputs: Any, **options: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return type(ddp)._pre_forward(ddp, *inputs, **options)
+        del ddp._pre_forward
+        before()
+        prepared = type(ddp)._pre_forward(ddp, *inputs, **options)
+        after()
+        return prepared
+
+    ddp._pre_forward = torch.compiler.disable(pre_forward)
+
+
+def has_fsdp() -> bool:
+    return "torch.distributed.fsdp._fully_shard._fully_shard" in sys.modules
+
+
+def describe_dtensor(dtensor: Any) -> dict[str, Any]:
+    """As plain data, what `described_dtensor` needs besides the local tensor."""
+    placements = [getattr(each, "reduce_op", None) or getattr(each, "dim", None) for each in dtensor.placements]
+    return {"mesh": dtensor.device_mesh.mesh_dim_names, "placements": placements, "stride": tuple(dtensor.stride())}
+
+
+def described_dtensor(local: torch.Tensor, parameter: Any, described: dict[str, Any]) -> torch.Tensor:
+    """A DTensor of the parameter's shape, on its mesh or a part of that."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    kinds: dict[type, Any] = {str: Partial, int: Shard}
+    placements = [Replicate() if each is None else kinds[type(each)](each) for each in described["placements"]]
+    mesh = (
+        parameter.device_mesh
+        if parameter.device_mesh.ndim == len(placements)
+        else parameter.device_mesh[described["mesh"]]
+    )
+    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=described["stride"])

@@ -6,9 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-MAYBE_WRITTEN = "The file may have been written all the same."
-"""Ends the error of a `create` whose outcome could not be found out."""
-
 
 @dataclass(frozen=True)
 class Listing:
@@ -45,12 +42,8 @@ class Blob(Protocol):
     def close(self) -> None: ...
 
 
-class Store(Protocol):
-    """Files under one root. Keys are relative paths with `/` between their parts.
-
-    A missing file raises `NotFoundError`. Every other failure raises `StorageError`: callers take
-    the first as damage or as an empty run, so an outage must never look like it. Any thread may call.
-    """
+class Readable(Protocol):
+    """The part of a `Store` that reading a known file takes."""
 
     @property
     def url(self) -> str:
@@ -58,6 +51,20 @@ class Store(Protocol):
 
     @property
     def hints(self) -> ReadHints: ...
+
+    def read(self, key: str, max_bytes: int) -> bytes:
+        """The start of a file: all of it, or its first `max_bytes`."""
+
+    def open(self, key: str) -> Blob:
+        """A missing file raises `NotFoundError` here, or when the blob is first used."""
+
+
+class Store(Readable, Protocol):
+    """Files under one root. Keys are relative paths with `/` between their parts.
+
+    A missing file raises `NotFoundError`. Every other failure raises `StorageError`: callers take
+    the first as damage or as an empty run, so an outage must never look like it. Any thread may call.
+    """
 
     def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
         """Store `size` bytes under `key`, replacing what is there. They are durable on return.
@@ -71,12 +78,6 @@ class Store(Protocol):
 
         Where the store allows, the file appears whole or not at all, and of two racing callers one wins.
         """
-
-    def read(self, key: str, max_bytes: int) -> bytes:
-        """The start of a file: all of it, or its first `max_bytes`."""
-
-    def open(self, key: str) -> Blob:
-        """A missing file raises `NotFoundError` here, or when the blob is first used."""
 
     def list(self, folder: str) -> Listing:
         """What is directly inside `folder` ("" is the root). A missing folder is empty."""

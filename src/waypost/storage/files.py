@@ -10,6 +10,7 @@ from typing import IO, Any
 from waypost.errors import AlreadyExistsError, NotFoundError
 from waypost.storage.base import Blob, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+from waypost.storage.replacing import NewFile, replace_files
 
 _SPOOL_BYTES = 64 << 20
 _CHUNK_BYTES = 8 << 20
@@ -94,7 +95,7 @@ class _Writer(io.BufferedIOBase):
             self._spool.seek(0)
             if not self._exclusive:
                 chunks = iter(lambda: self._spool.read(_CHUNK_BYTES), b"")
-                self._store.write(self._key, map(memoryview, chunks), size)
+                replace_files(self._store, [NewFile(self._key, size, map(memoryview, chunks))], [self._key])
             elif not self._store.create(self._key, self._spool.read()):
                 raise _exists(self.name)
         finally:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from waypost.errors import NotFoundError, StorageError
 from waypost.storage.base import Listing, ReadHints
 
-_OnWritten = Callable[[Sequence[memoryview]], None]
+_OnWritten = Callable[[str, Sequence[memoryview]], None]
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BYTES = 8 << 20
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.waypost-tmp")
@@ -40,7 +40,11 @@ def _reporting(action: str, path: str, *, may_be_missing: bool = False) -> Itera
             _refuse_broken_link(os.path.dirname(path))
             raise NotFoundError(f"{path} does not exist.") from None
         remedy = _REMEDIES.get(error.errno or 0, "Check that the filesystem is mounted and healthy.")
-        raise StorageError(f"Could not {action} {path}: {error.strerror or error}. {remedy}") from error
+        raise StorageError(
+            f"Could not {action} {path}: {error.strerror or error}. {remedy}",
+            is_outage=error.errno not in _REMEDIES,
+            is_full=error.errno in (errno.ENOSPC, errno.EDQUOT),
+        ) from error
 
 
 def _sync(fd: int) -> None:
@@ -73,14 +77,14 @@ def _advance(buffers: list[memoryview], count: int) -> list[memoryview]:
     return []
 
 
-def _write_all(fd: int, chunks: Iterable[memoryview], on_written: _OnWritten | None) -> None:
+def _write_all(fd: int, path: str, chunks: Iterable[memoryview], on_written: _OnWritten | None) -> None:
     # Few, large calls: after each one a background thread has to win the GIL back.
     def flush(batch: list[memoryview]) -> None:
         rest = batch
         while rest:
             rest = _advance(rest, os.writev(fd, rest))
         if on_written:
-            on_written(batch)
+            on_written(path, batch)
 
     batch: list[memoryview] = []
     size = 0
@@ -93,11 +97,13 @@ def _write_all(fd: int, chunks: Iterable[memoryview], on_written: _OnWritten | N
     flush(batch)
 
 
-def _write_file(path: str, chunks: Iterable[memoryview], flags: int, on_written: _OnWritten | None = None) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
+def _write_file(
+    path: str, chunks: Iterable[memoryview], flags: int, mode: int, on_written: _OnWritten | None = None
+) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode & 0o666)
     try:
         try:
-            _write_all(fd, chunks, on_written)
+            _write_all(fd, path, chunks, on_written)
             _sync(fd)
         finally:
             os.close(fd)  # NFS and bucket mounts report failed writes here.
@@ -107,17 +113,17 @@ def _write_file(path: str, chunks: Iterable[memoryview], flags: int, on_written:
         raise
 
 
-def _create_file(path: str, data: bytes) -> None:
+def _create_file(path: str, data: bytes, mode: int) -> None:
     """Make `path` appear whole, or raise `FileExistsError`."""
     temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.waypost-tmp")
-    _write_file(temporary, [memoryview(data)], os.O_EXCL)
+    _write_file(temporary, [memoryview(data)], os.O_EXCL, mode)
     try:
         os.link(temporary, path)
     except OSError as error:
         if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}:
             raise
         # No hard links here. A kill can now tear the file, which its checksum shows.
-        _write_file(path, [memoryview(data)], os.O_EXCL)
+        _write_file(path, [memoryview(data)], os.O_EXCL, mode)
     finally:
         with suppress(OSError):
             os.unlink(temporary)
@@ -156,9 +162,14 @@ class LocalStore:
     away. So nothing is committed or deleted until what this store has read, or writes into, is synced.
     """
 
-    def __init__(self, root: str, *, url: str | None = None, on_written: _OnWritten | None = None) -> None:
-        """`on_written` is given the chunks that `write` has finished with."""
-        self._root, self._on_written = root, on_written
+    def __init__(
+        self, root: str, *, url: str | None = None, private: bool = False, on_written: _OnWritten | None = None
+    ) -> None:
+        """`private` shuts other users out of all that it makes.
+
+        `on_written` is given a file's path and the chunks that `write` has put into it since the last call.
+        """
+        self._root, self._on_written, self._mode = root, on_written, 0o700 if private else 0o777
         self.url = url or root
         # Small enough to be hashed while it is still in the processor's cache.
         self.hints = ReadHints(request_bytes=1 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
@@ -176,7 +187,7 @@ class LocalStore:
         self._make_folder(parent)
         if not existed:
             try:
-                os.mkdir(path)
+                os.mkdir(path, self._mode)
             except FileExistsError:
                 if not os.path.isdir(path):
                     raise
@@ -202,7 +213,7 @@ class LocalStore:
         path = self._path(key)
         with _reporting("write", path):
             self._make_folder(os.path.dirname(path))
-            _write_file(path, chunks, os.O_TRUNC, self._on_written)
+            _write_file(path, chunks, os.O_TRUNC, self._mode, self._on_written)
             _sync_path(os.path.dirname(path))
 
     def create(self, key: str, data: bytes) -> bool:
@@ -211,7 +222,7 @@ class LocalStore:
             self._sync_seen()
             self._make_folder(os.path.dirname(path))
             try:
-                _create_file(path, data)
+                _create_file(path, data, self._mode)
             except FileExistsError:
                 # NFS can repeat a link whose reply was lost, and then report our own file.
                 if not os.path.isfile(path) or self.read(key, len(data) + 1) != data:
@@ -262,6 +273,13 @@ class LocalStore:
                 os.unlink(path)
             with suppress(FileNotFoundError):  # Also if the file had gone: whoever removed it may have been killed.
                 _sync_path(os.path.dirname(path))
+
+    def rename(self, key: str, to: str) -> None:
+        """For files that replace others. Checkpoints never do."""
+        path = self._path(to)
+        with _reporting("write", path):
+            os.replace(self._path(key), path)
+            _sync_path(os.path.dirname(path))
 
     def remove_folder(self, folder: str) -> None:
         path = self._path(folder)

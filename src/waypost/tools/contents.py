@@ -23,7 +23,7 @@ from waypost.format.sealed import parse
 from waypost.format.shard_reader import ShardReader
 from waypost.format.values import ENTRY, Decoder, Tree, type_of
 
-_AS_DICT = ("dataclass", "named_tuple", "namespace", "arguments", "default_dict")
+_AS_DICT = ("dataclass", "named_tuple", "namespace", "arguments", "default_dict", "instance")
 
 
 class Held(NamedTuple):
@@ -165,7 +165,7 @@ class PlainDecoder(Decoder):
         return Branch("dict", branch.children) if branch and branch.kind in _AS_DICT else branch
 
     def decode(self, tree: Tree, key: str | None, live: Any = None) -> Any:
-        return super().decode(tree.get("value") if type_of(tree) == "enum" else tree, key)
+        return super().decode(tree.get("value") if type_of(tree) in ("enum", "omegaconf") else tree, key)
 
     def special(self, tree: Tree, key: str | None, live: Any) -> Any:
         kind = type_of(tree)

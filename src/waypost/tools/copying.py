@@ -129,7 +129,9 @@ def _put(store: Store, key: str, data: bytes) -> None:
     if not store.create(key, data):
         store.write(key, [memoryview(data)], len(data))
     if store.read(key, len(data) + 1) != data:
-        raise StorageError(f"{store.url}/{key} does not read back as it was written. Check the destination.")
+        raise StorageError(
+            f"{store.url}/{key} does not read back as it was written. Check the destination.", is_outage=False
+        )
 
 
 def _copy_checkpoint(source: Stored, dest: Stored, meter: Meter) -> int | None:
@@ -160,7 +162,9 @@ def _copy_checkpoint(source: Stored, dest: Stored, meter: Meter) -> int | None:
     marks.remove(store, folder, marks.DAMAGED)
     if faults := check_checkpoint(dest, meter, quick=True):
         store.delete(folder.record_key)
-        raise StorageError(f"{faults[0].file} {faults[0].problem}: another program changed it. Copy again.")
+        raise StorageError(
+            f"{faults[0].file} {faults[0].problem}: another program changed it. Copy again.", is_outage=False
+        )
     return sum(written)
 
 
@@ -182,7 +186,9 @@ def _copy_shard(source: Shard, dest: Shard, record: Record, meter: Meter) -> int
     if problem := check(dest):
         if at_source := check(source):
             raise CorruptError(at_source)
-        raise StorageError(f"{problem} The source is whole, and this copy was not committed. Check the destination.")
+        raise StorageError(
+            f"{problem} The source is whole, and this copy was not committed. Check the destination.", is_outage=False
+        )
     return source.file.size
 
 

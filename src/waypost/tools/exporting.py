@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from waypost.errors import AlreadyExistsError, CheckpointError, CorruptError
+from waypost.errors import AlreadyExistsError, CorruptError
 from waypost.format.record import RECORD_NAME
-from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+from waypost.storage.replacing import replace_files
 from waypost.tools.contents import Contents
 from waypost.tools.progress import Meter, Progress
 from waypost.tools.targets import Where, options_for_dest, resolve
-
-if TYPE_CHECKING:
-    from waypost.tools.outputs import Output
 
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch"}
 _DTYPES = {
@@ -60,7 +55,7 @@ def export(
 
     `dest` is a file if it ends in `.safetensors` or is for torch, and otherwise a folder. `format` defaults
     to what its ending says, or safetensors. `only` chooses items, and `dtype` casts floating-point tensors.
-    An export that fails removes the files that it wrote.
+    An export that fails removes the files that it wrote, and leaves an earlier export as it was.
     """
     above, name = split_location(dest)
     implied = next((kind for suffix, kind in _SUFFIXES.items() if name.lower().endswith(suffix)), None)
@@ -97,7 +92,13 @@ def export(
         if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
             outline.notes.append(f"{kept[0]} was there already, and was left as it is.")
             outputs = [output for output in outputs if output.name not in kept]
-        _write(store, outputs, earlier, Meter(progress, sum(output.size for output in outputs)))
+        meter = Meter(progress, sum(output.size for output in outputs))
+        earlier += [output.name for output in outputs if output.name in listing.files and output.name not in earlier]
+        replace_files(
+            store,
+            [output._replace(chunks=meter.counting(output.chunks)) for output in outputs],
+            sorted(earlier, key=lambda name: name.endswith((".safetensors", ".distcp"))),
+        )
     except CorruptError as error:
         raise stored.explain(error) from None
     return Exported(
@@ -108,19 +109,3 @@ def export(
         size_bytes=sum(output.size for output in outputs),
         notes=outline.notes,
     )
-
-
-def _write(store: Store, outputs: list[Output], earlier: list[str], meter: Meter) -> None:
-    # Indexes go first and come last, so that at no moment do old and new files pass for one whole export.
-    for name in sorted(earlier, key=lambda name: name.endswith((".safetensors", ".distcp"))):
-        store.delete(name)
-    started = []
-    try:
-        for output in outputs:
-            started.append(output.name)
-            store.write(output.name, meter.counting(output.chunks), output.size)
-    except BaseException:
-        with suppress(CheckpointError):
-            for name in started:
-                store.delete(name)
-        raise

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from waypost.catalog.commit import Announcement, announce, seal_record
 from waypost.catalog.deletion import delete_remains
 from waypost.catalog.line import Run
 from waypost.catalog.names import Folder, shard_name
@@ -109,6 +110,7 @@ def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement
     source = ForeignSource(found.url, arrangement.entries, arrangement.tensors, threads=store.hints.parallel)
     writer = Writer(store, append=True)
     attempt = writer.begin(step)
+    writer.check()
     folder = Folder(step, attempt.attempt)
 
     def write(part: str, entries: dict[str, TensorEntry]) -> File:
@@ -120,7 +122,8 @@ def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement
         )
 
     try:
-        writer.announce(folder, attempt, [f"{folder.name}/{shard_name(part, 0, 1)}" for part in parts], config)
+        keys = [f"{folder.name}/{shard_name(part, 0, 1)}" for part in parts]
+        announce(store, Announcement(folder, attempt.token, keys, config))
         files = [write(part, entries) for part, entries in parts.items()]
         for member in found.sums:
             member.check()
@@ -150,5 +153,5 @@ def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement
         per_rank={},
         entries=arrangement.entries,
     )
-    writer.commit(record)
+    writer.commit(folder, seal_record(record))
     return record

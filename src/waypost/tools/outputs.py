@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -22,19 +22,14 @@ from waypost.interop.torch_writer import Archive
 from waypost.state import memory
 from waypost.state.small_values import SmallDecoder
 from waypost.state.source import Found
+from waypost.storage.replacing import NewFile
 from waypost.tools.contents import Contents, Held, PlainDecoder
 
 _CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 
-class Output(NamedTuple):
-    name: str
-    size: int
-    chunks: Iterable[memoryview]
-
-
-def _small(name: str, data: bytes) -> Output:
-    return Output(name, len(data), [memoryview(data)])
+def _small(name: str, data: bytes) -> NewFile:
+    return NewFile(name, len(data), [memoryview(data)])
 
 
 class Outline(PlainDecoder):
@@ -85,21 +80,21 @@ class Outline(PlainDecoder):
             group["params"] = [ids[key] for key in group["params"]]
         return {"state": {ids[key]: each for key, each in state.items()}, "param_groups": groups}
 
-    def outputs(self, file_name: str | None, max_shard_bytes: int) -> list[Output]:
+    def outputs(self, file_name: str | None, max_shard_bytes: int) -> list[NewFile]:
         """In the order in which to write them, with the one that makes them a whole last."""
         if self._format == "safetensors":
             return self._safetensors(file_name, max_shard_bytes)
         if file_name:
             archive = Archive(next(iter(self._state.values())) if self._is_one else self._state)
-            return [Output(file_name, archive.size, archive.chunks(self._stream(archive.tensors).next_tensor))]
+            return [NewFile(file_name, archive.size, archive.chunks(self._stream(archive.tensors).next_tensor))]
         folder = dcp_files.Folder({key.rpartition("/")[2]: value for key, value in self._state.items()})
-        data = Output(dcp_files.DATA_NAME, folder.size, folder.chunks(self._stream(folder.tensors).next_tensor))
+        data = NewFile(dcp_files.DATA_NAME, folder.size, folder.chunks(self._stream(folder.tensors).next_tensor))
         return [data, _small(dcp_files.METADATA_NAME, folder.metadata)]
 
     def _stream(self, tensors: list[torch.Tensor]) -> TensorStream:
         return TensorStream(self._source, [(self._origins[id(t)], memory.DTYPE_NAMES[t.dtype]) for t in tensors])
 
-    def _safetensors(self, file_name: str | None, max_shard_bytes: int) -> list[Output]:
+    def _safetensors(self, file_name: str | None, max_shard_bytes: int) -> list[NewFile]:
         by_item = {name: found for name, value in self._state.items() if (found := list(_tensors_in(value, ())))}
         if not by_item:
             raise MismatchError(
@@ -121,7 +116,7 @@ class Outline(PlainDecoder):
             self.notes.append(f"safetensors holds only tensors, so these were left out: {', '.join(left_out)}.")
         files, index = hugging_face.plan_files(tensors, None if file_name else max_shard_bytes)
         outputs = [
-            Output(
+            NewFile(
                 file_name or file.name,
                 len(file.header) + sum(tensor.nbytes for tensor in file.tensors),
                 itertools.chain([memoryview(file.header)], self._stream(file.tensors).rest()),

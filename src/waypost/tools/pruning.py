@@ -9,7 +9,7 @@ from waypost.catalog.attempts import claimed_numbers
 from waypost.catalog.deletion import delete_checkpoint, sweep
 from waypost.catalog.line import Run
 from waypost.catalog.names import Folder
-from waypost.catalog.pruning import metrics_of
+from waypost.catalog.pruning import count_nonfinite, metrics_of
 from waypost.catalog.retention import Candidate, Keep, rankings, reasons_to_keep
 from waypost.catalog.stored import Stored
 from waypost.engine.checkpoint import Checkpoint
@@ -98,6 +98,7 @@ def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[lis
             pinned=listed.pinned,
             healthy=listed.health != "spiked",
             damaged=listed.health == "damaged",
+            nonfinite=summary.nonfinite if summary else None,
         )
         for listed, summary in found
         if listed.on_line
@@ -121,7 +122,8 @@ def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[lis
                 f"No checkpoint has a number for the metric {ranking.metric!r}, so nothing was deleted. "
                 f"The run's metrics are: {names}."
             )
-    by_step = reasons_to_keep(keep, list(line.values()))
+    stored = {each.step: Stored(run.store, Folder(each.step, each.attempt)) for each, _ in found if each.on_line}
+    by_step = reasons_to_keep(keep, count_nonfinite(list(line.values()), lambda step: stored[step].count_nonfinite()))
 
     def reasons(listed: Listed) -> list[str]:
         pinned = ["pinned"] if listed.pinned else []

@@ -41,7 +41,7 @@ class Best:
         if not self._beats(metrics):
             return False
         with suppress(StorageError):  # Then try to save; that save will report the outage.
-            for decision in self._pruner.decide():
+            for decision in self._pruner.line():
                 if decision.candidate.healthy and not decision.candidate.damaged:
                     self._note(decision.candidate.metrics)
         is_new = self._beats(metrics)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from datetime import timedelta
+from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +17,7 @@ from waypost.drilled import stand_in
 from waypost.durations import to_seconds
 from waypost.engine import arguments
 from waypost.engine.checkpoint import Checkpoint
+from waypost.engine.destination import RunLocation
 from waypost.engine.load import LoadOptions
 from waypost.engine.pending import PendingSave
 from waypost.engine.save import Saver
@@ -23,10 +25,11 @@ from waypost.engine.stage import Staging
 from waypost.errors import Preempted
 from waypost.format.config import to_yaml
 from waypost.recovery import hooks
-from waypost.recovery.tier.settings import Local, chosen
+from waypost.recovery.tier.disk import Disk
+from waypost.recovery.tier.settings import Local, chosen, folder_of
 from waypost.recovery.tier.tier import Tier
 from waypost.state.findings import Globs
-from waypost.storage.base import Store
+from waypost.state.tracker import Tracker
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.best import Best
 from waypost.training.guard import Guard
@@ -36,7 +39,7 @@ from waypost.training.pilot import Pilot
 from waypost.training.restoring import Hooks, RestoreEvent, Restoring
 from waypost.training.saves import Saves
 from waypost.training.schedule import Schedule
-from waypost.training.signals import StopSignals
+from waypost.training.signals import DEFAULT, StopSignals
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -46,8 +49,9 @@ class Checkpointer:
     """Keeps `state` in the run at `location`. Make one on every rank, with the same arguments.
 
     `state` is held by reference, read anew at each save, and restored in place. `every` is a number of
-    steps, a duration such as "10m", or "auto", which works from the cost of a save and from `mtbf`, the mean
-    time between failures, given or observed. With `overlap`, the optimizers' parameters and state are copied during
+    steps, a duration, None for saves by hand only, or "auto", which works from the cost of a save and from `mtbf`, the
+    mean time between failures, given or observed. SIGTERM saves the next step and exits with 75, unless the script
+    handles it or `stop_on` names other signals. With `overlap`, the optimizers' parameters and state are copied during
     the next forward and backward. `docs/guide.md` describes that, and the other arguments.
     """
 
@@ -56,7 +60,7 @@ class Checkpointer:
         location: Location | None,
         state: MutableMapping[str, Any],
         *,
-        every: int | str | timedelta | None = None,
+        every: int | str | timedelta | None = "10m",
         mtbf: str | timedelta | None = None,
         max_failed_saves: int = 3,
         keep: Keep | None = None,
@@ -67,7 +71,7 @@ class Checkpointer:
         allow_missing: str | Iterable[str] = (),
         allow_extra: str | Iterable[str] = (),
         on_restore: Callable[[RestoreEvent], object] | None = None,
-        stop_on: Iterable[int | str] | int | str = (),
+        stop_on: Iterable[int | str] | int | str = DEFAULT,
         prefix_strategy: Callable[[int], str] | None = None,
         overlap: bool = False,
         storage_options: StorageOptions | None = None,
@@ -84,11 +88,14 @@ class Checkpointer:
         if not isinstance(overlap, bool):
             raise TypeError(f"overlap must be True or False, not {overlap!r}.")
         arguments.check_optional(local, Local, name="local")
+        if location is None and local is None:  # The environment's folder is every job's.
+            raise ValueError("location=None leaves nowhere to save. Give a location, or local=waypost.Local(path).")
         schedule, signals, observer = Schedule(every, mtbf), StopSignals(stop_on), Observer(state, guard)
         if drill := stand_in():
             location, schedule, keep = drill.adopt(location, storage_options, every, local, signals, keep)
             local = None
         config = None if config is None else to_yaml(config)
+        tracker = Tracker(state)
         options = LoadOptions(
             allow_missing=Globs(allow_missing, name="allow_missing"),
             allow_extra=Globs(allow_extra, name="allow_extra"),
@@ -97,26 +104,26 @@ class Checkpointer:
             storage_options=storage_options,
             to_resume=True,
             own=observer.own_state,
+            tracker=tracker,
             on_read=hooks.weights_read,
         )
-        shared = None if location is None else open_store(location, storage_options)
-        if shared is None:
-            keep = keep or Keep(last=1)  # A node's memory has no room for them all.
-
-        def pruner_for(store: Store) -> Pruner | None:
-            return Pruner(store, keep, spare=guard is not None) if keep else None
-
-        staging, meetings = Staging(overlap=overlap), Meetings(group, options.timeout_s)
-        how: dict[str, Any] = {"group": group, "timeout_s": options.timeout_s, "prefix_strategy": prefix_strategy}
-        writer: Writer
-        if local := chosen(local):
-            tier = Tier(local, shared, pruner_for, staging, **how)
-            writer, saver = tier.writer, tier.saver
-        elif shared:
-            tier, writer = None, Writer(shared, pruner=pruner_for(shared))
-            saver = Saver(writer, staging=staging, **how)
-        else:
-            raise ValueError("location=None leaves nowhere to save. Give a location, or local=waypost.Local(path).")
+        store = None if location is None else open_store(location, storage_options)
+        disk = Disk(folder_of(local), store.url if store else None) if (local := chosen(local)) else None
+        if is_partial := store is None:
+            assert disk is not None
+            store, keep = disk.store, keep or Keep(last=1)  # A node's memory has no room for them all.
+        assert store is not None
+        pruner = Pruner(store, keep, spare=guard is not None, is_partial=is_partial) if keep else None
+        writer, timeout_s = Writer(store, pruner=pruner), options.timeout_s
+        staging, meetings, shared = (
+            Staging(overlap=overlap),
+            Meetings(group, timeout_s),
+            RunLocation(writer, prefix_strategy),
+        )
+        saver, tier = Saver(writer, staging=staging, group=group, timeout_s=timeout_s), None
+        if local and disk:
+            tier = Tier(local, disk, shared, staging, timeout_s=timeout_s, storage_options=storage_options)
+        hooks.tier_in_use(tier.described if tier else None)
         self._pilot = (drill.pilot if drill else Pilot)(
             state=state,
             config=config,
@@ -131,11 +138,21 @@ class Checkpointer:
                 state, writer, options, meetings, Hooks(init_from, on_restore, config), tier.load if tier else None
             ),
             staging=staging,
-            saves=Saves(saver, tier.uploader if tier else None, meetings.operation, max_failed_saves),
+            saves=Saves(saver, shared, tier, meetings.operation, max_failed_saves),
             tier=tier,
+            tracker=tracker,
         )
-        self._in_steps = self._closed = False
+        self._loop: object = None
+        """Stands for the call of `steps()` that is under way."""
+        self._closed = False
+        # Also for one that is never closed. Unlike atexit, this runs before multiprocessing ends a loader's workers.
+        self._let_go = Finalize(self, self._pilot.let_go, exitpriority=30)
+        tracker.start()
         signals.listen()
+
+    @property
+    def _in_steps(self) -> bool:
+        return self._pilot.sibling.is_in_steps
 
     def resume(self, *, step: int | None = None) -> int:
         """Load the newest checkpoint that is whole and healthy, or the one of `step`, and return its step.
@@ -169,11 +186,22 @@ class Checkpointer:
     def steps(self, total: int | None) -> Iterator[int]:
         """Resume, then yield each step up to `total` (None: without end), saving when due and at the end.
 
-        A step counts as done when the loop asks for the next, so `break` and exceptions start no save.
-        After a rollback, the steps go on from the checkpoint's.
+        A step counts as done when the loop asks for the next, so `break` and exceptions start no save, and
+        calling this again after one goes back to a checkpoint. After a rollback, the steps go on from the
+        checkpoint's.
         """
         self._check_open()
         return self._steps(None if total is None else arguments.check_step(total, name="total"))
+
+    def stop(self) -> None:
+        """End the loop of `steps()` early: all ranks finish the step, save it, and leave the loop.
+
+        Any ranks may call this. If another has begun the next step by then, that step is the last.
+        """
+        self._check_open()
+        if not self._in_steps:
+            raise ValueError("stop() ends the loop of steps(). To end a loop of your own, call save() and break.")
+        self._pilot.wants_stop = True
 
     def observe(self, **metrics: Any) -> None:
         """Give this step's metrics to the guard, to `Keep`, and to the checkpoint if one is saved.
@@ -192,9 +220,11 @@ class Checkpointer:
 
         Call on every rank. The local tier is kept while an error is on its way, since a restart needs it.
         """
-        if not self._closed:
-            self._closed = True
-            self._pilot.close(ended_well=isinstance(sys.exception(), Preempted | None))
+        error, was_open, self._closed = sys.exception(), not self._closed, True
+        self._pilot.close(ended_well=was_open and isinstance(error, Preempted | None))
+        self._let_go.cancel()
+        if was_open and error is None:
+            self._pilot.signals.pass_on()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -210,20 +240,30 @@ class Checkpointer:
 
     def _steps(self, total: int | None) -> Iterator[int]:
         pilot = self._pilot
-        done = self.resume() if pilot.completed is None else pilot.completed
+        self._check_open()
+        self._loop = this = object()
         try:
-            while total is None or done < total:
-                self._in_steps, restores = True, pilot.restores
+            done = pilot.begin_loop(total)
+            while (total is None or done < total) and not pilot.has_stopped:
+                pilot.sibling.is_in_steps, pilot.unfinished, restores = True, done + 1, pilot.restores
                 yield done + 1
                 self._check_open()
+                if self._loop is not this:
+                    raise ValueError("steps() has been called again since this loop began. Go on with the new one.")
                 if pilot.restores == restores:  # Otherwise the body has gone back, with resume().
                     pilot.between_steps(done + 1, None, in_steps=True, is_last=done + 1 == total)
                 assert pilot.completed is not None
                 done = pilot.completed
-            pilot.finish()
+            pilot.end_loop()
+        except GeneratorExit:
+            if self._loop is this:
+                pilot.warn_of_unsaved_steps()
+                pilot.signals.is_idle = True
+            raise
         finally:
-            self._in_steps = False
-            hooks.pause()
+            if self._loop is this:
+                pilot.sibling.is_in_steps = False
+                hooks.pause()
 
     def _check_open(self) -> None:
         if self._closed:

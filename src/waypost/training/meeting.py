@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from waypost.cluster.channel import Operation, connected
-from waypost.cluster.gate import Gate
+from waypost.cluster.channel import Channel, Operation, connected
+from waypost.cluster.gate import Gate, StopGate
 from waypost.cluster.groups import job_of
 from waypost.training.guard import Alarm
 
@@ -26,6 +26,7 @@ class News(msgspec.Struct, array_like=True):
     metrics: dict[str, Any] = {}
     has_watched: bool = False
     """Whether the guard has been given any of its metrics."""
+    stop: bool = False
 
 
 def pool(each: list[News]) -> News:
@@ -42,27 +43,33 @@ def pool(each: list[News]) -> News:
         any(news.save_locally for news in each),
         {name: value for news in reversed(each) for name, value in news.metrics.items()},
         any(news.has_watched for news in each),
+        any(news.stop for news in each),
     )
 
 
 class Meetings:
     def __init__(self, group: ProcessGroup | None, timeout_s: float) -> None:
-        self._group, self._timeout_s = group, timeout_s
+        self.group, self._timeout_s = group, timeout_s
         self._gate: Gate | None = None
+        self._stop_gate: StopGate | None = None
+
+    @property
+    def channel(self) -> Channel:
+        return job_of(self.group).channel
 
     @property
     def rank(self) -> int:
-        return job_of(self._group).channel.rank
+        return job_of(self.group).channel.rank
 
     @property
     def size(self) -> int:
         try:
-            return job_of(self._group).channel.size
+            return job_of(self.group).channel.size
         except ValueError:  # The group has been destroyed.
             return 0
 
     def operation(self, label: str) -> Operation:
-        return job_of(self._group).channel.operation(label, self._timeout_s)
+        return job_of(self.group).channel.operation(label, self._timeout_s)
 
     def is_called(self, *, wish: bool) -> bool:
         """Call on every rank after every step. It is True after the same step on all, and never waits."""
@@ -70,6 +77,16 @@ class Meetings:
             return True
         with connected("maybe_save()"):
             return self._gate.must_meet(wish=wish)
+
+    def must_stop_at_save(self, step: int, *, wish: bool) -> bool:
+        """Call on every rank after starting a save. It is True for the same step on all, and never waits."""
+        self._stop_gate = self._stop_gate or self.channel.stop_gate()
+        with connected("save()"):
+            return self._stop_gate.must_stop(step, wish=wish)
+
+    def start_over(self) -> None:
+        """The steps may go back, and the ranks may have been interrupted at different ones."""
+        self._gate = self._stop_gate = None
 
     def meet(self, step: int, news: Callable[[], News], decide: Callable[[News], None]) -> News:
         """Pool all ranks' news; the first rank may `decide` to change the result."""

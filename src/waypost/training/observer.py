@@ -11,9 +11,9 @@ import torch
 from waypost.data import Batches
 from waypost.engine.arguments import plain_metrics
 from waypost.state.markers import PerRank
+from waypost.state.survey import find
 from waypost.training.guard import Alarm, Guard, Watch, fullest
 from waypost.training.readings import Reading
-from waypost.training.survey import find
 
 
 class Observer:

@@ -15,11 +15,13 @@ from waypost.engine.load import Loaded
 from waypost.engine.pending import PendingSave
 from waypost.engine.save import Remarks
 from waypost.engine.stage import Staging
-from waypost.errors import CheckpointError, Preempted, SpikeError, StorageError
+from waypost.errors import CheckpointError, NotFoundError, Preempted, SpikeError, StorageError
 from waypost.format import sealed
 from waypost.recovery import hooks
 from waypost.recovery.tier.tier import Tier
 from waypost.state.markers import Trainable, trained_names
+from waypost.state.survey import find
+from waypost.state.tracker import Tracker
 from waypost.training.best import Best
 from waypost.training.guard import Alarm, Guard
 from waypost.training.meeting import Meetings, News
@@ -27,8 +29,8 @@ from waypost.training.observer import Observer
 from waypost.training.restoring import Restoring
 from waypost.training.saves import Saves
 from waypost.training.schedule import Schedule
+from waypost.training.siblings import Sibling
 from waypost.training.signals import StopSignals
-from waypost.training.survey import find
 
 log = logging.getLogger("waypost")
 Metrics = Mapping[str, Any] | None
@@ -49,24 +51,88 @@ class Pilot:
     staging: Staging
     saves: Saves
     tier: Tier | None
+    tracker: Tracker
 
     def __post_init__(self) -> None:
         self.completed: int | None = None
         """The step that `steps()` goes on from; None until something is resumed."""
-        self.restores = self._size = 0
+        self.unfinished: int | None = None
+        """The step that `steps()` has handed out, until the loop comes back for the next."""
+        self.wants_stop = self.has_stopped = False
+        self.restores = self._size = self._rank = 0
+        self._is_torn = False
+        """A load has begun to overwrite the state, and has not ended."""
         self._has_staged = self._has_stepped = self._owes_upload = self._has_warned = False
+        self._provisional: int | None = None
+        """The step that was last saved because a clock said so, which the script could not foresee."""
         self._saved_metrics: set[str] = set()
         self._trained_on: int | None = None  # The world size, once this is a training job and not a look.
-        timed = self.schedule.is_timed or self.local_schedule.is_timed
-        self._needs_meetings = bool(timed or self.guard or self.best or self.signals.signals)
-        self.restoring.on_loaded = self._loaded
+        self._reported: int | None = None
+        self.sibling = Sibling(self.meetings.group, self._rescue)
+        self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self._overwriting
         self._warm()
 
-    def resume(self, step: int | None) -> int:
+    def begin_loop(self, total: int | None) -> int:
+        """The step that `steps()` goes on from."""
+        if (unfinished := self.unfinished) is not None:
+            done = self.resume(None, before=unfinished + 1)
+            self._warn(
+                "Step %d was cut short, so the state has gone back to the checkpoint of step %d.", unfinished, done
+            )
+        else:
+            done = self.resume(None) if self.completed is None or self._is_torn else self.completed
+        if total is not None and total < done:
+            self._warn(
+                "The script asks for %d steps, but the run is already at step %d: nothing is trained.", total, done
+            )
+        if total is None or done < total:
+            self._end_if_rescuing()
+        self.signals.is_idle = self.has_stopped = False
+        return done
+
+    def end_loop(self) -> None:
+        if self.completed and not self.saves.staged.holding(self.completed):  # An earlier loop's last save broke off.
+            self._save_for_good(self.completed, None)
+        self.finish()
+        self.signals.is_idle = True
+        self.signals.dealt_with()
+
+    def resume(self, step: int | None, *, before: int | None = None) -> int:
+        if hooks.is_rescue():
+            for each in [self.sibling, *self.sibling.others()]:
+                each.rescue()
+            if hooks.is_all_rescued():  # Otherwise the script has yet to open the other runs.
+                self._end_if_rescuing()
+        else:
+            self._resume(step, before)
+        assert self.completed is not None
+        return self.completed
+
+    def _resume(self, step: int | None, before: int | None) -> None:
         failure = self.saves.settle(forgive=True)
-        is_first, self._size = self.completed is None, self.meetings.size
+        is_first = self.completed is None
+        self._join()
         hooks.restoring()
-        loaded = self.restoring.resume(step, at=self.completed, initialise=not hooks.is_rescue())
+        if is_first and not self._has_stepped and not self._is_torn:
+            self.tracker.start()
+        newer = max((each.resumed_from for each in self.sibling.others()), default="") if is_first else ""
+        try:
+            loaded = self.restoring.resume(
+                step,
+                at=self.completed,
+                before=before,
+                may_be_empty=self.unfinished is None,
+                initialise=not hooks.is_rescue(),
+                rngs_since=newer,
+            )
+        except NotFoundError:
+            if self.unfinished is None or step is not None:
+                raise
+            raise NotFoundError(
+                f"Step {self.unfinished} was cut short, and there is no checkpoint to go back to. Build the state and "
+                f"the Checkpointer anew. Or, if the state is whole, call save({self.unfinished}) where that step's "
+                f"update was made, or save({self.unfinished - 1}) where it was not. To leave a loop, use stop()."
+            ) from None
         if summary := loaded.summary:
             # With a tier, the location's schedule counts from the location's last commit.
             behind = 0.0
@@ -78,19 +144,42 @@ class Pilot:
             age_s = sealed.seconds_since(summary.created) + behind
             self.schedule.resumed(age_s=age_s, trained_s=summary.trained_seconds, restarts=summary.restarts + is_first)
             self.schedule.cost_s = self.schedule.cost_s or summary.stall_seconds or None
+            self.sibling.resumed_from = summary.created
         self.observer.begin_step()
-        hooks.restored()
-        if hooks.is_rescue():
-            self.finish()
-            self.close(ended_well=True)
-            raise SystemExit(0)
+        self._restored()
         self._warm()
         if failure:
             raise failure
+        if summary is None and not hooks.is_rescue():
+            self.saves.saver.rehearse(self.state, self._remarks(None), has_trained=False)
+
+    def _join(self) -> None:
+        self._size, self._rank, self.signals.channel = self.meetings.size, self.meetings.rank, self.meetings.channel
+
+    def _rescue(self) -> None:
+        if self.completed is None:
+            self._resume(None, None)
+            self.finish()
+            if self.tier and self.tier.uploader:
+                hooks.note_progress(self.restoring.url, is_rescued=True)
+                with suppress(StorageError):
+                    self.tier.clear()
+
+    def _end_if_rescuing(self) -> None:
+        if hooks.is_rescue():
+            raise SystemExit(0)
+
+    def _overwriting(self) -> None:
+        self._is_torn = True
+
+    def _restored(self) -> None:
         assert self.completed is not None
-        return self.completed
+        self.meetings.start_over()
+        self.unfinished, self._is_torn, self._provisional = None, False, None
+        hooks.restored(self.completed)
 
     def _loaded(self, loaded: Loaded) -> None:
+        self._is_torn = True
         local_only = self.tier.restored(loaded) if self.tier else False
         checkpoint = Checkpoint(loaded.stored) if loaded.stored else None
         self.saves.resumed(checkpoint, loaded.summary.epoch if loaded.summary else None, local_only=local_only)
@@ -101,52 +190,70 @@ class Pilot:
         self.restores += 1
 
     def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
-        self._reached(step, metrics)
+        self._reached(step, metrics, is_whole=not in_steps)
         try:
+            save = self._save(step, metrics, scheduled=False)
+            assert save is not None
             # A loop that never calls maybe_save has no other place to stop.
-            if self.signals.signals and not in_steps and (agreed := self._meet(step, metrics)).signal:
-                self._stop(step, metrics, agreed.signal)
-            return self._save(step, metrics, scheduled=False)
+            if not in_steps:
+                received = self.signals.received or self.sibling.stop_signal
+                if self.meetings.must_stop_at_save(step, wish=received is not None):
+                    self._stop(step, metrics, received or "another rank's signal")
+            return save
         finally:
             if not in_steps:
                 self.observer.begin_step()
 
     def between_steps(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
         hooks.step_done(step)
-        if not self._has_stepped:
-            self._has_stepped = True
+        self._reached(step, metrics, is_whole=True)
+        is_first, self._has_stepped = not self._has_stepped, True
+        if is_first:
             self._warm()  # The optimizers have their state now.
         if self._owes_upload:  # The job failed between a local save and its upload.
             self._owes_upload = False
-            self._upload_newest(scheduled=True)
-        self._reached(step, metrics)
+            self.saves.upload_newest(scheduled=True)
         due, due_locally = is_last or self.schedule.is_due_at(step), self.local_schedule.is_due_at(step)
         agreed = News()
         # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
-        if self._needs_meetings and (
-            self.best or (self.guard and (due or due_locally)) or self.meetings.is_called(wish=self._has_news())
-        ):
+        if self.best or (self.guard and (due or due_locally)) or self.meetings.is_called(wish=self._has_news()):
             agreed = self._meet(step, metrics)
+        signal = agreed.signal or self.sibling.stop_signal
         try:
             if agreed.alarm and self._handle(agreed.alarm, may_roll_back=in_steps):
                 assert self.completed is not None
-                if agreed.signal:
-                    self._stop(self.completed, None, agreed.signal)
+                self.wants_stop = False  # What it was decided on has been undone.
+                if signal:
+                    self._stop(self.completed, None, signal)
                 return None
-            if agreed.signal and not is_last:
-                self._stop(step, metrics, agreed.signal)
-            if is_last:
-                hooks.pause()
+            if is_last or agreed.stop:
+                self.wants_stop, self.has_stopped = False, True
+                return self._save_for_good(step, metrics)
+            if signal:
+                return self._stop(step, metrics, signal)
             if due or agreed.save:
-                return self._save(step, metrics, scheduled=not is_last)
-            if due_locally or agreed.save_locally:
-                return self._save(step, metrics, scheduled=True, durable=False)
-            return None
+                save = self._save(step, metrics, scheduled=True)
+            elif due_locally or agreed.save_locally:
+                save = self._save(step, metrics, scheduled=True, durable=False)
+            else:
+                if is_first and not self._has_staged:
+                    self.saves.saver.rehearse(self.state, self._remarks(None), has_trained=True)
+                return None
+            self._provisional = None if due else step
+            return save
         finally:
             self.observer.begin_step()
 
-    def _reached(self, step: int, metrics: Metrics) -> None:
-        self._size = self._size or self.meetings.size
+    def _reached(self, step: int, metrics: Metrics, *, is_whole: bool) -> None:
+        """`is_whole`: the caller says that the state stands between two steps."""
+        self._end_if_rescuing()
+        if self._is_torn:
+            raise CheckpointError(
+                f"Step {step} was not saved, because a load failed or was interrupted, and has left the state partly "
+                "overwritten. The run is unchanged. Call resume() or steps() again first."
+            )
+        if not self._size:
+            self._join()
         if self.meetings.size != self._size:
             raise ValueError(
                 f"This Checkpointer resumed or saved as one of {self._size} ranks, and the process group has changed "
@@ -154,6 +261,10 @@ class Pilot:
             )
         if self.completed is not None:
             self.completed = step
+        if is_whole:
+            self.unfinished = None
+        self.signals.is_idle, self._reported = False, step
+        self.sibling.at_boundary()
         self.observer.end_step(step, metrics)
         for trainable in find(self.state, Trainable).values():
             trained_names(trainable)  # A parameter may train between two saves only.
@@ -161,19 +272,25 @@ class Pilot:
     def _timers(self) -> tuple[bool, bool]:
         """Whether it is time to save, and to save locally. A timed save waits for its turn rather than stall."""
         saver = self.saves.saver
-        if not (self.schedule.is_timed or self.local_schedule.is_timed) or saver.busy or self.meetings.rank != 0:
+        if saver.busy or self._rank != 0:
             return False, False
         self.schedule.cost_s = saver.cost_s or self.schedule.cost_s
-        return not self.saves.busy and self.schedule.is_time(), self.local_schedule.is_time()
+        is_time = self.schedule.is_time() or self.saves.owes_the_location
+        return is_time and not self.saves.busy, self.local_schedule.is_time()
 
     def _has_news(self) -> bool:
-        return bool(self.signals.received or self.observer.alarm(wait=False) or any(self._timers()))
+        return bool(self.signals.received or self.wants_stop or self.observer.alarm(wait=False) or any(self._timers()))
 
     def _meet(self, step: int, metrics: Metrics) -> News:
         def news() -> News:
             given = self.observer.metrics(metrics) if self.best else {}
             return News(
-                self.observer.alarm(wait=True), self.signals.received, *self._timers(), given, self.observer.has_watched
+                self.observer.alarm(wait=True),
+                self.signals.received,
+                *self._timers(),
+                given,
+                self.observer.has_watched,
+                self.wants_stop,
             )
 
         def decide(agreed: News) -> None:
@@ -204,48 +321,74 @@ class Pilot:
             self.restoring.disown(last.wait(), alarm)
         if self.guard.action == "stop":
             raise SpikeError(
-                f"{what} The guard stopped training; the checkpoints before that step are intact. If it happens "
+                f"{what} The guard stopped training, and nothing was deleted. If it happens "
                 "again right after a restart, go back further with resume(step=...)."
             )
         if not may_roll_back:
-            raise SpikeError(f"{what} A rollback needs the loop of steps(); the healthy checkpoints are intact.")
+            raise SpikeError(f"{what} A rollback needs the loop of steps(). Nothing was deleted.")
         hooks.restoring()
         self.restoring.roll_back(alarm, self.guard.max_rollbacks)
-        hooks.restored()
+        self._restored()
         return True
 
-    def _stop(self, step: int, metrics: Metrics, signal_name: str) -> None:
-        hooks.pause()
-        try:
-            self._save(step, metrics, scheduled=False)
-        except CheckpointError as error:
-            # An earlier save's failure must not keep the job from ending well, if this one commits.
-            if not self.saves.durable.holding(step):
-                raise
-            log.warning("%s", error)
-        self.wait()
-        self.signals.received = None
-        if self.meetings.rank == 0:
-            log.warning("Stopping on %s; step %d is saved.", signal_name, step)
+    def _stop(self, step: int, metrics: Metrics, signal_name: str) -> PendingSave:
+        """Returns only if another Checkpointer has yet to save."""
+        save = self._save_for_good(step, metrics, despite_earlier=True)
+        if not self.sibling.may_exit(step, signal_name):
+            return save
+        self.signals.all_dealt_with()
+        self._warn("Stopping on %s; step %d is saved.", signal_name, step)
+        if self.signals.is_default:
+            hooks.stops_by_default()
         raise Preempted(step)
 
-    def _save(self, step: int, metrics: Metrics, *, scheduled: bool, durable: bool = True) -> PendingSave:
-        if same := (self.saves.durable if durable else self.saves.staged).holding(step):
+    def _save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
+        """Return once `step` is at the location. The state stands still, so a tier that loses it costs nothing."""
+        hooks.pause()
+        while True:
+            try:
+                self._save(step, metrics, scheduled=False)
+            except CheckpointError as error:
+                # An earlier save's failure must not keep the job from ending well, if this one commits.
+                if not (despite_earlier and self.saves.durable.holding(step)):
+                    raise
+                log.warning("%s", error)
+            save = self.saves.durable.last
+            assert save is not None
+            try:
+                save.wait()
+            except StorageError:
+                self.saves.settle(forgive=True)
+                if self.saves.owes_the_location:
+                    continue
+                raise
+            self.signals.dealt_with()
+            self.wait()
+            return save
+
+    def _save(self, step: int, metrics: Metrics, *, scheduled: bool, durable: bool = True) -> PendingSave | None:
+        same = (self.saves.durable if durable else self.saves.staged).holding(step)
+        if same and (scheduled or step != self._provisional):
             self._warn_of_late_metrics(step, metrics)
             return same
-        self._has_staged, self._trained_on = True, self.meetings.size
+        remarks = self._remarks(metrics, durable=durable)
+        self._has_staged, self._trained_on, self._provisional = True, self.meetings.size, None
         self.local_schedule.saving()
         if durable:
             self.schedule.saving()
-        remarks = Remarks(
+        return self.saves.start(self.state, step, remarks, scheduled=scheduled)
+
+    def _remarks(self, metrics: Metrics, *, durable: bool = True) -> Remarks:
+        return Remarks(
             metrics=partial(self._metrics_to_save, metrics),
             healthy=self.observer.is_healthy(),
             own=self.observer.own_state,
+            tracker=self.tracker,
             config=self.config,
             trained_seconds=self.schedule.trained_s,
             restarts=self.schedule.restarts,
+            is_durable=durable,
         )
-        return self.saves.start(self.state, step, remarks, scheduled=scheduled, durable=durable)
 
     def _metrics_to_save(self, given: Metrics) -> dict[str, Any]:
         metrics = self.observer.metrics(given)
@@ -260,10 +403,22 @@ class Pilot:
                 *(step, " and ".join(sorted(late))),
             )
 
-    def _upload_newest(self, *, scheduled: bool) -> None:
-        last = self.saves.staged.last
-        if self.tier and self.tier.is_ahead and last and self.saves.staged.holding(last.step):
-            self._save(last.step, None, scheduled=scheduled)
+    def warn_of_unsaved_steps(self) -> None:
+        """For a loop that has been left."""
+        step, last = self.unfinished or self._reported, self.saves.staged.last
+        saved = last.step if last and not self.saves.staged.has_failed else self.saves.saver.last_good
+        self._reported = None
+        if step is not None and (count := step - (saved or 0)) > 0:
+            self._warn(
+                "The loop was left at step %d, with %d step%s unsaved: %s. To end early with a save, call %s.",
+                *(step, count, "s" * (count > 1)),
+                "there is no checkpoint" if saved is None else f"the last checkpoint is of step {saved}",
+                "stop() instead of break" if self.unfinished else "save() before close()",
+            )
+
+    def _warn(self, text: str, *arguments: object) -> None:
+        if self._rank == 0:
+            log.warning(text, *arguments)
 
     def wait(self) -> None:
         hooks.pause()
@@ -277,12 +432,20 @@ class Pilot:
             log.warning("Keep ranks by %s, which no rank has given.", " and ".join(sorted(self.best.unseen)))
             self.best.unseen.clear()
         self._trained_on = self.meetings.size
-        self._upload_newest(scheduled=False)
-        self.wait()
+        try:
+            self.saves.upload_newest(scheduled=False)
+            self.wait()
+        except StorageError:
+            lost = self.saves.durable.last
+            if not (self.saves.owes_the_location and lost and lost.step == self.completed and self.unfinished is None):
+                raise
+            self._save_for_good(lost.step, None)
 
     def close(self, *, ended_well: bool) -> None:
         try:
             self.wait()
+            if ended_well and self.unfinished is None:
+                self.warn_of_unsaved_steps()
             # Without its process group, as after destroy_process_group(), a rank must not upload alone.
             if self.tier and ended_well and self._trained_on is not None:
                 if self._trained_on == self.meetings.size:
@@ -290,11 +453,17 @@ class Pilot:
                 with suppress(StorageError):
                     self.tier.clear()
         finally:
-            self.signals.release()
+            self.let_go()
             if not self.saves.busy:
                 self.staging.release()
                 if self.tier:
                     self.tier.nodes.close()
+
+    def let_go(self) -> None:
+        """Give back what is the whole process's."""
+        self.signals.release()
+        self.sibling.close()
+        self.tracker.close()
 
     def _warm(self) -> None:
         if not self._has_staged:

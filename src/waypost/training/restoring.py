@@ -6,11 +6,11 @@ import dataclasses
 import inspect
 import logging
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
 import yaml
 
+from waypost.catalog.attempts import check_job_still_newest
 from waypost.catalog.writer import Writer
 from waypost.data import Batches
 from waypost.engine import api
@@ -20,11 +20,13 @@ from waypost.engine.report import LoadReport
 from waypost.errors import CheckpointError, NotFoundError, SpikeError
 from waypost.format import config as configs
 from waypost.format.record import Cut, Rollback
+from waypost.recovery import environment
 from waypost.state.modules import as_modules
+from waypost.state.survey import find
 from waypost.storage.locations import Location, open_store
 from waypost.training.guard import Alarm
 from waypost.training.meeting import Meetings
-from waypost.training.survey import find, warn_of_inexact_resume, warn_of_mistakes
+from waypost.training.mistakes import warn_of_mistakes
 
 log = logging.getLogger("waypost")
 
@@ -69,11 +71,28 @@ class Restoring:
         self.rollbacks: list[Rollback] = []
         self.on_loaded: Callable[[Loaded], None] = lambda loaded: None
         """Called as soon as the state is back, before the run or the user's hooks are touched."""
+        self.on_overwrite: Callable[[], None] = lambda: None
+        self.url = writer.store.url
 
-    def resume(self, step: int | None, *, at: int | None, initialise: bool) -> Loaded:
+    def resume(
+        self,
+        step: int | None,
+        *,
+        at: int | None,
+        before: int | None,
+        may_be_empty: bool,
+        initialise: bool,
+        rngs_since: str,
+    ) -> Loaded:
         """`at` is the step that this process has come to, if it has trained or resumed before."""
-        options = dataclasses.replace(self._options, rewind=at is not None)
+        if at is None and environment.restart_count():
+            self._meetings.on_first("resume()", lambda: check_job_still_newest(self._writer.store))
+        options = dataclasses.replace(
+            self._options, rewind=at is not None, before=before, on_overwrite=self.on_overwrite, rngs_since=rngs_since
+        )
         loaded = load_into(self._state, self._writer.store, step, options, self._how)
+        if loaded.report is None and not may_be_empty:
+            raise NotFoundError(f"There is no checkpoint at {self.url}.")
         self.on_loaded(loaded)
         self.rollbacks = loaded.rollbacks
         self._writer.resumed(_cut(loaded), loaded.next_attempt, self.rollbacks)
@@ -84,8 +103,6 @@ class Restoring:
         self._skip(self.rollbacks)
         if self._meetings.rank == 0:
             self._log_config_changes(loaded)
-            if at is None and loaded.report.saved_world_size == loaded.report.world_size:
-                warn_of_inexact_resume(self._state)
         if loaded.passed_over is None:
             self._tell(RestoreEvent(reason="resume", from_step=at, to_step=loaded.report.step, report=loaded.report))
         else:
@@ -99,7 +116,7 @@ class Restoring:
         what = f"At step {alarm.step}, {alarm.cause}."
         if len(self.rollbacks) >= limit:
             raise SpikeError(
-                f"{what} The run has used its {limit} rollbacks, and its healthy checkpoints are intact. "
+                f"{what} The run has used its {limit} rollbacks, and nothing was deleted. "
                 "Mend the cause, or raise max_rollbacks."
             )
         # If leaving out one step's batches did not help, the cause came earlier: leave out all since the
@@ -144,7 +161,7 @@ class Restoring:
     def _load_before(self, limits: Sequence[int], what: str) -> Loaded:
         for limit in limits:
             try:
-                options = dataclasses.replace(self._options, rewind=True, before=limit)
+                options = dataclasses.replace(self._options, rewind=True, before=limit, on_overwrite=self.on_overwrite)
                 return load_into(self._state, self._writer.store, None, options, self._how)
             except NotFoundError:
                 continue
@@ -167,17 +184,10 @@ class Restoring:
             arguments = () if _takes_nothing(source) else (self._state,)
             self._meetings.together("init_from", lambda: source(*arguments))
         else:
-            options = self._options
-            report = api.load(
-                source,
-                _models(self._state),
-                allow_missing=options.allow_missing.patterns,
-                allow_extra=options.allow_extra.patterns,
-                cast=True,
-                storage_options=options.storage_options,
-                group=options.group,
-                timeout=timedelta(seconds=options.timeout_s),
+            options = dataclasses.replace(
+                self._options, cast=True, to_resume=False, weights_only=True, own=None, tracker=None
             )
+            report = api.load_from(source, _models(self._state), None, options)
         self._tell(RestoreEvent(reason="init", from_step=None, to_step=0, report=report))
 
     def _tell(self, event: RestoreEvent) -> None:
@@ -192,7 +202,9 @@ class Restoring:
         except CheckpointError as error:
             log.warning("The config could not be compared with the saved one: %s", error)
             return
-        if before is not None and (changed := list(configs.changes(before, yaml.safe_load(self._hooks.config)))):
+        if before is not None and (
+            changed := list(configs.changes(configs.as_plain(before), yaml.safe_load(self._hooks.config)))
+        ):
             log.warning("The config has changed since %s: %s", loaded.stored.url, "; ".join(changed))
 
 

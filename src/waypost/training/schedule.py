@@ -37,7 +37,7 @@ class Schedule:
         self._auto = isinstance(every, str) and every == "auto"
         if isinstance(every, int) and not isinstance(every, bool):
             if every < 1:
-                raise ValueError(f"every must be at least 1, not {every}. Leave it out to save only on request.")
+                raise ValueError(f"every must be at least 1, not {every}. Give every=None to save only on request.")
             self._steps = every
         elif isinstance(every, str | timedelta):
             self._seconds = None if self._auto else to_seconds(every, name="every")

@@ -1,11 +1,40 @@
-"""Noting a signal, to be acted on between two steps."""
+"""Noting a signal, to be acted on between two steps, and ending the process where that could not help."""
 
 from __future__ import annotations
 
+import ctypes
+import logging
+import os
+import selectors
 import signal
+import socket
 import threading
+import time
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, Final
+
+from waypost import loader_workers
+from waypost.cluster.channel import Channel
+from waypost.parallel import Latch, Task
+
+log = logging.getLogger("waypost")
+
+
+class _Default:
+    def __repr__(self) -> str:
+        return "SIGTERM, unless the script handles it"
+
+
+DEFAULT: Final[Any] = _Default()
+
+_HANDLED = 0x80
+"""Added to a signal's number where Python's handler tells of it, rather than the interpreter."""
+# A launcher passes on the signal that a scheduler has also sent directly, and `timeout` sends its own twice.
+_ECHO_S, _LAUNCHER_ECHO_S = 0.05, 2.0
+_LAUNCHERS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
+_LOOK_S, _ROLL_CALL_S = 0.25, 1.0
+_ABSENCE_S, _FAR_ABSENCE_S = 1.5, 4.0
 
 
 def _as_signal(given: Any) -> signal.Signals:
@@ -21,31 +50,191 @@ def _as_signal(given: Any) -> signal.Signals:
     return found
 
 
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class StopSignals:
+    """The signals that one Checkpointer stops on."""
+
     def __init__(self, stop_on: Iterable[int | str] | int | str) -> None:
+        self.is_default = stop_on is DEFAULT
+        self.received: str | None = None
+        self.is_idle = False
+        """The loop has ended, so that no step will come at which to stop."""
+        self.channel: Channel | None = None
+        if self.is_default:
+            is_free = _is_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _note)
+            self.signals = {signal.SIGTERM} if is_free else set()
+            return
         if not isinstance(stop_on, int | str | Iterable):
             raise TypeError(f"stop_on takes a signal or a list of them, not {stop_on!r}.")
         self.signals = {_as_signal(each) for each in ([stop_on] if isinstance(stop_on, int | str) else stop_on)}
-        if self.signals and threading.current_thread() is not threading.main_thread():
+        if self.signals and not _is_main_thread():
             raise ValueError("stop_on needs the Checkpointer to be made on the main thread, which gets the signals.")
-        for each in self.signals:
-            if isinstance(getattr(signal.getsignal(each), "__self__", None), StopSignals):
+        for other in _listeners:
+            if not other.is_default and (both := self.signals & other.signals):
                 raise ValueError(
-                    f"Another open Checkpointer stops on {each.name}, and the first to stop would keep the other "
-                    "from saving. Close that one, or give stop_on to only one."
+                    f"Another open Checkpointer stops on {min(both).name}. Close that one, or give stop_on to only "
+                    "one: the others that the loop drives are saved with it."
                 )
-        self.received: str | None = None
-        self._before: dict[signal.Signals, Any] = {}
 
     def listen(self) -> None:
-        self._before = {each: signal.signal(each, self._note) for each in self.signals}
+        if self.signals:
+            _listeners.append(self)
+            _Watcher.start()
+        for each in self.signals:
+            if each not in _signs:
+                _signs[each] = loader_workers.shielded(each)
+            if (before := signal.getsignal(each)) is not _note:
+                _before[each] = signal.SIG_DFL if before is None else before
+                signal.signal(each, _note)
 
-    def _note(self, number: int, _: object) -> None:
-        self.received = signal.Signals(number).name
+    def dealt_with(self) -> None:
+        """The stop has been made, or is no longer needed."""
+        self.received = None
+        if _Watcher.current:
+            _Watcher.current.first_at.clear()
+
+    def all_dealt_with(self) -> None:
+        for each in [self, *_listeners]:
+            each.dealt_with()
+
+    def pass_on(self) -> None:
+        """After `release`: a SIGTERM that no step came to act on ends the process, as it would have at once."""
+        if self.is_default and self.received and not _listening(signal.SIGTERM):
+            signal.raise_signal(signal.SIGTERM)
 
     def release(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            while self._before:
-                each, handler = self._before.popitem()
-                if signal.getsignal(each) == self._note:
-                    signal.signal(each, signal.SIG_DFL if handler is None else handler)
+        if self in _listeners:
+            _listeners.remove(self)
+        wanted = {each for listener in _listeners for each in listener.signals}
+        for each in _signs.keys() - wanted:
+            if sign := _signs.pop(each, None):
+                sign.close()
+        if _is_main_thread():  # Otherwise `_note` stays, and acts as the handler before it.
+            for each in _before.keys() - wanted:
+                if signal.getsignal(each) is _note:
+                    signal.signal(each, _before[each])
+                del _before[each]
+            if not _listeners and _Watcher.current:
+                _Watcher.current.stop()
+
+
+_listeners: list[StopSignals] = []
+_before: dict[int, Any] = {}
+_signs: dict[int, socket.socket | None] = {}
+
+
+def _listening(number: int) -> list[StopSignals]:
+    return [each for each in _listeners if number in each.signals and not (each.is_default and each.is_idle)]
+
+
+def _note(number: int, frame: Any) -> None:
+    if listeners := _listening(number):
+        for each in listeners:
+            each.received = signal.Signals(number).name
+        if _Watcher.current:
+            _Watcher.current.tell(number | _HANDLED)
+    elif callable(before := _before.get(number)):
+        before(number, frame)
+    elif before != signal.SIG_IGN and signal.getsignal(number) is _note:  # Not if a later handler only passes it on.
+        die_of(number)
+
+
+def die_of(number: int) -> None:
+    """As if there were no handler. Through libc, since Python lets only the main thread change one."""
+    ctypes.CDLL(None).signal(number, None)
+    os.kill(os.getpid(), number)
+
+
+class _Watcher:
+    """Hears of SIGTERM at once, even while the main thread is stuck in a collective and runs no handler."""
+
+    current: _Watcher | None = None
+
+    @classmethod
+    def start(cls) -> None:
+        if cls.current is None:
+            cls.current = watcher = cls()
+            if (taken := signal.set_wakeup_fd(watcher._write.fileno(), warn_on_full_buffer=False)) != -1:
+                signal.set_wakeup_fd(taken)  # An event loop's. Then only the handler tells of signals.
+        for task in cls.current._tasks:
+            task.start()
+
+    def __init__(self) -> None:
+        self._read, self._write = socket.socketpair()
+        self._write.setblocking(False)
+        self._stopped = Latch()
+        self.first_at: dict[int, float] = {}
+        """When the interpreter, and when the handler, first told of SIGTERM."""
+        self._whole_at = 0.0
+        """When no rank was last found missing."""
+        # The second may wait for good on a store whose host has vanished.
+        self._tasks = [Task("waypost-signals", work, daemon=True) for work in (self._listen, self._count_ranks)]
+
+    def tell(self, message: int) -> None:
+        with suppress(OSError):
+            self._write.send(bytes([message]))
+
+    def stop(self, *, in_fork: bool = False) -> None:
+        if (taken := signal.set_wakeup_fd(-1)) not in (-1, self._write.fileno()):
+            signal.set_wakeup_fd(taken)
+        _Watcher.current = None
+        if not in_fork:
+            self._stopped.set()
+            self.tell(0)
+            self._tasks[0].wait()
+        self._read.close()
+        self._write.close()
+
+    def _listen(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._read, selectors.EVENT_READ)
+            while not self._stopped.is_set:
+                for message in self._read.recv(64) if selector.select(_LOOK_S if self.first_at else None) else b"":
+                    if message & ~_HANDLED == signal.SIGTERM and signal.getsignal(signal.SIGTERM) is _note:
+                        self._terminated(message)
+                listeners = _listening(signal.SIGTERM)
+                channels = [each.channel for each in listeners if each.channel and each.channel.size > 1]
+                limit_s = _ABSENCE_S if all(each.is_on_one_machine for each in channels) else _FAR_ABSENCE_S
+                if self.first_at and channels and time.monotonic() - self._whole_at > limit_s:
+                    log.warning("Ending on SIGTERM with no last save, since a rank is missing.")
+                    die_of(signal.SIGTERM)
+
+    def _terminated(self, message: int) -> None:
+        now = time.monotonic()
+        if not _listening(signal.SIGTERM):
+            if _before.get(signal.SIGTERM) == signal.SIG_DFL:
+                die_of(signal.SIGTERM)
+            return
+        if not self.first_at:
+            self._whole_at = now
+        first_at = self.first_at.setdefault(message, now)
+        # A handler can run long after its signal, so its word counts only where there is no other.
+        is_timely = message == signal.SIGTERM or signal.SIGTERM not in self.first_at
+        if is_timely and now - first_at > (_LAUNCHER_ECHO_S if os.environ.keys() & _LAUNCHERS else _ECHO_S):
+            log.warning("Ending on a second SIGTERM, with no last save.")
+            die_of(signal.SIGTERM)
+
+    def _count_ranks(self) -> None:
+        """After a crash, the launcher ends the other ranks with SIGTERM, and they would wait for the dead one."""
+        while not self._stopped.is_set:
+            channels = [each.channel for each in _listeners if each.channel]
+            with suppress(RuntimeError):  # The store has gone, so a rank has.
+                for channel in channels:
+                    if not channel.is_on_one_machine:
+                        channel.answer_roll_call()
+                if self.first_at and not any(channel.lacks_a_rank() for channel in channels):
+                    self._whole_at = time.monotonic()
+            self._stopped.wait(_LOOK_S if self.first_at else _ROLL_CALL_S)
+
+
+def _forget_in_fork() -> None:
+    if _Watcher.current:
+        _Watcher.current.stop(in_fork=True)
+    for listener in _listeners.copy():
+        listener.release()
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)

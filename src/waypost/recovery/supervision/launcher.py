@@ -7,7 +7,6 @@ import logging
 import os
 import shutil
 import signal
-import stat
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +26,7 @@ from waypost.recovery.supervision.orphans import Orphanage
 
 _DEFAULT_MAX_RESTARTS = 10
 _SWEEP_S = 10.0
+_COPY_S = 1800
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,8 +78,14 @@ def _settings(options: argparse.Namespace) -> Settings:
         hang_timeout_s=None if timeout is None else environment.parse_seconds(timeout, name="--hang-timeout"),
         max_restarts=options.max_restarts,
         min_nodes=int(nodes[0]),
+        shutdown_timeout_s=_shutdown_timeout_s(options),
         stop_signals=sorted({*STOP_SIGNALS, *(signal.Signals[n] for n in named if n in signal.Signals.__members__)}),
     )
+
+
+def _shutdown_timeout_s(options: argparse.Namespace) -> int:
+    given = getattr(options, "shutdown_timeout", None)
+    return environment.whole_number(("TORCH_ELASTIC_SHUTDOWN_TIMEOUT",), 30) if given is None else int(given)
 
 
 def _turn_on_local_tier() -> Path | None:
@@ -94,10 +100,13 @@ def _turn_on_local_tier() -> Path | None:
         os.environ[environment.PATH[0]] = str(default)
     environment.local_settings()
     if default:
-        default.mkdir(mode=0o700, exist_ok=True)
-        found = default.lstat()
-        if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-            raise ValueError(f"{default} is not a folder of yours. Name another in {environment.PATH[0]}.")
+        with suppress(OSError):
+            default.mkdir(mode=0o700, exist_ok=True)
+        if not default.is_dir() or default.is_symlink() or default.stat().st_uid != os.getuid():
+            say(
+                f"{default} is not a folder of yours, so there is no local tier. Name another in {environment.PATH[0]}."
+            )
+            os.environ[environment.SWITCH[0]], default = "0", None
     return default
 
 
@@ -130,6 +139,8 @@ def _aim_at_supervisors(options: argparse.Namespace, node: Node) -> None:
     options.training_script_args = [str(node.folder), macros.local_rank, *command]
     options.module, options.no_python, options.run_path = True, False, False
     options.max_restarts += 1  # The supervisors keep count, and need one more turn to copy the local tier.
+    # They also time the trainers' shutdown, and copy the local tier after it.
+    options.shutdown_timeout = _shutdown_timeout_s(options) + _COPY_S
     if not options.log_dir and options.redirects == options.tee == "0":
         options.log_dir = str(node.folder / "torchrun")  # It holds no log, and torchrun would leave it behind.
     # With a shared store, a node that joins later waits for an address that torchrun announces only once.

@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, kw_only=True):
     max_restarts: int
     min_nodes: int = 1
     stop_signals: list[int] = []
+    shutdown_timeout_s: float = 30.0
 
 
 class Node:

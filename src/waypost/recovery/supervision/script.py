@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from waypost.errors import RankError
+from waypost.errors import RankError, StorageError, SupersededError
 from waypost.hush import hush_broken_handovers
 from waypost.recovery import environment
 from waypost.recovery.slate import Raised, Slate
@@ -65,7 +65,14 @@ def describe(error: BaseException) -> Raised:
         isinstance(error, RuntimeError) and _PEER_IS_GONE.search(text) is not None
     )
     lines = _printable("".join(traceback.format_exception(type(error), error, frames)))
-    return Raised(type(error).__name__, text.strip().partition("\n")[0][:500], lines[-_MOST_CHARACTERS:], is_echo)
+    return Raised(
+        type(error).__name__,
+        text.strip().partition("\n")[0][:500],
+        lines[-_MOST_CHARACTERS:],
+        is_echo,
+        is_outage=isinstance(error, StorageError) and error.is_outage,
+        is_superseded=isinstance(error, SupersededError),
+    )
 
 
 def _printable(text: str) -> str:

@@ -15,8 +15,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from waypost.catalog.attempts import JOB_VARIABLE
 from waypost.recovery import environment
-from waypost.recovery.slate import Raised
+from waypost.recovery.slate import Progress, Raised
 from waypost.recovery.supervision import script, verdict
 from waypost.recovery.supervision.keeper import Keeper
 from waypost.recovery.supervision.node import STOP_SIGNALS, USER_SIGNALS, Node, say, signal_name
@@ -45,6 +46,7 @@ class Supervisor:
         self._trainer: Trainer | None = None
         self._terminated_at: float | None = None
         self._stop_signal: int | None = None
+        self._stopping_since: float | None = None
         self._forwarded: set[int] = set()
         self._signals_seen = self._slate.get("signals_seen", int) or 0
         self._keeper = Keeper()
@@ -90,6 +92,8 @@ class Supervisor:
         while order.action in ("train", "rescue"):
             order = self._generation(order)
         if order.action == "regroup":
+            if self._stop_signal:
+                self._node.end_with(order.exit_code)
             raise Regroup
         self._node.end_with(order.exit_code)
         if order.message and self._local_rank == 0 and self._rank != 0:
@@ -120,7 +124,11 @@ class Supervisor:
 
     def _generation(self, order: Order) -> Order:
         self._wait(lambda: self._stop_signal is not None, order.delay_s)
-        if self._stop_signal:
+        is_rescue = order.action == "rescue"
+        if is_rescue:  # It is what a stop calls for, so only a further signal ends it.
+            self._signals_seen, self._stopping_since = len(self._node.signals()), None
+            self._slate.put("runs", order.history.runs)
+        if self._stop_signal and not is_rescue:
             self._roll.call_off()
             report = self._report(obeyed=True)
         else:
@@ -140,6 +148,7 @@ class Supervisor:
             "TORCHELASTIC_RESTART_COUNT": str(order.history.generation),
             "TORCHELASTIC_MAX_RESTARTS": str(self._settings.max_restarts),
             environment.SLATE: str(self._slate.folder),
+            JOB_VARIABLE: order.history.job,
             **({environment.RESCUE: "1"} if order.action == "rescue" else {}),
         }
 
@@ -157,6 +166,9 @@ class Supervisor:
                 return self._ended(trainer, raised)
             if deadline_s and time.monotonic() - began > deadline_s:
                 return self._hung(trainer, f"did not finish within {deadline_s:g} s")
+            if self._stopping_since and time.monotonic() - self._stopping_since > self._settings.shutdown_timeout_s:
+                self._roll.call_off()
+                return self._report(obeyed=True)
             if timeout_s and trainer.is_hung(timeout_s):
                 return self._hung(trainer, None)
             if self._roll.is_called_off():
@@ -213,7 +225,9 @@ class Supervisor:
             host=socket.gethostname(),
             node=environment.whole_number(("GROUP_RANK",), 0),
             stop_signal=self._stop_signal,
-            rescue=self._slate.get("rescue", str),
+            stops_by_default=bool(self._slate.get("stops_by_default", bool)),
+            runs=self._slate.get("runs", dict[str, Progress]) or {},
+            time_s=time.time(),
             cold_restarts=environment.restart_count(),
             **fields,
         )
@@ -283,7 +297,11 @@ class Supervisor:
             fresh = self._node.signals()[self._signals_seen :]
         except FileNotFoundError:
             raise Regroup from None
-        self._stop_signal = self._stop_signal or next((n for n in fresh if n in self._settings.stop_signals), None)
+        if stop := next((number for number in fresh if number in self._settings.stop_signals), None):
+            self._stop_signal, self._stopping_since = (
+                self._stop_signal or stop,
+                self._stopping_since or time.monotonic(),
+            )
         if fresh and self._trainer and self._trainer.exit_code is None:
             for number in fresh:
                 self._trainer.send(number)
@@ -303,6 +321,8 @@ def _failure(code: int, raised: Raised | None) -> Failure:
             text=raised.text,
             traceback=raised.traceback,
             exit_code=1,
+            is_outage=raised.is_outage,
+            is_superseded=raised.is_superseded,
         )
     if code < 0:
         return Failure(kind="failed", cause=f"was killed by {signal_name(-code)}", exit_code=128 - code)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import signal
 from collections.abc import Sequence
 from typing import Literal
@@ -9,12 +10,15 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from waypost.recovery.slate import Progress
 from waypost.recovery.supervision.node import Settings, signal_name
 
 PREEMPTED = 75
 HUNG = 124
 _MOST_REPEATS = 3
 _LONGEST_DELAY_S = 30.0
+# A location that has never answered is more likely wrong than down.
+_LONGEST_OUTAGE_S, _LONGEST_FIRST_OUTAGE_S = 6 * 3600.0, 300.0
 
 # In order of blame: an echo only says that another rank has gone, and a hang may be a wait for one that is stopped.
 Kind = Literal["failed", "stopped", "hung", "echo"]
@@ -30,6 +34,14 @@ class Failure(msgspec.Struct, kw_only=True):
     traceback: str = ""
     order: int = 0
     """1 for the first rank to make a failure known."""
+    is_outage: bool = False
+    is_superseded: bool = False
+
+
+class Ending(msgspec.Struct):
+    action: Literal["regroup", "end"]
+    exit_code: int
+    message: str
 
 
 class History(msgspec.Struct, kw_only=True):
@@ -42,10 +54,14 @@ class History(msgspec.Struct, kw_only=True):
     last: tuple[int | None, str] | None = None
     repeats: int = 0
     """Of the step and cause `last`."""
-    rescue: str | None = None
-    """The run that the local tier may be ahead of."""
-    doom: tuple[int, str] | None = None
-    """The exit code and the reason, once the job has been given up."""
+    job: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
+    has_resumed: bool = False
+    outage: tuple[float, int] | None = None
+    """Since when the location has been out, and how many starts that has failed."""
+    runs: dict[str, Progress] = {}
+    """Those that have a local tier."""
+    ending: Ending | None = None
+    """What follows the rescue that is under way."""
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -59,7 +75,9 @@ class Report(msgspec.Struct, kw_only=True):
     """A signal that told this node or its trainer to end."""
     obeyed: bool = False
     """Whether that signal cut the trainer short."""
-    rescue: str | None = None
+    stops_by_default: bool = False
+    runs: dict[str, Progress] = {}
+    time_s: float = 0.0
     cold_restarts: int = 0
     history: History | None = None
     """What a new supervisor found on its slate."""
@@ -84,9 +102,9 @@ def opening(reports: Sequence[Report], settings: Settings) -> Order:
         return _end(history, 1, f"{_tell(blamed)}\n{_failure_of(blamed).traceback}".rstrip())
     if not earlier:
         return Order(action="train", history=history)
-    history = replace(history, generation=history.generation + 1, rescue=_rescue(history, reports))
-    if history.doom:
-        return _end(history, history.doom[0], f"The last copy was cut short. {history.doom[1]}")
+    if history.ending and history.ending.action == "end":
+        return _end(history, history.ending.exit_code, f"The last copy was cut short. {history.ending.message}")
+    history = replace(history, generation=history.generation + 1, runs=_runs(reports) or history.runs, ending=None)
     if history.failures + max(report.cold_restarts for report in reports) > settings.max_restarts:
         return _give_up(history, 1, "a supervisor or a node was lost.", _spent(settings), "")
     ranks = f"{len(reports)} rank{'s' * (len(reports) > 1)}"
@@ -96,14 +114,19 @@ def opening(reports: Sequence[Report], settings: Settings) -> Order:
 def following(reports: Sequence[Report], history: History, settings: Settings) -> Order:
     """After all trainers have ended."""
     blamed = _blame(reports)
-    if history.doom:
+    if history.ending:
         return _after_rescue(reports, blamed, history)
-    history = replace(history, generation=history.generation + 1, rescue=_rescue(history, reports))
+    has_resumed = history.has_resumed or any(report.step is not None for report in reports)
+    history = replace(history, generation=history.generation + 1, runs=_runs(reports), has_resumed=has_resumed)
+    if superseded := next((each for each in reports if each.failure and each.failure.is_superseded), None):
+        return _end(history, 1, f"{_tell(superseded)} This job ends, since a restart would take the run back.")
     if ended := _ended_on_request(reports, blamed, history, settings):
         return ended
     if blamed is None:
         return Order(action="end", history=history, is_clean=not any(report.stop_signal for report in reports))
     failure, step = _failure_of(blamed), -1 if blamed.step is None else blamed.step
+    if failure.is_outage:
+        return _await_location(blamed, history)
     repeats = history.repeats + 1 if history.last == (blamed.step, failure.cause) else 1
     history = replace(
         history,
@@ -112,6 +135,7 @@ def following(reports: Sequence[Report], history: History, settings: Settings) -
         stalls=history.stalls + 1 if step <= history.furthest and history.failures else 0,
         last=(blamed.step, failure.cause),
         repeats=repeats,
+        outage=None,
     )
     told, details = _tell(blamed), failure.traceback if repeats == 1 else ""
     used = history.failures + max(report.cold_restarts for report in reports)
@@ -124,6 +148,20 @@ def following(reports: Sequence[Report], history: History, settings: Settings) -
     return Order(action="train", history=history, delay_s=delay_s, message=f"{told} {restart}\n{details}".rstrip())
 
 
+def _await_location(blamed: Report, history: History) -> Order:
+    """No fault of the job's, so it uses up no restart."""
+    since_s, starts = (
+        history.outage if history.outage and (blamed.step or 0) <= history.furthest else (blamed.time_s, 0)
+    )
+    limit_s = _LONGEST_OUTAGE_S if history.has_resumed else _LONGEST_FIRST_OUTAGE_S
+    history = replace(history, outage=(since_s, starts + 1), furthest=max(history.furthest, blamed.step or 0))
+    if blamed.time_s - since_s > limit_s:
+        return _give_up(history, 1, _tell(blamed), f"That has lasted for {limit_s / 60:g} minutes", "")
+    delay_s = min(_LONGEST_DELAY_S, 2.0 ** min(starts, 10))
+    message = f"{_tell(blamed)} Waiting for the storage, which uses up no restart; the next try is in {delay_s:g} s."
+    return Order(action="train", history=history, delay_s=delay_s, message=message)
+
+
 def _ended_on_request(
     reports: Sequence[Report], blamed: Report | None, history: History, settings: Settings
 ) -> Order | None:
@@ -132,35 +170,48 @@ def _ended_on_request(
     obeyed = any(report.obeyed for report in reports)
     if not (preempted or (signalled and (blamed or obeyed))):
         return None
-    if blamed and _failure_of(blamed).kind == "failed":
-        failure = _failure_of(blamed)
-        told = f"{_tell(blamed)} The job was being stopped, so that is not retried.\n{failure.traceback}"
-        return _end(history, failure.exit_code, told.rstrip())
-    if preempted:
-        return _end(history, PREEMPTED, f"the job was preempted, and ends with code {PREEMPTED}.")
-    number = signalled[0].stop_signal or signal.SIGTERM
     staying = {report.node for report in reports} - {report.node for report in signalled}
-    if number == signal.SIGTERM and len(staying) >= settings.min_nodes:
-        return Order(action="regroup", history=history, message=f"{signalled[0].host} is leaving the job.")
-    return _end(history, 128 + number, f"the job was stopped by {signal_name(number)}.")
+    number = (signalled[0].stop_signal if signalled else None) or signal.SIGTERM
+    # A script that names its signals asks for the whole job to stop.
+    is_asked = any(report.preempted and not report.stops_by_default for report in reports)
+    if signalled and number == signal.SIGTERM and len(staying) >= settings.min_nodes and not is_asked:
+        ending = Ending("regroup", PREEMPTED if preempted else 128 + number, f"{signalled[0].host} is leaving the job.")
+    elif blamed and (failure := _failure_of(blamed)).kind == "failed":
+        told = f"{_tell(blamed)} The job was being stopped, so that is not retried.\n{failure.traceback}"
+        ending = Ending("end", failure.exit_code, told.rstrip())
+    elif preempted:
+        ending = Ending("end", PREEMPTED, f"the job was preempted, and ends with code {PREEMPTED}.")
+    else:
+        ending = Ending("end", 128 + number, f"the job was stopped by {signal_name(number)}.")
+    if any(progress.is_ahead for progress in history.runs.values()):
+        message = "copying the newest local checkpoint to its run first. Another signal ends that."
+        return Order(action="rescue", history=replace(history, ending=ending), message=message)
+    return Order(action=ending.action, history=history, exit_code=ending.exit_code, message=ending.message)
 
 
 def _give_up(history: History, exit_code: int, told: str, why: str, details: str) -> Order:
     message = f"{told} {why}, so the job ends.\n{details}".rstrip()
-    if history.rescue is None:
+    if not history.runs:
         return _end(history, exit_code, message)
-    history = replace(history, doom=(exit_code, f"The job has failed: {told}"))
+    history = replace(history, ending=Ending("end", exit_code, f"The job has failed: {told}"))
     return Order(action="rescue", history=history, message=message)
 
 
 def _after_rescue(reports: Sequence[Report], blamed: Report | None, history: History) -> Order:
-    assert history.doom is not None
-    if blamed or any(report.obeyed for report in reports):
-        why = _tell(blamed) if blamed else "it was interrupted."
-        copy = f"the newest local checkpoint may not have reached {history.rescue}, and stays on the nodes: {why}"
-    else:
-        copy = f"{history.rescue} is up to date with the local tier."
-    return _end(history, history.doom[0], f"{copy} {history.doom[1]}")
+    assert history.ending is not None
+    runs, told = _runs(reports) or history.runs, []
+    for run, progress in runs.items():
+        if progress.is_rescued and progress.stored is not None:
+            told.append(f"{run} is up to date with the local tier, at step {progress.stored}.")
+        elif progress.is_rescued:
+            told.append(f"{run} has no checkpoint, and the local tier had none for it.")
+        else:
+            is_cut = any(report.obeyed for report in reports)
+            why = _tell(blamed) if blamed else "it was interrupted." if is_cut else "the script did not resume it."
+            told.append(f"the newest local checkpoint may not have reached {run}, and stays on the nodes: {why}")
+    action, exit_code, message = msgspec.structs.astuple(history.ending)
+    history = replace(history, runs={run: replace(each, is_rescued=False) for run, each in runs.items()})
+    return Order(action=action, history=history, exit_code=exit_code, message=" ".join([*told, message]))
 
 
 def _end(history: History, exit_code: int, message: str) -> Order:
@@ -171,8 +222,10 @@ def _spent(settings: Settings) -> str:
     return f"No restart is left (--max-restarts={settings.max_restarts})"
 
 
-def _rescue(history: History, reports: Sequence[Report]) -> str | None:
-    return next((report.rescue for report in reports if report.rescue), history.rescue)
+def _runs(reports: Sequence[Report]) -> dict[str, Progress]:
+    """Ranks are killed at different moments, so one that knows of a checkpoint to copy counts."""
+    found = [pair for report in reports for pair in report.runs.items()]
+    return dict(sorted(found, key=lambda pair: (pair[1].is_rescued, pair[1].is_ahead)))
 
 
 def _failure_of(report: Report) -> Failure:

@@ -13,15 +13,15 @@ from waypost.catalog.attempts import Attempt, read_attempt
 from waypost.catalog.line import Run, Unknown
 from waypost.catalog.names import Folder, shard_name
 from waypost.catalog.stored import Stored
-from waypost.cluster.peers import Address, FileServer, PeerStore, own_host
+from waypost.cluster.peers import Address, PeerStore
 from waypost.engine.candidates import Candidates
 from waypost.engine.load import Load, Loaded, Offer
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, Cut, File, Record, Rollback, Summary
 from waypost.format.shard_reader import ShardReader
-from waypost.recovery.tier.disk import Disk, Held, key_of
-from waypost.storage.base import Store
+from waypost.recovery.tier.disk import Disk, Dispensable, Held, key_of
+from waypost.storage.base import Readable, Store
 
 log = logging.getLogger("waypost")
 
@@ -50,19 +50,19 @@ class PooledCheckpoint(Stored):
 
     def __init__(self, location: Store, folder: Folder, places: Places, disk: Disk, timeout_s: float) -> None:
         super().__init__(location if places.at_location else disk.run_of(places.token), folder)
-        self.places, self._folder, self._disk, self._timeout_s = places, folder, disk, timeout_s
-        self._own = set(disk.store.list(key_of(places.token, folder)).files)
+        self.places, self._folder, self._disk = places, folder, disk
+        self._own = set(disk.names(places.token, folder))
+        self._peers = {rank: PeerStore(address, rank, timeout_s) for rank, address in places.addresses.items()}
 
     @property
     def is_remote(self) -> bool:
         return False
 
-    def _copies(self, name: str) -> list[tuple[Store, str]]:
+    def _copies(self, name: str) -> list[tuple[Readable, str]]:
         key = key_of(self.places.token, self._folder, name)
-        peers = [rank for rank in self.places.holders.get(name, ()) if rank in self.places.addresses]
-        stores: list[Store] = [self._disk.store] * (name in self._own)
-        stores += [PeerStore(self.places.addresses[rank], rank, self._timeout_s) for rank in peers]
-        return [(store, key) for store in stores]
+        stores: list[Readable] = [self._disk.store] * (name in self._own)
+        stores += [self._peers[rank] for rank in self.places.holders.get(name, ()) if rank in self._peers]
+        return [(Dispensable(store) if self._disk.is_cache else store, key) for store in stores]
 
     def _first_whole(self, name: str, is_whole: Callable[[bytes], object]) -> bytes | None:
         for store, key in self._copies(name):
@@ -140,7 +140,7 @@ class Pool(Run):
         stored = Stored(self.store, folder)
         return stored if folder in self._shared and stored.exists() else None
 
-    def line(self) -> Iterator[Stored]:
+    def line(self, *, replaced: bool = False) -> Iterator[Stored]:
         for folder in self.line_folders():
             shared, places = self._at_location(folder), self._local.get(folder)
             if places is None or not (shared or RECORD_NAME in places.holders):
@@ -190,10 +190,7 @@ class PooledLoad(Load):
 
     def run(self) -> Loaded:
         operation, held = self._operation, self._disk.holdings()
-        server = None
-        if held and operation.size > 1:
-            host = own_host(one_machine=operation.is_on_one_machine)
-            server = FileServer(self._disk.store.url, host, self._options.timeout_s)
+        server = self._disk.serve(operation, self._options.timeout_s) if held else None
         try:
             mine = Holdings(self._disk.node, held, self._disk.claims(), server.address if server else None)
             operation.agree(mine, self._pool, types=(Holdings, None))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import fnmatch
+import logging
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -17,11 +20,18 @@ import xxhash
 
 from waypost.catalog.attempts import Attempt, claimed_numbers, read_attempt
 from waypost.catalog.names import Folder
-from waypost.errors import StorageError
+from waypost.cluster.channel import Operation
+from waypost.cluster.peers import FileServer, own_host
+from waypost.errors import CorruptError, StorageError
 from waypost.recovery import hooks
+from waypost.recovery.slate import read_json, replace_json
+from waypost.storage.base import Blob, Readable
 from waypost.storage.local import LocalStore
 
+log = logging.getLogger("waypost")
+
 _TOKEN = re.compile("[0-9a-f]{32}")
+ORIGIN_NAME = "origin.json"
 REMEDY = "Give Local (or WAYPOST_RECOVERY_PATH) a larger folder, or turn the tier off with WAYPOST_RECOVERY=0."
 
 
@@ -34,6 +44,16 @@ class Held(msgspec.Struct, array_like=True):
     names: list[str]
 
 
+class Origin(msgspec.Struct):
+    """Whose cache a folder is, for the job that finds it after its own has died."""
+
+    location: str
+    device: int | None
+    """For a location that is a folder, its filesystem, which tells a deleted run from one that is not mounted."""
+    has_options: bool
+    """Whether it took `storage_options` to reach the location."""
+
+
 class Disk:
     """Beside a shared run, it is a cache: `<path>/<hash of the location>/<attempt's token>/step_...`.
 
@@ -42,10 +62,11 @@ class Disk:
     """
 
     def __init__(self, path: str, location: str | None) -> None:
-        self.path, self.is_cache = path, location is not None
+        self.path, self.location, self.is_cache = path, location, location is not None
         name = f"run-{xxhash.xxh3_128_hexdigest(os.fsencode(location))}" if location else ""
-        self.store = LocalStore(os.path.join(path, name) if name else path)
+        self.store = LocalStore(os.path.join(path, name) if name else path, private=True)
         self._reserved: IO[bytes] | None = None
+        self._lock: int | None = None
 
     @property
     def node(self) -> str:
@@ -57,39 +78,105 @@ class Disk:
 
     def run_of(self, token: str) -> LocalStore:
         """Where the saves of the attempt with `token` lie."""
-        return LocalStore(os.path.join(self.store.url, token)) if self.is_cache else self.store
+        return LocalStore(os.path.join(self.store.url, token), private=True) if self.is_cache else self.store
 
-    def _folders(self) -> Iterator[tuple[str, Folder]]:
+    def folders(self) -> Iterator[tuple[str, Folder]]:
         tokens = filter(_TOKEN.fullmatch, self.store.list("").folders) if self.is_cache else [""]
         for token in tokens:
             for folder in filter(None, map(Folder.parse, self.store.list(token).folders)):
                 yield token, folder
 
     def holdings(self) -> list[Held]:
-        return [
-            Held(token, folder, list(self.store.list(key_of(token, folder)).files)) for token, folder in self._folders()
-        ]
+        try:
+            return [Held(token, folder, list(self.names(token, folder))) for token, folder in self.folders()]
+        except StorageError as error:
+            if not self.is_cache:
+                raise
+            log.warning("The local tier is passed over: %s", error)
+            return []
+
+    def names(self, token: str, folder: Folder) -> tuple[str, ...]:
+        """The files that this node has of one save. A cache that cannot be listed has none."""
+        try:
+            return self.store.list(key_of(token, folder)).files
+        except StorageError:
+            if self.is_cache:
+                return ()
+            raise
 
     def claims(self) -> list[Attempt]:
         """The attempts that this node knows of, where there is no location to ask."""
         numbers = [] if self.is_cache else claimed_numbers(self.store)
         return [attempt for number in numbers if (attempt := read_attempt(self.store, number))]
 
+    def serve(self, operation: Operation, timeout_s: float) -> FileServer | None:
+        """Let the other ranks read this node's files. None if there are none, or if a cache cannot."""
+        try:
+            if operation.size > 1:
+                return FileServer(self.store.url, own_host(one_machine=operation.is_on_one_machine), timeout_s)
+        except StorageError as error:
+            if not self.is_cache:
+                raise
+            log.warning("%s", error)
+        return None
+
     def evict(self, stays: Callable[[Folder], bool], *, up_to_attempt: float) -> None:
         """Empty the cache of all but what `stays`. Later attempts are another job's to evict."""
         assert self.is_cache
-        for token, folder in list(self._folders()):
+        for token, folder in list(self.folders()):
             if not stays(folder) and folder.attempt <= up_to_attempt:
-                run = self.run_of(token)
-                run.delete(folder.record_key)
-                shutil.rmtree(os.path.join(run.url, folder.name), ignore_errors=True)
+                self.remove(token, folder)
                 if folder.attempt < up_to_attempt:
                     self.store.remove_folder(token)
+
+    def remove(self, token: str, folder: Folder) -> None:
+        run = self.run_of(token)
+        run.delete(folder.record_key)
+        shutil.rmtree(os.path.join(run.url, folder.name), ignore_errors=True)
 
     def remove_if_empty(self) -> None:
         for token in self.store.list("").folders:
             self.store.remove_folder(token)
-        self.store.remove_folder("")
+        if not self.store.list("").folders:
+            self.store.delete(ORIGIN_NAME)
+            self.store.remove_folder("")
+
+    def occupy(self, origin: Origin) -> None:
+        """Make the cache's folder, and keep other jobs from reclaiming it until `vacate`."""
+        self.vacate()
+        with self._reporting():
+            os.makedirs(self.path, 0o700, exist_ok=True)
+            os.makedirs(self.store.url, 0o700, exist_ok=True)
+            os.chmod(self.store.url, 0o700)  # Fails for a folder that another user has put there.
+            self._lock = os.open(self.store.url, os.O_RDONLY)
+            with suppress(OSError):  # A filesystem without locks lets nobody reclaim either.
+                fcntl.flock(self._lock, fcntl.LOCK_SH)
+            if read_json(path := Path(self.store.url, ORIGIN_NAME), Origin) != origin:
+                replace_json(path, origin)
+
+    def seize(self) -> bool:
+        """Whether no living job uses the cache. If so, none can begin to until `vacate`."""
+        try:
+            self._lock = os.open(self.store.url, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.vacate()
+        return self._lock is not None
+
+    def vacate(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)  # Forks of this process have it open too.
+            os.close(lock)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            text = f"The local tier at {self.path} cannot be used: {error}. {REMEDY}"
+            raise StorageError(text, is_outage=False, is_full=error.errno == errno.ENOSPC) from error
 
     def is_in_memory(self) -> bool:
         with suppress(OSError, ValueError):
@@ -102,16 +189,15 @@ class Disk:
 
     def check_room(self, size_bytes: int) -> None:
         """Raise unless two saves of `size_bytes` fit, since the old one goes only when the new one is whole."""
-        try:
-            os.makedirs(self.store.url, exist_ok=True)
+        with self._reporting():
+            os.makedirs(self.store.url, 0o700, exist_ok=True)
             held = self._held_bytes()  # First, so that a file deleted in between is not missed by both counts.
             free = shutil.disk_usage(self.store.url).free
-        except OSError as error:
-            raise StorageError(f"The local tier at {self.path} cannot be used: {error}. {REMEDY}") from error
         if free < size_bytes or free + held < 2 * size_bytes:
             raise StorageError(
                 f"The local tier at {self.path} is too small: this node needs {2 * size_bytes >> 20} MiB for two "
-                f"checkpoints, and has {free + held >> 20} MiB. {REMEDY}"
+                f"checkpoints, and has {free + held >> 20} MiB. {REMEDY}",
+                is_full=True,
             )
 
     def _held_bytes(self) -> int:
@@ -142,3 +228,40 @@ class Disk:
 def key_of(token: str, folder: Folder, name: str = "") -> str:
     """A file's key from the root of any node's `Disk.store`."""
     return "/".join(part for part in (token, folder.name, name) if part)
+
+
+class Dispensable:
+    """A cache, read as a store. What cannot be reached there is as good as lost, and gives way to another copy."""
+
+    def __init__(self, store: Readable) -> None:
+        self._store, self.url, self.hints = store, store.url, store.hints
+
+    def read(self, key: str, max_bytes: int) -> bytes:
+        with _as_damage():
+            return self._store.read(key, max_bytes)
+
+    def open(self, key: str) -> Blob:
+        with _as_damage():
+            return _DispensableBlob(self._store.open(key))
+
+
+class _DispensableBlob:
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self.close = blob, blob.close
+
+    @property
+    def size(self) -> int:
+        with _as_damage():
+            return self._blob.size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        with _as_damage():
+            return self._blob.read_into(offset, buffers)
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise CorruptError(str(error)) from None

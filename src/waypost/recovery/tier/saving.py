@@ -4,61 +4,38 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from waypost.catalog import attempts
 from waypost.catalog.attempts import Attempt
+from waypost.catalog.commit import Announcement, announce, commit, seal_record
 from waypost.catalog.deletion import sweep
 from waypost.catalog.names import Folder
-from waypost.catalog.pruning import Pruner
-from waypost.catalog.writer import Writer
+from waypost.catalog.stored import Stored
 from waypost.cluster.channel import Operation
-from waypost.cluster.peers import Address, FileServer, PeerStore, own_host
-from waypost.engine.coordinator import Coordinator
+from waypost.cluster.peers import Address, FileServer, PeerStore
+from waypost.engine.coordinator import Receipt
+from waypost.engine.destination import Destination, RunLocation
 from waypost.engine.plan import Orders
 from waypost.engine.stage import StagedSnapshot, Staging
-from waypost.engine.write import Cargo, RankWriter
-from waypost.errors import CheckpointError
+from waypost.engine.write import Cargo
+from waypost.errors import CheckpointError, CorruptError, StorageError
 from waypost.format.record import Cut, Record, parse_record
 from waypost.format.shard_reader import ShardReader
 from waypost.recovery.tier.disk import Disk, key_of
+from waypost.recovery.tier.lending import Loan
+from waypost.recovery.tier.reclaiming import origin_of, reclaim
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
+from waypost.storage.locations import StorageOptions
 
 log = logging.getLogger("waypost")
 
 _SMALL_FILES_BYTES = 256 << 10
-
-
-class TierWriter(Writer):
-    """Claims at the location as any writer does, but hands its files to the nodes instead of writing them."""
-
-    def __init__(self, store: Store, pruner: Pruner | None) -> None:
-        super().__init__(store, pruner=pruner)
-        self.has_shared = True
-        """Whether the line has a checkpoint in `store`, so that finding none there means a loss."""
-        self.small_files: dict[str, bytes] = {}
-
-    def _claim(self) -> None:
-        assert self._next is not None
-        self._next.local_only = not self.has_shared
-        super()._claim()
-
-    def _check(self, attempt: Attempt) -> None:
-        """Not at each local save: a stale writer's copies are off the line, and an outage must not stop them."""
-
-    def _create(self, key: str, data: bytes) -> None:
-        self.small_files[key] = data
-
-    def take_small_files(self) -> dict[str, bytes]:
-        files, self.small_files = self.small_files, {}
-        return files
-
-    def tidy(self) -> None:
-        """Each node tidies its own disk, and an upload the location."""
 
 
 class _Node(msgspec.Struct, array_like=True):
@@ -68,7 +45,7 @@ class _Node(msgspec.Struct, array_like=True):
 
 
 class _Duties(msgspec.Struct, array_like=True):
-    small_files: dict[str, bytes]
+    announcement: Announcement
     leaders: dict[int, int]
     """The first rank of each node, which writes its small files, and the bytes that the node must hold."""
     replicas: dict[int, list[tuple[int, Address]]]
@@ -90,23 +67,37 @@ def place_replicas(nodes: Sequence[str], replicas: int) -> dict[int, list[int]]:
     return copies
 
 
-class NodeWriter(RankWriter):
-    """One rank's side of a local save."""
+class Nodes:
+    """The `Destination` that is the nodes' own disks. Beside a location it is a cache, which may fail at no cost."""
 
-    def __init__(self, writer: TierWriter, disk: Disk, staging: Staging, *, replicas: int, timeout_s: float) -> None:
-        super().__init__(disk.store, Coordinator(writer))
-        self._writer, self._disk, self._staging = writer, disk, staging
-        self._replicas, self._timeout_s = replicas, timeout_s
+    def __init__(
+        self,
+        location: RunLocation,
+        disk: Disk,
+        staging: Staging,
+        *,
+        replicas: int,
+        timeout_s: float,
+        storage_options: StorageOptions | None,
+    ) -> None:
+        """`location` is where attempts are claimed. Where the tier is the whole run, it is `disk` itself."""
+        self._location, self._writer, self._disk, self._memory = location, location.writer, disk, staging.memory
+        self._replicas, self._timeout_s, self._storage_options = replicas, timeout_s, storage_options
         self._server: FileServer | None = None
-        self._is_leader = self._has_warned = False
+        self._loan = Loan(staging.memory)
+        self._is_leader = self._has_warned = self._is_open = False
         self._attempt: Attempt | None = None
+        self.failures = 0
+        """How many saves in a row the nodes have failed."""
         self.newest: Folder | None = None
         self.healthy: Folder | None = None
         self.uploading: int | None = None
         """These three stay in the cache; the last is a step."""
 
     def close(self) -> None:
+        self._loan.end()
         self._disk.release()
+        self._disk.vacate()
         if self._server:
             self._server.close()
             self._server = None
@@ -118,30 +109,42 @@ class NodeWriter(RankWriter):
     def _stays(self, folder: Folder) -> bool:
         return folder in (self.newest, self.healthy) or folder.step == self.uploading
 
-    def _begun(self, operation: Operation, attempt: Attempt) -> None:
-        self._is_new_attempt = self._attempt != attempt
-        self._attempt, self.store = attempt, self._disk.run_of(attempt.token)
+    def join(self, rank: int) -> str | None:
+        self._is_open = False
+        self._loan.end()
+        return None
 
-    def _prepare(self, operation: Operation, cargo: Cargo, orders: Orders) -> None:
-        assert self._attempt is not None
-        if self._replicas and operation.size > 1 and self._server is None:
-            host = own_host(one_machine=operation.is_on_one_machine)
-            self._server = FileServer(self._disk.store.url, host, self._timeout_s)
+    def begin(self, step: int) -> Attempt:
+        # With no check that the run is still ours: a stale writer's copies are off the line, and an outage of the
+        # location must not stop them.
+        attempt = self._writer.begin(step)
+        self._writer.saving()
+        return attempt
+
+    def announce(self, announcement: Announcement) -> None:
+        self._announcement = announcement  # Each node writes it, once it has made room.
+
+    def open(self, operation: Operation, attempt: Attempt, cargo: Cargo, orders: Orders) -> Store:
+        is_new_attempt, self._attempt, self._is_open = self._attempt != attempt, attempt, True
+        if self._replicas and self._server is None:
+            self._server = self._disk.serve(operation, self._timeout_s)
         pieces = [piece for part in cargo.share.to_write(orders, operation.rank).values() for piece in part]
         size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, cargo.values.values()))
         node = _Node(self._disk.node, size, self._server.address if self._server else None)
         self._duties = operation.agree(node, self._share_out, types=(_Node, _Duties))
-        self._is_leader = operation.rank in self._duties.leaders
+        self._is_leader, store = operation.rank in self._duties.leaders, self._disk.run_of(attempt.token)
         if self._is_leader:
-            self._make_room(self._attempt, self._duties.leaders[operation.rank])
-            self._put(self._duties.small_files)
+            size_bytes = self._duties.leaders[operation.rank]
+            self._make_room(attempt, cargo.step, size_bytes, is_new_attempt=is_new_attempt)
+            announce(store, self._duties.announcement)
         operation.from_first(lambda: None, None)
         written_once = len({stretch for _, stretch in pieces}) == len(pieces) and not any(
             key in orders.divided for key in cargo.share.manifest.aliases
         )
         if written_once and isinstance(cargo.snapshot, StagedSnapshot) and self._disk.is_in_memory():
             # The staged copy and the new files then add up to one state, beside the old checkpoint.
-            self.store = LocalStore(self.store.url, on_written=self._staging.memory.give_back)
+            return LocalStore(store.url, private=True, on_written=self._loan.on_written)
+        return store
 
     def _share_out(self, nodes: list[_Node]) -> _Duties:
         copies = place_replicas([node.name for node in nodes], self._replicas)
@@ -158,64 +161,104 @@ class NodeWriter(RankWriter):
             rank: [(owner, address) for owner in owners if (address := nodes[owner].address)]
             for rank, owners in copies.items()
         }
-        return _Duties(self._writer.take_small_files(), leaders, replicas)
+        return _Duties(self._announcement, leaders, replicas)
 
-    def _make_room(self, attempt: Attempt, size_bytes: int) -> None:
-        if self._disk.is_cache:
+    def _make_room(self, attempt: Attempt, step: int, size_bytes: int, *, is_new_attempt: bool) -> None:
+        disk = self._disk
+        disk.release()
+        if disk.location is not None:
+            if is_new_attempt:
+                reclaim(disk, self._storage_options, in_need=False)
+            disk.occupy(origin_of(disk.location, self._storage_options))
             # A claim that has just been won is the newest, whatever numbers the cache has from a namesake.
-            self._disk.evict(self._stays, up_to_attempt=math.inf if self._is_new_attempt else attempt.attempt)
+            disk.evict(self._stays, up_to_attempt=math.inf if is_new_attempt else attempt.attempt)
         else:
-            attempts.claim(self._disk.store, attempt)
-            attempts.check_still_newest(self._disk.store, attempt)
-        self._disk.release()
-        self._disk.check_room(size_bytes)
+            if is_new_attempt:
+                attempts.claim(disk.store, attempt)
+            attempts.check_still_newest(disk.store, attempt)
+        try:
+            disk.check_room(size_bytes)
+        except StorageError:
+            if disk.is_cache:
+                reclaim(disk, self._storage_options, in_need=True)
+            elif self._writer.pruner:
+                sweep(disk.store, up_to=Cut(attempt.attempt, step))
+                self._writer.pruner.prune(partial(attempts.check_still_newest, disk.store, attempt), coming=step)
+            disk.check_room(size_bytes)
 
-    def _put(self, files: dict[str, bytes]) -> None:
-        for key, data in files.items():
-            self.store.create(key, data)
-
-    def _conclude(self, operation: Operation, cargo: Cargo, folder: Folder) -> None:
+    def commit(
+        self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]
+    ) -> tuple[Stored, int]:
         assert self._attempt is not None
         token = self._disk.filed_under(self._attempt.token)
-        self.store = self._disk.run_of(token)
-        files = operation.from_first(self._writer.take_small_files, dict[str, bytes])
+        store = self._disk.run_of(token)
+        data = operation.agree(receipt, lambda receipts: seal_record(record(receipts)), types=(Receipt, bytes))
         if owners := self._duties.replicas.get(operation.rank):
-            self._copy(parse_record(files[folder.record_key], folder.name), token, dict(owners))
+            self._replicate(store, parse_record(data, folder.name), token, dict(owners))
         if self._duties.replicas:
             operation.from_first(lambda: None, None)
         if self._is_leader:
-            self._put(files)
+            commit(store, folder, data)
         operation.from_first(lambda: None, None)
-        self.newest = folder
-        self.healthy = folder if msgspec.json.decode(files[folder.record_key], type=_Health).healthy else self.healthy
+        self._loan.end()
+        self._writer.committed(folder)
+        facts = msgspec.json.decode(data, type=_Facts)
+        self.newest, self.healthy, self.failures = folder, folder if facts.healthy else self.healthy, 0
+        return Stored(store, folder), facts.size_bytes
 
-    def _copy(self, record: Record, token: str, owners: dict[int, Address]) -> None:
+    def _replicate(self, store: Store, record: Record, token: str, owners: dict[int, Address]) -> None:
         folder = Folder(record.step, record.attempt)
-        here = self.store.list(folder.name).files  # Two agents on one machine may share a folder.
-        for file in record.files:
-            if file.rank in owners and file.path not in here:
-                peer = PeerStore(owners[file.rank], file.rank, self._timeout_s)
-                shard = ShardReader(peer, key_of(token, folder, file.path), file, record.block_bytes)
-                self.store.write(f"{folder.name}/{file.path}", shard.chunks(), file.size)
-
-    def tidy(self, operation: Operation) -> None:
-        assert self._attempt is not None and self.newest is not None
+        peers = {rank: PeerStore(address, rank, self._timeout_s) for rank, address in owners.items()}
         try:
-            if self._is_leader and self._disk.is_cache:
-                self._disk.evict(self._stays, up_to_attempt=self._attempt.attempt)
-            elif self._is_leader and self._writer.pruner:
-                sweep(self._disk.store, up_to=Cut(self.newest.attempt, self.newest.step))
-                self._writer.pruner.prune(self._attempt)
+            here = store.list(folder.name).files  # Two agents on one machine may share a folder.
+            for file in record.files:
+                if file.rank in peers and file.path not in here:
+                    shard = ShardReader(peers[file.rank], key_of(token, folder, file.path), file, record.block_bytes)
+                    store.write(f"{folder.name}/{file.path}", shard.chunks(), file.size)
+        except (StorageError, CorruptError) as error:
+            if not self._disk.is_cache:
+                raise
+            log.warning("Step %d has no replica on this node: %s", folder.step, error)
+
+    def recover(self, operation: Operation, error: StorageError, cargo: Cargo) -> Destination | None:
+        if not self._disk.is_cache:
+            return None
+        if not self._is_open:  # It was the claim that failed, at the location.
+            return self if self._location.make_room(operation, error, cargo.step) else None
+        self.failures += 1
+        if not cargo.is_durable:
+            self._loan.end()
+            return None
+        self._loan.recall()
+        self._loan.end()
+        if operation.rank == 0:
+            log.warning("Step %d goes straight to %s. %s", cargo.step, self._location.store.url, error)
+        operation.from_first(lambda: None, None)
+        return self._location
+
+    def tidy(self, operation: Operation, folder: Folder) -> None:
+        assert self._attempt is not None
+        disk, pruner = self._disk, self._writer.pruner
+        try:
+            if disk.is_cache and self._is_leader:
+                disk.evict(self._stays, up_to_attempt=self._attempt.attempt)
+            elif pruner and not disk.is_cache:
+                with operation:  # The old checkpoint is of use only if no node deletes its part.
+                    is_sound = operation.agree(not self._is_leader or pruner.is_sound(), all, types=(bool, bool))
+                if is_sound and self._is_leader:
+                    sweep(disk.store, up_to=Cut(folder.attempt, folder.step))
+                    pruner.prune(partial(attempts.check_still_newest, disk.store, self._attempt))
         except CheckpointError as error:
             log.warning("Old local checkpoints were left in place for now: %s", error)
         # In RAM, a staging buffer that is given back stands for the next save, which must not count twice.
-        if self._is_leader and (self._staging.memory.is_pinned or not self._disk.is_in_memory()):
-            self._disk.reserve(self._duties.leaders[operation.rank] * 101 // 100 + _SMALL_FILES_BYTES)
+        if self._is_leader and (self._memory.is_pinned or not disk.is_in_memory()):
+            disk.reserve(self._duties.leaders[operation.rank] * 101 // 100 + _SMALL_FILES_BYTES)
         # Only when the node's old checkpoint has gone is there room to make the buffer ready again.
         with suppress(CheckpointError), operation:
             operation.from_first(lambda: None, None)
-        self._staging.memory.take_back()
+        self._memory.take_back()
 
 
-class _Health(msgspec.Struct):
+class _Facts(msgspec.Struct):
     healthy: bool
+    size_bytes: int

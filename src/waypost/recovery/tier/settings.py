@@ -7,8 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 
 from waypost.durations import to_seconds
-from waypost.recovery import hooks
-from waypost.recovery.context import facts
+from waypost.recovery import environment
 from waypost.storage.local import LocalStore
 from waypost.storage.locations import open_store, split_location
 
@@ -43,10 +42,10 @@ def folder_of(local: Local) -> str:
 
 def chosen(local: Local | None) -> Local | None:
     """The argument, or else what the environment asks for."""
-    if local is None:
-        facts.tier = None
-        settings = hooks.local_settings()
-        return Local(settings[0], every=timedelta(seconds=settings[1])) if settings else None
-    seconds = None if isinstance(local.every, int) else to_seconds(local.every, name="Local's every")
-    hooks.tier_in_use(folder_of(local), seconds)
+    if local is None and (settings := environment.local_settings()):
+        return Local(settings[0], every=timedelta(seconds=settings[1]))
     return local
+
+
+def interval_of(local: Local) -> float | None:
+    return None if isinstance(local.every, int) else to_seconds(local.every, name="Local's every")

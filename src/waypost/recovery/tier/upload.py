@@ -5,28 +5,28 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
-from waypost.catalog.attempts import check_still_newest, claimed_numbers, read_attempt, superseded
+from waypost.catalog.attempts import read_attempt
+from waypost.catalog.commit import Announcement, seal_record
 from waypost.catalog.deletion import delete_remains
 from waypost.catalog.names import Folder
 from waypost.catalog.stored import Stored
-from waypost.catalog.writer import Writer
 from waypost.cluster.channel import Operation
-from waypost.engine import arguments, pending
-from waypost.engine.checkpoint import Checkpoint
+from waypost.engine import pending
+from waypost.engine.checkpoint import Checkpoint, stored_of
 from waypost.engine.coordinator import shard_key
+from waypost.engine.destination import RunLocation
 from waypost.engine.pending import PendingSave
-from waypost.engine.save import explain
-from waypost.engine.write import await_claim
-from waypost.errors import CorruptError, StorageError
+from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record
 from waypost.format.shard_reader import ShardReader
 from waypost.parallel import each
-from waypost.recovery.tier.disk import Disk, key_of
-from waypost.recovery.tier.saving import NodeWriter, TierWriter
+from waypost.recovery.tier.disk import Disk, Dispensable, key_of
+from waypost.recovery.tier.saving import Nodes
 from waypost.units import format_bytes
 
 log = logging.getLogger("waypost")
@@ -46,69 +46,87 @@ class _Task(msgspec.Struct, array_like=True):
 class Uploader(pending.Background):
     """One upload at a time, on a thread of its own, so that local saves go on beside it."""
 
-    def __init__(
-        self, writer: TierWriter, nodes: NodeWriter, disk: Disk, prefix_strategy: Callable[[int], str] | None
-    ) -> None:
-        self._turn, self._nodes, self._disk, self._prefix_strategy = writer, nodes, disk, prefix_strategy
-        self._location = Writer(writer.store, pruner=writer.pruner)
+    def __init__(self, location: RunLocation, nodes: Nodes, disk: Disk) -> None:
         super().__init__()
-        self._seen_token: str | None = None
+        self._location, self._writer, self._store = location, location.writer, location.store
+        self._nodes, self._disk = nodes, disk
         self.uploaded: Folder | None = None
+        self.lost_its_source = False
+        """Whether the last upload failed because the tier no longer had the checkpoint whole."""
+        self.on_commit: Callable[[Checkpoint], None] = lambda checkpoint: None
 
-    def start(self, operation: Operation, local: PendingSave, on_commit: Callable[[Checkpoint], None]) -> PendingSave:
+    def start(self, operation: Operation, local: PendingSave) -> PendingSave:
         """Upload the checkpoint of `local` once that is done. `operation` was started on every rank."""
         save = PendingSave(local.step)
         save.stall_seconds = local.stall_seconds
         pending.hand_over(local)
-        self._nodes.uploading = local.step
-        self._launch("waypost-upload", self._turn.store.url, self._run, operation, local, save, on_commit)
+        self._nodes.uploading, self.lost_its_source = local.step, False
+        self._launch(save, "waypost-upload", self._store.url, partial(self._run, operation, local, save))
         return save
 
-    def _run(
-        self, operation: Operation, local: PendingSave, save: PendingSave, on_commit: Callable[[Checkpoint], None]
-    ) -> None:
+    def _run(self, operation: Operation, local: PendingSave, save: PendingSave) -> None:
         started = time.monotonic()
         try:
-            checkpoint = local.wait()
+            source = stored_of(local.wait())
         except BaseException as error:
             self._nodes.uploading = None
             pending.end(save, error)
             return
-        folder, save.stall_seconds = Folder(checkpoint.step, checkpoint.attempt), local.stall_seconds
+        folder, save.stall_seconds, save.size_bytes = source.folder, local.stall_seconds, local.size_bytes
+        assert folder is not None
+        went_straight = source.store is self._store
         try:
-            with operation:
-                save.size_bytes = self._upload(operation, folder)
+            if went_straight:
+                self._nodes.newest = folder
+            else:
+                save.size_bytes = self._upload_with_room(operation, folder)
         except BaseException as error:
-            explain(error, save.step, self.last_good)
+            pending.explain(error, save.step, self.last_good)
             if operation.rank == 0:
-                self._location.swept = False
+                self._writer.swept = False
                 log.warning("%s", error)
             pending.end(save, error)
             return
         finally:
             self._nodes.uploading = None
         save.write_seconds = time.monotonic() - started
-        self.last_good, self.uploaded, self._turn.has_shared = save.step, folder, True
-        on_commit(checkpoint := Checkpoint(Stored(self._turn.store, folder)))
-        if operation.rank == 0:
-            size = format_bytes(save.size_bytes)
-            log.info("Uploaded step %d to %s: %s in %.3f s", save.step, checkpoint.url, size, save.write_seconds)
-        pending.end(save, checkpoint)
-        if operation.rank == 0:
-            self._location.tidy_after(folder, self._turn.attempt)
+        self.last_good, self.uploaded = save.step, folder
+        checkpoint = Checkpoint(Stored(self._store, folder))
+        try:
+            self.on_commit(checkpoint)
+            if operation.rank == 0 and not went_straight:
+                size = format_bytes(save.size_bytes or 0)
+                log.info("Uploaded step %d to %s: %s in %.3f s", save.step, checkpoint.url, size, save.write_seconds)
+        finally:
+            pending.end(save, checkpoint)
+        if not went_straight:
+            self._location.tidy(operation, folder)
+
+    def _upload_with_room(self, operation: Operation, folder: Folder) -> int:
+        while True:
+            try:
+                with operation:
+                    return self._upload(operation, folder)
+            except CheckpointError:
+                agreed, operation = operation.failure and operation.failure.error(), operation.sequel()
+                if isinstance(agreed, CorruptError | NotFoundError):
+                    self.lost_its_source = True
+                    text = f"The local tier lost it before its upload: {agreed} The next save bypasses the tier."
+                    raise StorageError(text) from None
+                if not isinstance(agreed, StorageError):
+                    raise
+                with operation:
+                    has_room = self._location.make_room(operation, agreed, *folder)
+                if not has_room:
+                    raise
 
     def _upload(self, operation: Operation, folder: Folder) -> int:
         token = operation.from_first(lambda: self._begin(folder), str)
-        if operation.rank and self._seen_token != token:
-            await_claim(self._turn.store, folder.attempt, token)
-            self._seen_token = token
-        has = _Has(
-            list(self._disk.store.list(key_of(token, folder)).files),
-            arguments.prefix_for(self._prefix_strategy, operation.rank),
-        )
-        sources = operation.agree(has, self._note, types=(_Has, dict[str, int]))
+        self._location.await_claim(operation, folder.attempt, token)
+        has = _Has(list(self._disk.names(token, folder)), self._location.join(operation.rank))
+        sources, cache = operation.agree(has, self._note, types=(_Has, dict[str, int])), Dispensable(self._disk.store)
         small = {
-            name: sealed.fetch(self._disk.store, key_of(token, folder, name))
+            name: sealed.fetch(cache, key_of(token, folder, name))
             for name, rank in sources.items()
             if rank == operation.rank
         }
@@ -116,21 +134,18 @@ class Uploader(pending.Background):
 
         def copy(job: tuple[File, str]) -> None:
             file, key = job
-            shard = ShardReader(self._disk.store, key_of(token, folder, file.path), file, task.block_bytes)
-            self._turn.store.write(key, shard.chunks(), file.size)
+            shard = ShardReader(cache, key_of(token, folder, file.path), file, task.block_bytes)
+            self._store.write(key, shard.chunks(), file.size)
 
-        each(copy, task.files.get(operation.rank, []), threads=min(3, self._turn.store.hints.parallel))
-        return operation.from_first(self._commit, int)
+        each(copy, task.files.get(operation.rank, []), threads=min(3, self._store.hints.parallel))
+        return operation.from_first(lambda: self._commit(folder), int)
 
     def _begin(self, folder: Folder) -> str:
-        store = self._turn.store
-        if attempt := self._turn.attempt:
-            check_still_newest(store, attempt)
-        elif (newest := max(claimed_numbers(store), default=0)) >= self._turn.noted:
-            raise superseded(store, f"it claimed attempt {newest}")
-        claim = read_attempt(store, folder.attempt)
+        self._writer.check()
+        claim = read_attempt(self._store, folder.attempt)
         if claim is None:
-            raise StorageError(f"{store.url} no longer has attempt {folder.attempt}. Was the run deleted?")
+            text = f"{self._store.url} no longer has attempt {folder.attempt}. Was the run deleted?"
+            raise StorageError(text, is_outage=False)
         return claim.token
 
     def _note(self, has: list[_Has]) -> dict[str, int]:
@@ -157,17 +172,15 @@ class Uploader(pending.Background):
             task.files.setdefault(rank, []).append((file, key))
             files.append(file if prefix is None else msgspec.structs.replace(file, path=key, spread=True))
         self._record = msgspec.structs.replace(record, files=files)
-        self._is_there = Stored(self._turn.store, folder).exists()  # As after a commit whose answer was lost.
+        self._is_there = Stored(self._store, folder).exists()  # As after a commit whose answer was lost.
         if self._is_there:
             return _Task(record.block_bytes, {})
-        delete_remains(self._turn.store, folder)
+        delete_remains(self._store, folder)
         keys = [key for jobs in task.files.values() for _, key in jobs]
-        self._location.announce(folder, token, keys, config)
+        self._location.announce(Announcement(folder, token, keys, config))
         return task
 
-    def _commit(self) -> int:
+    def _commit(self, folder: Folder) -> int:
         if not self._is_there:
-            self._location.put_record(self._record)
-        if attempt := self._turn.attempt:
-            self._location.check_after_commit(attempt)
+            self._writer.commit(folder, seal_record(self._record))
         return self._record.size_bytes

@@ -50,7 +50,9 @@ def _sections(variable: str, default: str) -> dict[str, dict[str, str]]:
         return {}
     except (configparser.Error, UnicodeError):
         pass  # The parser's message quotes the line, which may hold a key.
-    raise StorageError(f"{path} cannot be parsed. Correct it; `aws configure list` shows whether it is valid.")
+    raise StorageError(
+        f"{path} cannot be parsed. Correct it; `aws configure list` shows whether it is valid.", is_outage=False
+    )
 
 
 def _nested(text: str) -> dict[str, str]:
@@ -99,7 +101,9 @@ class Credentials:
         from_environment = {name: os.environ.get(f"AWS_{name.upper()}") for name in _KEYS}
         if not self._profile and from_environment["access_key_id"]:
             if not from_environment["secret_access_key"]:
-                raise StorageError("AWS_ACCESS_KEY_ID is set, but AWS_SECRET_ACCESS_KEY is not. Set both.")
+                raise StorageError(
+                    "AWS_ACCESS_KEY_ID is set, but AWS_SECRET_ACCESS_KEY is not. Set both.", is_outage=False
+                )
             return from_environment
         profile = _read_profile(_profile_name(self._profile)) or {}
         from_profile = {name: profile.get(f"aws_{name}") for name in _KEYS}
@@ -164,11 +168,14 @@ def _choose_credentials(settings: Settings, given_profile: str | None, profile: 
     elif fetched := sorted(profile.keys() & _FETCHED):
         raise StorageError(
             f"The AWS profile {_profile_name(given_profile)!r} uses {fetched[0]}, which needs botocore. "
-            "Install Waypost's `aws` extra, or run `pip install botocore`."
+            "Install Waypost's `aws` extra, or run `pip install botocore`.",
+            is_outage=False,
         )
     elif _is_true(first_set("AWS_EC2_METADATA_DISABLED")) and not first_set(*_WORKLOAD_VARIABLES):
         # obstore would ask the instance's metadata service regardless.
-        raise StorageError(f"Cannot use s3://{settings.bucket}: no AWS credentials were found. {_SIGN_IN}")
+        raise StorageError(
+            f"Cannot use s3://{settings.bucket}: no AWS credentials were found. {_SIGN_IN}", is_outage=False
+        )
 
 
 def configure_s3(settings: Settings) -> None:
@@ -179,7 +186,8 @@ def configure_s3(settings: Settings) -> None:
     if profile is None and name != "default" and (given_profile or "access_key_id" not in config):
         raise StorageError(
             f"The AWS profile {name!r} does not exist. Create it with `aws configure`, "
-            'or correct AWS_PROFILE or storage_options["profile"].'
+            'or correct AWS_PROFILE or storage_options["profile"].',
+            is_outage=False,
         )
     profile = profile or {}
     _choose_credentials(settings, given_profile, profile)

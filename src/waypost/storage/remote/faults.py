@@ -31,6 +31,7 @@ class Fault(Exception):
         self.reason = reason
         self.remedy = remedy
         self.tries = tries
+        self.is_outage = tries is None
 
 
 class Missing(Fault):
@@ -58,12 +59,8 @@ def retrying(action: str, url: str, seconds: float, request: Callable[[], T]) ->
         except Fault as caught:
             # What follows is outside this block, as a client's own exception may quote credentials
             # and must not become the context of ours.
-            reason, remedy, limit, missing = (
-                caught.reason,
-                caught.remedy,
-                caught.tries,
-                type(caught) is Missing,
-            )
+            reason, remedy, limit, is_outage = caught.reason, caught.remedy, caught.tries, caught.is_outage
+            missing = type(caught) is Missing
         if missing:
             raise NotFoundError(f"{url} does not exist.")
         tries += 1
@@ -72,7 +69,7 @@ def retrying(action: str, url: str, seconds: float, request: Callable[[], T]) ->
         left = first_failure + seconds - now
         if left <= 0 or (limit is not None and tries >= limit):
             effort = f" ({tries} tries in {now - first_failure:.1f} s)" if tries > 2 else ""
-            raise StorageError(f"Could not {action} {url}: {reason}{effort}. {remedy}".rstrip())
+            raise StorageError(f"Could not {action} {url}: {reason}{effort}. {remedy}".rstrip(), is_outage=is_outage)
         level = logging.WARNING if tries == _WARN_AT_TRY else logging.DEBUG
         log.log(level, "Could not %s %s: %s. Trying again.", action, url, reason)
         time.sleep(min(left, _jitter.uniform(pause / 2, pause)))

@@ -194,7 +194,8 @@ def _resolve(msc: Any, profile: str) -> Any:
             problem = "needs a package that is not installed, such as multi-storage-client[boto3] for S3"
     raise StorageError(
         f"The Multi-Storage Client profile {profile!r} {problem}. "
-        "Check the client's configuration, and that MSC_CONFIG names it."
+        "Check the client's configuration, and that MSC_CONFIG names it.",
+        is_outage=False,
     )
 
 
@@ -212,7 +213,8 @@ def open_msc(url: str, options: Mapping[str, Any]) -> Store:
     except ImportError as error:
         raise StorageError(
             "msc:// locations need NVIDIA's Multi-Storage Client. "
-            "Install Waypost's `msc` extra, or run `pip install multi-storage-client`."
+            "Install Waypost's `msc` extra, or run `pip install multi-storage-client`.",
+            is_outage=False,
         ) from error
     client = _resolve(msc, profile)
     store = RemoteStore(MscDriver(msc, profile, retry_seconds), url)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from waypost.errors import StorageError
-from waypost.storage.base import MAYBE_WRITTEN, Listing, ReadHints
+from waypost.storage.base import Listing, ReadHints
 from waypost.storage.remote.chunks import Chunks
 from waypost.storage.remote.faults import Exists, Fault, Missing, Unsupported, log, passing, retrying
 
@@ -244,7 +244,9 @@ class RemoteStore:
             except Fault as caught:
                 fault = caught
             body.raise_if_failed()
-            raise Fault(fault.reason, fault.remedy, tries=fault.tries if body.can_restart else 1)
+            again = Fault(fault.reason, fault.remedy, tries=fault.tries if body.can_restart else 1)
+            again.is_outage = fault.is_outage
+            raise again
 
         self._retrying("write", key, attempt)
 
@@ -255,13 +257,14 @@ class RemoteStore:
         except StorageError as error:
             if not creation.sent:
                 raise
-            message = str(error)
+            failure = error
         try:
             ours = creation.holds_data()  # The last try may have landed.
         except Fault:
-            ours, message = None, f"{message} {MAYBE_WRITTEN}"
+            ours, failure.may_be_written = None, True
+            failure.args = (f"{failure} The file may have been written all the same.",)
         if ours is None:
-            raise StorageError(message)
+            raise failure
         return ours
 
     def read(self, key: str, max_bytes: int) -> bytes:

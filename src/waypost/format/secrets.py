@@ -1,0 +1,95 @@
+"""Telling secrets from ordinary settings, by their names and inside text."""
+
+from __future__ import annotations
+
+import re
+
+HIDDEN = "(hidden)"
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ALWAYS = re.compile(
+    r"secret|passw(or)?d|passphrase|passcode|credential|connectionstring|conn(ection)?str$|authorization|cookie"
+    r"|(api|access|account|private|sas|master|signing|encryption|subscription|license|ssh|app|client)key"
+)
+_LAST_WORDS = {"pwd", "pw", "auth", "oauth", "creds", "bearer", "jwt", "sas", "dsn", "webhook", "pat", "sig"}
+# A last word that makes the setting say something about a secret, and not be it.
+_ABOUT = {"path", "file", "dir", "name", "type", "env", "var", "len", "length", "size", "mode", "method", "provider"}
+# Most settings called `..._token` are a tokenizer's. Most called `..._key` name a column or a metric.
+_TOKENIZERS = {
+    *("eos", "bos", "pad", "padding", "unk", "unknown", "sep", "cls", "mask", "eot", "eod", "eoi", "boi", "sos", "oov"),
+    *("special", "start", "end", "stop", "begin", "blank", "delimiter", "separator", "prefix", "suffix", "middle"),
+    *("image", "img", "video", "audio", "vision", "text", "class", "placeholder", "initializer", "modifier", "think"),
+    *("per", "first", "last", "next", "new", "added", "extra", "max", "min", "num", "n", "total", "lang", "newline"),
+}
+_SERVICES = {
+    *(
+        "wandb",
+        "hf",
+        "huggingface",
+        "hub",
+        "aws",
+        "s",
+        "gcs",
+        "gcp",
+        "azure",
+        "openai",
+        "anthropic",
+        "comet",
+        "neptune",
+    ),
+    *("mlflow", "clearml", "github", "gitlab", "slack", "kaggle", "storage", "service", "shared", "auth", "session"),
+    *(
+        "api",
+        "access",
+        "refresh",
+        "bearer",
+        "minio",
+        "db",
+        "database",
+        "smtp",
+        "mail",
+        "redis",
+        "user",
+        "admin",
+        "proxy",
+    ),
+}
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?P<user>[^\s/:@]*:)(?!\d+[/?#])\S+(?=@)|(?<=://)[^\s/:@]{16,}(?=@)")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(["']?\s*[=:]\s*)(?!//)""")
+_FLAG = re.compile(r"(?<![\w-])--?([\w.-]{1,80})(\s+)(?!-)")
+_VALUE = re.compile(r"""(?:(?:Bearer|Basic|Token) +)?(?:"[^"]*"|'[^']*'|[^\s&;,'")}\]]+)""")
+_IN_A_QUERY = re.compile(r"(?<=[?&])((?:key|code|[\w-]*signature)=)[^\s&#]+", re.IGNORECASE)
+_BY_ITS_LOOK = re.compile(
+    r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abps]-)[\w-]{20,}|(?<=\bBearer )\S+"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*|(?<=hooks\.slack\.com/services/)\S+|(?<=/api/webhooks/)\S+"
+)
+
+
+def is_secret(name: str, text: str = "") -> bool:
+    """Whether a setting called `name` is a secret, or a container of them. `text` is its value, if that is text."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    if not words or words[-1] in _ABOUT or "tokenizer" in words[-1:]:
+        return False
+    *before, last = words
+    if _ALWAYS.search("".join(words)) or last in _LAST_WORDS or words[-2:] == ["webhook", "url"]:
+        return True
+    if last == "tokens" or (last.rstrip("s") == "key" and before) or last == "pass":
+        return not _SERVICES.isdisjoint(before) or words == ["pass"]
+    if last.endswith("token"):
+        is_markup = text[:1] + text[-1:] in ("<>", "[]")
+        return not (is_markup or _TOKENIZERS.intersection([*before, last.removesuffix("token")]) - {""}) or (
+            not _SERVICES.isdisjoint(before)
+        )
+    return False
+
+
+def without_secrets(text: str) -> str:
+    """`text` less the passwords and signatures in its URLs, and the values of its `name=value` and `--name value`."""
+    if "://" in text:
+        text = _IN_A_QUERY.sub(rf"\1{HIDDEN}", _USER_AND_PASSWORD.sub(lambda m: (m["user"] or "") + HIDDEN, text))
+    for pattern in (_ASSIGNMENT, _FLAG):
+        for named in reversed(list(pattern.finditer(text))):
+            value = _VALUE.match(text, named.end())
+            if value and not text.startswith(HIDDEN, named.end()) and is_secret(named[1], value[0].strip("'\"")):
+                text = text[: named.end()] + HIDDEN + text[value.end() :]
+    return _BY_ITS_LOOK.sub(HIDDEN, text)

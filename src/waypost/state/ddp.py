@@ -1,0 +1,149 @@
+"""What `DistributedDataParallel` learns as it trains.
+
+After its first backward, it regroups the gradients into other buckets. The place of a number in its bucket decides in
+which order the ranks' terms are added, and from three terms on that changes the rounding. So a resumed DDP must begin
+with the buckets that it had.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from waypost.format.keys import OWN_ITEM
+from waypost.format.values import ENTRY
+from waypost.state import torch_private
+from waypost.state.modules import ModuleView
+from waypost.state.source import holders
+
+if TYPE_CHECKING:
+    from waypost.state.capture import Capture
+    from waypost.state.restore import Restorer
+
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+_awaited: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+"""What was loaded for modules that the script has yet to wrap."""
+_orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+"""Those that are settled."""
+_seen_ready: weakref.WeakKeyDictionary[Any, dict[int, None]] = weakref.WeakKeyDictionary()
+"""For a static graph that was resumed before it had learned its order: the parameters, as their gradients came."""
+
+
+@cache
+def _watch_for_wrappers() -> None:
+    """Many scripts put only `ddp.module` in their state, and nothing leads from there to its wrapper."""
+    kinds = [DistributedDataParallel, *DistributedDataParallel.__subclasses__()]
+    _wrappers.update(each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+    nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+
+
+def _note_wrapper(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module" and module is not None:
+        _wrappers.add(parent)
+        if saved := _awaited.pop(module, None):
+            _put(parent, saved)  # Of which the constructor undoes `syncs_buffers`, having synced them anyway.
+
+
+def _wrapped(view: ModuleView, size: int) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each submodule with its prefix, and its wrapper or None."""
+    if size > 2:
+        _watch_for_wrappers()
+    around = {id(each.module): each for each in list(_wrappers) if hasattr(each, "reducer")}
+    for prefix, module in view.submodules if size > 1 else ():
+        if isinstance(module, DistributedDataParallel):
+            around[id(module.module)] = module
+        else:
+            yield prefix, module, around.get(id(module))
+
+
+def _order(ddp: Any) -> list[int] | None:
+    if _seen_ready.get(ddp):
+        _orders[ddp] = list(_seen_ready.pop(ddp) | dict.fromkeys(range(len(torch_private.ddp_parameters(ddp)))))
+    if ddp in _orders or ddp.process_group.size() < 3 or (ddp.find_unused_parameters and not ddp.static_graph):
+        return _orders.get(ddp)
+    order = torch_private.ddp_order(ddp)
+    if order and torch_private.ddp_has_regrouped(ddp):
+        _orders[ddp] = order
+    return order
+
+
+def save(walk: Capture, key: str, view: ModuleView) -> None:
+    for prefix, _, ddp in _wrapped(view, len(walk.members)):
+        if ddp is None or (ddp.process_group.size() < 3 and ddp.require_forward_param_sync):
+            continue
+        ranks, order = dist.get_process_group_ranks(ddp.process_group), _order(ddp)
+        gradients = [p.grad for p in ddp.parameters() if p.grad is not None] if ddp.gradient_as_bucket_view else []
+        saved = {
+            "rank": walk.rank,
+            "first": ranks[0],
+            "size": len(ranks),
+            "order": order,
+            # A static graph learns its order only in its second backward.
+            "learns_next": bool(ddp.static_graph and order is None and torch_private.ddp_has_stepped(ddp)),
+            # DDP divides a view of a bucket by the number of ranks, and multiplies any other gradient by its inverse.
+            "has_views": any(map(torch_private.is_view, gradients)) or bool(gradients and order and ddp not in _orders),
+            # After a forward without gradients or without a sync, the next one leaves each rank its own buffers.
+            "syncs_buffers": ddp.require_forward_param_sync,
+        }
+        walk.own("ddp", f"{key}/{view.name(prefix + 'buckets')}", saved)
+
+
+def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
+    members, rank, start = restorer.terms.members, restorer.terms.rank, f"{OWN_ITEM}/ddp/{key}/"
+    if not restorer.same_world or not restorer.keys_at(start[:-1]):
+        return
+    for prefix, module, ddp in _wrapped(view, len(members)):
+        stored = start + view.name(prefix + "buckets")
+        if stored not in restorer.source.entries or rank not in (ranks := holders(restorer.source, stored)):
+            continue
+        first = restorer.read_now(ENTRY, stored, as_rank=rank)["first"]
+        if first in members and members.index(first) in ranks:
+            # All take their first rank's, and only if all saved one: ranks that differed would add up other numbers.
+            saved = restorer.read_now(ENTRY, stored, as_rank=members.index(first))
+            saved["holders"] = {members[each] for each in ranks}
+            restorer.then(partial(_put, ddp, saved) if ddp else partial(_awaited.__setitem__, module, saved), turn=1)
+
+
+def _put(ddp: Any, saved: dict[str, Any]) -> None:
+    """Its work waits for the next forward, by when DDP is whole and the gradients are back."""
+    hooks = []
+
+    def before() -> None:
+        ranks = dist.get_process_group_ranks(ddp.process_group)
+        if (ranks[0], len(ranks)) != (saved["first"], saved["size"]) or not saved["holders"].issuperset(ranks):
+            _orders.pop(ddp, None)
+            return
+        regroups = ddp.static_graph or not ddp.find_unused_parameters
+        if (saved["order"] and regroups) or saved["has_views"]:
+            torch_private.reorder_ddp(ddp, saved["order"] if regroups else None)
+        elif saved["learns_next"] and ddp.static_graph:
+            learned = _seen_ready[ddp] = {}
+            for index, parameter in enumerate(torch_private.ddp_parameters(ddp)):
+                hooks.append(parameter.register_post_accumulate_grad_hook(partial(_note_ready, learned, index)))
+            torch_private.around_next_forward(ddp, regroup, lambda: None)
+
+    def after() -> None:
+        for parameter in ddp.parameters() if ddp.gradient_as_bucket_view and not saved["has_views"] else ():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+
+    def regroup() -> None:
+        for hook in hooks:
+            hook.remove()
+        torch_private.reorder_ddp(ddp, _order(ddp))
+
+    ddp.require_forward_param_sync = saved["syncs_buffers"]
+    if saved["order"]:
+        _orders[ddp] = saved["order"]
+    torch_private.around_next_forward(ddp, before, after)
+
+
+def _note_ready(order: dict[int, None], index: int, _: object) -> None:
+    order.setdefault(index)

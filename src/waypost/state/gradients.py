@@ -1,0 +1,169 @@
+"""Gradients that wait for an optimizer's step, as they do between the batches of an accumulation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from waypost.format.keys import OWN_ITEM
+from waypost.format.layout import from_runs
+from waypost.format.record import VariedEntry
+from waypost.format.values import ENTRY
+from waypost.state import torch_private
+from waypost.state.modules import ParameterNames
+from waypost.state.optimizers import parameters_of
+from waypost.state.restore_tensors import Wish
+from waypost.state.source import follow, variants
+
+if TYPE_CHECKING:
+    from waypost.state.capture import Capture
+    from waypost.state.restore import Restorer
+
+_KEY = f"{OWN_ITEM}/gradients"
+_APPLIED = "_waypost_applied"
+"""On a gradient: how often it had been changed in place when an optimizer last stepped with it."""
+
+
+def _changes(gradient: torch.Tensor) -> int:
+    count = torch_private.changes(gradient) or 0
+    if type(gradient) is not torch.Tensor and torch_private.is_dtensor(gradient):
+        count += torch_private.changes(torch_private.local_tensor(gradient)) or 0
+    return count
+
+
+def mark_applied(parameters: Iterable[torch.Tensor]) -> None:
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            setattr(gradient, _APPLIED, _changes(gradient))
+
+
+def _since_applied(gradient: torch.Tensor) -> int | None:
+    applied: int | None = getattr(gradient, _APPLIED, None)
+    return None if applied is None else _changes(gradient) - applied
+
+
+def _are_zero(gradients: list[torch.Tensor]) -> list[bool]:
+    """With one wait for each device."""
+    local = [torch_private.local_tensor(each) if torch_private.is_dtensor(each) else each for each in gradients]
+    flags = [each.any() if each.layout is torch.strided else torch.ones((), dtype=torch.bool) for each in local]
+    found: dict[int, bool] = {}
+    for device in {flag.device for flag in flags}:
+        at = [index for index, flag in enumerate(flags) if flag.device == device]
+        found.update(zip(at, torch.stack([flags[index] for index in at]).tolist(), strict=True))
+    return [not found[index] for index in range(len(flags))]
+
+
+class _Place(NamedTuple):
+    """Somewhere that a gradient can wait."""
+
+    parameter: torch.Tensor
+    like: Any
+    gradient: Any
+    put: Callable[[Any], None] | None
+    """None for the parameter's own `grad`."""
+
+
+def _places(
+    optimizers: Mapping[str, list[Any]], names: ParameterNames, others: Iterable[torch.Tensor]
+) -> Iterator[tuple[str, _Place]]:
+    known = names.by_id
+    held = {
+        id(parameter): (known.get(id(parameter)) or (f"{key}/%#{number}", parameter), parameter)
+        for key, each in optimizers.items()
+        for number, parameter in enumerate(parameters_of(each))
+    } | {id(parameter): (known[id(parameter)], parameter) for parameter in others if id(parameter) in known}
+    for (name, like), parameter in held.values():
+        if parameter.is_leaf:
+            yield f"grad/{name}", _Place(parameter, like, parameter.grad, None)
+    for _, view in names.views if held and torch_private.has_fsdp() else ():
+        for group in [group for _, module in view.submodules for group in torch_private.fsdp_groups(module)]:
+            for kind, parameter, gradient, put in torch_private.unreduced_gradients(group):
+                if id(parameter) in known:
+                    yield f"{kind}/{known[id(parameter)][0]}", _Place(parameter, None, gradient, put)
+
+
+def save(walk: Capture, others: Iterable[torch.Tensor]) -> None:
+    """`others` are the parameters whose gradients reach an optimizer by way of master weights."""
+    places = _places(walk.optimizers, walk.names, others)
+    waiting = {
+        name: place for name, place in places if place.gradient is not None and _since_applied(place.gradient) != 0
+    }
+    if not waiting:
+        return
+    index: dict[str, Any] = {}
+    for (name, place), is_zero in zip(waiting.items(), _are_zero([p.gradient for p in waiting.values()]), strict=True):
+        gradient, index[name] = place.gradient.detach(), "stored"
+        is_sharded = torch_private.is_dtensor(gradient)
+        # One rank's shard may be zero by chance. All are if the gradient has changed just once since it was applied.
+        if is_zero and not place.put and (not is_sharded or _since_applied(place.gradient) == 1):
+            index[name] = "zero"
+        elif is_sharded and (place.put or gradient.placements != place.like.placements):
+            index[name] = torch_private.describe_dtensor(gradient)
+            walk.own("gradients", name, torch_private.local_tensor(gradient))
+        else:
+            walk.own("gradients", name, gradient, like=place.like)
+    walk.own("gradients", None, index)
+
+
+def restore(restorer: Restorer, others: Iterable[torch.Tensor]) -> None:
+    index: dict[str, Any] = {}
+    if _KEY in restorer.source.entries:
+        own = restorer.pick(_KEY)
+        for found in [own] if own else variants(restorer.source, _KEY):
+            listed = restorer.decode(restorer.source.value(found), None)
+            if not isinstance(listed, dict):
+                raise restorer.malformed(_KEY, "it is not a dict")
+            index |= {name: how for name, how in listed.items() if index.get(name, "zero") == "zero"}
+    for name, place in _places(restorer.optimizers, restorer.names, others):
+        how, key = index.get(name), f"{_KEY}/{name}"
+        if how is None or how == "zero":
+            if how or place.gradient is not None:
+                restorer.then(partial(_clear, place, to_zeros=how is not None), turn=3)
+        elif restorer.same_world or (how == "stored" and not name.startswith("partial/")):
+            restorer.then(partial(_put, place, _stored(restorer, key, place), how), turn=3)
+        else:
+            restorer.findings.problems.append(
+                f"{name.partition('/')[2]} has a gradient that the ranks had not finished adding up; resume on "
+                f"{restorer.source.world_size} ranks, and save after an optimizer step, before changing their number"
+            )
+
+
+def _stored(restorer: Restorer, key: str, place: _Place) -> Any:
+    if key not in restorer.source.entries:
+        raise restorer.malformed(key, "it is listed, but not stored")
+    if restorer.pick(key) is not None:
+        with restorer.within(wish=Wish(loose=True, like=place.like)):
+            return restorer.decode(ENTRY, key)
+    # They have yet to be averaged over the ranks, so each new rank may as well begin with that average.
+    entry = follow(restorer.source, key)[1]
+    assert isinstance(entry, VariedEntry)
+    ranks = [rank for copy in entry.copies for rank in from_runs(copy.ranks)]
+    restorer.findings.merged.append(key)
+    return reduce(torch.add, (restorer.read_now(ENTRY, key, as_rank=rank) for rank in ranks)) / len(ranks)
+
+
+def _put(place: _Place, gradient: torch.Tensor, how: Any) -> None:
+    parameter, gradient = place.parameter, gradient.to(place.parameter.device)
+    if how != "stored":
+        gradient = torch_private.described_dtensor(gradient, parameter, how)
+    if place.put:
+        place.put(gradient)
+    elif (live := parameter.grad) is not None and type(live) is torch.Tensor and live.layout is gradient.layout:
+        live.copy_(gradient)
+    else:
+        parameter.grad = gradient
+
+
+def _clear(place: _Place, *, to_zeros: bool) -> None:
+    """A view lies in a buffer that something else holds, so it stays."""
+    if place.put:
+        place.put(None)
+    elif place.gradient is None:
+        place.parameter.grad = torch.zeros_like(place.parameter)
+    elif to_zeros or torch_private.is_view(place.gradient) or _are_zero([place.gradient])[0]:
+        place.gradient.zero_()
+    else:
+        place.parameter.grad = None

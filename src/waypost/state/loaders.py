@@ -1,0 +1,39 @@
+"""torchdata's `StatefulDataLoader`, whose own load forgets the iterators that it has handed out."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+
+def is_stateful_loader(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", ()))
+
+
+def load(loader: Any, state: Any) -> None:
+    """Load `state`, so that the data goes on whether the script has called `iter(loader)` already or has yet to."""
+    handed_out = (
+        weakref.ref(loader._iterator)
+        if loader._iterator is not None and not loader._initial_iter_for_state_dict
+        else None
+    )
+    loader.load_state_dict(state)
+
+    def first_iterator() -> Any:
+        del loader._get_iterator
+        # A new iterator draws a seed, which the unbroken run did not draw at this point.
+        with torch.random.fork_rng(devices=[]):
+            return loader._get_iterator()
+
+    loader._get_iterator = first_iterator
+    if handed_out and handed_out() is not None:
+        gc.collect()
+    # Only then now, since the script may yet set the sampler's epoch.
+    if handed_out and (held := handed_out()) is not None:
+        fresh = loader._get_iterator()
+        held.__dict__, fresh.__dict__ = fresh.__dict__, held.__dict__  # The old workers end with `fresh`.
+        loader._iterator, loader._initial_iter_for_state_dict = held, True

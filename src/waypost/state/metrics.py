@@ -1,0 +1,81 @@
+"""torchmetrics' running values, which its `state_dict()` leaves out."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from waypost.format.keys import OWN_ITEM
+from waypost.format.values import ENTRY
+from waypost.state.modules import ModuleView
+from waypost.state.source import holders
+
+if TYPE_CHECKING:
+    from waypost.state.capture import Capture
+    from waypost.state.restore import Restorer
+
+
+def _metrics(key: str, view: ModuleView) -> Iterator[tuple[str, Any]]:
+    if kind := getattr(sys.modules.get("torchmetrics.metric"), "Metric", None):
+        for prefix, module in view.submodules:
+            if isinstance(module, kind):
+                yield f"{key}/{view.name(prefix + 'values')}", module
+
+
+def _each(state: Any, function: Any) -> Any:
+    """A state is a tensor or a list, mostly of tensors."""
+    if isinstance(state, list):
+        return [_each(child, function) for child in state]
+    return function(state) if isinstance(state, torch.Tensor) else state
+
+
+def save(walk: Capture, key: str, view: ModuleView) -> None:
+    for name, metric in _metrics(key, view):
+        states = {each: _each(getattr(metric, each), torch.Tensor.detach) for each in metric._defaults}
+        walk.own("metrics", name, {"rank": walk.rank, "updates": metric._update_count, "states": states})
+
+
+def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
+    rank, size = restorer.terms.rank, len(restorer.terms.members)
+    for name, metric in _metrics(key, view):
+        if (stored := f"{OWN_ITEM}/metrics/{name}") not in restorer.source.entries:
+            continue
+        ranks = holders(restorer.source, stored)
+        is_own = restorer.same_world and rank in ranks
+        saved = [restorer.read_now(ENTRY, stored, as_rank=each) for each in ([rank] if is_own else ranks)]
+        if any(each["states"].keys() != metric._defaults.keys() for each in saved):
+            restorer.findings.notes.append(f"{name} were another kind of metric's, so they start anew.")
+            continue
+        states = saved[0]["states"]
+        if not is_own:
+            restorer.findings.merged.append(name)
+            states = {each: _share(metric, each, [s["states"][each] for s in saved], rank, size) for each in states}
+        restorer.then(partial(_put, metric, states, saved[0]["updates"]), turn=1)
+
+
+def _share(metric: Any, name: str, saved: list[Any], rank: int, size: int) -> Any:
+    """This rank's part of what other ranks had, such that the metric's own reduction gives what it gave."""
+    reduce = metric._reductions[name]
+    how = getattr(reduce, "__name__", "")
+    if isinstance(saved[0], list):
+        batches = [each for values in saved for each in values]
+        # A rank with an empty list could not tell the others its dtype.
+        spare = [each[:0] for each in batches[:1] if how == "dim_zero_cat" and each.dim()]
+        return batches[rank::size] or spare
+    if how in ("dim_zero_sum", "dim_zero_cat"):
+        mine = saved[rank::size]
+        return (
+            (sum(mine[1:], mine[0]) if how == "dim_zero_sum" else torch.cat(mine)) if mine else metric._defaults[name]
+        )
+    return saved[rank % len(saved)] if reduce is None else reduce(torch.stack(saved))
+
+
+def _put(metric: Any, states: dict[str, Any], updates: int) -> None:
+    for name, state in states.items():
+        # Copied: metrics of a collection share tensors only once they have found that they compute the same.
+        setattr(metric, name, _each(state, lambda tensor: tensor.to(metric.device, copy=True)))
+    metric._update_count, metric._computed = updates, None

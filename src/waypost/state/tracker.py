@@ -1,0 +1,52 @@
+"""What a state cannot say of itself at a save, and has to be followed from the start of training."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from waypost.state import settings
+from waypost.state.gradients import mark_applied
+from waypost.state.markers import Trainable
+from waypost.state.optimizers import is_optimizer_like, parameters_of
+from waypost.state.survey import find
+
+
+class Tracker:
+    """Knows which gradients an optimizer has applied, and with which settings the script built its optimizers."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._hook: Any = None
+        self.behind_masters: list[torch.Tensor] = []
+        """The models' parameters that no optimizer holds, where the optimizers hold copies of their own."""
+        self.constructed = settings.Constructed({})
+
+    def start(self) -> None:
+        """Look at the state as the script has built it. That may be done again, until training begins."""
+        objects = find(self._state, object)
+        self.constructed = settings.Constructed(objects)
+        optimizers = [each for each in objects.values() if is_optimizer_like(each)]
+        models = [each.model if isinstance(each, Trainable) else each for each in objects.values()]
+        in_models = {id(p): p for model in models if isinstance(model, nn.Module) for p in model.parameters()}
+        held = {id(parameter): parameter for parameter in parameters_of(optimizers)}
+        if held.keys() - in_models.keys() - set(map(id, objects.values())):
+            self.behind_masters = [each for at, each in in_models.items() if at not in held]
+        if any(getattr(optimizer, "state", None) for optimizer in optimizers):  # They have stepped, unwatched.
+            mark_applied([*held.values(), *self.behind_masters])
+        if optimizers and self._hook is None:
+            self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
+
+    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            mark_applied(group["params"])
+        mark_applied(self.behind_masters)
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
