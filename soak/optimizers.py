@@ -122,5 +122,5 @@ def run():
         dist.destroy_process_group()
     if failed := outcomes.pop("torch.save alone"):
         raise SystemExit(f"torch.save resumes these exactly, and Waypost does not: {', '.join(failed)}")
-    others = "; ".join(f"{name}: {', '.join(each)}" for name, each in outcomes.items() if each and name != "both")
-    return f"of {len(kinds)}, Waypost and torch.save both resume {len(outcomes['both'])} exactly; {others}"
+    others = "".join(f"; {name}: {', '.join(each)}" for name, each in outcomes.items() if each and name != "both")
+    return f"of {len(kinds)}, Waypost and torch.save both resume {len(outcomes['both'])} exactly{others}"

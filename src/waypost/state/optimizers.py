@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -177,15 +177,15 @@ class OptimizerView:
             for group, live in zip(options, self.holder.param_groups, strict=False)
         ]
         state = {index[id(member.parameter)]: value for member, value in states if value is not None}
-        with loading_exactly([self.holder]):
+        with loading_exactly(self.holder):
             self.holder.load_state_dict({**other, "state": {**other.get("state", {}), **state}, "param_groups": groups})
 
 
 @contextmanager
-def loading_exactly(optimizers: Iterable[Any]) -> Iterator[None]:
+def loading_exactly(outer: Any) -> Iterator[None]:
     """Within this, `load_state_dict` neither casts the state to its parameter's dtype nor replaces what others hold."""
     with ExitStack() as stack:
-        for optimizer in optimizers:
+        for optimizer in [outer, *inner_optimizers(outer).values()]:
             stack.enter_context(_in_place(optimizer))
             if torch_private.takes_load_hooks(optimizer) and not torch_private.is_zero(optimizer):
                 stack.enter_context(_uncast(optimizer))

@@ -57,7 +57,7 @@ def restore(restorer: Restorer, key: str, given: Any, optimizers: Sequence[Optim
 
 def restore_as_object(restorer: Restorer, key: str, live: Any, state: Any) -> None:
     def load() -> None:
-        with loading_exactly([live, *inner_optimizers(live).values()]):
+        with loading_exactly(live):
             live.load_state_dict(state)
 
     restorer.optimizers[key] = [live]
