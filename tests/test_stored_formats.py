@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 import xxhash
-from kit import assert_same
+from kit import Box, assert_same
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import waypost
+from waypost.format import sealed
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
 WEIGHT = torch.arange(15.0).view(5, 3)
@@ -92,3 +94,53 @@ def test_a_reader_written_from_the_format_page_gets_the_same(key):
         start, stop = json.loads(header[8:])[f"{key}@{row},{column}"]["data_offsets"]
         whole[row : row + size[0], column : column + size[1]] = np.frombuffer(body[start:stop], "<f4").reshape(size)
     assert whole.tolist() == WEIGHT.tolist()
+
+
+FEATURES = Path(__file__).parent / "fixtures" / "features-1"
+
+
+class Note:
+    pass
+
+
+class Wrapping(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {})
+        self.base = torch.optim.SGD(self.param_groups, lr=lr, momentum=0.5)
+
+
+def featured(lr):
+    """The state of each of the three ranks that wrote the fixture, as constructed, but for the model's device."""
+    model = nn.Linear(3, 5, bias=False)
+    model.register_buffer("angles", torch.empty(2), persistent=False)
+    model.mean = torchmetrics.MeanMetric()
+    master = torch.zeros(2, requires_grad=True)
+    optimizer = Wrapping([model.weight, master], lr)
+    state = {"model": nn.parallel.DistributedDataParallel(model), "optim": optimizer, "box": Box({}), "a": [], "b": []}
+    return state, model, master
+
+
+def test_every_feature_resumes_and_goes_on(tmp_path):
+    run = shutil.copytree(FEATURES, tmp_path / "run")
+    (stored,) = waypost.checkpoints(run)
+    stored.verify()
+    assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(sealed.FEATURES)
+
+    def resume(rank):
+        Note.__module__ = "test_stored_formats"  # As in the program that wrote it.
+        state, model, master = featured(lr=0.5)
+        with waypost.Checkpointer(run, state, keep=waypost.Keep(last=1)) as checkpointer:
+            assert checkpointer.resume() == 2
+            checkpointer.save(3)
+        assert_same([model.weight.data, model.weight.grad, master.data], [WEIGHT, WEIGHT * rank, torch.ones(2)])
+        assert_same(state["optim"].base.state[master]["momentum_buffer"], torch.full((2,), 4.0))
+        assert state["a"] is state["b"] and state["a"] == [1] and state["box"].state["betas"] == [0.5]
+        assert type(state["box"].state["note"]).__name__ == "Note" and state["box"].state["note"].text == "kept"
+        return state["optim"].param_groups[0]["lr"], model.mean.mean_value.item()
+
+    assert run_ranks(3, resume) == [(0.5, rank) for rank in range(3)]
+    with torch.device("meta"):
+        model = nn.Linear(3, 5, bias=False)
+        model.register_buffer("angles", torch.empty(2), persistent=False)
+    waypost.load(FEATURES, {"model": model})
+    assert model.angles.tolist() == [0.25, 0.75]
