@@ -87,7 +87,8 @@ def trial(folder, options, reaction, at):
     assert gc.isenabled()
     if not checkpointer._closed and reaction == "save":
         try:
-            checkpointer.save(state["n"]).wait()
+            checkpointer.save(state["n"])
+            checkpointer.wait()
             check_run(run, state["n"])
         except waypost.CheckpointError as error:
             assert any(text in str(error) for text in ("partly overwritten", "did not resume")), error
@@ -194,3 +195,20 @@ def test_a_state_that_a_failed_load_has_half_overwritten_is_not_saved(run):
         with pytest.raises(waypost.CheckpointError, match="partly overwritten"):
             checkpointer.save(2)
     assert files_under(run) == before
+
+
+def test_seeded_interrupts_in_save_and_load(tmp_path):
+    def attempt(run, at):
+        state = {"w": torch.full((700_000,), 1.0)}
+        waypost.save(run, state, step=1)
+        with Interrupter(at) as interrupter:
+            waypost.save(run, {"w": state["w"] + 1}, step=2)
+            waypost.load(run, state)
+        step = waypost.load(run, state).step
+        assert (state["w"] == step).all() and gc.isenabled()
+        waypost.save(run, state, step=3).verify()
+        return interrupter
+
+    lines = len(attempt(tmp_path / "whole", None).seen)
+    moments = random.Random(SEED).sample(range(lines), min(lines, 40 * EFFORT))
+    assert sum(attempt(tmp_path / str(at), at).fired for at in moments) >= 30

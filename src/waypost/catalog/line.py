@@ -25,10 +25,13 @@ def walk_line(
     for folder in sorted(folders, reverse=True):
         by_attempt.setdefault(folder.attempt, []).append(folder)
     last_step = last_attempt = float("inf")
+    oldest = min((number for number, held in by_attempt.items() if held), default=last_attempt)
     for number in sorted(by_attempt, reverse=True):
         if number > last_attempt:
             continue
         yield from (folder for folder in by_attempt[number] if folder.step <= last_step)
+        if number <= oldest:
+            return
         parent = parent_of(number)
         if parent is None:
             return
@@ -44,8 +47,9 @@ def _folders_in(listing: Listing) -> list[Folder]:
 class Run:
     """One look at a run. A store that cannot be listed raises; it never looks empty."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, cuts: dict[int, Cut] | None = None) -> None:
+        """`cuts` has what earlier looks read from claims, which never change. This look adds to it."""
+        self.store, self._cuts = store, {} if cuts is None else cuts
         listing = store.list("")
         self.is_lone_checkpoint = RECORD_NAME in listing.files
         self.folders = _folders_in(listing)
@@ -63,8 +67,10 @@ class Run:
         return self._parents[number]
 
     def _read_parent(self, number: int) -> Cut | Unknown | None:
+        if number in self._cuts:
+            return self._cuts[number]
         if attempt := read_attempt(self.store, number):
-            return attempt.parent
+            return attempt.parent and self._cuts.setdefault(number, attempt.parent)
         # Records repeat the cut, for runs that were put together from checkpoint folders. Such a run
         # may mix the first attempts of several, so "no parent" ends the line only when a claim says it.
         for folder in self.folders:

@@ -49,7 +49,7 @@ def count_nonfinite(line: Sequence[Candidate], count: Callable[[int], int]) -> l
 
 
 class Pruner:
-    """Remembers the records that it has read, since they never change."""
+    """Remembers the records and claims that it has read, since they never change."""
 
     def __init__(self, store: Store, keep: Keep, *, spare: bool = False, is_partial: bool = False) -> None:
         """`is_partial`: the store is one node's, and holds only some of each checkpoint's shards."""
@@ -57,6 +57,7 @@ class Pruner:
         self.also_keep: Callable[[list[int]], Collection[int]] = lambda steps: ()
         """A framework's rule: of the line's steps, oldest first, those that it wants kept."""
         self._known: dict[Folder, tuple[Candidate, int]] = {}
+        self._cuts: dict[int, Cut] = {}
         self._read_back: Folder | None = None
         self._warned_of: Folder | None = None
 
@@ -76,7 +77,7 @@ class Pruner:
 
     def line(self) -> list[Decision]:
         """The checkpoints on the line, newest first and undecided. Of a step that was saved again, all are there."""
-        folders = list(Run(self._store).line_folders())
+        folders = list(Run(self._store, self._cuts).line_folders())
         self._known = {folder: self._known[folder] for folder in folders if folder in self._known}
         seen = each(self._look_at, folders, threads=self._store.hints.parallel)
         marked = marks.read_all(self._store)

@@ -129,7 +129,9 @@ class _DrilledPilot(Pilot):
     def between_steps(self, step: int, metrics: Mapping[str, Any] | None, **how: Any) -> PendingSave | None:
         self._before_saving(step)
         save = super().between_steps(step, metrics, **how)
-        self._after_saving(step if self.completed is None else self.completed)  # It may have rolled back.
+        self._after_saving(
+            step if self.position.completed is None else self.position.completed
+        )  # It may have rolled back.
         return save
 
     def _before_saving(self, step: int) -> None:

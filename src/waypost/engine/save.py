@@ -24,7 +24,8 @@ from waypost.engine.stage import LiveSnapshot, Staging
 from waypost.engine.write import Cargo, check_structure, write
 from waypost.errors import CheckpointError, StorageError, UnsavableError
 from waypost.format.values import Encoder
-from waypost.state.capture import Captured, capture
+from waypost.state.capture import capture
+from waypost.state.capture_tensors import Captured
 from waypost.state.tracker import Tracker
 from waypost.units import format_bytes
 

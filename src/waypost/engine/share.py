@@ -19,7 +19,7 @@ from waypost.format.keys import piece_name
 from waypost.format.layout import Box, in_runs
 from waypost.format.shard_writer import Content
 from waypost.state import memory
-from waypost.state.capture import Captured
+from waypost.state.capture_tensors import Captured
 from waypost.state.manifest import Spec
 
 

@@ -14,7 +14,7 @@ from waypost.engine.host_memory import HostMemory
 from waypost.engine.overlap import Overlap, before_step
 from waypost.engine.share import Share, Stretch
 from waypost.state import memory, torch_private
-from waypost.state.capture import Captured
+from waypost.state.capture_tensors import Captured
 from waypost.state.stepped import Stepped
 
 _Pairs: TypeAlias = tuple[list[torch.Tensor], list[torch.Tensor]]

@@ -76,9 +76,9 @@ class FrameworkRun:
         """Start a save. Once it is committed, checkpoints that are not `wanted` are deleted."""
         remarks = Remarks(metrics=lambda: metrics)
         self.wait()
-        self._pruner.also_keep = wanted
+        self._pruner.also_keep, self._is_warm = wanted, True  # First, since warming would write over a snapshot.
         self._saver.start(state, step, remarks, self._destination)
-        self._has_head = self._is_warm = True
+        self._has_head = True
 
     def warm(self, state: Mapping[str, Any]) -> None:
         """Get staging memory ready for the first save. Any rank may call this alone."""

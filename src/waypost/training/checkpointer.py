@@ -40,6 +40,7 @@ from waypost.training.restoring import Hooks, RestoreEvent, Restoring
 from waypost.training.saves import Saves
 from waypost.training.schedule import Schedule
 from waypost.training.signals import DEFAULT, StopSignals
+from waypost.training.step_saver import StepSaver
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -124,23 +125,26 @@ class Checkpointer:
         if local and disk:
             tier = Tier(local, disk, shared, staging, timeout_s=timeout_s, storage_options=storage_options)
         hooks.tier_in_use(tier.described if tier else None)
+        restoring = Restoring(
+            state, writer, options, meetings, Hooks(init_from, on_restore, config), tier.load if tier else None
+        )
+        both: dict[str, Any] = {
+            "state": state,
+            "schedule": schedule,
+            "local_schedule": Schedule(local.every if local else None),
+            "observer": observer,
+            "best": Best(writer.store, keep) if keep and rankings(keep) else None,
+            "tracker": tracker,
+            "saves": Saves(saver, shared, tier, meetings.operation, max_failed_saves),
+        }
         self._pilot = (drill.pilot if drill else Pilot)(
-            state=state,
-            config=config,
+            saver=StepSaver(config=config, staging=staging, **both),
             guard=guard,
-            schedule=schedule,
-            local_schedule=Schedule(local.every if local else None),
             signals=signals,
-            observer=observer,
-            best=Best(writer.store, keep) if keep and rankings(keep) else None,
             meetings=meetings,
-            restoring=Restoring(
-                state, writer, options, meetings, Hooks(init_from, on_restore, config), tier.load if tier else None
-            ),
-            staging=staging,
-            saves=Saves(saver, shared, tier, meetings.operation, max_failed_saves),
+            restoring=restoring,
             tier=tier,
-            tracker=tracker,
+            **both,
         )
         self._loop: object = None
         """Stands for the call of `steps()` that is under way."""
@@ -245,15 +249,15 @@ class Checkpointer:
         try:
             done = pilot.begin_loop(total)
             while (total is None or done < total) and not pilot.has_stopped:
-                pilot.sibling.is_in_steps, pilot.unfinished, restores = True, done + 1, pilot.restores
+                pilot.sibling.is_in_steps, pilot.position.unfinished, restores = True, done + 1, pilot.position.restores
                 yield done + 1
                 self._check_open()
                 if self._loop is not this:
                     raise ValueError("steps() has been called again since this loop began. Go on with the new one.")
-                if pilot.restores == restores:  # Otherwise the body has gone back, with resume().
+                if pilot.position.restores == restores:  # Otherwise the body has gone back, with resume().
                     pilot.between_steps(done + 1, None, in_steps=True, is_last=done + 1 == total)
-                assert pilot.completed is not None
-                done = pilot.completed
+                assert pilot.position.completed is not None
+                done = pilot.position.completed
             pilot.end_loop()
         except GeneratorExit:
             if self._loop is this:

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.estimate import staging_needs
 from waypost.engine.load import Loaded
 from waypost.engine.pending import PendingSave
-from waypost.engine.save import Remarks
-from waypost.engine.stage import Staging
-from waypost.errors import CheckpointError, NotFoundError, Preempted, SpikeError, StorageError
+from waypost.errors import NotFoundError, Preempted, SpikeError, StorageError
 from waypost.format import sealed
 from waypost.recovery import hooks
 from waypost.recovery.tier.tier import Tier
@@ -26,20 +22,20 @@ from waypost.training.best import Best
 from waypost.training.guard import Alarm, Guard
 from waypost.training.meeting import Meetings, News
 from waypost.training.observer import Observer
+from waypost.training.position import Position
 from waypost.training.restoring import Restoring
 from waypost.training.saves import Saves
 from waypost.training.schedule import Schedule
 from waypost.training.siblings import Sibling
 from waypost.training.signals import StopSignals
+from waypost.training.step_saver import Metrics, StepSaver
 
 log = logging.getLogger("waypost")
-Metrics = Mapping[str, Any] | None
 
 
 @dataclass(kw_only=True)
 class Pilot:
     state: MutableMapping[str, Any]
-    config: bytes | None
     guard: Guard | None
     schedule: Schedule
     local_schedule: Schedule
@@ -48,39 +44,33 @@ class Pilot:
     best: Best | None
     meetings: Meetings
     restoring: Restoring
-    staging: Staging
+    saver: StepSaver
     saves: Saves
     tier: Tier | None
     tracker: Tracker
 
     def __post_init__(self) -> None:
-        self.completed: int | None = None
-        """The step that `steps()` goes on from; None until something is resumed."""
-        self.unfinished: int | None = None
-        """The step that `steps()` has handed out, until the loop comes back for the next."""
+        self.position = Position()
         self.wants_stop = self.has_stopped = False
-        self.restores = self._size = self._rank = 0
-        self._is_torn = False
-        """A load has begun to overwrite the state, and has not ended."""
-        self._has_staged = self._has_stepped = self._owes_upload = self._has_warned = False
-        self._provisional: int | None = None
-        """The step that was last saved because a clock said so, which the script could not foresee."""
-        self._saved_metrics: set[str] = set()
-        self._trained_on: int | None = None  # The world size, once this is a training job and not a look.
-        self._reported: int | None = None
+        self._size = self._rank = 0
+        self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = False
         self.sibling = Sibling(self.meetings.group, self._rescue)
-        self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self._overwriting
-        self._warm()
+        self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self.position.overwriting
+        self.saver.warm()
 
     def begin_loop(self, total: int | None) -> int:
         """The step that `steps()` goes on from."""
-        if (unfinished := self.unfinished) is not None:
+        if (unfinished := self.position.unfinished) is not None:
             done = self.resume(None, before=unfinished + 1)
             self._warn(
                 "Step %d was cut short, so the state has gone back to the checkpoint of step %d.", unfinished, done
             )
         else:
-            done = self.resume(None) if self.completed is None or self._is_torn else self.completed
+            done = (
+                self.resume(None)
+                if self.position.completed is None or self.position.is_torn
+                else self.position.completed
+            )
         if total is not None and total < done:
             self._warn(
                 "The script asks for %d steps, but the run is already at step %d: nothing is trained.", total, done
@@ -91,8 +81,10 @@ class Pilot:
         return done
 
     def end_loop(self) -> None:
-        if self.completed and not self.saves.staged.holding(self.completed):  # An earlier loop's last save broke off.
-            self._save_for_good(self.completed, None)
+        if self.position.completed and not self.saves.staged.holding(
+            self.position.completed
+        ):  # An earlier loop's last save broke off.
+            self._save_for_good(self.position.completed, None)
         self.finish()
         self.signals.is_idle = True
         self.signals.dealt_with()
@@ -105,34 +97,30 @@ class Pilot:
                 self._end_if_rescuing()
         else:
             self._resume(step, before)
-        assert self.completed is not None
-        return self.completed
+        assert self.position.completed is not None
+        return self.position.completed
 
     def _resume(self, step: int | None, before: int | None) -> None:
         failure = self.saves.settle(forgive=True)
-        is_first = self.completed is None
+        is_first = self.position.completed is None
         self._join()
         hooks.restoring()
-        if is_first and not self._has_stepped and not self._is_torn:
+        if is_first and not self._has_stepped and not self.position.is_torn:
             self.tracker.start()
         newer = max((each.resumed_from for each in self.sibling.others()), default="") if is_first else ""
         try:
             loaded = self.restoring.resume(
                 step,
-                at=self.completed,
+                at=self.position.completed,
                 before=before,
-                may_be_empty=self.unfinished is None,
+                may_be_empty=self.position.unfinished is None,
                 initialise=not hooks.is_rescue(),
                 rngs_since=newer,
             )
         except NotFoundError:
-            if self.unfinished is None or step is not None:
+            if self.position.unfinished is None or step is not None:
                 raise
-            raise NotFoundError(
-                f"Step {self.unfinished} was cut short, and there is no checkpoint to go back to. Build the state and "
-                f"the Checkpointer anew. Or, if the state is whole, call save({self.unfinished}) where that step's "
-                f"update was made, or save({self.unfinished - 1}) where it was not. To leave a loop, use stop()."
-            ) from None
+            raise self.position.nowhere_to_go_back() from None
         if summary := loaded.summary:
             # With a tier, the location's schedule counts from the location's last commit.
             behind = 0.0
@@ -147,17 +135,17 @@ class Pilot:
             self.sibling.resumed_from = summary.created
         self.observer.begin_step()
         self._restored()
-        self._warm()
+        self.saver.warm()
         if failure:
             raise failure
         if summary is None and not hooks.is_rescue():
-            self.saves.saver.rehearse(self.state, self._remarks(None), has_trained=False)
+            self.saver.rehearse(has_trained=False)
 
     def _join(self) -> None:
         self._size, self._rank, self.signals.channel = self.meetings.size, self.meetings.rank, self.meetings.channel
 
     def _rescue(self) -> None:
-        if self.completed is None:
+        if self.position.completed is None:
             self._resume(None, None)
             self.finish()
             if self.tier and self.tier.uploader:
@@ -169,30 +157,27 @@ class Pilot:
         if hooks.is_rescue():
             raise SystemExit(0)
 
-    def _overwriting(self) -> None:
-        self._is_torn = True
-
     def _restored(self) -> None:
-        assert self.completed is not None
+        assert self.position.completed is not None
         self.meetings.start_over()
-        self.unfinished, self._is_torn, self._provisional = None, False, None
-        hooks.restored(self.completed)
+        self.saver.provisional = None
+        self.position.restored()
+        hooks.restored(self.position.completed)
 
     def _loaded(self, loaded: Loaded) -> None:
-        self._is_torn = True
+        self.position.overwriting()
         local_only = self.tier.restored(loaded) if self.tier else False
         checkpoint = Checkpoint(loaded.stored) if loaded.stored else None
         self.saves.resumed(checkpoint, loaded.summary.epoch if loaded.summary else None, local_only=local_only)
         self.observer.restored()
         if self.best:
             self.best.forget()
-        self.completed = loaded.summary.step if loaded.summary else 0
-        self.restores += 1
+        self.position.loaded(loaded.summary.step if loaded.summary else 0)
 
     def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
         self._reached(step, metrics, is_whole=not in_steps)
         try:
-            save = self._save(step, metrics, scheduled=False)
+            save = self.saver.start(step, metrics, scheduled=False)
             assert save is not None
             # A loop that never calls maybe_save has no other place to stop.
             if not in_steps:
@@ -209,7 +194,7 @@ class Pilot:
         self._reached(step, metrics, is_whole=True)
         is_first, self._has_stepped = not self._has_stepped, True
         if is_first:
-            self._warm()  # The optimizers have their state now.
+            self.saver.warm()  # The optimizers have their state now.
         if self._owes_upload:  # The job failed between a local save and its upload.
             self._owes_upload = False
             self.saves.upload_newest(scheduled=True)
@@ -221,10 +206,10 @@ class Pilot:
         signal = agreed.signal or self.sibling.stop_signal
         try:
             if agreed.alarm and self._handle(agreed.alarm, may_roll_back=in_steps):
-                assert self.completed is not None
+                assert self.position.completed is not None
                 self.wants_stop = False  # What it was decided on has been undone.
                 if signal:
-                    self._stop(self.completed, None, signal)
+                    self._stop(self.position.completed, None, signal)
                 return None
             if is_last or agreed.stop:
                 self.wants_stop, self.has_stopped = False, True
@@ -232,26 +217,20 @@ class Pilot:
             if signal:
                 return self._stop(step, metrics, signal)
             if due or agreed.save:
-                save = self._save(step, metrics, scheduled=True)
+                save = self.saver.start(step, metrics, scheduled=True)
             elif due_locally or agreed.save_locally:
-                save = self._save(step, metrics, scheduled=True, durable=False)
+                save = self.saver.start(step, metrics, scheduled=True, durable=False)
             else:
-                if is_first and not self._has_staged:
-                    self.saves.saver.rehearse(self.state, self._remarks(None), has_trained=True)
+                if is_first and not self.saver.has_staged:
+                    self.saver.rehearse(has_trained=True)
                 return None
-            self._provisional = None if due else step
+            self.saver.provisional = None if due else step
             return save
         finally:
             self.observer.begin_step()
 
     def _reached(self, step: int, metrics: Metrics, *, is_whole: bool) -> None:
-        """`is_whole`: the caller says that the state stands between two steps."""
         self._end_if_rescuing()
-        if self._is_torn:
-            raise CheckpointError(
-                f"Step {step} was not saved, because a load failed or was interrupted, and has left the state partly "
-                "overwritten. The run is unchanged. Call resume() or steps() again first."
-            )
         if not self._size:
             self._join()
         if self.meetings.size != self._size:
@@ -259,11 +238,8 @@ class Pilot:
                 f"This Checkpointer resumed or saved as one of {self._size} ranks, and the process group has changed "
                 "since. Resume after init_process_group(), and save before destroy_process_group()."
             )
-        if self.completed is not None:
-            self.completed = step
-        if is_whole:
-            self.unfinished = None
-        self.signals.is_idle, self._reported = False, step
+        self.position.reach(step, is_whole=is_whole)
+        self.signals.is_idle = False
         self.sibling.at_boundary()
         self.observer.end_step(step, metrics)
         for trainable in find(self.state, Trainable).values():
@@ -294,7 +270,7 @@ class Pilot:
             )
 
         def decide(agreed: News) -> None:
-            if self.guard and not agreed.has_watched and self._has_staged and not self._has_warned:
+            if self.guard and not agreed.has_watched and self.saver.has_staged and not self._has_warned:
                 self._has_warned = True
                 log.warning("The guard watches %s, but no rank has observed any.", " and ".join(self.guard.metrics))
             if self.best and not agreed.alarm:
@@ -343,78 +319,17 @@ class Pilot:
         raise Preempted(step)
 
     def _save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
-        """Return once `step` is at the location. The state stands still, so a tier that loses it costs nothing."""
-        hooks.pause()
-        while True:
-            try:
-                self._save(step, metrics, scheduled=False)
-            except CheckpointError as error:
-                # An earlier save's failure must not keep the job from ending well, if this one commits.
-                if not (despite_earlier and self.saves.durable.holding(step)):
-                    raise
-                log.warning("%s", error)
-            save = self.saves.durable.last
-            assert save is not None
-            try:
-                save.wait()
-            except StorageError:
-                self.saves.settle(forgive=True)
-                if self.saves.owes_the_location:
-                    continue
-                raise
-            self.signals.dealt_with()
-            self.wait()
-            return save
-
-    def _save(self, step: int, metrics: Metrics, *, scheduled: bool, durable: bool = True) -> PendingSave | None:
-        same = (self.saves.durable if durable else self.saves.staged).holding(step)
-        if same and (scheduled or step != self._provisional):
-            self._warn_of_late_metrics(step, metrics)
-            return same
-        remarks = self._remarks(metrics, durable=durable)
-        self._has_staged, self._trained_on, self._provisional = True, self.meetings.size, None
-        self.local_schedule.saving()
-        if durable:
-            self.schedule.saving()
-        return self.saves.start(self.state, step, remarks, scheduled=scheduled)
-
-    def _remarks(self, metrics: Metrics, *, durable: bool = True) -> Remarks:
-        return Remarks(
-            metrics=partial(self._metrics_to_save, metrics),
-            healthy=self.observer.is_healthy(),
-            own=self.observer.own_state,
-            tracker=self.tracker,
-            config=self.config,
-            trained_seconds=self.schedule.trained_s,
-            restarts=self.schedule.restarts,
-            is_durable=durable,
-        )
-
-    def _metrics_to_save(self, given: Metrics) -> dict[str, Any]:
-        metrics = self.observer.metrics(given)
-        self._saved_metrics = set(metrics)
-        return metrics
-
-    def _warn_of_late_metrics(self, step: int, given: Metrics) -> None:
-        if self.best and (late := self.best.names.intersection(self.observer.metrics(given)) - self._saved_metrics):
-            self.best.forget()
-            log.warning(
-                "Step %d was saved before %s was given, so Keep cannot rank it. Give metrics before the step's save.",
-                *(step, " and ".join(sorted(late))),
-            )
+        save = self.saver.save_for_good(step, metrics, despite_earlier=despite_earlier)
+        self.signals.dealt_with()  # From here on, a rank that exits is no sign of a crash.
+        self.wait()
+        return save
 
     def warn_of_unsaved_steps(self) -> None:
         """For a loop that has been left."""
-        step, last = self.unfinished or self._reported, self.saves.staged.last
+        last = self.saves.staged.last
         saved = last.step if last and not self.saves.staged.has_failed else self.saves.saver.last_good
-        self._reported = None
-        if step is not None and (count := step - (saved or 0)) > 0:
-            self._warn(
-                "The loop was left at step %d, with %d step%s unsaved: %s. To end early with a save, call %s.",
-                *(step, count, "s" * (count > 1)),
-                "there is no checkpoint" if saved is None else f"the last checkpoint is of step {saved}",
-                "stop() instead of break" if self.unfinished else "save() before close()",
-            )
+        if text := self.position.left(saved):
+            self._warn("%s", text)
 
     def _warn(self, text: str, *arguments: object) -> None:
         if self._rank == 0:
@@ -431,31 +346,36 @@ class Pilot:
         if self.best and self.best.unseen and self._has_stepped and self.meetings.rank == 0:
             log.warning("Keep ranks by %s, which no rank has given.", " and ".join(sorted(self.best.unseen)))
             self.best.unseen.clear()
-        self._trained_on = self.meetings.size
+        self._has_finished = True
         try:
             self.saves.upload_newest(scheduled=False)
             self.wait()
         except StorageError:
             lost = self.saves.durable.last
-            if not (self.saves.owes_the_location and lost and lost.step == self.completed and self.unfinished is None):
+            if not (
+                self.saves.owes_the_location
+                and lost
+                and lost.step == self.position.completed
+                and self.position.unfinished is None
+            ):
                 raise
             self._save_for_good(lost.step, None)
 
     def close(self, *, ended_well: bool) -> None:
         try:
             self.wait()
-            if ended_well and self.unfinished is None:
+            if ended_well and self.position.unfinished is None:
                 self.warn_of_unsaved_steps()
             # Without its process group, as after destroy_process_group(), a rank must not upload alone.
-            if self.tier and ended_well and self._trained_on is not None:
-                if self._trained_on == self.meetings.size:
+            if self.tier and ended_well and (self.saver.has_staged or self._has_finished):
+                if self._size == self.meetings.size:
                     self.finish()
                 with suppress(StorageError):
                     self.tier.clear()
         finally:
             self.let_go()
             if not self.saves.busy:
-                self.staging.release()
+                self.saver.staging.release()
                 if self.tier:
                     self.tier.nodes.close()
 
@@ -464,8 +384,3 @@ class Pilot:
         self.signals.release()
         self.sibling.close()
         self.tracker.close()
-
-    def _warm(self) -> None:
-        if not self._has_staged:
-            size, on_gpu = staging_needs(self.state)
-            self.staging.memory.warm(size, pin=on_gpu)

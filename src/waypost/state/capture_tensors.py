@@ -1,0 +1,201 @@
+"""Listing the tensors of a state for a save: the kind of each, and the boxes of it that this rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from waypost.errors import UnsavableError
+from waypost.format.classes import name_of
+from waypost.format.keys import escape
+from waypost.format.layout import Box
+from waypost.format.record import DEFAULT_PART, Form
+from waypost.format.values import ENTRY, Tree, tagged
+from waypost.state import memory, sparse, torch_private
+from waypost.state.locating import Locator, Share, check_local_shape
+from waypost.state.manifest import Manifest, Personal, Spec
+from waypost.state.markers import Piece
+from waypost.state.modules import ParameterNames
+from waypost.state.small_values import SmallEncoder
+
+
+@dataclass
+class Captured:
+    manifest: Manifest = field(default_factory=Manifest)
+    personal: Personal = field(default_factory=Personal)
+    parts: dict[str, list[tuple[Box, torch.Tensor]]] = field(default_factory=dict)
+    """By key, the boxes that this rank holds. They are the live memory, not copies."""
+    replicas: dict[int, int | None] = field(default_factory=dict)
+    """For the spec of each DTensor, the replica that this rank is part of."""
+    values: dict[str, bytes] = field(default_factory=dict)
+    optimizers: list[Optimizer] = field(default_factory=list)
+
+
+class _Kind(NamedTuple):
+    """What tensors of one dtype, shape, strides and placement have in common."""
+
+    spec: int
+    reach_bytes: int
+    box: Box | None
+    """The one box that each holds, if it holds exactly one."""
+
+
+class TensorCapture(SmallEncoder):
+    def __init__(self, members: Sequence[int]) -> None:
+        super().__init__()
+        self.out, self.names, self.part = Captured(), ParameterNames(), DEFAULT_PART
+        self._locator = Locator(members)
+        self._like: Any = None  # The parameter whose optimizer state is being walked.
+        self._specs: dict[Spec, int] = {}
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._ties = memory.Ties()
+
+    def _value(self, tree: Tree, key: str) -> Tree:
+        self.out.values[key] = msgspec.json.encode(tree)
+        return ENTRY
+
+    def _tensor(self, tensor: torch.Tensor, key: str) -> Tree:
+        trains = tensor.requires_grad
+        if self._like is None:
+            if trains or type(tensor) is nn.Parameter:
+                self.names.add_tensor(key, tensor)
+        elif isinstance(like := self._like, Piece) and tensor.dim() and tensor.shape == like.tensor.shape:
+            return self._pieces([Piece(tensor, offset=like.offset, global_shape=like.global_shape)], key)
+        if type(tensor) is torch.Tensor or not torch_private.is_dtensor(tensor):
+            return self._local(tensor, tensor, None, key, trains)
+        share = self._locator.share(tensor, key)
+        if not share.placement.ranks:
+            raise UnsavableError(f"{key} is a DTensor on ranks outside group=. Pass a group that has them all.")
+        return self._local(tensor, torch_private.local_tensor(tensor), share, key, trains)
+
+    def _local(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str, trains: bool) -> Tree:
+        """This runs for every tensor while training waits, so what holds for a whole kind is left to `_kind`."""
+        if type(local) not in memory.PLAIN_TENSORS:
+            if (inner := torch_private.inner_tensors(local)) and not local.is_nested:
+                return self._subclass(outer, local, *inner, share, key)
+            local = _without_subclass(local, key)
+        if local.layout is not torch.strided or local.is_nested:
+            if share is None and not local.is_nested:
+                return self._value(self.encode(sparse.split(local, key), key) | {"type": "sparse"}, key)
+            _refuse_without_bytes(local, key)
+        device = local.is_cpu or local.device
+        alike = id(share), local.dtype, local.shape, local.stride(), device, type(outer), trains, self.part
+        if (kind := self._kinds.get(alike)) is None:
+            kind = self._kinds[alike] = self._kind(outer, local, share, key)
+        index, reach_bytes, box = kind
+        if not memory.holds(local, reach_bytes):
+            _refuse_without_bytes(local, key)
+        out = self.out
+        out.manifest.tensors[key] = index
+        out.parts[key] = [(box, local)] if box else share.parts(local) if share else []
+        if (share or box) and (first := self._ties.first(key, local, id(share))) is not key:
+            out.manifest.aliases[key] = first
+        return ENTRY
+
+    def _kind(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str) -> _Kind:
+        _refuse_without_bytes(local, key)
+        if share:
+            check_local_shape(share, local, key)
+        form = Form(
+            accelerator=not local.is_cpu,
+            parameter=isinstance(outer, nn.Parameter),
+            requires_grad=outer.requires_grad,
+            order=memory.order_of(local),
+            sharding=share.sharding() if share else None,
+        )
+        whole, placement = (share.shape, share.placement) if share else (tuple(local.shape), None)
+        index = len(self.out.manifest.specs)
+        self.out.manifest.specs.append(Spec(memory.DTYPE_NAMES[local.dtype], whole, self.part, form, placement))
+        if share:
+            self.out.replicas[index] = share.replica
+            box = share.boxes[0][0] if len(share.boxes) == 1 else None
+        else:
+            box = Box.whole(whole) if local.numel() else None
+        return _Kind(index, memory.reach_bytes(local), box)
+
+    def _add(self, key: str, spec: Spec, parts: list[tuple[Box, torch.Tensor]]) -> Tree:
+        if spec not in self._specs:
+            self._specs[spec] = len(self.out.manifest.specs)
+            self.out.manifest.specs.append(spec)
+        self.out.manifest.tensors[key] = self._specs[spec]
+        self.out.parts[key] = [(box, tensor) for box, tensor in parts if tensor.numel()]
+        return ENTRY
+
+    def _subclass(
+        self,
+        outer: torch.Tensor,
+        local: torch.Tensor,
+        inner: dict[str, torch.Tensor],
+        context: Any,
+        share: Share | None,
+        key: str,
+    ) -> Tree:
+        if share:
+            check_local_shape(share, local, key)
+        for name, tensor in inner.items():
+            # Inner tensors of the local shape are sharded as the outer one is; others, such as scales,
+            # have no known place, and are compared between ranks like any plain tensor.
+            placed = share if tensor.shape == local.shape else None
+            self._local(tensor, tensor, placed, f"{key}/{escape(name)}", tensor.requires_grad)
+        described = {
+            "inner": list(inner),
+            "context": self.encode(context, None),
+            "dtype": str(outer.dtype).removeprefix("torch."),
+            "shape": list(outer.shape),
+            "stride": list(outer.stride()),
+        }
+        return self._value(tagged("subclass", described, name_of(type(local))), key)
+
+    def _array(self, array: np.ndarray[Any, Any], key: str) -> Tree:
+        described = memory.describe_numpy_dtype(array.dtype)
+        if described is None:
+            raise UnsavableError(f"{key} is an array of {array.dtype}, which has no plain bytes. Make it a list.")
+        tensor = memory.array_as_tensor(np.asarray(array, order="C"))
+        dtype, shape = memory.array_layout(array.dtype, array.shape)
+        return self._add(key, Spec(dtype, shape, self.part, Form(numpy=described)), [(Box.whole(shape), tensor)])
+
+    def _pieces(self, pieces: Sequence[Piece], key: str) -> Tree:
+        first = pieces[0]
+        for piece in pieces:
+            _refuse_without_bytes(piece.tensor, key)
+        if self._like is None:
+            self.names.add_pieces(key, pieces)
+        parts = [(Box(piece.offset, tuple(piece.tensor.shape)), piece.tensor) for piece in pieces]
+        boxes = [box for box, tensor in parts if tensor.numel()]
+        if len(set(boxes)) < len(boxes) or any(piece.tensor.dtype != first.tensor.dtype for piece in pieces):
+            raise UnsavableError(
+                f"{key} is a list of pieces that repeat a box or differ in dtype. Such a list stands for "
+                "one tensor; put the pieces of different tensors in a dict."
+            )
+        self.out.personal.pieces[key] = boxes
+        form = Form(accelerator=not first.tensor.is_cpu)
+        spec = Spec(memory.DTYPE_NAMES[first.tensor.dtype], first.global_shape, self.part, form, in_pieces=True)
+        return self._add(key, spec, parts)
+
+
+def _without_subclass(tensor: torch.Tensor, key: str) -> torch.Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise UnsavableError(f"{key} is a lazy parameter without values yet. Run the module once first.")
+    if (plain := memory.without_subclass(tensor)) is not None:
+        return plain
+    raise UnsavableError(
+        f"{key} is a {name_of(type(tensor))}, a tensor subclass that does not describe its inner tensors. "
+        "Give it __tensor_flatten__ and __tensor_unflatten__, or save a plain tensor or a DTensor."
+    )
+
+
+def _refuse_without_bytes(tensor: torch.Tensor, key: str) -> None:
+    if tensor.is_meta:
+        raise UnsavableError(f"{key} is on the meta device and has no values. Initialise it first.")
+    if tensor.dtype not in memory.DTYPE_NAMES or tensor.is_nested or tensor.layout is not torch.strided:
+        kind = "nested" if tensor.is_nested else f"{tensor.layout} {tensor.dtype}".replace("torch.", "")
+        raise UnsavableError(f"{key} is a {kind} tensor, which has no plain bytes. Save the tensors it is made of.")
+    if not memory.has_memory(tensor):
+        raise UnsavableError(f"{key} has had its storage freed, as by offloading. Bring it back first.")
