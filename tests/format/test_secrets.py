@@ -16,9 +16,15 @@ NAMES = """
     token wandb_token hfToken HF_TOKEN use_auth_token push_to_hub_token telegram_bot_token refreshToken authtoken
     api_key apikey APIKey api_keys x-api-key wandb_key OPENAI_KEY aws_access_key_id account_key private_key sas_token
     credentials creds auth Authorization cookie connection_string connectionString conn_str sentry_dsn webhook_url
+    HF_TOKEN_READ hf_token_write token_value auth_header gemini_key groq_key pg_pass ftp_pass
 """
 TEXTS = [
     "postgres://me:DUMMY@db/x",
+    "https://me@corp.example:DUMMY@host/x",
+    "mysql://me:1234#DUMMY@host/x",
+    "https:/me:DUMMY@host/x",
+    "curl -u me:DUMMY host",
+    "me:DUMMY@tcp(host)/db",
     "redis://:DUMMY@host:6379",
     "mongodb+srv://me:p@ss/DUMMY@db/x",
     "https://DUMMYDUMMYDUMMYDUMMY@github.com/a/b.git",
@@ -36,6 +42,12 @@ TEXTS = [
 ORDINARY = {
     **{f"{name}_token": "</s>" for name in ("eos", "bos", "pad", "unk", "mask", "instance")},
     "pad_token": "PAD",
+    "eop_token": "eop",
+    "query_token": "Q:",
+    "instance_token": "sks",
+    "target_token": "yes",
+    "sort": {"key": "length"},
+    "docker": "run -u 1000:1000 image",
     "eosToken": "END",
     "eos_token_id": 2,
     "max_tokens": 9,
@@ -72,6 +84,8 @@ def test_secrets_are_hidden_and_settings_stay(run, make):
     secrets = dict.fromkeys(NAMES.split(), "DUMMY") | {
         "texts": TEXTS,
         "nested": [{"credentials": {"user": {"anything": ["DUMMY"]}}, "api_keys": ["DUMMY"], "password": 123456}],
+        "by_parent": {"wandb": {"key": "DUMMY"}, "tokens": {"hf": "DUMMY"}, "keys": {"openai": "DUMMY"}},
+        "unheard_of_key": "DUMMY0123456789abcdef0123",
         "argv": ["train.py", "--password", "DUMMY", "--lr", "1"],
         "env": [{"name": "HF_TOKEN", "value": "DUMMY"}],
         "headers": [["Authorization", "DUMMY"]],

@@ -55,7 +55,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
-def _plain(value: Any, depth: int, *, is_secret: bool = False) -> Any:
+def _plain(value: Any, depth: int, *, is_secret: bool = False, parent: Any = None) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError(f"config is nested more than {_MAX_DEPTH} deep, or contains itself.")
     if (resolved := from_omegaconf(value, resolve=True)) is not None:
@@ -69,7 +69,10 @@ def _plain(value: Any, depth: int, *, is_secret: bool = False) -> Any:
         named = {"value": label} if isinstance(label := fields.get("name"), str) else {}
         return {
             name if type(name) is int else str(_plain(name, depth + 1)): _plain(
-                child, depth + 1, is_secret=is_secret or _is_secret(name, child) or _is_secret(named.get(name), child)
+                child,
+                depth + 1,
+                is_secret=is_secret or _is_secret(name, child, parent) or _is_secret(named.get(name), child),
+                parent=name,
             )
             for name, child in fields.items()
         }
@@ -97,8 +100,11 @@ def _plain(value: Any, depth: int, *, is_secret: bool = False) -> Any:
     return secrets.without_secrets(_ADDRESS.sub("", str(value)))  # An address would pass for a change at every resume.
 
 
-def _is_secret(name: Any, value: Any) -> bool:
-    if not isinstance(name, str) or not secrets.is_secret(name, value if isinstance(value, str) else ""):
+def _is_secret(name: Any, value: Any, parent: Any = None) -> bool:
+    if not isinstance(name, str):
+        return False
+    is_within = isinstance(parent, str) and secrets.is_secret_within(parent, name)
+    if not (is_within or secrets.is_secret(name, value if isinstance(value, str) else "")):
         return False
     return not isinstance(value, int | float) or "pass" in name.lower()  # A number is a secret only as a password.
 

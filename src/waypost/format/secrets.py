@@ -20,41 +20,23 @@ _TOKENIZERS = {
     *("special", "start", "end", "stop", "begin", "blank", "delimiter", "separator", "prefix", "suffix", "middle"),
     *("image", "img", "video", "audio", "vision", "text", "class", "placeholder", "initializer", "modifier", "think"),
     *("per", "first", "last", "next", "new", "added", "extra", "max", "min", "num", "n", "total", "lang", "newline"),
+    *("eop", "sop", "query", "doc", "document", "instance", "target", "answer", "trigger", "word"),
 }
 _SERVICES = {
-    *(
-        "wandb",
-        "hf",
-        "huggingface",
-        "hub",
-        "aws",
-        "s",
-        "gcs",
-        "gcp",
-        "azure",
-        "openai",
-        "anthropic",
-        "comet",
-        "neptune",
-    ),
-    *("mlflow", "clearml", "github", "gitlab", "slack", "kaggle", "storage", "service", "shared", "auth", "session"),
-    *(
-        "api",
-        "access",
-        "refresh",
-        "bearer",
-        "minio",
-        "db",
-        "database",
-        "smtp",
-        "mail",
-        "redis",
-        "user",
-        "admin",
-        "proxy",
-    ),
+    *("wandb", "hf", "huggingface", "hub", "aws", "s", "gcs", "gcp", "azure", "google", "comet", "neptune", "mlflow"),
+    *("openai", "anthropic", "gemini", "groq", "mistral", "cohere", "together", "openrouter", "ngc", "clearml"),
+    *("github", "gitlab", "slack", "kaggle", "storage", "service", "shared", "auth", "session", "api", "access"),
+    *("refresh", "bearer", "minio", "db", "database", "pg", "postgres", "mysql", "mongo", "redis", "smtp", "mail"),
+    *("ftp", "sftp", "ssh", "user", "admin", "root", "proxy"),
 }
-_USER_AND_PASSWORD = re.compile(r"(?<=://)(?P<user>[^\s/:@]*:)(?!\d+[/?#])\S+(?=@)|(?<=://)[^\s/:@]{16,}(?=@)")
+# A last word that only says which of several secrets this is, or in which form.
+_WHICH = {"read", "write", "ro", "rw", "value", "str", "string", "header", "prod", "dev", "backup"}
+_GENERIC = ("key", "keys", "tokens")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w-]*[A-Za-z0-9]{20}[\w=-]*")
+_USER_AND_PASSWORD = re.compile(
+    r"(?<=:/)(?P<user>/?[^\s/:]*:)(?!\d+[/?])\S+(?=@)|(?<=://)[^\s/:@]{16,}(?=@)"  # A Path drops one slash.
+)
+_LOGIN = re.compile(r"((?<!\S)(?:-u|--user)[ =]['\"]?[^\s:]+:)(?!\d+(?!\S))[^\s'\"]+|((?<!\S)[^\s:]+:)\S+(?=@tcp\()")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(["']?\s*[=:]\s*)(?!//)""")
 _FLAG = re.compile(r"(?<![\w-])--?([\w.-]{1,80})(\s+)(?!-)")
 _VALUE = re.compile(r"""(?:(?:Bearer|Basic|Token) +)?(?:"[^"]*"|'[^']*'|[^\s&;,'")}\]]+)""")
@@ -70,11 +52,17 @@ def is_secret(name: str, text: str = "") -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or words[-1] in _ABOUT or "tokenizer" in words[-1:]:
         return False
+    if _ALWAYS.search("".join(words)):
+        return True
+    if len(words) > 1 and words[-1] in _WHICH:
+        words.pop()
     *before, last = words
-    if _ALWAYS.search("".join(words)) or last in _LAST_WORDS or words[-2:] == ["webhook", "url"]:
+    if last in _LAST_WORDS or words[-2:] == ["webhook", "url"]:
         return True
     if last == "tokens" or (last.rstrip("s") == "key" and before) or last == "pass":
-        return not _SERVICES.isdisjoint(before) or words == ["pass"]
+        return (
+            not _SERVICES.isdisjoint(before) or words == ["pass"] or (len(text) < 200 and bool(_RANDOM.fullmatch(text)))
+        )
     if last.endswith("token"):
         is_markup = text[:1] + text[-1:] in ("<>", "[]")
         return not (is_markup or _TOKENIZERS.intersection([*before, last.removesuffix("token")]) - {""}) or (
@@ -83,9 +71,17 @@ def is_secret(name: str, text: str = "") -> bool:
     return False
 
 
+def is_secret_within(parent: str, name: str) -> bool:
+    """Whether the two names make a secret's only together, as in `wandb: {key: ...}` and `tokens: {hf: ...}`."""
+    return (name.lower() in _GENERIC and is_secret(f"{parent}_{name}")) or (
+        parent.lower() in _GENERIC and is_secret(f"{name}_{parent}")
+    )
+
+
 def without_secrets(text: str) -> str:
     """`text` less the passwords and signatures in its URLs, and the values of its `name=value` and `--name value`."""
-    if "://" in text:
+    text = _LOGIN.sub(lambda m: (m[1] or m[2]) + HIDDEN, text)
+    if ":/" in text:
         text = _IN_A_QUERY.sub(rf"\1{HIDDEN}", _USER_AND_PASSWORD.sub(lambda m: (m["user"] or "") + HIDDEN, text))
     for pattern in (_ASSIGNMENT, _FLAG):
         for named in reversed(list(pattern.finditer(text))):
