@@ -2,7 +2,8 @@
 
 torchrun and Slurm signal every process of a job. A worker that died of that would make torch raise in the trainer,
 before the step that is to be saved has ended. Loaders often start before there is a Checkpointer, so this is set up
-when Waypost is imported. It changes nothing but workers, and they outlive a signal only while it is `shielded`.
+when Waypost is imported. It changes nothing but workers and the server of a `multiprocessing.Manager`, in which
+datasets keep their caches, and they outlive a signal only while it is `shielded`.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import socket
@@ -19,6 +21,7 @@ from contextlib import suppress
 from typing import Any
 
 _TORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
+_MANAGERS = "multiprocessing.managers"
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
@@ -41,21 +44,32 @@ def set_up() -> None:
         os.register_at_fork(after_in_child=_prepare)
         process: Any = multiprocessing.current_process()
         process._config["waypost"] = _Stowaway()  # multiprocessing pickles this into each process that it spawns.
+        multiprocessing.util.register_after_fork(_Stowaway, _listen_if_manager)
 
 
 class _Stowaway:
     def __reduce__(self) -> tuple[Any, ...]:
-        frame = inspect.currentframe()
-        while frame and not frame.f_globals.get("__name__", "").endswith("dataloader"):
+        frame, callers = inspect.currentframe(), []
+        while frame:
+            callers.append(frame.f_globals.get("__name__", ""))
             frame = frame.f_back
-        return _arrive, (frame is not None,)
+        is_worker = any(name.endswith("dataloader") for name in callers)
+        return _arrive, (is_worker, os.getpid() if _MANAGERS in callers else None)
 
 
-def _arrive(is_worker: bool) -> _Stowaway:
-    if is_worker:
+def _arrive(is_worker: bool, manager_of: int | None) -> _Stowaway:
+    if manager_of:
+        _listen(manager_of)
+    elif is_worker:
         importlib.import_module(_TORCH_HANDLERS)
         _prepare()
     return _Stowaway()
+
+
+def _listen_if_manager(_: object) -> None:
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    if getattr(target, "__module__", None) == _MANAGERS and signal.getsignal(signal.SIGTERM) is not _carry_on:
+        _listen()
 
 
 def _prepare() -> None:
@@ -75,7 +89,7 @@ def _carry_on(number: int, frame: object) -> None:
     """Do nothing. Unlike SIG_IGN, this is not inherited by programs that a dataset runs."""
 
 
-def _listen() -> None:
+def _listen(trainer: int | None = None) -> None:
     parent = multiprocessing.parent_process()
     read, write = os.pipe()
     os.set_blocking(write, False)
@@ -84,7 +98,8 @@ def _listen() -> None:
         if number == signal.SIGTERM or signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
             signal.signal(number, _carry_on)
     # On a thread, since the worker that torch ends with SIGTERM is one that is stuck.
-    threading.Thread(target=_decide, args=(read, parent and parent.pid), name="waypost-signals", daemon=True).start()
+    trainer = trainer or (parent.pid if parent else None)
+    threading.Thread(target=_decide, args=(read, trainer), name="waypost-signals", daemon=True).start()
 
 
 def _decide(signals: int, trainer: int | None) -> None:

@@ -168,13 +168,13 @@ def test_two_checkpointers_in_one_loop_both_save_the_same_step(tmp_path, is_befo
 
 
 LOADING = """
-    import pathlib, sys, time
+    import multiprocessing, pathlib, sys, time
     import waypost
     import torch
 
     if __name__ == "__main__":
         loader = torch.utils.data.DataLoader(range(999), num_workers=1, multiprocessing_context=sys.argv[1])
-        batches = iter(loader)
+        batches, cache = iter(loader), multiprocessing.get_context(sys.argv[1]).Manager().dict()
         next(batches)
         with waypost.Checkpointer("run", state := {"seen": 0}) as checkpointer:
             for step in checkpointer.steps(int(sys.argv[2])):
@@ -183,12 +183,12 @@ LOADING = """
                     while not pathlib.Path("sent").exists():
                         time.sleep(0.01)
                     time.sleep(0.3)
-                state["seen"] = [next(batches) for _ in range(5)][-1].item()
+                state["seen"] = cache[step] = [next(batches) for _ in range(5)][-1].item()
 """
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_it_may_reach_the_workers_of_a_loader_that_started_first(tmp_path, start):
+def test_it_may_reach_a_loaders_workers_and_a_manager_that_started_first(tmp_path, start):
     (tmp_path / "train.py").write_text(textwrap.dedent(LOADING))
     command = [sys.executable, "train.py", start, "99"]
     with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, stderr=subprocess.PIPE, text=True) as job:
