@@ -174,3 +174,12 @@ def test_the_accelerate_example_ends_as_accelerates_own_files_do(job, tmp_path, 
     damage(run, 30)
     assert_same(job("accelerate_example", run, 30, world_size=world_size), expected)
     assert [(each.step, each.attempt) for each in waypost.checkpoints(run)] == [(20, 2), (30, 3)]
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_accelerate_resumes_in_the_middle_of_an_accumulation(job, tmp_path, run, world_size):
+    job("accumulating", run, 4, world_size=world_size)
+    kind, text = job("accumulating", run, 9, peeks=True, world_size=world_size)
+    assert kind == "MismatchError" and "Call resume() before taking the first batch" in text
+    expected = job("accumulating", tmp_path / "unbroken", 9, world_size=world_size)
+    assert_same(job("accumulating", run, 9, world_size=world_size), expected)

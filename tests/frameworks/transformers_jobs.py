@@ -5,14 +5,16 @@ import random
 import runpy
 import signal
 
+import accelerate
 import numpy as np
 import peft
 import torch
 import transformers
 from frameworks.jobs import EXAMPLES, dying, run_example
-from kit import caught, whole
+from kit import caught, mlp, whole
 from transformers import EarlyStoppingCallback, GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
+import waypost
 from waypost.interop.transformers import Trainer, WaypostMixin
 
 transformers.logging.set_verbosity_error()
@@ -127,4 +129,23 @@ def accelerate_own(folder, first, last):
         example["train_step"](accelerator, model, optimizer, scheduler, next(batches))
     accelerator.save_state(folder / str(last))
     accelerator.wait_for_everyone()
+    return whole(accelerator.unwrap_model(model).state_dict())
+
+
+def accumulating(run, total, *, peeks=False):
+    torch.manual_seed(0)
+    config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3, dataloader_config=config)
+    model, loader = mlp(), torch.utils.data.DataLoader(torch.randn(40, 5), batch_size=2)
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+    batches = iter(loader)
+    with waypost.Checkpointer(run, {"model": model, "optim": optimizer, "data": loader}) as checkpointer:
+        if peeks:
+            next(batches)
+            return caught(checkpointer.resume)
+        for _ in checkpointer.steps(total):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(next(batches) + torch.randn(5)).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
     return whole(accelerator.unwrap_model(model).state_dict())

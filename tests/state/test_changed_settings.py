@@ -68,6 +68,58 @@ def test_the_job_goes_on_as_if_it_had_always_had_the_new_settings(tmp_path, capl
     assert caplog.text.count("constructs optim with other settings") == (lr != 0.1)
 
 
+class Warmup:
+    def __init__(self, optimizer):
+        self.opt, self.peak, self.count = optimizer, optimizer.defaults["lr"], 0
+        self.step()
+
+    def step(self):
+        self.count += 1
+        self.opt.param_groups[0]["lr"] = self.peak * min(1, self.count / 6)
+
+    def state_dict(self):
+        return {"peak": self.peak, "count": self.count}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_new_rate_reaches_a_scheduler_that_is_written_by_hand(run):
+    life(run, 3, 0.1, Warmup)
+    assert [each["lr"] for each in life(run, 7, 0.6, Warmup)] == pytest.approx([0.4, 0.5, 0.6, 0.6])
+
+
+def test_a_new_rate_reaches_an_optimizer_behind_a_trainer(run, caplog):
+    class Trainer:
+        def __init__(self, lr):
+            self.optimizer = torch.optim.SGD(mlp().parameters(), lr)
+            self.schedule = schedulers.ExponentialLR(self.optimizer, 0.5)
+
+        def step(self):
+            self.optimizer.step()
+            self.schedule.step()
+
+        def state_dict(self):
+            return {"optim": self.optimizer.state_dict(), "sched": self.schedule.state_dict()}
+
+        def load_state_dict(self, state):
+            self.optimizer.load_state_dict(state["optim"])
+            self.schedule.load_state_dict(state["sched"])
+
+    for lr, total in ((0.1, 2), (8.0, 3)):
+        with waypost.Checkpointer(run, {"trainer": (trainer := Trainer(lr))}) as checkpointer:
+            for _ in checkpointer.steps(total):
+                trainer.step()
+    assert trainer.optimizer.param_groups[0]["lr"] == 1.0 and "lr 0.1 -> 8.0" in caplog.text
+
+
+def test_another_optimizer_class_that_takes_the_same_state_is_logged(run, caplog):
+    for total, kind in enumerate((torch.optim.Adam, torch.optim.RAdam), 1):
+        with waypost.Checkpointer(run, {"optim": kind(mlp().parameters())}) as checkpointer:
+            assert list(checkpointer.steps(total)) == [total]
+    assert "constructs optim as a RAdam, which takes over Adam's state" in caplog.text
+
+
 def test_unchanged_settings_say_nothing_and_what_training_changed_comes_back(run, caplog):
     life(run, 4, each_step=lambda step, group: group.update(lr=group["lr"] / 2))
     assert life(run, 5)[0]["lr"] == 0.1 / 16 and not caplog.text

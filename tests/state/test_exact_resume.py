@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -283,6 +284,24 @@ def test_running_metrics(tmp_path):
     check(tmp_path, build)
 
 
+def test_metrics_that_wrap_others(tmp_path):
+    def build():
+        window, seen = torchmetrics.aggregation.RunningMean(window=4), []
+        extremes = torchmetrics.wrappers.MinMaxMetric(torchmetrics.MeanMetric())
+        rounds = torchmetrics.wrappers.MetricTracker(torchmetrics.MeanMetric(), maximize=True)
+
+        def step(number):
+            if number % 4 == 1:
+                rounds.increment()
+            for metric in (window, extremes, rounds):
+                metric.update(torch.rand(3))
+            seen.append([window.compute(), extremes.compute(), rounds.compute_all()])
+
+        return {"window": window, "extremes": extremes, "rounds": rounds, "seen": seen}, step, lambda: seen
+
+    check(tmp_path, build)
+
+
 def test_running_metrics_add_up_to_the_same_on_another_number_of_ranks(run):
     def work(rank):
         torch.manual_seed(rank)
@@ -428,6 +447,37 @@ def wide():
     return nn.Sequential(nn.Linear(5, 700), nn.BatchNorm1d(700), nn.Linear(700, 700), nn.GELU(), nn.Linear(700, 5))
 
 
+class Trainer:
+    def __init__(self, model, optimizer):
+        self.parts = {"model": model, "optim": optimizer}
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+
+
+def app_state(model, optimizer):
+    class AppState:
+        def state_dict(self):
+            return dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+
+        def load_state_dict(self, state):
+            set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
+
+    return AppState()
+
+
+def test_gradients_that_wait_behind_a_trainer(tmp_path):
+    def build():
+        optimizer = adam(model := mlp())
+        return {"trainer": Trainer(model, optimizer)}, *script(model, optimizer, accumulate=3)[1:]
+
+    check(tmp_path, build)
+
+
 DDP_CASES = {
     "defaults": {},
     "small buckets": {"bucket_cap_mb": 0.01},
@@ -438,6 +488,8 @@ DDP_CASES = {
     "accumulation": {"accumulate": 3},
     "the module alone": {"inner": True},
     "hooks": {"hooks": True},
+    "behind a trainer": {"accumulate": 3, "holder": Trainer},
+    "behind DCP's helpers": {"holder": app_state},
 }
 
 
@@ -445,11 +497,13 @@ DDP_CASES = {
 def test_ddp_on_three_ranks(tmp_path, case):
     def build():
         options, calls = dict(DDP_CASES[case]), {"gradients": 0, "last buckets": 0}
-        accumulate, inner, hooks = (options.pop(name, 0) for name in ("accumulate", "inner", "hooks"))
+        accumulate, inner, hooks, holder = (options.pop(name, 0) for name in ("accumulate", "inner", "hooks", "holder"))
         zero = {"set_to_none": not options.pop("zero", False)}
         model = DistributedDataParallel(wide(), **options)
         how = {"accumulate": accumulate or 1, "no_sync": model.no_sync, "zero": zero}
         state, step, _ = script(model, adam(model), calls=calls, **how)
+        if holder:
+            state = {"app": holder(model, state["optim"])}
 
         def counted(_, bucket):
             calls["last buckets"] += bucket.is_last()

@@ -23,6 +23,7 @@ from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
 from waypost.state import buffers, ddp, gradients, memory, metrics, ownership, settings, torch_private
 from waypost.state.capture_tensors import Captured, TensorCapture
+from waypost.state.held import Held
 from waypost.state.markers import PerRank, Trainable, as_pieces, is_stateful
 from waypost.state.modules import ModuleView, as_modules
 from waypost.state.optimizers import (
@@ -65,8 +66,12 @@ def capture(
     for key, view in walk.names.views.copy():
         for kind in (buffers, metrics, ddp):
             kind.save(walk, key, view)
+    held = Held(state)
+    for key, view in held.views:
+        for kind in (metrics, ddp):
+            kind.save(walk, key, view)
     if tracker and not early:
-        gradients.save(walk, tracker.behind_masters)
+        gradients.save(walk, held, tracker.behind_masters)
         settings.save(walk, tracker.constructed)
     if tracker or walk.shared:
         walk.own("shared", None, dict(walk.shared))

@@ -13,6 +13,8 @@ from waypost.format.layout import from_runs
 from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.state import torch_private
+from waypost.state.accumulation import accelerators
+from waypost.state.held import Held
 from waypost.state.modules import ParameterNames
 from waypost.state.optimizers import parameters_of
 from waypost.state.restore_tensors import Wish
@@ -67,9 +69,11 @@ class _Place(NamedTuple):
 
 
 def _places(
-    optimizers: Mapping[str, list[Any]], names: ParameterNames, others: Iterable[torch.Tensor]
+    optimizers: Mapping[str, list[Any]], names: ParameterNames, behind: Held, others: Iterable[torch.Tensor]
 ) -> Iterator[tuple[str, _Place]]:
-    known = names.by_id
+    optimizers, more = {**optimizers, **behind.optimizers}, ParameterNames()
+    more.views = behind.views
+    known = more.by_id | names.by_id
     held = {
         id(parameter): (known.get(id(parameter)) or (f"{key}/%#{number}", parameter), parameter)
         for key, each in optimizers.items()
@@ -78,16 +82,18 @@ def _places(
     for (name, like), parameter in held.values():
         if parameter.is_leaf:
             yield f"grad/{name}", _Place(parameter, like, parameter.grad, None)
-    for _, view in names.views if held and torch_private.has_fsdp() else ():
+    for _, view in names.views + more.views if held and torch_private.has_fsdp() else ():
         for group in [group for _, module in view.submodules for group in torch_private.fsdp_groups(module)]:
             for kind, parameter, gradient, put in torch_private.unreduced_gradients(group):
                 if id(parameter) in known:
                     yield f"{kind}/{known[id(parameter)][0]}", _Place(parameter, None, gradient, put)
 
 
-def save(walk: Capture, others: Iterable[torch.Tensor]) -> None:
+def save(walk: Capture, held: Held, others: Iterable[torch.Tensor]) -> None:
     """`others` are the parameters whose gradients reach an optimizer by way of master weights."""
-    places = _places(walk.optimizers, walk.names, others)
+    for key, accelerator in accelerators(walk.optimizers | held.optimizers):
+        walk.own("gradients", f"batches/{key}", accelerator.step)
+    places = _places(walk.optimizers, walk.names, held, others)
     waiting = {
         name: place for name, place in places if place.gradient is not None and _since_applied(place.gradient) != 0
     }
@@ -108,7 +114,10 @@ def save(walk: Capture, others: Iterable[torch.Tensor]) -> None:
     walk.own("gradients", None, index)
 
 
-def restore(restorer: Restorer, others: Iterable[torch.Tensor]) -> None:
+def restore(restorer: Restorer, held: Held, others: Iterable[torch.Tensor]) -> None:
+    for key, accelerator in accelerators(restorer.optimizers | held.optimizers):
+        if (stored := f"{_KEY}/batches/{key}") in restorer.source.entries:
+            restorer.then(partial(setattr, accelerator, "step", restorer.decode(ENTRY, stored)), turn=3)
     index: dict[str, Any] = {}
     if _KEY in restorer.source.entries:
         own = restorer.pick(_KEY)
@@ -117,7 +126,7 @@ def restore(restorer: Restorer, others: Iterable[torch.Tensor]) -> None:
             if not isinstance(listed, dict):
                 raise restorer.malformed(_KEY, "it is not a dict")
             index |= {name: how for name, how in listed.items() if index.get(name, "zero") == "zero"}
-    for name, place in _places(restorer.optimizers, restorer.names, others):
+    for name, place in _places(restorer.optimizers, restorer.names, held, others):
         how, key = index.get(name), f"{_KEY}/{name}"
         if how is None or how == "zero":
             if how or place.gradient is not None:

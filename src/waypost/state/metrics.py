@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +20,24 @@ if TYPE_CHECKING:
     from waypost.state.restore import Restorer
 
 
-def _metrics(key: str, view: ModuleView) -> Iterator[tuple[str, Any]]:
+_BESIDE_STATES = ("_num_vals_seen", "min_val", "max_val")
+"""What wrappers such as `Running` and `MinMaxMetric` keep without declaring it."""
+_Submodules = Iterable[tuple[str, Any]]
+
+
+def _metrics(key: str, view: ModuleView, submodules: _Submodules) -> Iterator[tuple[str, Any]]:
     if kind := getattr(sys.modules.get("torchmetrics.metric"), "Metric", None):
-        for prefix, module in view.submodules:
+        for prefix, module in submodules:
             if isinstance(module, kind):
                 yield f"{key}/{view.name(prefix + 'values')}", module
+
+
+def _trackers(key: str, view: ModuleView) -> Iterator[tuple[str, str, Any]]:
+    """A `MetricTracker` gets one more copy of its metric for each round."""
+    if kind := getattr(sys.modules.get("torchmetrics.wrappers.tracker"), "MetricTracker", None):
+        for prefix, module in view.submodules:
+            if isinstance(module, kind):
+                yield f"{key}/{view.name(prefix + 'rounds')}", prefix, module
 
 
 def _each(state: Any, function: Any) -> Any:
@@ -34,14 +48,38 @@ def _each(state: Any, function: Any) -> Any:
 
 
 def save(walk: Capture, key: str, view: ModuleView) -> None:
-    for name, metric in _metrics(key, view):
+    for name, _, tracker in _trackers(key, view):
+        walk.own("metrics", name, tracker.n_steps)
+    for name, metric in _metrics(key, view, view.submodules):
         states = {each: _each(getattr(metric, each), torch.Tensor.detach) for each in metric._defaults}
-        walk.own("metrics", name, {"rank": walk.rank, "updates": metric._update_count, "states": states})
+        saved = {"rank": walk.rank, "updates": metric._update_count, "states": states}
+        if type(metric).__name__ == "MinMaxMetric" or hasattr(metric, "_num_vals_seen"):
+            saved["beside"] = {each: getattr(metric, each) for each in _BESIDE_STATES if hasattr(metric, each)}
+        walk.own("metrics", name, saved)
+
+
+def _with_stored_rounds(restorer: Restorer, key: str, view: ModuleView) -> _Submodules:
+    submodules = dict(view.submodules)
+    for name, prefix, tracker in _trackers(key, view):
+        if (stored := f"{OWN_ITEM}/metrics/{name}") in restorer.source.entries:
+            count = restorer.read_now(ENTRY, stored, as_rank=holders(restorer.source, stored)[0])
+            rounds = [copy.deepcopy(tracker._base_metric) for _ in range(count)]
+            for number, each in enumerate(rounds, 1):
+                submodules |= {f"{path}.": module for path, module in each.named_modules(prefix=f"{prefix}{number}")}
+            restorer.then(partial(_put_rounds, tracker, rounds), turn=1)
+    return submodules.items()
+
+
+def _put_rounds(tracker: Any, rounds: list[Any]) -> None:
+    for number in range(1, len(tracker)):
+        delattr(tracker, str(number))
+    tracker.extend(rounds)
+    tracker._increment_called = bool(rounds)
 
 
 def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
     rank, size = restorer.terms.rank, len(restorer.terms.members)
-    for name, metric in _metrics(key, view):
+    for name, metric in _metrics(key, view, _with_stored_rounds(restorer, key, view)):
         if (stored := f"{OWN_ITEM}/metrics/{name}") not in restorer.source.entries:
             continue
         ranks = holders(restorer.source, stored)
@@ -54,6 +92,7 @@ def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
         if not is_own:
             restorer.findings.merged.append(name)
             states = {each: _share(metric, each, [s["states"][each] for s in saved], rank, size) for each in states}
+        states |= {each: value for each, value in saved[0].get("beside", {}).items() if each in _BESIDE_STATES}
         restorer.then(partial(_put, metric, states, saved[0]["updates"]), turn=1)
 
 

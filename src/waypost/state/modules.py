@@ -32,7 +32,10 @@ class ModuleView:
         self.module = item.model if isinstance(item, Trainable) else item
         self._wrappers = torch_private.wrapper_types()
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", self.module)}
-        self.state: dict[str, Any] = self.module.state_dict()
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return self.module.state_dict()
 
     @cached_property
     def submodules(self) -> list[tuple[str, nn.Module]]:

@@ -21,9 +21,11 @@ from waypost.format.layout import in_runs
 from waypost.format.record import TensorEntry, ValueEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.state import (
+    ddp,
     gradients,
     loaders,
     memory,
+    metrics,
     restore_modules,
     restore_optimizers,
     restore_per_rank,
@@ -33,6 +35,7 @@ from waypost.state import (
     torch_private,
 )
 from waypost.state.findings import Findings, Globs
+from waypost.state.held import MARK, Held
 from waypost.state.locating import Locator
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
 from waypost.state.modules import ParameterNames, as_modules
@@ -127,8 +130,12 @@ class Restorer(SmallDecoder):
         if rng:
             self.later(partial(restore_streams.restore_globals, self))
         self.later(partial(restore_optimizers.restore_sole_parameters, self), turn=2)
+        held = Held(state)
+        for key, view in () if self.terms.weights_only else held.views:
+            for kind in (metrics, ddp):
+                self.later(partial(kind.restore, self, key, view), turn=2)
         if tracker:
-            self.later(partial(gradients.restore, self, tracker.behind_masters), turn=2)
+            self.later(partial(gradients.restore, self, held, tracker.behind_masters), turn=2)
             self.later(partial(settings.restore, self, tracker.constructed), turn=2)
         damage = None
         while queue := next(filter(None, self._later), None):
@@ -187,7 +194,8 @@ class Restorer(SmallDecoder):
         return {part for part, _, _ in branch.named()} if branch else set()
 
     def is_stored(self, key: str) -> bool:
-        """Whether `key` has an entry, or is a member of a list that is stored as one optimizer."""
+        """Whether `key` has an entry, is a member of a list that is stored as one optimizer, or is held by either."""
+        key = key.partition(MARK)[0]
         return key in self.source.entries or f"{key.rpartition('/')[0]}/param_groups" in self.source.entries
 
     def keys_at(self, key: str) -> list[str]:
@@ -313,7 +321,9 @@ class Restorer(SmallDecoder):
         if is_optimizer_like(live):
             restore_optimizers.restore_as_object(self, key, live, state)
         else:
-            self.then(partial(loaders.load if loaders.is_stateful_loader(live) else _load_object, live, state), turn=2)
+            is_loader = loaders.is_stateful_loader(live)
+            load = partial(loaders.load, key=key, rewind=self.terms.rewind) if is_loader else _load_object
+            self.then(partial(load, live, state), turn=2)
 
     def _from_opened(self, opened: Tree | Found, key: str, live: Any) -> Any:
         if opened is ABSENT:

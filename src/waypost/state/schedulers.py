@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.format.config import from_omegaconf
 from waypost.state.markers import is_stateful
+from waypost.state.optimizers import is_optimizer_like
 
 Settings: TypeAlias = dict[str, Any]
 
@@ -56,12 +57,29 @@ def plain_settings(values: Mapping[str, Any]) -> Settings:
 
 
 def as_scheduler(value: Any) -> Any:
-    """The scheduler that `value` is, or wraps as Accelerate's does; or None."""
-    if not (isinstance(value, LRScheduler) or any("schedul" in kind.__name__.lower() for kind in type(value).__mro__)):
+    """The scheduler that `value` is, or wraps as Accelerate's does; or None.
+
+    One that is written by hand has a state, a `step()` and an optimizer, and unlike a trainer, no other parts.
+    """
+    if not is_stateful(value) or isinstance(value, torch.nn.Module) or is_optimizer_like(value):
         return None
-    if is_stateful(value) and hasattr(getattr(value, "optimizer", None), "param_groups"):
-        return None if isinstance(value, Optimizer) else value
-    return as_scheduler(getattr(value, "scheduler", None))
+    is_named = any("schedul" in kind.__name__.lower() for kind in type(value).__mro__)
+    holds_more = any(
+        hasattr(type(each), "state_dict") for each in _attributes(value) if not isinstance(each, Optimizer)
+    )
+    if optimizer_of(value) is not None and (is_named or (hasattr(value, "step") and not holds_more)):
+        return value
+    return as_scheduler(getattr(value, "scheduler", None)) if is_named else None
+
+
+def optimizer_of(scheduler: Any) -> Any:
+    if hasattr(named := getattr(scheduler, "optimizer", None), "param_groups"):
+        return named
+    return next((each for each in _attributes(scheduler) if isinstance(each, Optimizer)), None)
+
+
+def _attributes(value: Any) -> list[Any]:
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def parts_of(scheduler: Any) -> list[Any]:

@@ -19,6 +19,7 @@ import torch
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.state import schedulers
+from waypost.state.held import MARK
 from waypost.state.optimizers import is_optimizer_like, options_of, put_option
 from waypost.state.schedulers import Settings, plain_settings
 
@@ -65,7 +66,8 @@ class Constructed:
         parts = {id(part) for each in found.values() for part in schedulers.parts_of(each)}
         for key, scheduler in found.items():
             if id(scheduler) not in parts:
-                of = owners.get(id(scheduler.optimizer.param_groups))
+                parts.add(id(scheduler))  # It may also be there inside a wrapper.
+                of = owners.get(id(schedulers.optimizer_of(scheduler).param_groups))
                 self._add(
                     key, scheduler, _Built(schedulers.kind_of(scheduler), [], schedulers.settings_of(scheduler), of)
                 )
@@ -125,7 +127,7 @@ def _plan_without_baseline(restorer: Restorer, constructed: Constructed, family:
             )
 
     for key in filter(restorer.is_stored, family):
-        if not constructed.built[key].groups and (stored := restorer.stored_fields(key)):
+        if not constructed.built[key].groups and MARK not in key and (stored := restorer.stored_fields(key)):
             ours = set(constructed.live[key].state_dict())
             if stored - ours - set(_PROGRESS) - {"verbose"} and ours - stored - set(_PROGRESS):
                 restorer.findings.problems.append(_another_class(key, constructed.built[key].kind, "another scheduler"))
@@ -181,6 +183,8 @@ class _Change:
             return
         if any(old[key].settings.get("last_epoch") != new[key].settings.get("last_epoch") for key in self._schedulers):
             return  # One of the two had been trained or loaded before it was first seen, so they do not compare.
+        if (was := old[self._key].kind) != (now := new[self._key].kind):
+            findings.notes.append(f"The script now constructs {self._key} as a {now}, which takes over {was}'s state.")
         changes = {key: list(_differences(old[key], new[key])) for key in old}
         if not any(changes.values()) and not self._is_rescheduled:
             return

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from waypost.state import settings
 from waypost.state.gradients import mark_applied
+from waypost.state.held import Held
 from waypost.state.markers import Trainable
 from waypost.state.optimizers import is_optimizer_like, parameters_of
 from waypost.state.survey import find
@@ -29,7 +30,7 @@ class Tracker:
 
     def start(self) -> None:
         """Look at the state as the script has built it. That may be done again, until training begins."""
-        objects = find(self._state, object)
+        objects = find(self._state, object) | Held(self._state).objects
         self.constructed = settings.Constructed(objects)
         optimizers = [each for each in objects.values() if is_optimizer_like(each)]
         models = [each.model if isinstance(each, Trainable) else each for each in objects.values()]
