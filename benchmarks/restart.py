@@ -21,7 +21,7 @@ from benchmarks.harness import REPEATS, on_ranks, scratch, show
 from benchmarks.memory import resident_mib
 from benchmarks.restart_job import EVERY
 from benchmarks.workloads import WORKLOADS, as_state_dict, local_tensors
-from waypost.drill.launch import loopback_environment
+from waypost.drill.jobs import loopback_environment
 
 LAUNCHERS = {
     "waypost": [Path(sys.executable).with_name("waypost"), "run"],

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from waypost.drill.model import build_state, train_step
+from waypost.drill.demo_model import build_state, train_step
 
 EVERY = 50
 

@@ -15,13 +15,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from waypost.catalog.names import shard_name
 from waypost.cluster import groups
 from waypost.cluster.channel import Channel, Operation
 from waypost.cluster.presence import Welcome
-from waypost.engine.coordinator import Begin, Contents, Coordinator, Description, Receipt
-from waypost.engine.hashes import DIGEST_BYTES, abridge, digest_keys
 from waypost.format.layout import from_runs
+from waypost.run.names import shard_name
+from waypost.saving.coordinator import Begin, Coordinator, Description, Inventory, Receipt
+from waypost.saving.structure import DIGEST_BYTES, abridge, digest_keys
 
 LAYOUTS = ("FSDP2", "HSDP", "DDP")
 
@@ -69,7 +69,7 @@ class Crowd(Channel):
     def _messages(self, ranks, first, replies):
         if isinstance(first, Description):
             return [Description(b"", first.personal)] * len(ranks)
-        if isinstance(first, Contents):
+        if isinstance(first, Inventory):
             return self._contents(ranks, first, next(each for each in replies if isinstance(each, Begin)))
         if isinstance(first, Receipt):
             return self._receipts(ranks, first)
@@ -92,7 +92,7 @@ class Crowd(Channel):
     def _receipts(self, ranks, first):
         """Files like rank 0's. Rank 1 owns up to all the bytes of tensors that the plan still lacks."""
         plan = Coordinator._latest.planner._tensors[1]
-        writers = {rank for runs in plan.orders.writers.values() for rank in from_runs(runs)}
+        writers = {rank for runs in plan.assignments.writers.values() for rank in from_runs(runs)}
         for rank in ranks:
             lacking = (plan.tensor_bytes - first.tensor_bytes) * (rank == 1)
             files = [

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import waypost
-from waypost.drill.trainer import fingerprint
+from waypost.drill.demo_job import fingerprint
 from waypost.recovery import hooks
 from waypost.storage.local import LocalStore
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from waypost.drill.launch import loopback_environment
+from waypost.drill.jobs import loopback_environment
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/environ").exists(), reason="finds processes through /proc")
 

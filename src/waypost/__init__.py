@@ -24,35 +24,34 @@ if TYPE_CHECKING:
     from waypost import recovery as recovery
     from waypost import storage as storage
     from waypost import tools as tools
-    from waypost.catalog.retention import Keep
-    from waypost.engine.api import load, save
-    from waypost.engine.checkpoint import Checkpoint, checkpoints
-    from waypost.engine.pending import PendingSave
-    from waypost.engine.report import LoadReport
+    from waypost.api import load, save
+    from waypost.events import LoadReport
+    from waypost.loading.checkpoint import Checkpoint, checkpoints
     from waypost.recovery.tier.settings import Local
+    from waypost.run.retention import Keep
+    from waypost.saving.pending import PendingSave
     from waypost.state.markers import PerRank, Piece, Trainable
     from waypost.training.checkpointer import Checkpointer
-    from waypost.training.detector import OutlierDetector
-    from waypost.training.guard import Guard
+    from waypost.training.guard import Guard, OutlierDetector
     from waypost.training.restoring import RestoreEvent
 
 # Importing torch takes seconds, so a name's module is imported when the name is first used.
 _HOMES = {
-    "Checkpoint": "engine.checkpoint",
+    "Checkpoint": "loading.checkpoint",
     "Checkpointer": "training.checkpointer",
     "Guard": "training.guard",
-    "OutlierDetector": "training.detector",
+    "OutlierDetector": "training.guard",
     "RestoreEvent": "training.restoring",
     "Local": "recovery.tier.settings",
-    "Keep": "catalog.retention",
-    "LoadReport": "engine.report",
-    "PendingSave": "engine.pending",
+    "Keep": "run.retention",
+    "LoadReport": "events",
+    "PendingSave": "saving.pending",
     "PerRank": "state.markers",
     "Piece": "state.markers",
     "Trainable": "state.markers",
-    "checkpoints": "engine.checkpoint",
-    "load": "engine.api",
-    "save": "engine.api",
+    "checkpoints": "loading.checkpoint",
+    "load": "api",
+    "save": "api",
 }
 _PACKAGES = ("data", "recovery", "storage", "tools")
 

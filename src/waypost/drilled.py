@@ -11,7 +11,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from waypost.drill.stand_in import StandIn
+    from waypost.drill.plugin import StandIn
 
 ORDERS = "WAYPOST_DRILL"
 
@@ -24,5 +24,5 @@ def stand_in() -> StandIn | None:
 
 @functools.cache
 def _stand_in(orders: str) -> StandIn:
-    made: StandIn = importlib.import_module("waypost.drill.stand_in").StandIn(orders)
+    made: StandIn = importlib.import_module("waypost.drill.plugin").StandIn(orders)
     return made

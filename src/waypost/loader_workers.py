@@ -18,6 +18,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from types import TracebackType
 from typing import Any
 
 _TORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
@@ -108,3 +109,18 @@ def _decide(signals: int, trainer: int | None) -> None:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
                 if probe.connect_ex(_address(trainer, number)):
                     os._exit(0)  # As torch's own worker does on its parent's SIGTERM.
+
+
+def silence_broken_handovers() -> None:
+    """A worker hands over each batch through a socket, and prints a traceback if the taker is killed meanwhile.
+
+    That would stand in the log beside the real cause, and look like it. Forks of this process inherit the silence.
+    """
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        is_handover = frames and frames.tb_frame.f_globals.get("__name__") == "multiprocessing.resource_sharer"
+        if not (is_handover and isinstance(error, EOFError | ConnectionError)):
+            report(kind, error, frames)
+
+    sys.excepthook = hook

@@ -6,10 +6,13 @@ a thread whose `join()` it interrupted claims to have ended. So neither is relie
 
 from __future__ import annotations
 
+import glob
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -115,3 +118,12 @@ def each(function: Callable[[T], R], items: Sequence[T], *, threads: int) -> lis
     if errors:
         raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
     return [results[index] for index in range(len(items))]
+
+
+def thread_files(name: str) -> dict[str, bytes]:
+    """Each thread's file `name`, by thread id. One that ends meanwhile is left out, and without /proc all are."""
+    found = {}
+    for path in map(Path, glob.glob(f"/proc/self/task/*/{name}")):
+        with suppress(OSError):
+            found[path.parent.name] = path.read_bytes()
+    return found

@@ -1,4 +1,12 @@
-"""Sizes as people read them."""
+"""Sizes and lengths of time as people read and write them: "1.5 GB", "1h30m"."""
+
+from __future__ import annotations
+
+import re
+from datetime import timedelta
+
+_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_TERM = r"\s*(\d+(?:\.\d+)?|\.\d+)\s*(ms|min|s|m|h|d)\s*"
 
 
 def format_bytes(size: float) -> str:
@@ -7,3 +15,19 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"
+
+
+def to_seconds(duration: str | timedelta, *, name: str) -> float:
+    """The positive number of seconds in `duration`; errors call the argument `name`."""
+    hint = 'Give a number and a unit (ms, s, m, h or d), as in "30s" or "1h30m", or a timedelta.'
+    if isinstance(duration, timedelta):
+        seconds = duration.total_seconds()
+    elif not isinstance(duration, str):
+        raise TypeError(f"{name}={duration!r} is not a duration. {hint}")
+    elif re.fullmatch(f"(?:{_TERM})+", duration):
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_TERM, duration))
+    else:
+        raise ValueError(f"{name}={duration!r} is not a duration. {hint}")
+    if seconds <= 0:
+        raise ValueError(f"{name}={duration!r} must be longer than zero.")
+    return seconds

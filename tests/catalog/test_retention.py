@@ -6,7 +6,7 @@ from kit import flip, scripted
 
 import waypost
 from waypost import Keep
-from waypost.catalog.retention import Candidate, reasons_to_keep
+from waypost.run.retention import Candidate, reasons_to_keep
 
 
 def steps_of(run):

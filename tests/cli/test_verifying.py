@@ -10,8 +10,8 @@ from kit import files_under, flip, scripted
 
 import waypost
 from waypost import tools
-from waypost.catalog.deletion import delete_checkpoint
-from waypost.catalog.names import Folder
+from waypost.run.commit import delete_checkpoint
+from waypost.run.names import Folder
 from waypost.storage.locations import open_store
 
 

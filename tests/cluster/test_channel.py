@@ -52,6 +52,6 @@ def test_all_ranks_stop_at_one_boundary_however_far_apart_they_run(seed):
     while running := [rank for rank in range(4) if rank not in stopped]:
         rank = chance.choice(running)
         reached[rank] += 1
-        if gates[rank].must_meet(wish=rank == wisher and reached[rank] >= wished_from):
+        if gates[rank].must_meet(wanted=rank == wisher and reached[rank] >= wished_from):
             stopped[rank] = reached[rank]
     assert len(set(stopped.values())) == 1 and stopped[0] >= wished_from

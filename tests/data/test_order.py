@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from waypost.data.cursor import Cursor
-from waypost.data.permutation import Permutation
+from waypost.data.order import Permutation
 
 
 @pytest.mark.parametrize("size", [*range(1, 19), 1023, 1024, 1025, 1026, 4099])

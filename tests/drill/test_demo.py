@@ -4,8 +4,8 @@ import pytest
 from jobs import Command, needs_proc, until
 
 from waypost.drill import demo
-from waypost.drill.events import Fingerprint, Finished, Resumed, Stepped
-from waypost.drill.launch import Outcome
+from waypost.drill.jobs import Outcome
+from waypost.drill.messages import Fingerprint, Finished, Resumed, Stepped
 
 pytestmark = needs_proc
 

@@ -25,7 +25,7 @@ def drill(folder, *quirks, code, options=(), steps=3, **environment):
 
     def run(_):
         with tempfile.TemporaryDirectory() as temporary:
-            for module in ("drill.stand_in", "training.checkpointer", "interop.framework_run"):
+            for module in ("drill.plugin", "training.checkpointer", "interop.framework_run"):
                 importlib.import_module(f"waypost.{module}")
             os.chdir(folder)
             os.environ.update(environment, TMPDIR=temporary)

@@ -1,7 +1,7 @@
 import pytest
 
-from waypost.drill.events import Digest, Saved
 from waypost.drill.kills import choose_kills
+from waypost.drill.messages import Digest, Saved
 from waypost.drill.verdict import judge
 
 

@@ -9,7 +9,7 @@ from kit import assert_same
 from ranks import run_alone, run_ranks
 
 import waypost
-from waypost.engine.coordinator import Coordinator
+from waypost.saving.coordinator import Coordinator
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

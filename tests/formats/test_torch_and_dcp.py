@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import waypost
 from waypost import tools
-from waypost.engine import foreign
-from waypost.interop import slabs
+from waypost.convert import foreign
+from waypost.loading import slabs
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -2,15 +2,15 @@ import signal
 
 import pytest
 
-from waypost.recovery.slate import Progress
-from waypost.recovery.supervision.node import Settings
-from waypost.recovery.supervision.verdict import Failure, History, Report, following, opening
+from waypost.launch.node import LaunchSettings
+from waypost.launch.restart_policy import History, Report, TrainerFailure, following, opening
+from waypost.recovery.status import Progress
 
-SETTINGS = Settings(max_restarts=50)
+SETTINGS = LaunchSettings(max_restarts=50)
 
 
 def report(rank, step=None, kind=None, cause="was killed", order=0, **fields):
-    failure = kind and Failure(kind=kind, cause=cause, exit_code=137, order=order)
+    failure = kind and TrainerFailure(kind=kind, cause=cause, exit_code=137, order=order)
     return Report(rank=rank, host=f"host{rank}", node=rank, step=step, failure=failure, **fields)
 
 
@@ -50,7 +50,7 @@ def test_the_third_failure_in_a_row_at_one_step_ends_the_job(step):
 
 @pytest.mark.parametrize(("cold", "actions"), [(0, ["train", "train", "end"]), (1, ["train", "end"])])
 def test_max_restarts_counts_lost_supervisors_too(cold, actions):
-    taken = orders(range(len(actions)), Settings(max_restarts=2), cold_restarts=cold)
+    taken = orders(range(len(actions)), LaunchSettings(max_restarts=2), cold_restarts=cold)
     assert [order.action for order in taken] == actions
 
 
@@ -64,7 +64,7 @@ def test_max_restarts_counts_lost_supervisors_too(cold, actions):
     ],
 )
 def test_a_rescue_ends_in_the_original_error_however_it_goes(outcome, progress, told):
-    settings = Settings(max_restarts=0)
+    settings = LaunchSettings(max_restarts=0)
     (rescue,) = orders([7], settings, runs={"s3://b/run": Progress(7, 5)})
     assert rescue.action == "rescue"
     last = report(0, 7, outcome, cause="did not finish", runs={"s3://b/run": progress})
@@ -76,10 +76,10 @@ def test_a_rescue_ends_in_the_original_error_however_it_goes(outcome, progress, 
 @pytest.mark.parametrize(("step", "hours"), [(7, 6), (None, 0.1)])
 def test_an_outage_uses_up_nothing_and_is_given_up_only_after_a_long_time(step, hours):
     history, now = History(), 0.0
-    failure = Failure(kind="failed", cause="raised StorageError", exit_code=1, is_outage=True)
+    failure = TrainerFailure(kind="failed", cause="raised StorageError", exit_code=1, is_outage=True)
     for _ in range(10_000):
         out = Report(rank=0, host="a", step=step, failure=failure, time_s=now)
-        order = following([out, report(1, step, "echo")], history, Settings(max_restarts=0))
+        order = following([out, report(1, step, "echo")], history, LaunchSettings(max_restarts=0))
         if order.action != "train":
             break
         history, now = order.history, now + order.delay_s
@@ -91,7 +91,7 @@ def test_new_supervisors_go_on_from_any_node_that_remembers():
     reports = [report(0), report(1, history=history, cold_restarts=1)]
     order = opening(reports, SETTINGS)
     assert (order.action, order.history.generation) == ("train", 5)
-    assert opening(reports, Settings(max_restarts=3)).action == "rescue"
+    assert opening(reports, LaunchSettings(max_restarts=3)).action == "rescue"
 
 
 def test_a_supervisor_that_cannot_start_is_not_retried():
@@ -111,5 +111,5 @@ def test_a_supervisor_that_cannot_start_is_not_retried():
     ],
 )
 def test_a_job_that_was_told_to_stop_is_not_retried(first, min_nodes, expected):
-    order = following([first, report(1, 5, "echo")], History(), Settings(max_restarts=9, min_nodes=min_nodes))
+    order = following([first, report(1, 5, "echo")], History(), LaunchSettings(max_restarts=9, min_nodes=min_nodes))
     assert (order.action, order.exit_code) == expected

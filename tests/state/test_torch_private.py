@@ -12,7 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from waypost.errors import UnsavableError
 from waypost.state import memory, torch_private
-from waypost.state.locating import Locator
+from waypost.state.sharding import Locator
 
 
 def test_every_wrapper_is_where_it_is_looked_for():

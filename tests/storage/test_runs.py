@@ -87,9 +87,9 @@ def die_before_the_commit(rank, url, options):
     import os
     import signal
 
-    from waypost.catalog.writer import Writer
+    from waypost.run.writer import RunWriter
 
-    Writer.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    RunWriter.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     waypost.save(url, state_at(2), step=2, prefix_strategy=HexPrefixStrategy(), storage_options=options)
 
 

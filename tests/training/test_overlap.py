@@ -12,14 +12,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import waypost
-from waypost.engine import overlap
+from waypost.saving import snapshot
 from waypost.state import torch_private
 
 
 @contextmanager
 def late_copy():
     """Holds the background copy back until somebody waits for it, and yields the list of those that did."""
-    copy_all, settle = torch_private.copy_all, overlap.Overlap._settle
+    copy_all, settle = torch_private.copy_all, snapshot.Overlap._settle
     wanted, waiters = threading.Event(), []
 
     def held_back(targets, sources):
@@ -33,7 +33,7 @@ def late_copy():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch_private, "copy_all", held_back)
-        patch.setattr(overlap.Overlap, "_settle", waiting)
+        patch.setattr(snapshot.Overlap, "_settle", waiting)
         yield waiters
 
 

@@ -10,8 +10,8 @@ from kit import reseal, scripted
 from ranks import run_ranks
 
 import waypost
-from waypost.durations import to_seconds
-from waypost.training.schedule import Schedule, best_interval
+from waypost.saving.schedule import Schedule, best_interval
+from waypost.units import to_seconds
 
 
 def steps_of(run):

@@ -15,20 +15,20 @@ def demo() -> None:
     from rich.table import Table
 
     from waypost.drill.demo import Demo, DemoFailed
-    from waypost.drill.events import Event, Stepped
     from waypost.drill.leftovers import scratch_folder
+    from waypost.drill.messages import Message, Stepped
 
     console = Console(highlight=False)
     columns = "{task.description}", BarColumn(), "{task.fields[status]}", TimeElapsedColumn()
     # With no thread of its own, since each job is forked from this process.
     progress = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
 
-    def watch(title: str, last_step: int) -> Callable[[Event], None]:
+    def watch(title: str, last_step: int) -> Callable[[Message], None]:
         for done in progress.task_ids:
             progress.remove_task(done)
         task = progress.add_task(title, total=last_step, status="starting torchrun")
 
-        def show(event: Event) -> None:
+        def show(event: Message) -> None:
             if isinstance(event, Stepped):
                 loss = "not finite" if event.loss is None else f"{event.loss:.2f}"
                 progress.update(task, completed=event.step, status=f"step {event.step}, loss {loss}", refresh=True)

@@ -14,9 +14,9 @@ from waypost.format.keys import item_of
 from waypost.tools.text import counted
 
 if TYPE_CHECKING:
-    from waypost.drill.events import Digest
-    from waypost.drill.script import Drill
-    from waypost.drill.verdict import Difference, Verdict
+    from waypost.drill.drill import Drill
+    from waypost.drill.messages import Digest
+    from waypost.drill.verdict import Divergence, Verdict
 
 _KEYS_OF_AN_ITEM = 5
 _NOT_DETERMINISTIC = (
@@ -32,9 +32,9 @@ _LEFT_OUT = (
 
 def drill(context: typer.Context) -> None:
     """Check that a script resumes exactly, by killing it in a scratch run."""
+    from waypost.drill.drill import Drill, NoVerdict
     from waypost.drill.leftovers import scratch_folder
     from waypost.drill.options import parse
-    from waypost.drill.script import Drill, NoVerdict
 
     options = parse(context.args)
     _progress(f"Drilling {options.script} in a scratch run, with --steps {options.steps} --seed {options.seed}.")
@@ -75,7 +75,7 @@ def _report(script: str, done: Drill, verdict: Verdict) -> None:
         say(f"Not compared, since they also differ between unbroken runs, as clocks do: {', '.join(verdict.clocks)}.")
 
 
-def _keys(difference: Difference, first: str, second: str) -> None:
+def _keys(difference: Divergence, first: str, second: str) -> None:
     """Plain values first: a counter or a learning rate says more about the cause than the weights do."""
     by_item: dict[str, list[list[str]]] = {}
     for key, pair in sorted(difference.keys.items(), key=lambda entry: not any(d and d.text for d in entry[1])):

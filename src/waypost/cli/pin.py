@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from waypost import tools
 from waypost.cli.terminal import AsJson, Options, Where, emit, say, storage
-from waypost.engine.checkpoint import Checkpoint
+from waypost.loading.checkpoint import Checkpoint
 
 
 def pin(location: Where, as_json: AsJson = False, option: Options = None) -> None:

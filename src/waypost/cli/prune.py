@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from waypost import tools
-from waypost.catalog.retention import Keep
 from waypost.cli.terminal import AsJson, Options, Where, emit, say, storage, table
+from waypost.run.retention import Keep
 from waypost.tools.text import counted
 from waypost.units import format_bytes
 

@@ -13,6 +13,6 @@ CONTEXT_SETTINGS = {
 
 def run(context: typer.Context) -> None:
     """Launch a script through torchrun, and restart it within about a second when it fails."""
-    from waypost.recovery.supervision.launcher import launch
+    from waypost.launch.launcher import launch
 
     raise typer.Exit(launch(context.args))

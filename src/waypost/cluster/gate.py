@@ -9,7 +9,7 @@ class Gate:
     """One key holds the furthest boundary that any rank has reached, and "!" if all must meet there.
 
     The first rank to reach a boundary decides it, in one compare-and-set. A rank that comes later
-    with a wish books the next boundary that nobody has passed. A gate serves until its meeting.
+    and wants a meeting books the next boundary that nobody has passed. A gate serves until its meeting.
     """
 
     def __init__(self, values: KeyValues | None, key: str) -> None:
@@ -17,15 +17,15 @@ class Gate:
         self._reached = 0
         self._meeting: int | None = None
 
-    def must_meet(self, *, wish: bool) -> bool:
+    def must_meet(self, *, wanted: bool) -> bool:
         """Call on every rank at every boundary. It is True at the same one on all."""
         if self._values is None:
-            return wish
+            return wanted
         self._reached += 1
         if self._meeting is None:
             before = b"%d" % (self._reached - 1) if self._reached > 1 else b""
-            now = self._values.compare_set(self._key, before, b"%d%s" % (self._reached, b"!" * wish))
-            while wish and not now.endswith(b"!"):
+            now = self._values.compare_set(self._key, before, b"%d%s" % (self._reached, b"!" * wanted))
+            while wanted and not now.endswith(b"!"):
                 now = self._values.compare_set(self._key, now, b"%d!" % (int(now) + 1))
             if now.endswith(b"!"):
                 self._meeting = int(now[:-1])
@@ -47,13 +47,13 @@ class StopGate:
     def __init__(self, values: KeyValues | None, key: str) -> None:
         self._values, self._key = values, key
 
-    def must_stop(self, step: int, *, wish: bool) -> bool:
+    def must_stop(self, step: int, *, wanted: bool) -> bool:
         if self._values is None:
-            return wish
+            return wanted
         now = b""
         while not now.endswith(b"!"):
             passed = int(now or -1)
-            if passed >= step and not wish:
+            if passed >= step and not wanted:
                 return False
-            now = self._values.compare_set(self._key, now, b"%d!" % passed if wish else b"%d" % step)
+            now = self._values.compare_set(self._key, now, b"%d!" % passed if wanted else b"%d" % step)
         return step > int(now[:-1])

@@ -12,7 +12,7 @@ import re
 import time
 from functools import cache
 
-from waypost.threads import thread_files
+from waypost.parallel import thread_files
 
 _WORKER = b"Name:\tpt_gloo_runloop\n"
 _ACTIVITY = re.compile(rb"^(?:State|\w+_ctxt_switches):\s*(\w+)", re.MULTILINE)

@@ -13,10 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from waypost.data.arguments import whole_number
 from waypost.data.cursor import Cursor
 from waypost.data.feed import Feed, LoaderOptions
-from waypost.data.order import Order
-from waypost.data.permutation import derive_key
+from waypost.data.order import SampleOrder, derive_key
 from waypost.data.ranks import default_share, given_share
-from waypost.data.reader import Reader
+from waypost.data.reader import BatchReader
 from waypost.data.saved import StateCodec
 from waypost.data.tokens import TokenFiles
 
@@ -77,12 +76,12 @@ class Batches:
                 f"{type(dataset).__name__} changes the length of TokenFiles, so it cannot be shuffled by "
                 "file. Let it hold a TokenFiles instead of deriving from it."
             )
-        self._order = Order(
+        self._order = SampleOrder(
             [len(dataset)] if tokens is None else tokens._chunks,
             seed=whole_number(seed, name="seed", least=0),
             shuffle=shuffle,
         )
-        self._reader = Reader(dataset, self._order, collate_fn)
+        self._reader = BatchReader(dataset, self._order, collate_fn)
         self._codec = StateCodec(self._order, tokens)
         self._cursor = Cursor()
         self._feed: Feed | None = None

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 from waypost.data import worker
 from waypost.data.cursor import Cursor
-from waypost.data.ranks import Share
-from waypost.data.reader import Reader
+from waypost.data.ranks import DataShare
+from waypost.data.reader import BatchReader
 
 _GRACE_SECONDS = 2.0
 
@@ -36,7 +36,7 @@ class LoaderOptions:
 class _Sampler:
     """One rank's positions in each global batch, from `start` on. It runs ahead of training."""
 
-    def __init__(self, batch_size: int, share: Share) -> None:
+    def __init__(self, batch_size: int, share: DataShare) -> None:
         self.start = Cursor()
         self._batch_size = batch_size
         self._share = share
@@ -52,7 +52,7 @@ class Feed:
     """One rank's batches. Its workers end on `close()`, with the last reference, or at exit."""
 
     def __init__(
-        self, reader: Reader, options: LoaderOptions, *, batch_size: int, share: Share, worker_seed: int
+        self, reader: BatchReader, options: LoaderOptions, *, batch_size: int, share: DataShare, worker_seed: int
     ) -> None:
         self.share = share
         self._global_batch = batch_size * share.world_size

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from waypost.data.arguments import whole_number
 
 
-class Share(NamedTuple):
+class DataShare(NamedTuple):
     rank: int
     world_size: int
 
 
-def given_share(rank: int | None, world_size: int | None) -> Share | None:
+def given_share(rank: int | None, world_size: int | None) -> DataShare | None:
     """The share that the arguments name, or None if they leave it to `torch.distributed`."""
     if rank is None and world_size is None:
         return None
@@ -24,7 +24,7 @@ def given_share(rank: int | None, world_size: int | None) -> Share | None:
             f"Got rank={rank} and world_size={world_size}. Give both (the data-parallel rank and size), "
             "or neither to take them from torch.distributed."
         )
-    share = Share(whole_number(rank, name="rank", least=0), whole_number(world_size, name="world_size", least=1))
+    share = DataShare(whole_number(rank, name="rank", least=0), whole_number(world_size, name="world_size", least=1))
     if share.rank >= share.world_size:
         raise ValueError(
             f"rank={rank} must be below world_size={world_size}. "
@@ -33,12 +33,12 @@ def given_share(rank: int | None, world_size: int | None) -> Share | None:
     return share
 
 
-def default_share() -> Share:
+def default_share() -> DataShare:
     """This process's place in the default process group, or in the one its launcher has announced."""
     if dist.is_available() and dist.is_initialized():
-        return Share(dist.get_rank(), dist.get_world_size())
+        return DataShare(dist.get_rank(), dist.get_world_size())
     # Without this, every rank would get the same batches until init_process_group().
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
-        return Share(int(rank), int(world_size))
-    return Share(0, 1)
+        return DataShare(int(rank), int(world_size))
+    return DataShare(0, 1)

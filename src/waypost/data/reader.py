@@ -8,15 +8,15 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset, default_collate
 
-from waypost.data.order import Order
+from waypost.data.order import SampleOrder
 from waypost.data.seeding import Seeder, generators_kept
 from waypost.data.tokens import TokenFiles
 
 
-class Reader(Dataset[Any]):
+class BatchReader(Dataset[Any]):
     """The dataset that torch's `DataLoader` sees: its index is all the positions of one batch."""
 
-    def __init__(self, dataset: Any, order: Order, collate_fn: Callable[[list[Any]], Any] | None) -> None:
+    def __init__(self, dataset: Any, order: SampleOrder, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
         self.in_worker = False
         self._order = order

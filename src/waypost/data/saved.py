@@ -12,7 +12,7 @@ import msgspec
 
 from waypost.data.arguments import listing
 from waypost.data.cursor import Cursor
-from waypost.data.order import Order
+from waypost.data.order import SampleOrder
 from waypost.data.tokens import TokenFiles
 from waypost.errors import CheckpointError, MismatchError
 
@@ -39,7 +39,7 @@ class _Saved(msgspec.Struct):
 class StateCodec:
     """Turns a cursor into plain data that also identifies the stream, and back."""
 
-    def __init__(self, order: Order, tokens: TokenFiles | None) -> None:
+    def __init__(self, order: SampleOrder, tokens: TokenFiles | None) -> None:
         self._order = order
         self._order_name = "shuffled" if order.shuffle else "sequential"
         self._tokens = tokens

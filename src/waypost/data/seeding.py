@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from waypost.data.permutation import derive_key
+from waypost.data.order import derive_key
 
 
 class Seeder:

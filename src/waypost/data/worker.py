@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from waypost.data.reader import Reader
-from waypost.hush import hush_broken_handovers
+from waypost.data.reader import BatchReader
+from waypost.loader_workers import silence_broken_handovers
 
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
@@ -26,10 +26,10 @@ def set_up(worker_id: int, *, dismissal: Connection, then: Callable[[int], objec
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), _carry_on)
     threading.Thread(target=_exit_when_unwanted, args=(dismissal, os.getppid()), daemon=True).start()
-    hush_broken_handovers()
+    silence_broken_handovers()
 
     info: Any = get_worker_info()
-    reader: Reader = info.dataset
+    reader: BatchReader = info.dataset
     reader.in_worker = True
     # Users reach their own dataset through this frozen record, to open files in each worker.
     object.__setattr__(info, "dataset", reader.dataset)

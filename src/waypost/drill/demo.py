@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from waypost.catalog.names import Folder
-from waypost.drill.events import Event, Fingerprint, Finished, Kill, Killed, Plan, Resumed, Stepped, Warned
-from waypost.drill.launch import Job, Outcome, loopback_environment, run_job
-from waypost.engine.checkpoint import checkpoints
+from waypost.drill.jobs import Launch, Outcome, loopback_environment, run_job
+from waypost.drill.messages import DemoPlan, Fingerprint, Finished, Kill, Killed, Message, Resumed, Stepped, Warned
+from waypost.loading.checkpoint import checkpoints
+from waypost.run.names import Folder
 
 _STEPS, _EVERY, _FATAL_STEP, _STEPS_ON_THREE = 60, 10, 30, 80
 
-Watcher = Callable[[str, int], Callable[[Event], None]]
+Watcher = Callable[[str, int], Callable[[Message], None]]
 """Is given a job's title and last step, and returns what to call with each of its events."""
 
 
@@ -52,7 +52,9 @@ class Demo:
         return end, losses, f"{_STEPS} steps, loss {first:.2f} to {last:.2f}; weights {end.weights}"
 
     def _killed(self) -> str:
-        plan = Plan(location=str(self._run), steps=_STEPS, every=_EVERY, kill=Kill(_FATAL_STEP, rank=1, in_save=True))
+        plan = DemoPlan(
+            location=str(self._run), steps=_STEPS, every=_EVERY, kill=Kill(_FATAL_STEP, rank=1, in_save=True)
+        )
         outcome = self._launch("SIGKILL during a save", plan, ranks=2)
         killed = outcome.all(Killed)
         self._require(bool(killed) and outcome.exit_code != 0 and "SIGKILL" in outcome.output, "no rank was killed")
@@ -93,23 +95,23 @@ class Demo:
         self._require((newest.step, newest.world_size) == (_STEPS_ON_THREE, 3), f"{newest.url} is the newest")
         return f"weights, moments and data position as saved; on to step {newest.step}, loss {loss:.2f}"
 
-    def _launch(self, title: str, plan: Plan, *, ranks: int) -> Outcome:
+    def _launch(self, title: str, plan: DemoPlan, *, ranks: int) -> Outcome:
         self._title = title
         events = self._scratch / "events.jsonl"
         line = [
             f"--nproc-per-node={ranks}",
             "-m",
-            "waypost.drill.trainer",
+            "waypost.drill.demo_job",
             msgspec.json.encode(plan).decode(),
             str(events),
         ]
-        job = Job(line, loopback_environment(self._scratch), events, folder=self._scratch)
+        job = Launch(line, loopback_environment(self._scratch), events, folder=self._scratch)
         self._outcome = run_job(job, on_event=self._watch(title, plan.steps))
         return self._outcome
 
     def _finish(self, title: str, run: Path, *, start: int, steps: int = _STEPS, ranks: int = 2) -> Fingerprint:
         """The final state of a job that must resume from `start` and end well."""
-        outcome = self._launch(title, Plan(location=str(run), steps=steps, every=_EVERY), ranks=ranks)
+        outcome = self._launch(title, DemoPlan(location=str(run), steps=steps, every=_EVERY), ranks=ranks)
         finished = outcome.all(Finished)
         self._require(outcome.exit_code == 0 and bool(finished), f"torchrun ended with code {outcome.exit_code}")
         resumed = outcome.all(Resumed)[0].step

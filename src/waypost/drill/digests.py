@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 import xxhash
 
-from waypost.catalog.names import Folder
-from waypost.catalog.stored import Stored
-from waypost.drill.events import Digest, Saved
 from waypost.drill.kills import FatalStore
-from waypost.engine.read import ShardSource
+from waypost.drill.messages import Digest, Saved
 from waypost.format.record import TensorEntry
-from waypost.interop.slabs import TensorStream
-from waypost.state.source import Found
-from waypost.tools.contents import Contents
+from waypost.loading.contents import Contents
+from waypost.loading.slabs import TensorStream
+from waypost.loading.tensors import CheckpointReader
+from waypost.run.names import Folder
+from waypost.run.reader import Found
+from waypost.run.stored import Stored
 from waypost.tools.text import brief, printable
 
 _SCALAR_CHARACTERS = 40
@@ -31,7 +31,7 @@ class ScratchRun(FatalStore):
             contents = Contents(Stored(self, folder))
             writers = sorted({file.rank for file in contents.record.files})
             digests = _of_tensors(contents) | _of_values(contents)
-            self._teller.tell(Saved(folder.step, contents.record.world_size, writers, digests))
+            self._messenger.tell(Saved(folder.step, contents.record.world_size, writers, digests))
         return created
 
 
@@ -40,7 +40,9 @@ def _of_tensors(contents: Contents) -> dict[str, Digest]:
     copies = [
         (key, rank, held) for key in hashes for rank, held in contents.held(key) if isinstance(held.entry, TensorEntry)
     ]
-    stream = TensorStream(ShardSource(contents.stored, contents.record), [(Found(*held), None) for *_, held in copies])
+    stream = TensorStream(
+        CheckpointReader(contents.stored, contents.record), [(Found(*held), None) for *_, held in copies]
+    )
     for key, rank, held in copies:
         assert isinstance(held.entry, TensorEntry)
         hashes[key].update(f"{rank} {held.entry.dtype} {held.entry.shape}".encode())

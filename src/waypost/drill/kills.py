@@ -7,7 +7,7 @@ import random
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 
-from waypost.drill.events import Kill, Killed, Saved, Teller
+from waypost.drill.messages import Kill, Killed, Messenger, Saved
 from waypost.storage.local import LocalStore
 
 _KILLS = 3
@@ -29,23 +29,23 @@ def choose_kills(saves: Sequence[Saved], seed: int) -> list[Kill]:
     return sorted(kills, key=lambda kill: (kill.step, kill.in_save))
 
 
-def die(kill: Kill, teller: Teller, key: str | None = None) -> None:
-    teller.tell(Killed(kill.rank, os.getpid(), key))
+def die(kill: Kill, messenger: Messenger, key: str | None = None) -> None:
+    messenger.tell(Killed(kill.rank, os.getpid(), key))
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 class FatalStore(LocalStore):
     """A folder in which `kill`, if it is one during a save, strikes when half of a shard is written."""
 
-    def __init__(self, folder: str, kill: Kill | None, teller: Teller) -> None:
+    def __init__(self, folder: str, kill: Kill | None, messenger: Messenger) -> None:
         super().__init__(folder)
-        self._kill, self._teller = kill, teller
+        self._kill, self._messenger = kill, messenger
 
     def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
         kill = self._kill
         if kill and kill.in_save and f"step_{kill.step:08}-" in key and f".shard_{kill.rank:03}_of_" in key:
             super().write(key, _first(size // 2, chunks), size // 2)
-            die(kill, self._teller, key)
+            die(kill, self._messenger, key)
         else:
             super().write(key, chunks, size)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from waypost.recovery.supervision.orphans import Orphanage
+from waypost.launch.processes import Reaper
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # These remove a dead job's semaphores and shared memory, and then end by themselves.
@@ -61,7 +61,7 @@ def scratch_folder(prefix: str) -> Iterator[Path]:
         yield Path(folder).resolve()
 
 
-def end_all(orphans: Orphanage) -> None:
+def end_all(orphans: Reaper) -> None:
     """With SIGKILL: on SIGTERM, a script's handlers would act as they do when its real job is preempted."""
     began = time.monotonic()
 

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import xxhash
 
-from waypost.catalog.names import ATTEMPTS, MARKS, Folder
+from waypost.run.names import ATTEMPTS, MARKS, Folder
 from waypost.storage.base import Blob, Listing, Store
 from waypost.storage.local import LocalStore
 

@@ -8,39 +8,19 @@ import enum
 import functools
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import yaml
 
 from waypost.format import secrets
+from waypost.format.containers import from_omegaconf
 
 _MAX_DEPTH = 32
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _NAME, _FLAG = re.compile(r"[\w.-]+"), re.compile(r"-[\w.-]+")
 _ABSENT = object()
-
-
-def from_omegaconf(value: Any, *, resolve: bool | None = None) -> Any:
-    """An OmegaConf container as dicts and lists; None for anything else.
-
-    By default, only a part of a larger config has its interpolations resolved, as they may lead out of it.
-    """
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf is None or not isinstance(value, omegaconf.Container):
-        return None
-    plain = omegaconf.OmegaConf.to_container(value)
-    if not (value._get_parent() is not None if resolve is None else resolve) or plain is None or type(plain) is str:
-        return plain
-    children = dict(plain) if isinstance(plain, dict) else dict(enumerate(plain))
-    for name in children:
-        with suppress(omegaconf.errors.OmegaConfBaseException):  # One that is unset, or leads nowhere, stays text.
-            below = from_omegaconf(child := value[name], resolve=True)
-            children[name] = child if below is None else below
-    return children if isinstance(plain, dict) else type(plain)(children.values())
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from waypost.errors import MismatchError
 from waypost.format import scalars
-from waypost.format.classes import find_class, name_of
 from waypost.format.keys import parts_of
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
@@ -30,6 +31,38 @@ MUTABLE = frozenset({*_MAPPINGS, *_NAMESPACES, "default_dict", "dataclass", "ins
 _ITEMS = "[items]"
 """Among an instance's attributes, what it holds as a dict or a list."""
 _OWN_WAYS = ("__reduce__", "__reduce_ex__", "__getstate__")
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def find_class(name: str, fits: Callable[[type], bool], live: object, key: str | None) -> type:
+    """The class `name`, provided that it `fits`: that of `live`, or one that the program has defined."""
+    module, _, qualname = name.partition(":")
+    # The live value's class may have moved to another module, or out of `__main__`.
+    if type(live).__name__ == qualname.rpartition(".")[2] and fits(type(live)):
+        return type(live)
+    found: object = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type) and fits(found):
+        return found
+    # A class made inside a function has no name that leads to it.
+    seen: set[int] = set()
+    pending: list[type] = [object]
+    while pending:
+        kind = pending.pop()
+        if kind.__qualname__ == qualname and kind.__module__ == module and fits(kind):
+            return kind
+        children: list[type] = type.__subclasses__(kind)
+        children = [child for child in children if id(child) not in seen]
+        seen.update(map(id, children))
+        pending += children
+    raise MismatchError(
+        f"{key or 'A value'} was saved as a {name}, which this program has not defined. "
+        f"Import {module} before loading: Waypost imports nothing that a checkpoint names."
+    )
 
 
 class Branch(NamedTuple):
@@ -236,3 +269,22 @@ def _are_equal(one: Any, other: Any) -> bool:
     return len(pairs[0]) == len(pairs[1]) and all(
         a[0] == b[0] and _are_equal(a[2], b[2]) for a, b in zip(*pairs, strict=True)
     )
+
+
+def from_omegaconf(value: Any, *, resolve: bool | None = None) -> Any:
+    """An OmegaConf container as dicts and lists; None for anything else.
+
+    By default, only a part of a larger config has its interpolations resolved, as they may lead out of it.
+    """
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not isinstance(value, omegaconf.Container):
+        return None
+    plain = omegaconf.OmegaConf.to_container(value)
+    if not (value._get_parent() is not None if resolve is None else resolve) or plain is None or type(plain) is str:
+        return plain
+    children = dict(plain) if isinstance(plain, dict) else dict(enumerate(plain))
+    for name in children:
+        with suppress(omegaconf.errors.OmegaConfBaseException):  # One that is unset, or leads nowhere, stays text.
+            below = from_omegaconf(child := value[name], resolve=True)
+            children[name] = child if below is None else below
+    return children if isinstance(plain, dict) else type(plain)(children.values())

@@ -1,4 +1,4 @@
-"""Where the pieces of a tensor lie, described in a size that does not grow with the ranks."""
+"""A tensor's element type, the boxes that it is cut into, and the ranks that wrote them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,37 @@ from typing import Annotated, NamedTuple, TypeAlias
 import msgspec
 import xxhash
 
+_SAFETENSORS = {
+    "bool": ("BOOL", 1),
+    "uint8": ("U8", 1),
+    "int8": ("I8", 1),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "uint16": ("U16", 2),
+    "int16": ("I16", 2),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "uint32": ("U32", 4),
+    "int32": ("I32", 4),
+    "float32": ("F32", 4),
+    "uint64": ("U64", 8),
+    "int64": ("I64", 8),
+    "float64": ("F64", 8),
+}
+_ONE_BYTE = [
+    *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"),
+    *("bits8", "bits1x8", "bits2x4", "bits4x2"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
+]
+
+ITEM_BYTES = {
+    **{name: size for name, (_, size) in _SAFETENSORS.items()},
+    **dict.fromkeys(_ONE_BYTE, 1),
+    "bits16": 2,
+    "complex32": 4,
+    "complex64": 8,
+    "complex128": 16,
+}
 MAX_PIECES = 1 << 20
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Shape: TypeAlias = tuple[int, ...]
@@ -18,6 +49,13 @@ Runs = tuple[tuple[Count, Count, int], ...]
 """A sequence of ranks, as (first, count, stride) runs."""
 
 _PRIME = (1 << 127) - 1
+
+
+def in_header(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape in a shard's header. Types that safetensors may not know become bytes."""
+    if known := _SAFETENSORS.get(dtype):
+        return known[0], shape
+    return "U8", (*shape, ITEM_BYTES[dtype])
 
 
 class Box(NamedTuple):
@@ -176,3 +214,11 @@ def layout_of(writers: Mapping[Box, int], shape: Shape) -> Layout:
     if tuple(map(sum, sizes)) == shape and math.prod(map(len, sizes)) == len(boxes):
         return Grid.of(sizes, (writers[box] for box in boxes))
     return Boxes(tuple((box.offset, box.size, writers[box]) for box in boxes))
+
+
+def strides_for(shape: Shape, order: Shape | None) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)

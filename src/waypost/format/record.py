@@ -12,8 +12,7 @@ import xxhash
 
 from waypost.errors import CheckpointError, CorruptError
 from waypost.format import sealed
-from waypost.format.dtypes import ITEM_BYTES
-from waypost.format.layout import Count, Layout, Runs, StoredShape, runs_are_valid
+from waypost.format.layout import ITEM_BYTES, Count, Layout, Runs, StoredShape, runs_are_valid
 
 RECORD_NAME = "checkpoint.json"
 CONFIG_NAME = "config.yaml"

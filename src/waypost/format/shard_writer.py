@@ -10,8 +10,8 @@ import msgspec
 import xxhash
 
 from waypost.errors import UnsavableError
-from waypost.format.dtypes import in_header
 from waypost.format.keys import OWN_ITEM
+from waypost.format.layout import in_header
 from waypost.format.record import MAX_HEADER_BYTES, table_bytes
 from waypost.storage.base import Store
 

@@ -18,8 +18,7 @@ import msgspec
 
 from waypost.errors import CorruptError, UnsavableError
 from waypost.format import containers, scalars
-from waypost.format.classes import find_class, name_of
-from waypost.format.containers import Branch
+from waypost.format.containers import Branch, find_class, name_of
 from waypost.format.keys import are_plain, parts_of
 
 Tree: TypeAlias = Any

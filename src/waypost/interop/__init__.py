@@ -1,1 +1,1 @@
-"""Foreign formats and frameworks, one to a file."""
+"""Training frameworks, one to a file."""

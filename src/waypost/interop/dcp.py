@@ -23,18 +23,19 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
+from waypost.api import save
 from waypost.cluster.groups import ALONE, check_group
-from waypost.durations import to_seconds
-from waypost.engine import arguments
-from waypost.engine.api import save
-from waypost.engine.candidates import Candidates
-from waypost.engine.checkpoint import Checkpoint, stored_of
-from waypost.engine.pending import await_writes
-from waypost.engine.read import ShardSource
 from waypost.errors import CorruptError, StorageError
 from waypost.format.layout import Box
 from waypost.interop.dcp_state import Leaves, RawBytes, StoredTensor, nested_state
+from waypost.loading.checkpoint import Checkpoint, stored_of
+from waypost.loading.sources import Candidates
+from waypost.loading.tensors import CheckpointReader
+from waypost.run.names import check_step
+from waypost.saving.pending import await_writes
 from waypost.storage.locations import Location, StorageOptions, open_store
+from waypost.storage.prefixes import check_prefix_strategy
+from waypost.units import to_seconds
 
 __all__ = ["Reader", "Writer"]
 
@@ -59,12 +60,12 @@ class Writer(StorageWriter):
         timeout: str | timedelta = "10m",
     ) -> None:
         check_group(group)
-        arguments.check_prefix_strategy(prefix_strategy)
+        check_prefix_strategy(prefix_strategy)
         to_seconds(timeout, name="timeout")
         self._location = open_store(location, storage_options).url
         self._group = group
         self._options: dict[str, Any] = {
-            "step": arguments.check_step(step),
+            "step": check_step(step),
             "prefix_strategy": prefix_strategy,
             "storage_options": storage_options,
             "timeout": timeout,
@@ -144,7 +145,7 @@ class Reader(StorageReader):
         self._storage_options = storage_options
         self._where = stored_of(location) if isinstance(location, Checkpoint) else open_store(location, storage_options)
         self._refusal: Exception | None = None
-        self.step = self._wanted_step = None if step is None else arguments.check_step(step)
+        self.step = self._wanted_step = None if step is None else check_step(step)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -173,7 +174,7 @@ class Reader(StorageReader):
             raise CorruptError(f"{candidates.damage[0]} To load an earlier checkpoint, give the Reader its step=.")
         assert found is not None
         self._stored, _, record = found
-        self._source, self.step = ShardSource(self._stored, record), record.step
+        self._source, self.step = CheckpointReader(self._stored, record), record.step
         is_same_world = dist.is_initialized() and dist.get_world_size() == record.world_size
         self._leaves = Leaves(self._source, dist.get_rank() if is_same_world else 0)
         described: dict[str, Any] = {name: _describe(leaf) for name, leaf in self._leaves.values.items()}

@@ -15,10 +15,10 @@ from waypost.format.keys import OWN_ITEM, item_of, unescape
 from waypost.format.layout import Box, Shape
 from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY, Tree, type_of
+from waypost.run.reader import Found, StateReader, variants
 from waypost.state import memory
 from waypost.state.markers import Piece
 from waypost.state.restore import Restorer, Scope, Terms
-from waypost.state.source import Found, PieceSource, variants
 
 Path = tuple[str | int, ...]
 
@@ -93,7 +93,7 @@ class Leaves:
     Where the saving ranks held different things, it takes those of `rank`, or else of the first that had any.
     """
 
-    def __init__(self, source: PieceSource, rank: int) -> None:
+    def __init__(self, source: StateReader, rank: int) -> None:
         self._source, self._rank = source, rank
         self._restorer = Restorer(source, Terms(), detached=True)
         self._restorer.scope = Scope(rank)

@@ -11,28 +11,29 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from waypost.catalog.line import Run
-from waypost.catalog.names import Folder
-from waypost.catalog.pruning import Pruner
-from waypost.catalog.retention import Keep
-from waypost.catalog.stored import Stored
-from waypost.catalog.writer import Writer
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import job_of
 from waypost.drilled import stand_in
-from waypost.durations import to_seconds
-from waypost.engine import arguments, pending
-from waypost.engine.candidates import Candidates, lone_checkpoint
-from waypost.engine.checkpoint import Checkpoint, stored_of
-from waypost.engine.destination import RunLocation
-from waypost.engine.estimate import staging_needs
-from waypost.engine.save import Remarks, Saver
-from waypost.engine.stage import Staging
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError
 from waypost.format.keys import item_of
 from waypost.format.record import RECORD_NAME, Cut
+from waypost.loading.checkpoint import Checkpoint, stored_of
+from waypost.loading.sources import Candidates, lone_checkpoint
+from waypost.run.line import Run
+from waypost.run.names import Folder
+from waypost.run.pruning import Pruner
+from waypost.run.retention import Keep
+from waypost.run.stored import Stored
+from waypost.run.writer import RunWriter
+from waypost.saving import pending
+from waypost.saving.destination import RunLocation
+from waypost.saving.host_memory import staging_needs
+from waypost.saving.save import SaveDetails, Saver
+from waypost.saving.snapshot import Staging
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+from waypost.storage.prefixes import check_prefix_strategy
+from waypost.units import to_seconds
 
 log = logging.getLogger("waypost")
 T = TypeVar("T")
@@ -56,13 +57,13 @@ class FrameworkRun:
             drill.refuse_framework()
         if keep is not None and not isinstance(keep, Keep):
             raise TypeError(f"keep must be a waypost.Keep, such as Keep(last=2), not {keep!r}.")
-        arguments.check_prefix_strategy(prefix_strategy)
+        check_prefix_strategy(prefix_strategy)
         self._arguments = location, keep, prefix_strategy, storage_options, timeout
         self.storage_options, self.timeout_s = storage_options, to_seconds(timeout, name="timeout")
         self._store = open_store(location, storage_options)
         self.url = self._store.url
         self._pruner = Pruner(self._store, keep or Keep(last=1))
-        self._writer = Writer(self._store, pruner=self._pruner)
+        self._writer = RunWriter(self._store, pruner=self._pruner)
         self._staging = Staging()
         self._saver = Saver(self._writer, staging=self._staging, group=None, timeout_s=self.timeout_s)
         self._destination = RunLocation(self._writer, prefix_strategy)
@@ -74,10 +75,10 @@ class FrameworkRun:
 
     def save(self, state: Mapping[str, Any], step: int, metrics: Mapping[str, Any], wanted: Wanted) -> None:
         """Start a save. Once it is committed, checkpoints that are not `wanted` are deleted."""
-        remarks = Remarks(metrics=lambda: metrics)
+        details = SaveDetails(metrics=lambda: metrics)
         self.wait()
         self._pruner.also_keep, self._is_warm = wanted, True  # First, since warming would write over a snapshot.
-        self._saver.start(state, step, remarks, self._destination)
+        self._saver.start(state, step, details, self._destination)
         self._has_head = True
 
     def warm(self, state: Mapping[str, Any]) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from waypost.catalog.retention import Keep
-from waypost.engine.checkpoint import Checkpoint, checkpoints
 from waypost.errors import CorruptError, NotFoundError
 from waypost.interop import lightning_state, seams
 from waypost.interop.framework_run import FrameworkRun, items_of
+from waypost.loading.checkpoint import Checkpoint, checkpoints
+from waypost.run.retention import Keep
 from waypost.storage.locations import Location, StorageOptions
 
 with seams.importing("lightning"):

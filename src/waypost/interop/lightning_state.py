@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from waypost.engine.api import load
-from waypost.engine.checkpoint import Checkpoint, stored_of
+from waypost.api import load
 from waypost.errors import MismatchError, UnsavableError
-from waypost.format.classes import name_of
+from waypost.format.containers import name_of
 from waypost.interop.framework_run import items_of
+from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.state.small_values import SmallEncoder
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from waypost.api import load
 from waypost.drilled import stand_in
-from waypost.engine.api import load
-from waypost.engine.checkpoint import Checkpoint, checkpoints, stored_of
-from waypost.engine.load import LoadOptions, load_into
 from waypost.errors import MismatchError
 from waypost.interop import seams
 from waypost.interop.framework_run import FrameworkRun, items_of, verify_share
+from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
+from waypost.loading.load import LoadOptions, load_into
 from waypost.state.findings import Globs
 from waypost.state.markers import Trainable
 from waypost.state.streams import global_streams

@@ -11,7 +11,7 @@ import msgspec
 
 from waypost.recovery import environment
 from waypost.recovery.environment import Role
-from waypost.recovery.slate import read_json, replace_json
+from waypost.recovery.status import read_json, replace_json
 
 _CLUSTER_FILE = "config.json"
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import PurePath
 from typing import Literal
 
-from waypost.durations import to_seconds
+from waypost.units import to_seconds
 
 Role = Literal["worker", "server", "scheduler"]
 
@@ -19,7 +19,7 @@ PATH = ("WAYPOST_RECOVERY_PATH", "MS_RECOVERY_PATH")
 INTERVAL = ("WAYPOST_RECOVERY_INTERVAL", "MS_RECOVERY_INTERVAL")
 # What a supervisor tells its trainer.
 RESCUE = "WAYPOST_RESCUE"
-SLATE = "WAYPOST_SLATE"
+STATUS = "WAYPOST_STATUS"
 
 _DEFAULT_INTERVAL_S = 30.0
 _ROLES: dict[str, Role] = {

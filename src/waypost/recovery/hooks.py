@@ -13,27 +13,27 @@ import msgspec
 from waypost.recovery import environment
 from waypost.recovery.context import Latest, facts, forget, remember
 from waypost.recovery.environment import node_name as node_name
-from waypost.recovery.slate import Phase, Progress, Slate
+from waypost.recovery.status import Phase, Progress, TrainerStatus
 
 _noting = threading.Lock()
 
 
 @functools.cache
-def _open(folder: str) -> Slate | None:
+def _open(folder: str) -> TrainerStatus | None:
     try:
-        return Slate(folder)
+        return TrainerStatus(folder)
     except OSError:  # A program that a trainer started may outlive the job.
         return None
 
 
-def _slate() -> Slate | None:
-    folder = os.environ.get(environment.SLATE)
+def _status() -> TrainerStatus | None:
+    folder = os.environ.get(environment.STATUS)
     return _open(folder) if folder else None
 
 
 def _beat(phase: Phase, step: int | None = None) -> None:
-    if slate := _slate():
-        slate.beat(phase, step)
+    if status := _status():
+        status.beat(phase, step)
 
 
 def tier_in_use(tier: tuple[str, float | None] | None) -> None:
@@ -78,21 +78,21 @@ def pause() -> None:
 
 def note_progress(run: str, **steps: Any) -> None:
     """Tell the supervisor how far the tier and the location of `run` have come. Any thread may call this."""
-    if slate := _slate():
+    if status := _status():
         with _noting, suppress(OSError):
-            runs = _runs(slate)
-            slate.put("runs", runs | {run: msgspec.structs.replace(runs.get(run, Progress()), **steps)})
+            runs = _runs(status)
+            status.put("runs", runs | {run: msgspec.structs.replace(runs.get(run, Progress()), **steps)})
 
 
-def _runs(slate: Slate) -> dict[str, Progress]:
-    return slate.get("runs", dict[str, Progress]) or {}
+def _runs(status: TrainerStatus) -> dict[str, Progress]:
+    return status.get("runs", dict[str, Progress]) or {}
 
 
 def stops_by_default() -> None:
     """The script has not asked for the stop that it is about to make, so an elastic job may go on."""
-    if slate := _slate():
+    if status := _status():
         with suppress(OSError):
-            slate.put("stops_by_default", True)
+            status.put("stops_by_default", True)
 
 
 def is_rescue() -> bool:
@@ -101,14 +101,14 @@ def is_rescue() -> bool:
 
 
 def is_all_rescued() -> bool:
-    slate = _slate()
-    return slate is None or all(progress.is_rescued for progress in _runs(slate).values())
+    status = _status()
+    return status is None or all(progress.is_rescued for progress in _runs(status).values())
 
 
 def job_done(run: str) -> None:
     """The job has ended well, so the context's notes leave the tier's folder, and there is nothing to rescue."""
     with suppress(OSError):
         forget()
-        if not is_rescue() and (slate := _slate()):
+        if not is_rescue() and (status := _status()):
             with _noting:
-                slate.put("runs", {name: each for name, each in _runs(slate).items() if name != run})
+                status.put("runs", {name: each for name, each in _runs(status).items() if name != run})

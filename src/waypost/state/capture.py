@@ -13,18 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from waypost.errors import UnsavableError
 from waypost.format import containers
-from waypost.format.classes import name_of
+from waypost.format.containers import name_of
 from waypost.format.keys import OWN_ITEM, escape, item_of
 from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
 from waypost.state import buffers, ddp, gradients, memory, metrics, ownership, settings, torch_private
 from waypost.state.capture_tensors import Captured, TensorCapture
-from waypost.state.held import Held
-from waypost.state.markers import PerRank, Trainable, as_pieces, is_stateful
+from waypost.state.markers import PerRank, Trainable, as_pieces, is_stateful, refuse_plain_loader
 from waypost.state.modules import ModuleView, as_modules
 from waypost.state.optimizers import (
     OptimizerView,
@@ -35,6 +33,7 @@ from waypost.state.optimizers import (
     parameters_of,
 )
 from waypost.state.streams import Stream, global_streams, stream_of
+from waypost.state.survey import Held
 from waypost.state.tracker import Tracker
 
 # Lower case only, because two file names must differ on every filesystem.
@@ -87,14 +86,6 @@ def capture(
 def _has_own_shards(name: str, value: Any) -> bool:
     """Models and optimizers get files of their own, so that the weights alone are easy to take."""
     return bool(_PART_NAME.fullmatch(name) and (as_modules(value) or as_optimizers(value)))
-
-
-def refuse_plain_loader(value: Any, key: str) -> None:
-    if isinstance(value, DataLoader) and not is_stateful(value):
-        raise UnsavableError(
-            f"{key} is a DataLoader, which does not know how far it has come. "
-            "Use waypost.data.Batches, or torchdata's StatefulDataLoader."
-        )
 
 
 class _Within(enum.Enum):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,17 +14,51 @@ from torch import nn
 from torch.optim import Optimizer
 
 from waypost.errors import UnsavableError
-from waypost.format.classes import name_of
+from waypost.format.containers import name_of
 from waypost.format.keys import escape
-from waypost.format.layout import Box
+from waypost.format.layout import ITEM_BYTES, Box, Shape
 from waypost.format.record import DEFAULT_PART, Form
 from waypost.format.values import ENTRY, Tree, tagged
 from waypost.state import memory, sparse, torch_private
-from waypost.state.locating import Locator, Share, check_local_shape
-from waypost.state.manifest import Manifest, Personal, Spec
 from waypost.state.markers import Piece
 from waypost.state.modules import ParameterNames
+from waypost.state.sharding import Locator, MeshShare, Placement, check_local_shape
 from waypost.state.small_values import SmallEncoder
+
+
+class Spec(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
+    """A global tensor. With neither `placement` nor `in_pieces`, the rank holds all of it."""
+
+    dtype: str
+    shape: Shape
+    part: str
+    form: Form
+    placement: Placement | None = None
+    in_pieces: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+class Manifest(msgspec.Struct, array_like=True):
+    """The structure of a rank's state. Ranks that run the same model have equal ones."""
+
+    specs: list[Spec] = []
+    tensors: dict[str, int] = {}
+    """By key, an index into `specs`."""
+    aliases: dict[str, str] = {}
+    """The tensors that are the same memory as an earlier one."""
+    values: list[str] = []
+    features: list[str] = []
+    """What a reader must know of, for the record's `requires`."""
+
+
+class Personal(msgspec.Struct, array_like=True):
+    """The part of the structure that is expected to differ from rank to rank."""
+
+    pieces: dict[str, list[Box]] = {}
+    per_rank: dict[str, int | str | None] = {}
 
 
 @dataclass
@@ -75,7 +110,7 @@ class TensorCapture(SmallEncoder):
             raise UnsavableError(f"{key} is a DTensor on ranks outside group=. Pass a group that has them all.")
         return self._local(tensor, torch_private.local_tensor(tensor), share, key, trains)
 
-    def _local(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str, trains: bool) -> Tree:
+    def _local(self, outer: torch.Tensor, local: torch.Tensor, share: MeshShare | None, key: str, trains: bool) -> Tree:
         """This runs for every tensor while training waits, so what holds for a whole kind is left to `_kind`."""
         if type(local) not in memory.PLAIN_TENSORS:
             if (inner := torch_private.inner_tensors(local)) and not local.is_nested:
@@ -99,7 +134,7 @@ class TensorCapture(SmallEncoder):
             out.manifest.aliases[key] = first
         return ENTRY
 
-    def _kind(self, outer: torch.Tensor, local: torch.Tensor, share: Share | None, key: str) -> _Kind:
+    def _kind(self, outer: torch.Tensor, local: torch.Tensor, share: MeshShare | None, key: str) -> _Kind:
         _refuse_without_bytes(local, key)
         if share:
             check_local_shape(share, local, key)
@@ -134,7 +169,7 @@ class TensorCapture(SmallEncoder):
         local: torch.Tensor,
         inner: dict[str, torch.Tensor],
         context: Any,
-        share: Share | None,
+        share: MeshShare | None,
         key: str,
     ) -> Tree:
         if share:

@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
+from waypost.run.reader import holders
 from waypost.state import torch_private
 from waypost.state.modules import ModuleView
-from waypost.state.source import holders
 
 if TYPE_CHECKING:
     from waypost.state.capture import Capture

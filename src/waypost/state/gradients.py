@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +15,12 @@ from waypost.format.keys import OWN_ITEM
 from waypost.format.layout import from_runs
 from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
+from waypost.run.reader import follow, variants
 from waypost.state import torch_private
-from waypost.state.accumulation import accelerators
-from waypost.state.held import Held
 from waypost.state.modules import ParameterNames
 from waypost.state.optimizers import parameters_of
-from waypost.state.restore_tensors import Wish
-from waypost.state.source import follow, variants
+from waypost.state.restore_tensors import LoadMode
+from waypost.state.survey import Held
 
 if TYPE_CHECKING:
     from waypost.state.capture import Capture
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 _KEY = f"{OWN_ITEM}/gradients"
 _APPLIED = "_waypost_applied"
 """On a gradient: how often it had been changed in place when an optimizer last stepped with it."""
+_owners: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
 
 
 def _changes(gradient: torch.Tensor) -> int:
@@ -144,7 +147,7 @@ def _stored(restorer: Restorer, key: str, place: _Place) -> Any:
     if key not in restorer.source.entries:
         raise restorer.malformed(key, "it is listed, but not stored")
     if restorer.pick(key) is not None:
-        with restorer.within(wish=Wish(loose=True, like=place.like)):
+        with restorer.within(mode=LoadMode(loose=True, like=place.like)):
             return restorer.decode(ENTRY, key)
     # They have yet to be averaged over the ranks, so each new rank may as well begin with that average.
     entry = follow(restorer.source, key)[1]
@@ -176,3 +179,22 @@ def _clear(place: _Place, *, to_zeros: bool) -> None:
         place.gradient.zero_()
     else:
         place.parameter.grad = None
+
+
+def accelerators(optimizers: Mapping[str, list[Any]]) -> Iterator[tuple[str, Any]]:
+    """By the key of an optimizer, the `Accelerator` that prepared it, which alone knows how far it has accumulated."""
+    prepared = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", ())
+    for key, members in optimizers.items():
+        for optimizer in members[:1]:
+            if isinstance(optimizer, prepared) and optimizer.gradient_state.num_steps > 1:
+                if optimizer not in _owners:
+                    _owners[optimizer] = list(map(weakref.ref, _search(optimizer)))
+                yield from ((key, owner) for each in _owners[optimizer] if (owner := each()) is not None)
+
+
+def _search(optimizer: Any) -> list[Any]:
+    """Nothing leads from an optimizer to its accelerator."""
+    kind = sys.modules["accelerate.accelerator"].Accelerator
+    kinds = [kind, *kind.__subclasses__()]
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    return [each for each in found if optimizer in getattr(each, "_optimizers", ())][:1]

@@ -1,15 +1,20 @@
-"""Wrappers that tell Waypost what it cannot see for itself."""
+"""What a state may hold, and the wrappers that tell Waypost what it cannot see for itself."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
+
+from waypost.errors import UnsavableError
+from waypost.format.keys import OWN_ITEM
 
 T = TypeVar("T")
+_RESERVED = (OWN_ITEM, "__metadata__")
 
 
 class PerRank(Generic[T]):
@@ -105,3 +110,22 @@ def is_stateful(value: Any) -> bool:
         and callable(getattr(value, "state_dict", None))
         and callable(getattr(value, "load_state_dict", None))
     )
+
+
+def refuse_plain_loader(value: Any, key: str) -> None:
+    if isinstance(value, DataLoader) and not is_stateful(value):
+        raise UnsavableError(
+            f"{key} is a DataLoader, which does not know how far it has come. "
+            "Use waypost.data.Batches, or torchdata's StatefulDataLoader."
+        )
+
+
+def check_state(state: Any, *, to_load: bool) -> None:
+    if not isinstance(state, MutableMapping if to_load else Mapping):
+        raise TypeError(f'state must be a dict of items, such as {{"model": model}}, not a {type(state).__name__}.')
+    for name, value in state.items():
+        if type(name) is not str:
+            raise TypeError(f"The items of state need strings as names, not {name!r}.")
+        if not name or name in _RESERVED:
+            raise ValueError(f"An item cannot be called {name!r}. Give it another name.")
+        refuse_plain_loader(value, name)

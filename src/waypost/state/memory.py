@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import json
-from collections.abc import Hashable
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from waypost.errors import MismatchError
-from waypost.format.dtypes import ITEM_BYTES
-from waypost.format.layout import Shape
+from waypost.format.layout import ITEM_BYTES, Shape
 from waypost.state import torch_private
 
 T = TypeVar("T")
@@ -138,14 +139,6 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
-def strides_for(shape: Shape, order: Shape | None) -> Shape:
-    strides, step = [0] * len(shape), 1
-    for dim in reversed(order or range(len(shape))):
-        strides[dim] = step
-        step *= max(shape[dim], 1)
-    return tuple(strides)
-
-
 def order_of(tensor: torch.Tensor) -> Shape | None:
     """The dimensions by falling stride, for a dense tensor that is not contiguous (channels last, say)."""
     if tensor.is_contiguous():
@@ -210,3 +203,19 @@ def become(meta: torch.Tensor, real: torch.Tensor) -> None:
         made.__class__ = type(meta)
     vars(made).update({name: value for name, value in vars(meta).items() if name not in vars(made)})
     torch.utils.swap_tensors(meta, made)
+
+
+def without_collector(work: Callable[[], T]) -> T:
+    """The short-lived objects of thousands of tensors would set off a pass over all of torch's own.
+
+    The collector is the whole process's, so work on another thread, beside which training goes on, leaves it on.
+    """
+    if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
+        return work()
+    try:
+        gc.disable()
+        result = work()
+        gc.enable()  # Here too, since an interrupt can strike inside the `finally`.
+        return result
+    finally:
+        gc.enable()

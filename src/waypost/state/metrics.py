@@ -12,8 +12,8 @@ import torch
 
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
+from waypost.run.reader import holders
 from waypost.state.modules import ModuleView
-from waypost.state.source import holders
 
 if TYPE_CHECKING:
     from waypost.state.capture import Capture

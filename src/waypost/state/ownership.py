@@ -18,9 +18,9 @@ from waypost.format import containers
 from waypost.format.keys import OWN_ITEM
 from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
+from waypost.run.reader import follow, variants
 from waypost.state import memory
 from waypost.state.optimizers import Member, OptimizerView
-from waypost.state.source import follow, variants
 
 if TYPE_CHECKING:
     from waypost.state.capture import Capture

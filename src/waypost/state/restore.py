@@ -20,6 +20,7 @@ from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, unescape
 from waypost.format.layout import in_runs
 from waypost.format.record import TensorEntry, ValueEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
+from waypost.run.reader import Found, StateReader, follow, found_in, is_shared, variants
 from waypost.state import (
     ddp,
     gradients,
@@ -35,16 +36,15 @@ from waypost.state import (
     torch_private,
 )
 from waypost.state.findings import Findings, Globs
-from waypost.state.held import MARK, Held
-from waypost.state.locating import Locator
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
 from waypost.state.modules import ParameterNames, as_modules
 from waypost.state.optimizers import as_optimizers, is_optimizer_like
 from waypost.state.restore_per_rank import ABSENT
-from waypost.state.restore_tensors import TensorRestorer, Wish
+from waypost.state.restore_tensors import LoadMode, TensorRestorer
+from waypost.state.sharding import Locator
 from waypost.state.small_values import SmallDecoder
-from waypost.state.source import Found, PieceSource, follow, found_in, is_shared, variants
 from waypost.state.streams import stream_of
+from waypost.state.survey import MARK, Held
 from waypost.state.tracker import Tracker
 
 _NEVER_SPECIAL = frozenset({type(None), bool, int, float, str, bytes, dict})
@@ -73,14 +73,14 @@ class Scope(NamedTuple):
     """The saved rank whose values this rank takes, if there is one."""
     peers: Sequence[int] = ()
     """The saved ranks that must agree with it."""
-    wish: Wish = Wish()
+    mode: LoadMode = LoadMode()
     is_buffer: bool = False
 
 
 class Restorer(SmallDecoder):
     """One rank's plan for loading one checkpoint. The `restore_*` modules each add one kind of object."""
 
-    def __init__(self, source: PieceSource, terms: Terms, *, detached: bool = False) -> None:
+    def __init__(self, source: StateReader, terms: Terms, *, detached: bool = False) -> None:
         super().__init__()
         self.source, self.terms = source, terms
         self.same_world = source.world_size == len(terms.members)
@@ -283,11 +283,11 @@ class Restorer(SmallDecoder):
         if key is None or type(live) in _NEVER_SPECIAL:
             return super().decode(tree, key, live)
         if isinstance(live, torch.Tensor):
-            if self.scope.wish.like is None and (live.requires_grad or type(live) is torch.nn.Parameter):
+            if self.scope.mode.like is None and (live.requires_grad or type(live) is torch.nn.Parameter):
                 self.names.add_tensor(key, live)
             if tree == ENTRY and type(entry := self.source.entries.get(key)) is TensorEntry:  # The usual, at once.
                 self.taken.add(key)
-                return self.tensors.restore(key, Found(key, entry, entry.rank), live, self.scope.wish)
+                return self.tensors.restore(key, Found(key, entry, entry.rank), live, self.scope.mode)
         elif pieces := as_pieces(live):
             self.names.add_pieces(key, pieces)
         elif isinstance(live, PerRank):
@@ -311,7 +311,7 @@ class Restorer(SmallDecoder):
     def _object(self, tree: Tree, key: str, live: Any) -> None:
         template = live.state_dict()
         queued = len(self.tensors.reads)
-        with self.within(wish=Wish(loose=True)):
+        with self.within(mode=LoadMode(loose=True)):
             opened = self.open(tree, key, template)
             if opened is ABSENT:
                 return
@@ -329,7 +329,7 @@ class Restorer(SmallDecoder):
         if opened is ABSENT:
             return live
         if isinstance(opened, Found):
-            return self.tensors.restore(key, opened, live, self.scope.wish)
+            return self.tensors.restore(key, opened, live, self.scope.mode)
         if _is_anchored(live):
             return self.decode(opened, key, live)
         return super().decode(opened, key, live)
@@ -392,11 +392,11 @@ class Restorer(SmallDecoder):
         for part, name, child in () if _has_all(loaded, live) else live.named():
             if not _has(loaded, name):
                 below = f"{key}/{part}"
-                expected = not (self.scope.wish.loose or self.terms.rewind) and _holds_state(child, is_keyed)
+                expected = not (self.scope.mode.loose or self.terms.rewind) and _holds_state(child, is_keyed)
                 if expected or (is_keyed and self.terms.allow_missing.covers(below)):
                     self.findings.missing.append(below)
                     kept.append((name, child))
-        if self._were_objects and not self.scope.wish.loose:
+        if self._were_objects and not self.scope.mode.loose:
             # A state dict must not take the place of the object that there is no making again.
             for part, name, _ in reversed(list(loaded.named())):
                 if f"{key}/{part}" in self._were_objects and not _has(live, name):

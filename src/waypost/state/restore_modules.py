@@ -18,12 +18,12 @@ from waypost.format.values import ENTRY, Tree, type_of
 from waypost.state import buffers, ddp, metrics, torch_private
 from waypost.state.markers import Trainable
 from waypost.state.modules import EXTRA_STATE, ModuleView
-from waypost.state.restore_tensors import Wish
+from waypost.state.restore_tensors import LoadMode
 
 if TYPE_CHECKING:
     from waypost.state.restore import Restorer
 
-_IN_PLACE, _LOOSE = Wish(keeps_ties=True), Wish(loose=True)
+_IN_PLACE, _LOOSE = LoadMode(keeps_ties=True), LoadMode(loose=True)
 
 
 class _InPlaceAlready(TorchFunctionMode):
@@ -82,14 +82,14 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
             elif is_tensor and live.is_meta and (own := _own_tensor(view, raw)) is not None:
                 live = restorer.materialize(own, below)
             problems, is_buffer = len(findings.problems), (is_tensor or raw in adapted) and name not in view.parameters
-            with restorer.within(wish=_IN_PLACE if is_tensor else _LOOSE, is_buffer=is_buffer):
+            with restorer.within(mode=_IN_PLACE if is_tensor else _LOOSE, is_buffer=is_buffer):
                 loaded = restorer.decode(ENTRY if below in entries else inline()[name], below, live)
             if is_tensor and loaded is not live and live.layout is torch.strided and len(findings.problems) == problems:
                 findings.problems.append(_misfit(below, live, loaded))
             view.state[raw] = loaded
         for raw, below in _made_by_hooks(restorer, key, view, adapting):
             adapted.append(raw)
-            with restorer.within(wish=_LOOSE, is_buffer=True):
+            with restorer.within(mode=_LOOSE, is_buffer=True):
                 view.state[raw] = restorer.decode(ENTRY, below)
         restorer.then(partial(_load, key, view, loaded_frozen, adapted), turn=0)
         buffers.restore(restorer, key, view)

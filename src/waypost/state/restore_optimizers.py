@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from waypost.format.keys import OWN_ITEM, item_of
 from waypost.format.record import ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
+from waypost.run.reader import Found, lowest, variants
 from waypost.state.modules import ParameterNames
 from waypost.state.optimizers import Member, OptimizerView, inner_optimizers, loading_exactly, parameters_of
 from waypost.state.ownership import Owners
-from waypost.state.restore_tensors import Wish
-from waypost.state.source import Found, lowest, variants
+from waypost.state.restore_tensors import LoadMode
 
 if TYPE_CHECKING:
     from waypost.state.restore import Restorer
@@ -68,7 +68,7 @@ def restore_as_object(restorer: Restorer, key: str, live: Any, state: Any) -> No
 def _restore_inner(restorer: Restorer, key: str, outer: Any) -> None:
     for name, optimizer in inner_optimizers(outer).items():
         if (stored := f"{OWN_ITEM}/inner/{key}/{name}") in restorer.source.entries:
-            with restorer.within(wish=Wish()):
+            with restorer.within(mode=LoadMode()):
                 restorer.decode(ENTRY, stored, optimizer)
 
 
@@ -77,7 +77,7 @@ def restore_sole_parameters(restorer: Restorer) -> None:
         if restorer.keys_at(start := f"{OWN_ITEM}/parameters/{key}"):
             for number, parameter in enumerate(parameters_of(optimizers)):
                 if f"{start}/{number}" in restorer.source.entries and id(parameter) not in restorer.names.by_id:
-                    with restorer.within(wish=Wish(keeps_ties=True)):
+                    with restorer.within(mode=LoadMode(keeps_ties=True)):
                         restorer.decode(ENTRY, f"{start}/{number}", parameter.detach())
 
 
@@ -174,7 +174,7 @@ def _other(restorer: Restorer, key: str, views: list[OptimizerView]) -> list[dic
     live = [view.other() for view in views]
     if key not in restorer.source.entries:
         return live
-    with restorer.within(wish=Wish(loose=True)):
+    with restorer.within(mode=LoadMode(loose=True)):
         other = restorer.decode(ENTRY, key, live)
     if type(other) is list and len(other) == len(views) and all(isinstance(each, dict) for each in other):
         return other
@@ -220,7 +220,7 @@ def _options(
         )
         return live
     as_rank = restorer.scope.as_rank if first.rank is None else first.rank
-    with restorer.within(wish=Wish(loose=True), as_rank=as_rank):
+    with restorer.within(mode=LoadMode(loose=True), as_rank=as_rank):
         options = restorer.decode(first.options, first.key, live)
     if not isinstance(options, dict):
         raise restorer.malformed(first.key, "it is not a dict")
@@ -242,8 +242,8 @@ def _states(
     for member in members:
         if member.index is not None:
             below = f"{key}/state/{member.name}"
-            wish = Wish(loose=True, like=member.like, on_device=on_device)
-            with restorer.within(wish=wish, as_rank=owners.rank_for(member)):
+            mode = LoadMode(loose=True, like=member.like, on_device=on_device)
+            with restorer.within(mode=mode, as_rank=owners.rank_for(member)):
                 states.append((member, restorer.decode(ENTRY, below, view.packed["state"].get(member.index))))
     return states
 

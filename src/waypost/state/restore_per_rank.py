@@ -11,8 +11,8 @@ from waypost.format.keys import escape
 from waypost.format.layout import from_runs, in_runs
 from waypost.format.record import Holders, ValueEntry, VariedEntry
 from waypost.format.values import MAX_DEPTH, Tree, type_of
+from waypost.run.reader import Found, lowest, variants
 from waypost.state.markers import PerRank, is_stateful
-from waypost.state.source import Found, lowest, variants
 from waypost.state.streams import stream_of
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import xxhash
 
 from waypost.format.record import ValueEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, type_of
-from waypost.state.source import Found, variants
+from waypost.run.reader import Found, variants
 from waypost.state.streams import GLOBAL_PREFIX, Stream, global_streams, new_generator, stream_of
 
 if TYPE_CHECKING:

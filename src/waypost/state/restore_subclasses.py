@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import torch
 
-from waypost.format.classes import find_class
+from waypost.format.containers import find_class
 from waypost.format.keys import escape
 from waypost.format.values import ENTRY, Tree, tagged, type_of
+from waypost.run.reader import Found
 from waypost.state import sparse, torch_private
-from waypost.state.locating import Share
-from waypost.state.restore_tensors import TensorRestorer, Wish
+from waypost.state.restore_tensors import LoadMode, TensorRestorer
+from waypost.state.sharding import MeshShare
 from waypost.state.small_values import SmallEncoder
-from waypost.state.source import Found
 
 if TYPE_CHECKING:
     from waypost.state.restore import Restorer
@@ -39,7 +39,7 @@ def restore(restorer: Restorer, tree: Tree, key: str, live: Any) -> Any:
     if isinstance(live, torch.Tensor):
         if _fits(restorer, described, name, key, live):
             return live
-        if not restorer.scope.wish.loose:
+        if not restorer.scope.mode.loose:
             restorer.findings.problems.append(
                 f"{key} was saved as a {name.rpartition(':')[2]} of shape {described.shape}, and the live "
                 "tensor differs in its type, shape or settings; prepare the model as it was when it was saved"
@@ -65,17 +65,17 @@ def _fits(restorer: Restorer, described: _Described, name: str, key: str, live: 
         opened = restorer.open(ENTRY, below, tensor)
         if isinstance(opened, Found):
             if not restorer.tensors.into(
-                below, opened, tensor, share if tensor.shape == local.shape else None, Wish(keeps_ties=True)
+                below, opened, tensor, share if tensor.shape == local.shape else None, LoadMode(keeps_ties=True)
             ):
                 restorer.findings.problems.append(f"{below} cannot hold what was saved")
         elif type_of(opened) == "subclass":
-            with restorer.within(wish=Wish()):
+            with restorer.within(mode=LoadMode()):
                 restore(restorer, opened, below, tensor)
     return True
 
 
 def _make(restorer: Restorer, described: _Described, name: str, key: str, live: Any) -> Any:
-    like = restorer.scope.wish.like
+    like = restorer.scope.mode.like
     is_sharded = torch_private.is_dtensor(like) and tuple(like.shape) == described.shape
     share = restorer.locator.share(like, key) if is_sharded else None
     problems = len(restorer.findings.problems) + len(restorer.findings.missing)
@@ -93,7 +93,7 @@ def _make(restorer: Restorer, described: _Described, name: str, key: str, live: 
     return torch_private.dtensor_like(made, like, described.stride)
 
 
-def _inner(restorer: Restorer, key: str, share: Share | None) -> Any:
+def _inner(restorer: Restorer, key: str, share: MeshShare | None) -> Any:
     """Read at once, since a subclass's constructor may look at the values or copy them."""
     found = restorer.pick(key) if key in restorer.source.entries else None
     if share is None or found is None or getattr(found.entry, "shape", None) != share.shape:
@@ -115,10 +115,10 @@ def _sparse(restorer: Restorer, tree: Tree, key: str, live: Any) -> Any:
         made = sparse.build(parts)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise restorer.malformed(key, error) from None
-    place = live if isinstance(live, torch.Tensor) else restorer.scope.wish.like
+    place = live if isinstance(live, torch.Tensor) else restorer.scope.mode.like
     if isinstance(place, torch.Tensor):
         made = made.to(place.device)
-    if restorer.scope.wish.loose or not isinstance(live, torch.Tensor):
+    if restorer.scope.mode.loose or not isinstance(live, torch.Tensor):
         return made
     if (live.layout, live.shape, live.dtype) != (made.layout, made.shape, made.dtype):
         restorer.findings.problems.append(

@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from waypost.errors import CorruptError, MismatchError
-from waypost.format.layout import Box, Shape
+from waypost.format.layout import Box, Shape, strides_for
 from waypost.format.record import TensorEntry
+from waypost.run.reader import Found, StateReader
 from waypost.state import memory, torch_private
 from waypost.state.findings import Findings
-from waypost.state.locating import Locator, Share, check_local_shape
 from waypost.state.markers import Piece, as_pieces
-from waypost.state.source import Found, PieceSource
+from waypost.state.sharding import Locator, MeshShare, check_local_shape
 
 
-class Wish(NamedTuple):
+class LoadMode(NamedTuple):
     """How a tensor is to be loaded."""
 
     loose: bool = False
@@ -33,7 +33,7 @@ class Wish(NamedTuple):
     """It is a module's, so memory that it shares with another tensor must go on being shared."""
 
 
-class _Fit(NamedTuple):
+class _Sized(NamedTuple):
     """Live tensors of one kind take what a stored entry holds."""
 
     entry: TensorEntry
@@ -46,7 +46,7 @@ class _Fit(NamedTuple):
 class TensorRestorer:
     """Plans reads into tensors. Nothing live is written before `read()`."""
 
-    def __init__(self, source: PieceSource, locator: Locator, findings: Findings, *, cast: bool) -> None:
+    def __init__(self, source: StateReader, locator: Locator, findings: Findings, *, cast: bool) -> None:
         self._source, self._locator, self._findings, self._cast = source, locator, findings, cast
         self.reads: list[tuple[Any, torch.Tensor]] = []
         self.written: set[str] = set()
@@ -55,7 +55,7 @@ class TensorRestorer:
         self.stand_ins: dict[int, torch.Tensor] = {}
         """By the id of a tensor on the meta device, the memory that it will get."""
         self._copies: list[Callable[[], object]] = []
-        self._fits: dict[Hashable, _Fit] = {}
+        self._fits: dict[Hashable, _Sized] = {}
         self._ties = memory.Ties()
         self._arrays: dict[int, str] = {}
         self._loaded: dict[Hashable, torch.Tensor] = {}
@@ -82,27 +82,27 @@ class TensorRestorer:
         else:
             device = torch.get_default_device()
             if device.type in ("cpu", "meta"):
-                device = self._device("", entry, None, Wish()) if entry else torch.device("cpu")
+                device = self._device("", entry, None, LoadMode()) if entry else torch.device("cpu")
             made = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=device)
         self.stand_ins[id(meta)] = made
         return made
 
-    def restore(self, key: str, found: Found, live: Any, wish: Wish) -> Any:
+    def restore(self, key: str, found: Found, live: Any, mode: LoadMode) -> Any:
         """What will hold the tensor once it is read: `live` itself, wherever it can."""
         entry = found.entry
         assert isinstance(entry, TensorEntry)
         if isinstance(live, torch.Tensor):
             share = self._locator.share(live, key) if torch_private.is_dtensor(live) else None
-            if self.into(key, found, torch_private.local_tensor(live) if share else live, share, wish):
+            if self.into(key, found, torch_private.local_tensor(live) if share else live, share, mode):
                 self._loaded.setdefault((found.key, found.rank), live)
                 return live
         elif isinstance(live, np.ndarray) or (entry.form.numpy and not as_pieces(live)):
-            return self._array(key, found, entry, live, wish)
+            return self._array(key, found, entry, live, mode)
         elif pieces := as_pieces(live):
             return self._pieces(key, found, entry, pieces, live)
         elif type(live) in (list, tuple) and not live and entry.layout is not None:
             return live  # This rank holds none of the pieces.
-        return self._fresh(key, found, entry, live, wish)
+        return self._fresh(key, found, entry, live, mode)
 
     def _misfit(self, entry: TensorEntry, shape: Sequence[int], dtype: str, key: str) -> str | None:
         if entry.shape != shape:
@@ -111,27 +111,27 @@ class TensorRestorer:
             return f"{key} is {dtype}, but was saved as {entry.dtype} (waypost.load takes cast=True)"
         return None
 
-    def into(self, key: str, found: Found, local: torch.Tensor, share: Share | None, wish: Wish) -> bool:
+    def into(self, key: str, found: Found, local: torch.Tensor, share: MeshShare | None, mode: LoadMode) -> bool:
         """Plan to load `local` in place, or note why not. False asks for a new tensor instead."""
         plain = local if type(local) in memory.PLAIN_TENSORS else memory.without_subclass(local)
         if plain is None or plain.layout is not torch.strided or plain.is_nested:
-            return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
-        alike = id(found.entry), id(share), plain.dtype, plain.shape, plain.stride(), plain.is_meta, wish.loose
+            return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", mode)
+        alike = id(found.entry), id(share), plain.dtype, plain.shape, plain.stride(), plain.is_meta, mode.loose
         if (fit := self._fits.get(alike)) is None or not memory.holds(plain, fit.reach_bytes):
-            if isinstance(found_fit := self._fit(key, found, local, plain, share, wish), bool):
+            if isinstance(found_fit := self._fit(key, found, local, plain, share, mode), bool):
                 return found_fit
             fit = self._fits[alike] = found_fit
         parts = share.parts(plain) if share else [(fit.whole, plain)]
-        is_anchored = wish.keeps_ties or share is not None or plain.requires_grad
+        is_anchored = mode.keeps_ties or share is not None or plain.requires_grad
         first_key, first, was_anchored = self._ties.first((key, found, is_anchored), plain)
         if first_key is not key:
             if first == found:
                 return True
             if not (is_anchored or was_anchored):  # As with one placeholder under several keys.
                 return False
-            if not wish.loose and self._are_equal(first, found, parts):
+            if not mode.loose and self._are_equal(first, found, parts):
                 return True
-            return self._refuse(f"{key} is tied to {first_key} here, but they were saved with different values", wish)
+            return self._refuse(f"{key} is tied to {first_key} here, but they were saved with different values", mode)
         if fit.is_cast:
             self._findings.cast.append(key)
         self.written.add(key)
@@ -140,38 +140,38 @@ class TensorRestorer:
         return True
 
     def _fit(
-        self, key: str, found: Found, local: torch.Tensor, plain: torch.Tensor, share: Share | None, wish: Wish
-    ) -> _Fit | bool:
+        self, key: str, found: Found, local: torch.Tensor, plain: torch.Tensor, share: MeshShare | None, mode: LoadMode
+    ) -> _Sized | bool:
         """What `into` needs in order to go on or, where there is nothing more to do, its answer."""
         entry = found.entry
         assert isinstance(entry, TensorEntry)
         if plain.is_quantized:
-            return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", wish)
+            return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", mode)
         if plain.is_meta or not memory.has_memory(plain):
             return self._refuse(
-                f"{key} has no memory to load into (only a module's tensors may be on the meta device)", wish
+                f"{key} has no memory to load into (only a module's tensors may be on the meta device)", mode
             )
         dtype = memory.DTYPE_NAMES.get(plain.dtype, "")
-        if wish.loose and entry.dtype != dtype:
+        if mode.loose and entry.dtype != dtype:
             return False
         if misfit := self._misfit(entry, share.shape if share else plain.shape, dtype, key):
-            if share and wish.like is None:
-                wish = Wish()  # A sharded tensor of another shape is another model, not one that grew.
+            if share and mode.like is None:
+                mode = LoadMode()  # A sharded tensor of another shape is another model, not one that grew.
             elif plain.numel() == 0 and not isinstance(local, nn.Parameter):
                 return False
-            return self._refuse(misfit, wish)
+            return self._refuse(misfit, mode)
         if share:
             check_local_shape(share, plain, key)
         if (share and not share.boxes) or plain.numel() == 0:
             return True
         if memory.overlaps_itself(plain):
             return share is None and self._expanded(key, found, plain)
-        return _Fit(entry, Box.whole(entry.shape), memory.reach_bytes(plain), entry.dtype != dtype)
+        return _Sized(entry, Box.whole(entry.shape), memory.reach_bytes(plain), entry.dtype != dtype)
 
-    def _refuse(self, problem: str, wish: Wish) -> bool:
-        if not wish.loose:
+    def _refuse(self, problem: str, mode: LoadMode) -> bool:
+        if not mode.loose:
             self._findings.problems.append(problem)
-        return not wish.loose
+        return not mode.loose
 
     def _now(self, found: Found, box: Box) -> torch.Tensor:
         assert isinstance(found.entry, TensorEntry)
@@ -201,16 +201,16 @@ class TensorRestorer:
             tensor = piece.tensor
             dtype = memory.DTYPE_NAMES.get(tensor.dtype, "")
             if misfit := self._misfit(entry, piece.global_shape, dtype, key):
-                self._refuse(misfit, Wish())
+                self._refuse(misfit, LoadMode())
             elif tensor.is_meta or not memory.has_memory(tensor) or memory.overlaps_itself(tensor):
-                self._refuse(f"{key} has no memory of its own to load into", Wish())
+                self._refuse(f"{key} has no memory of its own to load into", LoadMode())
             elif tensor.numel():
                 self._findings.cast += [key] * (dtype != entry.dtype)
                 self.written.add(key)
                 self.reads.append((self._source.prepare(found, Box(piece.offset, tuple(tensor.shape))), tensor))
         return live
 
-    def _array(self, key: str, found: Found, entry: TensorEntry, live: Any, wish: Wish) -> Any:
+    def _array(self, key: str, found: Found, entry: TensorEntry, live: Any, mode: LoadMode) -> Any:
         try:
             dtype = memory.parse_numpy_dtype(entry.form.numpy) if entry.form.numpy else np.dtype(entry.dtype)
         except (TypeError, ValueError, SyntaxError, RecursionError) as error:
@@ -222,9 +222,9 @@ class TensorRestorer:
             raise CorruptError(f"{self._source.url} is malformed: {key} is not an array of {dtype}.")
         prepared = self._source.prepare(found, Box.whole(entry.shape))
         in_place = isinstance(live, np.ndarray) and live.flags.writeable and live.size > 0
-        if in_place and (live.shape != shape or (live.dtype != dtype and (wish.loose or not self._cast))):
+        if in_place and (live.shape != shape or (live.dtype != dtype and (mode.loose or not self._cast))):
             misfit = f"{key} is a {live.shape} array of {live.dtype}, but was saved as {shape} of {dtype}"
-            if self._refuse(misfit, wish):
+            if self._refuse(misfit, mode):
                 return live
             in_place = False
         if in_place and self._arrays.setdefault(live.ctypes.data, key) is not key:
@@ -240,20 +240,20 @@ class TensorRestorer:
             self._copies.append(lambda: np.copyto(live, array, casting="unsafe"))
         return live
 
-    def _fresh(self, key: str, found: Found, entry: TensorEntry, live: Any, wish: Wish) -> Any:
-        form, like = entry.form, wish.like
+    def _fresh(self, key: str, found: Found, entry: TensorEntry, live: Any, mode: LoadMode) -> Any:
+        form, like = entry.form, mode.like
         tensor = self._loaded.get((found.key, found.rank))
         if tensor is not None and tensor.dtype == memory.DTYPES.get(entry.dtype) and like is None:
             # Saved as one memory under two keys, so it comes back as one.
             return tensor if form.parameter == isinstance(tensor, nn.Parameter) else tensor.detach()
-        device = self._device(key, entry, live, wish)
+        device = self._device(key, entry, live, mode)
         if isinstance(like, Piece) and entry.shape == like.global_shape and entry.shape:
             box = Box(like.offset, tuple(like.tensor.shape))
             tensor = self.allocate(found, box.size, [(box, (0,) * len(box.size))], device)
         elif torch_private.is_dtensor(like) and entry.shape == like.shape and (entry.shape or form.sharding):
             share = self._locator.share(like, key)
             local = self.allocate(found, share.local_shape or (0,) * len(entry.shape), share.boxes, device)
-            tensor = torch_private.dtensor_like(local, like, memory.strides_for(entry.shape, form.order))
+            tensor = torch_private.dtensor_like(local, like, strides_for(entry.shape, form.order))
         elif (mesh := self._mesh_for(entry, like)) is not None:
             tensor = self._on_mesh(key, found, entry, mesh, device)
         else:
@@ -273,16 +273,16 @@ class TensorRestorer:
         # The shards are checked first, so that a malformed record cannot ask for memory.
         prepared = [self._source.prepare(found, box) for box, _ in boxes]
         dtype = memory.torch_dtype(entry.dtype, found.key)
-        tensor = torch.empty_strided(shape, memory.strides_for(shape, entry.form.order), dtype=dtype, device=device)
+        tensor = torch.empty_strided(shape, strides_for(shape, entry.form.order), dtype=dtype, device=device)
         views = [memory.box_of(tensor.detach(), at, box.size) for box, at in boxes]
         self.reads += zip(prepared, views, strict=True)
         return tensor
 
-    def _device(self, key: str, entry: TensorEntry, live: Any, wish: Wish) -> torch.device:
+    def _device(self, key: str, entry: TensorEntry, live: Any, mode: LoadMode) -> torch.device:
         if isinstance(live, torch.Tensor) and not live.is_meta:
             return live.device
-        if wish.like is not None and (wish.on_device or entry.shape or entry.form.accelerator or not _is_count(key)):
-            like = wish.like.tensor if isinstance(wish.like, Piece) else wish.like
+        if mode.like is not None and (mode.on_device or entry.shape or entry.form.accelerator or not _is_count(key)):
+            like = mode.like.tensor if isinstance(mode.like, Piece) else mode.like
             device: torch.device = self.stand_ins.get(id(like), like).device
             return device
         if entry.form.accelerator and not self.to_cpu and torch.cuda.is_available():
@@ -308,7 +308,7 @@ class TensorRestorer:
         share = self._locator.place(mesh, placements, None, entry.shape, key)
         device = device if device.type == mesh.device_type else torch.device(mesh.device_type)
         local = self.allocate(found, share.local_shape or (0,) * len(entry.shape), share.boxes, device)
-        stride = memory.strides_for(entry.shape, entry.form.order)
+        stride = strides_for(entry.shape, entry.form.order)
         return DTensor.from_local(local, mesh, placements, shape=torch.Size(entry.shape), stride=stride)
 
 

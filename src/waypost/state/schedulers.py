@@ -16,7 +16,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from waypost.format.config import from_omegaconf
+from waypost.format.containers import from_omegaconf
 from waypost.state.markers import is_stateful
 from waypost.state.optimizers import is_optimizer_like
 

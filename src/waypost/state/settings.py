@@ -19,9 +19,9 @@ import torch
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.state import schedulers
-from waypost.state.held import MARK
 from waypost.state.optimizers import is_optimizer_like, options_of, put_option
 from waypost.state.schedulers import Settings, plain_settings
+from waypost.state.survey import MARK
 
 if TYPE_CHECKING:
     from waypost.state.capture import Capture

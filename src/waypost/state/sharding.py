@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
+import torch
 
-from waypost.format.layout import Box, Grid, Runs, Shape, from_runs
+from waypost.errors import UnsavableError
+from waypost.format.layout import Box, Grid, Runs, Shape, from_runs, to_runs
+from waypost.format.record import Sharding
+from waypost.state import torch_private
+from waypost.state.memory import box_of
 
 Spans: TypeAlias = tuple[tuple[int, int], ...]
 """Stretches of one dimension, as (start, size), in the order in which a local tensor holds them."""
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """One mesh dimension's division of one tensor dimension."""
 
     mesh_dim: int
@@ -46,7 +51,7 @@ def _spans(size: int, steps: Iterable[tuple[int, int, int]]) -> Spans:
 
 
 @lru_cache(maxsize=256)
-def _slices(size: int, cuts: tuple[Cut, ...], mesh: Shape) -> tuple[list[int], list[int]]:
+def _slices(size: int, cuts: tuple[Split, ...], mesh: Shape) -> tuple[list[int], list[int]]:
     """The sizes of one dimension's slices in order, and what each adds to its holder's place in the mesh."""
     slices = []
     for indices in itertools.product(*(range(mesh[cut.mesh_dim]) for cut in cuts)):
@@ -64,11 +69,11 @@ class Placement(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     mesh: Shape
     ranks: Runs
     """The mesh's ranks in row-major order; empty if some are outside the group that saves."""
-    cuts: tuple[Cut, ...]
+    cuts: tuple[Split, ...]
 
     @classmethod
-    def of(cls, mesh: Shape, ranks: Runs, cuts: Sequence[Cut]) -> Placement:
-        ordered: list[Cut] = []
+    def of(cls, mesh: Shape, ranks: Runs, cuts: Sequence[Split]) -> Placement:
+        ordered: list[Split] = []
         for cut in reversed(cuts):
             # FSDP2 over tensor parallelism says "strided" for a plain cut that is made after later ones.
             later = [index for index, other in enumerate(ordered) if other.dim == cut.dim]
@@ -129,3 +134,81 @@ class Placement(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
             sizes.append(lengths)
             places = np.add.outer(places, adds).ravel()
         return Grid.of(sizes, np.fromiter(from_runs(self.ranks), np.int64)[places].tolist())
+
+
+class MeshShare(NamedTuple):
+    """This rank's share of a DTensor."""
+
+    placement: Placement
+    shape: Shape
+    local_shape: Shape | None
+    """None on a rank that is not in the mesh."""
+    boxes: list[tuple[Box, Shape]]
+    replica: int | None
+
+    def parts(self, local: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
+        if len(self.boxes) == 1:
+            return [(self.boxes[0][0], local)]
+        return [(box, box_of(local, at, box.size)) for box, at in self.boxes]
+
+    def sharding(self) -> Sharding:
+        dims = {cut.mesh_dim: cut.dim for cut in self.placement.cuts}
+        return Sharding(self.placement.mesh, tuple(map(dims.get, range(len(self.placement.mesh)))))
+
+
+class Locator:
+    """Works out shares, once for all the DTensors that are alike. It lives for one save or load."""
+
+    def __init__(self, members: Sequence[int]) -> None:
+        self._members = members
+        self._shares: dict[Hashable, list[tuple[Any, MeshShare]]] = {}
+        self._meshes: dict[int, tuple[Any, Runs]] = {}
+
+    @property
+    def meshes(self) -> list[Any]:
+        return [mesh for mesh, _ in self._meshes.values()]
+
+    def share(self, dtensor: Any, key: str) -> MeshShare:
+        hashed, compared = torch_private.dtensor_kind(dtensor)
+        for other, share in self._shares.get(hashed, ()):
+            if other == compared:
+                return share
+        share = self.place(*torch_private.dtensor_spec(dtensor), tuple(dtensor.shape), key)
+        self._shares.setdefault(hashed, []).append((compared, share))
+        return share
+
+    def place(self, mesh: Any, placements: Sequence[Any], order: Any, shape: Shape, key: str) -> MeshShare:
+        cuts = torch_private.cuts_of(placements, order)
+        if cuts is None:
+            raise UnsavableError(
+                f"{key} has the placements {tuple(placements)}, under which no rank holds its values. "
+                "Redistribute it to Shard or Replicate first."
+            )
+        placement = Placement.of(
+            tuple(mesh.shape), self._ranks(mesh), [Split(m, dim % max(len(shape), 1), n) for m, dim, n in cuts]
+        )
+        if placement.is_strided_unevenly(shape) and not torch_private.strides_unevenly_as_assumed():
+            raise UnsavableError(
+                f"{key} has the placements {tuple(placements)} and the uneven shape {shape}, which torch "
+                f"{torch.__version__} lays out in a way of its own. Upgrade torch, or redistribute it to Shard."
+            )
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            return MeshShare(placement, shape, None, [], None)
+        return MeshShare(placement, shape, *placement.local(shape, coordinate), placement.replica_at(coordinate))
+
+    def _ranks(self, mesh: Any) -> Runs:
+        if id(mesh) not in self._meshes:
+            index = {member: rank for rank, member in enumerate(self._members)}
+            members = mesh.mesh.flatten().tolist()
+            inside = all(member in index for member in members)
+            self._meshes[id(mesh)] = mesh, to_runs(index[member] for member in members) if inside else ()
+        return self._meshes[id(mesh)][1]
+
+
+def check_local_shape(share: MeshShare, local: torch.Tensor, key: str) -> None:
+    if local.shape != share.local_shape and (share.boxes or local.numel()) and share.local_shape is not None:
+        raise UnsavableError(
+            f"{key} is a DTensor of shape {share.shape} whose local tensor has shape {tuple(local.shape)}, "
+            f"where its placements give {share.local_shape}. Use waypost.Piece for a split of your own."
+        )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from waypost.format.config import from_omegaconf
+from waypost.format.containers import from_omegaconf
 from waypost.format.values import Decoder, Encoder, Tree, tagged, type_of
 from waypost.state.memory import describe_numpy_dtype, parse_numpy_dtype
 
@@ -59,3 +61,24 @@ class SmallDecoder(Decoder):
         except (TypeError, ValueError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
             raise self.malformed(key, error) from None
         return super().special(tree, key, live)
+
+
+def metric_value(name: Any, value: Any) -> Any:
+    """A metric as a plain number, string or None."""
+    if type(name) is not str or not name.isprintable():
+        raise TypeError(f"A metric needs a printable string as its name, not {name!r}.")
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
+        return value.item()
+    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(f"The metric {name} must be one number or a string, not {type(value).__name__}.")
+
+
+def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f'metrics must be a dict such as {{"loss": 0.3}}, not a {type(metrics).__name__}.')
+    return {name: metric_value(name, value) for name, value in (metrics or {}).items()}

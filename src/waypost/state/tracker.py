@@ -12,10 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from waypost.state import settings
 from waypost.state.gradients import mark_applied
-from waypost.state.held import Held
 from waypost.state.markers import Trainable
 from waypost.state.optimizers import is_optimizer_like, parameters_of
-from waypost.state.survey import find
+from waypost.state.survey import Held, find
 
 
 class Tracker:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from waypost.threads import thread_files
+from waypost.parallel import thread_files
 
 _started = False
 _inherited = False

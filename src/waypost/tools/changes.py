@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from waypost.engine.read import ShardSource
-from waypost.format.dtypes import ITEM_BYTES
+from waypost.format.layout import ITEM_BYTES
 from waypost.format.record import TensorEntry
-from waypost.interop.slabs import read_slabs, slabs
+from waypost.loading.contents import Contents, Held
+from waypost.loading.slabs import read_slabs, slabs
+from waypost.loading.tensors import CheckpointReader
+from waypost.run.reader import Found
 from waypost.state import memory
-from waypost.state.source import Found
-from waypost.tools.contents import Contents, Held
 from waypost.tools.progress import Meter
 
 _SLAB_ELEMENTS = 1 << 21
@@ -36,7 +36,7 @@ def measure(old: Contents, new: Contents, pairs: Sequence[tuple[Held, Held]], me
         boxes.append(list(slabs(held.entry.shape, _SLAB_ELEMENTS)))
     first, second = (
         read_slabs(
-            ShardSource(contents.stored, contents.record),
+            CheckpointReader(contents.stored, contents.record),
             [(Found(*pair[side]), box, None) for pair, cut in zip(pairs, boxes, strict=True) for box in cut],
         )
         for side, contents in enumerate((old, new))

@@ -18,7 +18,7 @@ class Point(NamedTuple):
     """A class of the style sheet. Only those of the kind "save" are joined."""
 
 
-class Event(NamedTuple):
+class Marker(NamedTuple):
     step: int
     kind: str
     text: str
@@ -39,7 +39,7 @@ def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
 def chart(
     title: str,
     points: Sequence[Point],
-    events: Sequence[Event],
+    events: Sequence[Marker],
     steps: tuple[int, int],
     *,
     label: Callable[[float], str] = "{:.6g}".format,

@@ -9,8 +9,8 @@ import msgspec
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.record import TensorEntry
+from waypost.loading.contents import Contents, Held, matches, size_of
 from waypost.storage.locations import StorageOptions
-from waypost.tools.contents import Contents, Held, matches, size_of
 from waypost.tools.progress import Meter, Progress
 from waypost.tools.targets import Where, options_for_dest, resolve
 

@@ -8,16 +8,15 @@ from typing import Literal
 
 import msgspec
 
-from waypost.catalog import marks
-from waypost.catalog.attempts import read_attempt
-from waypost.catalog.deletion import Intent, delete_remains
-from waypost.catalog.line import Run
-from waypost.catalog.names import Folder, attempt_key
-from waypost.catalog.stored import Stored
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, Record
 from waypost.parallel import each
+from waypost.run import marks
+from waypost.run.commit import Intent, delete_remains
+from waypost.run.line import Run, read_attempt
+from waypost.run.names import Folder, attempt_key
+from waypost.run.stored import Stored
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.tools.progress import Meter, Progress

@@ -9,9 +9,9 @@ import msgspec
 
 from waypost.errors import AlreadyExistsError, CorruptError
 from waypost.format.record import RECORD_NAME
+from waypost.loading.contents import Contents
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.storage.replacing import replace_files
-from waypost.tools.contents import Contents
 from waypost.tools.progress import Meter, Progress
 from waypost.tools.targets import Where, options_for_dest, resolve
 
@@ -84,13 +84,13 @@ def export(
     if earlier and not overwrite:
         raise AlreadyExistsError(f"{store.url}/{earlier[0]} exists. Export elsewhere, or replace it with --overwrite.")
 
-    from waypost.tools.outputs import Outline
+    from waypost.tools.outputs import ExportPlan
 
     try:
-        outline = Outline(Contents(stored), [only] if isinstance(only, str) else list(only), cast, format)
-        outputs = outline.outputs(name if is_file else None, max_shard_bytes)
+        plan = ExportPlan(Contents(stored), [only] if isinstance(only, str) else list(only), cast, format)
+        outputs = plan.outputs(name if is_file else None, max_shard_bytes)
         if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
-            outline.notes.append(f"{kept[0]} was there already, and was left as it is.")
+            plan.notes.append(f"{kept[0]} was there already, and was left as it is.")
             outputs = [output for output in outputs if output.name not in kept]
         meter = Meter(progress, sum(output.size for output in outputs))
         earlier += [output.name for output in outputs if output.name in listing.files and output.name not in earlier]
@@ -107,5 +107,5 @@ def export(
         format=format,
         files=[output.name for output in outputs],
         size_bytes=sum(output.size for output in outputs),
-        notes=outline.notes,
+        notes=plan.notes,
     )

@@ -10,25 +10,24 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from waypost.catalog.commit import Announcement, announce, seal_record
-from waypost.catalog.deletion import delete_remains
-from waypost.catalog.line import Run
-from waypost.catalog.names import Folder, shard_name
-from waypost.catalog.stored import Stored
-from waypost.catalog.writer import Writer
 from waypost.errors import AlreadyExistsError, CheckpointError, MismatchError
 from waypost.format import sealed
 from waypost.format.record import HASH, Attachment, File, Record, TensorEntry
 from waypost.format.shard_writer import BLOCK_BYTES, Content, write_shard
+from waypost.loading.contents import size_of
+from waypost.run.commit import Announcement, announce, delete_remains, seal_record
+from waypost.run.line import Run
+from waypost.run.names import Folder, shard_name
+from waypost.run.stored import Stored
+from waypost.run.writer import RunWriter
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
-from waypost.tools.contents import size_of
 from waypost.tools.progress import Meter, Progress
 from waypost.tools.targets import options_for_dest
 
 if TYPE_CHECKING:
-    from waypost.interop.arranging import Arrangement
-    from waypost.interop.foreign_state import ForeignState
+    from waypost.convert.arranging import Arrangement
+    from waypost.convert.foreign import ForeignState
 
 
 class Imported(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,9 +59,9 @@ def import_checkpoint(
     makes the part at each key an item of the name given; `only` then chooses items. `strip_prefix` takes a
     wrapper's prefix, such as "module.", off the names of weights. Pickles run no code.
     """
-    from waypost.engine.arguments import check_step
-    from waypost.interop import arranging
-    from waypost.interop.detection import read_foreign
+    from waypost.convert import arranging
+    from waypost.convert.detection import read_foreign
+    from waypost.run.names import check_step
 
     store = open_store(run, options_for_dest(source, run, storage_options, dest_storage_options))
     if re.search(r"@[0-9]+$", store.url) and not Run(store).folders:
@@ -96,10 +95,10 @@ def import_checkpoint(
 
 
 def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement, meter: Meter) -> Record:
-    from waypost.engine.foreign import ForeignSource
+    from waypost.convert.foreign import ForeignReader
     from waypost.format.config import to_yaml
-    from waypost.interop.slabs import TensorStream
-    from waypost.state.source import Found
+    from waypost.loading.slabs import TensorStream
+    from waypost.run.reader import Found
 
     started, config = time.monotonic(), None if found.config is None else to_yaml(found.config)
     parts: dict[str, dict[str, TensorEntry]] = {}
@@ -107,8 +106,8 @@ def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement
         if isinstance(entry, TensorEntry) and all(entry.shape):
             parts.setdefault(entry.part, {})[key] = entry
             meter.total += size_of(entry)
-    source = ForeignSource(found.url, arrangement.entries, arrangement.tensors, threads=store.hints.parallel)
-    writer = Writer(store, append=True)
+    source = ForeignReader(found.url, arrangement.entries, arrangement.tensors, threads=store.hints.parallel)
+    writer = RunWriter(store, append=True)
     attempt = writer.begin(step)
     writer.check()
     folder = Folder(step, attempt.attempt)

@@ -11,7 +11,7 @@ from contextlib import closing
 
 import msgspec
 
-from waypost.engine.json_files import read_json
+from waypost.convert.json_files import read_json
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError
 from waypost.parallel import each
 from waypost.storage.base import Store

@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from waypost.catalog import marks
-from waypost.catalog.names import Folder
-from waypost.catalog.pruning import metrics_of
-from waypost.catalog.stored import Stored
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.record import Summary
+from waypost.loading.contents import jsonable
 from waypost.parallel import each
+from waypost.run import marks
+from waypost.run.names import Folder
+from waypost.run.pruning import metrics_of
+from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
-from waypost.tools.contents import jsonable
 from waypost.tools.targets import Target, Where, folder_of, resolve
 
 

@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 
-from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.read import ShardSource
+from waypost.convert import dcp_files, hugging_face
+from waypost.convert.arranging import take
+from waypost.convert.torch_writer import Archive
 from waypost.errors import MismatchError
 from waypost.format import containers
 from waypost.format.keys import item_of, unescape
 from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY, Tree, type_of
-from waypost.interop import dcp_files, hugging_face
-from waypost.interop.arranging import take
-from waypost.interop.slabs import TensorStream
-from waypost.interop.torch_writer import Archive
+from waypost.loading.checkpoint import Checkpoint
+from waypost.loading.contents import Contents, Held, PlainDecoder
+from waypost.loading.slabs import TensorStream
+from waypost.loading.tensors import CheckpointReader
+from waypost.run.reader import Found
 from waypost.state import memory
 from waypost.state.small_values import SmallDecoder
-from waypost.state.source import Found
 from waypost.storage.replacing import NewFile
-from waypost.tools.contents import Contents, Held, PlainDecoder
 
 _CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
@@ -32,13 +32,13 @@ def _small(name: str, data: bytes) -> NewFile:
     return NewFile(name, len(data), [memoryview(data)])
 
 
-class Outline(PlainDecoder):
+class ExportPlan(PlainDecoder):
     """The chosen items as plain data, with a tensor on the meta device in place of each stored one."""
 
     def __init__(self, contents: Contents, only: list[str], dtype: str | None, format: str) -> None:
         super().__init__(contents)
         self._dtype, self._format, self._is_one = dtype, format, len(only) == 1
-        self._source = ShardSource(contents.stored, contents.record)
+        self._source = CheckpointReader(contents.stored, contents.record)
         self._stand_ins: dict[tuple[str, int | None], torch.Tensor] = {}
         self._origins: dict[int, Found] = {}
         names, url = contents.children.get("", []), contents.stored.url
@@ -87,7 +87,7 @@ class Outline(PlainDecoder):
         if file_name:
             archive = Archive(next(iter(self._state.values())) if self._is_one else self._state)
             return [NewFile(file_name, archive.size, archive.chunks(self._stream(archive.tensors).next_tensor))]
-        folder = dcp_files.Folder({key.rpartition("/")[2]: value for key, value in self._state.items()})
+        folder = dcp_files.DcpFiles({key.rpartition("/")[2]: value for key, value in self._state.items()})
         data = NewFile(dcp_files.DATA_NAME, folder.size, folder.chunks(self._stream(folder.tensors).next_tensor))
         return [data, _small(dcp_files.METADATA_NAME, folder.metadata)]
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import msgspec
 
-from waypost.catalog import marks
-from waypost.catalog.attempts import claimed_numbers
-from waypost.catalog.deletion import delete_checkpoint, sweep
-from waypost.catalog.line import Run
-from waypost.catalog.names import Folder
-from waypost.catalog.pruning import count_nonfinite, metrics_of
-from waypost.catalog.retention import Candidate, Keep, rankings, reasons_to_keep
-from waypost.catalog.stored import Stored
-from waypost.engine.checkpoint import Checkpoint
 from waypost.errors import CorruptError, NotFoundError, SupersededError
 from waypost.format.record import Cut
+from waypost.loading.checkpoint import Checkpoint
+from waypost.run import marks
+from waypost.run.commit import delete_checkpoint, sweep
+from waypost.run.line import Run, claimed_numbers
+from waypost.run.names import Folder
+from waypost.run.pruning import count_nonfinite, metrics_of
+from waypost.run.retention import Candidate, Keep, rankings, reasons_to_keep
+from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.listing import Listed, survey
 from waypost.tools.progress import Meter

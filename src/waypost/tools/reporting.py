@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from importlib.resources import files
 
-from waypost.catalog.attempts import Attempt, read_attempt
-from waypost.catalog.names import Folder
-from waypost.catalog.pruning import metrics_of
-from waypost.catalog.stored import Stored
-from waypost.engine.checkpoint import Checkpoint
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
 from waypost.format.record import Summary
+from waypost.loading.checkpoint import Checkpoint
+from waypost.loading.contents import jsonable
 from waypost.parallel import each
+from waypost.run.line import Attempt, read_attempt
+from waypost.run.names import Folder
+from waypost.run.pruning import metrics_of
+from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
-from waypost.tools.charts import Event, Point, chart
-from waypost.tools.contents import jsonable
+from waypost.tools.charts import Marker, Point, chart
 from waypost.tools.listing import Listed, survey
 from waypost.tools.targets import Target, Where, folder_of, resolve
 from waypost.tools.text import brief, number, printable, settings
@@ -106,7 +106,7 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
     )
 
 
-def _events(attempts: Sequence[Attempt], newest: Summary) -> list[tuple[Event, str]]:
+def _events(attempts: Sequence[Attempt], newest: Summary) -> list[tuple[Marker, str]]:
     """Each with when it happened, if that is known."""
     events, seen = [], 0
 
@@ -114,14 +114,14 @@ def _events(attempts: Sequence[Attempt], newest: Summary) -> list[tuple[Event, s
         nonlocal seen
         for back in of.rollbacks[seen:]:
             text = printable(f"Rolled back from step {back.step:,} to {back.to_step:,}: {back.cause}")
-            events.append((Event(back.to_step, "rollback", text, max(back.step, back.to_step)), when))
+            events.append((Marker(back.to_step, "rollback", text, max(back.step, back.to_step)), when))
         seen = max(seen, len(of.rollbacks))
 
     for attempt in attempts:
         rollbacks(attempt, _when(attempt.created))
         if attempt.reason == "resume" and attempt.parent:
             text = f"Restarted from step {attempt.parent.step:,}, as attempt {attempt.attempt}"
-            events.append((Event(attempt.parent.step, "restart", text), _when(attempt.created)))
+            events.append((Marker(attempt.parent.step, "restart", text), _when(attempt.created)))
     rollbacks(newest, "")
     return events
 

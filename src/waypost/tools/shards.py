@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from waypost.catalog.stored import Stored
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.layout import Box
 from waypost.format.record import CONFIG_NAME, File, Record, TensorEntry, VariedEntry
 from waypost.format.sealed import parse
 from waypost.format.shard_writer import TABLE_NAME, BlockHasher, file_hash
+from waypost.loading.contents import Contents
 from waypost.parallel import each
+from waypost.run.stored import Stored
 from waypost.storage.base import Store
-from waypost.tools.contents import Contents
 from waypost.tools.progress import Meter
 from waypost.tools.targets import key_in
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from waypost.catalog.pruning import metrics_of
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.keys import leaves
 from waypost.format.layout import Grid
 from waypost.format.record import TensorEntry
+from waypost.loading.contents import Contents, jsonable, matches, size_of
+from waypost.run.pruning import metrics_of
 from waypost.storage.locations import StorageOptions
-from waypost.tools.contents import Contents, jsonable, matches, size_of
 from waypost.tools.targets import Where, resolve
 
 _PLACE = ("position", "length", "epoch", "seed", "file_name", "file_index", "chunk_index")

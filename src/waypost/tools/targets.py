@@ -6,13 +6,13 @@ import os
 import re
 from typing import NamedTuple, TypeAlias
 
-from waypost.catalog.line import Run
-from waypost.catalog.names import INTENT_NAME, Folder
-from waypost.catalog.stored import Stored
-from waypost.engine.candidates import lone_checkpoint
-from waypost.engine.checkpoint import Checkpoint, stored_of
 from waypost.errors import NotFoundError
 from waypost.format.record import RECORD_NAME
+from waypost.loading.checkpoint import Checkpoint, stored_of
+from waypost.loading.sources import lone_checkpoint
+from waypost.run.line import Run
+from waypost.run.names import INTENT_NAME, Folder
+from waypost.run.stored import Stored
 from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import msgspec
 
-from waypost.catalog import marks
-from waypost.catalog.stored import Stored
-from waypost.engine.checkpoint import Checkpoint
 from waypost.errors import CorruptError, NotFoundError, StorageError
+from waypost.loading.checkpoint import Checkpoint
+from waypost.run import marks
+from waypost.run.stored import Stored
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, open_store, split_location
 from waypost.tools import integrity

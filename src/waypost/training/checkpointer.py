@@ -9,38 +9,40 @@ from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from waypost.catalog.pruning import Pruner
-from waypost.catalog.retention import Keep, rankings
-from waypost.catalog.writer import Writer
 from waypost.cluster.groups import check_group
 from waypost.drilled import stand_in
-from waypost.durations import to_seconds
-from waypost.engine import arguments
-from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.destination import RunLocation
-from waypost.engine.load import LoadOptions
-from waypost.engine.pending import PendingSave
-from waypost.engine.save import Saver
-from waypost.engine.stage import Staging
 from waypost.errors import Preempted
 from waypost.format.config import to_yaml
+from waypost.loading.checkpoint import Checkpoint
+from waypost.loading.load import LoadOptions
 from waypost.recovery import hooks
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.settings import Local, chosen, folder_of
 from waypost.recovery.tier.tier import Tier
+from waypost.run.names import check_step
+from waypost.run.pruning import Pruner
+from waypost.run.retention import Keep, rankings
+from waypost.run.writer import RunWriter
+from waypost.saving.destination import RunLocation
+from waypost.saving.pending import PendingSave
+from waypost.saving.save import Saver
+from waypost.saving.schedule import Schedule
+from waypost.saving.snapshot import Staging
 from waypost.state.findings import Globs
+from waypost.state.markers import check_state
+from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
 from waypost.storage.locations import Location, StorageOptions, open_store
-from waypost.training.best import Best
+from waypost.storage.prefixes import check_prefix_strategy
+from waypost.training.core import Saves
 from waypost.training.guard import Guard
+from waypost.training.loop import Loop
 from waypost.training.meeting import Meetings
-from waypost.training.observer import Observer
-from waypost.training.pilot import Pilot
+from waypost.training.observer import Best, Observer
 from waypost.training.restoring import Hooks, RestoreEvent, Restoring
-from waypost.training.saves import Saves
-from waypost.training.schedule import Schedule
 from waypost.training.signals import DEFAULT, StopSignals
 from waypost.training.step_saver import StepSaver
+from waypost.units import to_seconds
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -80,15 +82,15 @@ class Checkpointer:
         timeout: str | timedelta = "10m",
     ) -> None:
         check_group(group)
-        arguments.check_state(state, to_load=True)
-        arguments.check_prefix_strategy(prefix_strategy)
-        arguments.check_optional(keep, Keep, name="keep")
-        arguments.check_optional(guard, Guard, name="guard")
-        if arguments.check_step(max_failed_saves, name="max_failed_saves") < 1:
+        check_state(state, to_load=True)
+        check_prefix_strategy(prefix_strategy)
+        check_optional(keep, Keep, name="keep")
+        check_optional(guard, Guard, name="guard")
+        if check_step(max_failed_saves, name="max_failed_saves") < 1:
             raise ValueError("max_failed_saves must be at least 1, which raises the first failure.")
         if not isinstance(overlap, bool):
             raise TypeError(f"overlap must be True or False, not {overlap!r}.")
-        arguments.check_optional(local, Local, name="local")
+        check_optional(local, Local, name="local")
         if location is None and local is None:  # The environment's folder is every job's.
             raise ValueError("location=None leaves nowhere to save. Give a location, or local=waypost.Local(path).")
         schedule, signals, observer = Schedule(every, mtbf), StopSignals(stop_on), Observer(state, guard)
@@ -115,7 +117,7 @@ class Checkpointer:
             store, keep = disk.store, keep or Keep(last=1)  # A node's memory has no room for them all.
         assert store is not None
         pruner = Pruner(store, keep, spare=guard is not None, is_partial=is_partial) if keep else None
-        writer, timeout_s = Writer(store, pruner=pruner), options.timeout_s
+        writer, timeout_s = RunWriter(store, pruner=pruner), options.timeout_s
         staging, meetings, shared = (
             Staging(overlap=overlap),
             Meetings(group, timeout_s),
@@ -137,7 +139,7 @@ class Checkpointer:
             "tracker": tracker,
             "saves": Saves(saver, shared, tier, meetings.operation, max_failed_saves),
         }
-        self._pilot = (drill.pilot if drill else Pilot)(
+        self._loop = (drill.loop if drill else Loop)(
             saver=StepSaver(config=config, staging=staging, **both),
             guard=guard,
             signals=signals,
@@ -146,17 +148,17 @@ class Checkpointer:
             tier=tier,
             **both,
         )
-        self._loop: object = None
+        self._generator: object = None
         """Stands for the call of `steps()` that is under way."""
         self._closed = False
         # Also for one that is never closed. Unlike atexit, this runs before multiprocessing ends a loader's workers.
-        self._let_go = Finalize(self, self._pilot.let_go, exitpriority=30)
+        self._let_go = Finalize(self, self._loop.let_go, exitpriority=30)
         tracker.start()
         signals.listen()
 
     @property
     def _in_steps(self) -> bool:
-        return self._pilot.sibling.is_in_steps
+        return self._loop.sibling.is_in_steps
 
     def resume(self, *, step: int | None = None) -> int:
         """Load the newest checkpoint that is whole and healthy, or the one of `step`, and return its step.
@@ -164,7 +166,7 @@ class Checkpointer:
         Call on every rank. Returns 0 if the run has never committed a checkpoint. Writes nothing.
         """
         self._check_open()
-        return self._pilot.resume(None if step is None else arguments.check_step(step))
+        return self._loop.resume(None if step is None else check_step(step))
 
     def save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> PendingSave:
         """Start saving the state as it stands after `step` updates.
@@ -174,7 +176,7 @@ class Checkpointer:
         failed and that has not been raised yet, it is raised here, after this one has started.
         """
         self._check_open()
-        return self._pilot.save_by_hand(arguments.check_step(step), metrics, in_steps=self._in_steps)
+        return self._loop.save_by_hand(check_step(step), metrics, in_steps=self._in_steps)
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> PendingSave | None:
         """Save if that is due after `step` updates, and act on the guard and on signals.
@@ -183,9 +185,9 @@ class Checkpointer:
         """
         self._check_open()
         if self._in_steps:  # The loop is about to do this itself, and may roll back, which this call could not.
-            self._pilot.observer.observe(arguments.plain_metrics(metrics))
+            self._loop.observer.observe(plain_metrics(metrics))
             return None
-        return self._pilot.between_steps(arguments.check_step(step), metrics, in_steps=False, is_last=False)
+        return self._loop.between_steps(check_step(step), metrics, in_steps=False, is_last=False)
 
     def steps(self, total: int | None) -> Iterator[int]:
         """Resume, then yield each step up to `total` (None: without end), saving when due and at the end.
@@ -195,7 +197,7 @@ class Checkpointer:
         checkpoint's.
         """
         self._check_open()
-        return self._steps(None if total is None else arguments.check_step(total, name="total"))
+        return self._steps(None if total is None else check_step(total, name="total"))
 
     def stop(self) -> None:
         """End the loop of `steps()` early: all ranks finish the step, save it, and leave the loop.
@@ -205,7 +207,7 @@ class Checkpointer:
         self._check_open()
         if not self._in_steps:
             raise ValueError("stop() ends the loop of steps(). To end a loop of your own, call save() and break.")
-        self._pilot.wants_stop = True
+        self._loop.wants_stop = True
 
     def observe(self, **metrics: Any) -> None:
         """Give this step's metrics to the guard, to `Keep`, and to the checkpoint if one is saved.
@@ -213,11 +215,11 @@ class Checkpointer:
         Any ranks may call this, with numbers or one-element tensors. It never waits for a device.
         """
         self._check_open()
-        self._pilot.observer.observe(metrics)
+        self._loop.observer.observe(metrics)
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
-        self._pilot.wait()
+        self._loop.wait()
 
     def close(self) -> None:
         """`wait`, and give back the staging memory, the signals and the local tier. Leaving `with` does so too.
@@ -225,10 +227,10 @@ class Checkpointer:
         Call on every rank. The local tier is kept while an error is on its way, since a restart needs it.
         """
         error, was_open, self._closed = sys.exception(), not self._closed, True
-        self._pilot.close(ended_well=was_open and isinstance(error, Preempted | None))
+        self._loop.close(ended_well=was_open and isinstance(error, Preempted | None))
         self._let_go.cancel()
         if was_open and error is None:
-            self._pilot.signals.pass_on()
+            self._loop.signals.pass_on()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -243,32 +245,37 @@ class Checkpointer:
             error.add_note(f"Also: {failure}")
 
     def _steps(self, total: int | None) -> Iterator[int]:
-        pilot = self._pilot
+        loop = self._loop
         self._check_open()
-        self._loop = this = object()
+        self._generator = this = object()
         try:
-            done = pilot.begin_loop(total)
-            while (total is None or done < total) and not pilot.has_stopped:
-                pilot.sibling.is_in_steps, pilot.position.unfinished, restores = True, done + 1, pilot.position.restores
+            done = loop.begin_loop(total)
+            while (total is None or done < total) and not loop.has_stopped:
+                loop.sibling.is_in_steps, loop.position.unfinished, restores = True, done + 1, loop.position.restores
                 yield done + 1
                 self._check_open()
-                if self._loop is not this:
+                if self._generator is not this:
                     raise ValueError("steps() has been called again since this loop began. Go on with the new one.")
-                if pilot.position.restores == restores:  # Otherwise the body has gone back, with resume().
-                    pilot.between_steps(done + 1, None, in_steps=True, is_last=done + 1 == total)
-                assert pilot.position.completed is not None
-                done = pilot.position.completed
-            pilot.end_loop()
+                if loop.position.restores == restores:  # Otherwise the body has gone back, with resume().
+                    loop.between_steps(done + 1, None, in_steps=True, is_last=done + 1 == total)
+                assert loop.position.completed is not None
+                done = loop.position.completed
+            loop.end_loop()
         except GeneratorExit:
-            if self._loop is this:
-                pilot.warn_of_unsaved_steps()
-                pilot.signals.is_idle = True
+            if self._generator is this:
+                loop.warn_of_unsaved_steps()
+                loop.signals.is_idle = True
             raise
         finally:
-            if self._loop is this:
-                pilot.sibling.is_in_steps = False
+            if self._generator is this:
+                loop.sibling.is_in_steps = False
                 hooks.pause()
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("This Checkpointer is closed. Make a new one.")
+
+
+def check_optional(value: Any, kind: type, *, name: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")

@@ -9,11 +9,78 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
+import torch
 
-from waypost.training.detector import OutlierDetector
-from waypost.training.readings import Reading
+from waypost.state import torch_private
+from waypost.state.small_values import metric_value
 
 Skips = dict[str, tuple[int, int]]
+
+
+class Reading:
+    """The value that a metric had when it was observed, which may still be on its way from a GPU."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name = name
+        self._arrival: torch.cuda.Event | None = None
+        if torch_private.is_dtensor(value):
+            value = torch_private.local_tensor(value)  # Gathering it would need the ranks that do not observe.
+        if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
+            self._value = value.detach().to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(value.device).record_event()
+        else:
+            self._value = metric_value(name, value)
+
+    def is_ready(self) -> bool:
+        return self._arrival is None or self._arrival.query()
+
+    def value(self) -> Any:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+            self._value, self._arrival = metric_value(self.name, self._value), None
+        return self._value
+
+
+class OutlierDetector:
+    """The z-score of each value against the `window` finite values before it.
+
+    A value is scored before it enters the window: from inside, no score could pass the root of its size.
+    """
+
+    def __init__(self, window: int = 100) -> None:
+        if isinstance(window, bool) or not isinstance(window, int):
+            raise TypeError(f"window is a number of values, not {window!r}.")
+        if window < 2:
+            raise ValueError(f"window must be at least 2, not {window}.")
+        self.window = window
+        self._values: deque[float] = deque(maxlen=window)
+
+    def score(self, value: float) -> float:
+        """How many deviations `value` lies above the mean: 0 until the window is full, inf if not finite."""
+        value = float(value)
+        if not math.isfinite(value):
+            return math.inf
+        if len(self._values) < self.window:
+            return 0.0
+        mean = math.fsum(each / self.window for each in self._values)
+        # Not below the rounding of a float32, or a constant metric would make its last digit a spike.
+        deviation = max(math.hypot(*(each - mean for each in self._values)) / math.sqrt(self.window), abs(mean) * 1e-7)
+        if deviation == 0:
+            return math.copysign(math.inf, value) if value else 0.0
+        return (value - mean) / deviation
+
+    def update(self, value: float) -> float:
+        """Score `value`, and then add it to the window if it is finite."""
+        score = self.score(value)
+        if math.isfinite(value := float(value)):
+            self._values.append(value)
+        return score
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"values": list(self._values)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._values = deque(map(float, state["values"]), maxlen=self.window)
 
 
 @dataclass(frozen=True, kw_only=True)

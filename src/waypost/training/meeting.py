@@ -1,7 +1,9 @@
-"""What the ranks settle between two steps: whether to save, stop or roll back."""
+"""What is settled between two steps, among the ranks and among the Checkpointers of one process."""
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,10 @@ from waypost.training.guard import Alarm
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_open: list[Sibling] = []
+_clock = itertools.count(1)
+os.register_at_fork(after_in_child=_open.clear)
 
 
 class News(msgspec.Struct, array_like=True):
@@ -30,7 +36,7 @@ class News(msgspec.Struct, array_like=True):
 
 
 def pool(each: list[News]) -> News:
-    """The earliest alarm, any signal, any wish to save, and the lowest rank's word on each metric."""
+    """The earliest alarm, any signal, any request to save, and the lowest rank's word on each metric."""
     alarms = [(news.alarm.step, rank, news.alarm) for rank, news in enumerate(each) if news.alarm]
     alarm = None
     if alarms:
@@ -71,18 +77,18 @@ class Meetings:
     def operation(self, label: str) -> Operation:
         return job_of(self.group).channel.operation(label, self._timeout_s)
 
-    def is_called(self, *, wish: bool) -> bool:
+    def is_called(self, *, wanted: bool) -> bool:
         """Call on every rank after every step. It is True after the same step on all, and never waits."""
         if self._gate is None:
             return True
         with connected("maybe_save()"):
-            return self._gate.must_meet(wish=wish)
+            return self._gate.must_meet(wanted=wanted)
 
-    def must_stop_at_save(self, step: int, *, wish: bool) -> bool:
+    def must_stop_at_save(self, step: int, *, wanted: bool) -> bool:
         """Call on every rank after starting a save. It is True for the same step on all, and never waits."""
         self._stop_gate = self._stop_gate or self.channel.stop_gate()
         with connected("save()"):
-            return self._stop_gate.must_stop(step, wish=wish)
+            return self._stop_gate.must_stop(step, wanted=wanted)
 
     def start_over(self) -> None:
         """The steps may go back, and the ranks may have been interrupted at different ones."""
@@ -113,3 +119,42 @@ class Meetings:
         with self.operation(label) as operation:
             work()
             operation.from_first(lambda: None, None)
+
+
+class Sibling:
+    """One open Checkpointer, as the others see it. All ranks make the same calls, and so come to the same answers."""
+
+    def __init__(self, group: object, rescue: Callable[[], None]) -> None:
+        self._group, self.rescue = group, rescue
+        self.is_in_steps = False
+        self.resumed_from = ""
+        """When the checkpoint was made that it has resumed and not yet trained on from."""
+        self.stop_signal: str | None = None
+        """Set while a stop that one of them has agreed on is under way."""
+        self._saved_for_stop: list[int] = []
+        self._boundaries = 0, 0
+        """On the clock that they share: the last two times that it was told of a step."""
+        _open.append(self)
+
+    def close(self) -> None:
+        if self in _open:
+            _open.remove(self)
+
+    def others(self) -> list[Sibling]:
+        return [each for each in _open if each is not self and each._group is self._group]
+
+    def at_boundary(self) -> None:
+        self._boundaries, self.resumed_from = (self._boundaries[1], next(_clock)), ""
+
+    def may_exit(self, step: int, signal_name: str) -> bool:
+        """This one has saved `step` for a stop. Have those that the same loop drives? If not, they are about to."""
+        self._saved_for_stop.append(step)
+        driven = [each for each in self.others() if each.is_in_steps or each._boundaries[1] > self._boundaries[0]]
+        saved = [each._saved_for_stop for each in driven]
+        # They stop at one step, unless a second round shows that they count their steps differently.
+        is_time = all(steps[-1:] == [step] for steps in saved) or (all(saved) and len(self._saved_for_stop) > 1)
+        for each in [self, *(self.others() if is_time else driven)]:
+            each.stop_signal = None if is_time else signal_name
+            if is_time:
+                each._saved_for_stop = []
+        return is_time

@@ -1,7 +1,8 @@
-"""One rank's metrics, step by step, and what the guard makes of them."""
+"""One rank's metrics, step by step: what the guard makes of them, and whether one is the run's best."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 
 from waypost.data import Batches
-from waypost.engine.arguments import plain_metrics
+from waypost.errors import StorageError
+from waypost.run.pruning import Pruner
+from waypost.run.retention import Keep, rankings
 from waypost.state.markers import PerRank
+from waypost.state.small_values import plain_metrics
 from waypost.state.survey import find
-from waypost.training.guard import Alarm, Guard, Watch, fullest
-from waypost.training.readings import Reading
+from waypost.storage.base import Store
+from waypost.training.guard import Alarm, Guard, Reading, Watch, fullest
 
 
 class Observer:
@@ -79,3 +83,39 @@ class Observer:
         if self._watch:
             self._watch.restored()
         self.begin_step()
+
+
+class Best:
+    """Used by the first rank only."""
+
+    def __init__(self, store: Store, keep: Keep) -> None:
+        self._pruner = Pruner(store, keep)
+        self._rankings = rankings(keep)
+        self.names = {ranking.metric for ranking in self._rankings}
+        self.unseen = set(self.names)
+        self.forget()
+
+    def forget(self) -> None:
+        """What was noted may not be on the line any more."""
+        self._scores = dict.fromkeys(self._rankings, math.inf)
+
+    def _beats(self, metrics: Mapping[str, Any]) -> bool:
+        return any((score := each.score(metrics)) is not None and score < best for each, best in self._scores.items())
+
+    def _note(self, metrics: Mapping[str, Any]) -> None:
+        for ranking, best in self._scores.items():
+            score = ranking.score(metrics)
+            self._scores[ranking] = best if score is None else min(best, score)
+
+    def is_new(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether `metrics` has a new best, which from now on counts as saved."""
+        self.unseen -= metrics.keys()
+        if not self._beats(metrics):
+            return False
+        with suppress(StorageError):  # Then try to save; that save will report the outage.
+            for decision in self._pruner.line():
+                if decision.candidate.healthy and not decision.candidate.damaged:
+                    self._note(decision.candidate.metrics)
+        is_new = self._beats(metrics)
+        self._note(metrics)
+        return is_new

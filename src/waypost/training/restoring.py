@@ -5,28 +5,29 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import logging
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import yaml
+from torch import nn
 
-from waypost.catalog.attempts import check_job_still_newest
-from waypost.catalog.writer import Writer
+from waypost import api
 from waypost.data import Batches
-from waypost.engine import api
-from waypost.engine.checkpoint import Checkpoint
-from waypost.engine.load import Load, Loaded, LoadOptions, load_into
-from waypost.engine.report import LoadReport
 from waypost.errors import CheckpointError, NotFoundError, SpikeError
+from waypost.events import LoadReport
 from waypost.format import config as configs
 from waypost.format.record import Cut, Rollback
+from waypost.loading.checkpoint import Checkpoint
+from waypost.loading.load import Load, Loaded, LoadOptions, load_into
 from waypost.recovery import environment
+from waypost.run.line import check_job_still_newest
+from waypost.run.writer import RunWriter
+from waypost.state.markers import Trainable
 from waypost.state.modules import as_modules
 from waypost.state.survey import find
 from waypost.storage.locations import Location, open_store
 from waypost.training.guard import Alarm
 from waypost.training.meeting import Meetings
-from waypost.training.mistakes import warn_of_mistakes
 
 log = logging.getLogger("waypost")
 
@@ -53,7 +54,7 @@ class Restoring:
     def __init__(
         self,
         state: MutableMapping[str, Any],
-        writer: Writer,
+        writer: RunWriter,
         options: LoadOptions,
         meetings: Meetings,
         hooks: Hooks,
@@ -224,3 +225,21 @@ def _takes_nothing(function: Callable[..., object]) -> bool:
     except ValueError:
         pass
     return True
+
+
+def warn_of_mistakes(state: Mapping[str, Any], init_from: object) -> None:
+    for name, item in state.items():
+        if type(item) is dict and item.keys() == {"state", "param_groups"}:
+            log.warning(
+                "%s is an optimizer's state_dict(), a copy that training leaves behind. Give the optimizer.", name
+            )
+    if callable(init_from) and (trainables := find(state, Trainable)):
+        log.warning(
+            "%s is a Trainable, whose frozen parameters are not saved, and init_from runs only at the first start. "
+            "Load those parameters yourself at every start, before resuming.",
+            min(trainables),
+        )
+    elif init_from is not None and not callable(init_from):
+        others = {name: item for name, item in state.items() if not as_modules(item)}
+        for key in find(others, nn.Module):
+            log.warning("init_from loads only the modules that are items of the state, so not %s.", key)

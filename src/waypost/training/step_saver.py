@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from waypost.engine.estimate import staging_needs
-from waypost.engine.pending import PendingSave
-from waypost.engine.save import Remarks
-from waypost.engine.stage import Staging
 from waypost.errors import CheckpointError, StorageError
 from waypost.recovery import hooks
+from waypost.saving.host_memory import staging_needs
+from waypost.saving.pending import PendingSave
+from waypost.saving.save import SaveDetails
+from waypost.saving.schedule import Schedule
+from waypost.saving.snapshot import Staging
 from waypost.state.tracker import Tracker
-from waypost.training.best import Best
-from waypost.training.observer import Observer
-from waypost.training.saves import Saves
-from waypost.training.schedule import Schedule
+from waypost.training.core import Saves
+from waypost.training.observer import Best, Observer
 
 log = logging.getLogger("waypost")
 Metrics = Mapping[str, Any] | None
@@ -48,19 +47,19 @@ class StepSaver:
             self.staging.memory.warm(size, pin=on_gpu)
 
     def rehearse(self, *, has_trained: bool) -> None:
-        self.saves.saver.rehearse(self.state, self._remarks(None), has_trained=has_trained)
+        self.saves.saver.rehearse(self.state, self._details(None), has_trained=has_trained)
 
     def start(self, step: int, metrics: Metrics, *, scheduled: bool, durable: bool = True) -> PendingSave | None:
         same = (self.saves.durable if durable else self.saves.staged).holding(step)
         if same and (scheduled or step != self.provisional):
             self._warn_of_late_metrics(step, metrics)
             return same
-        remarks = self._remarks(metrics, durable=durable)
+        details = self._details(metrics, durable=durable)
         self.has_staged, self.provisional = True, None
         self.local_schedule.saving()
         if durable:
             self.schedule.saving()
-        return self.saves.start(self.state, step, remarks, scheduled=scheduled)
+        return self.saves.start(self.state, step, details, scheduled=scheduled)
 
     def save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
         """Return once `step` is at the location. The state stands still, so a tier that loses it costs nothing."""
@@ -84,8 +83,8 @@ class StepSaver:
                 raise
             return save
 
-    def _remarks(self, metrics: Metrics, *, durable: bool = True) -> Remarks:
-        return Remarks(
+    def _details(self, metrics: Metrics, *, durable: bool = True) -> SaveDetails:
+        return SaveDetails(
             metrics=partial(self._metrics_to_save, metrics),
             healthy=self.observer.is_healthy(),
             own=self.observer.own_state,

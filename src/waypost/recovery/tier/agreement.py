@@ -9,18 +9,17 @@ from typing import Any
 
 import msgspec
 
-from waypost.catalog.attempts import Attempt, read_attempt
-from waypost.catalog.line import Run, Unknown
-from waypost.catalog.names import Folder, shard_name
-from waypost.catalog.stored import Stored
 from waypost.cluster.peers import Address, PeerStore
-from waypost.engine.candidates import Candidates
-from waypost.engine.load import Load, Loaded, Offer
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, Cut, File, Record, Rollback, Summary
 from waypost.format.shard_reader import ShardReader
-from waypost.recovery.tier.disk import Disk, Dispensable, Held, key_of
+from waypost.loading.load import Load, Loaded, Offer
+from waypost.loading.sources import Candidates
+from waypost.recovery.tier.disk import Disk, Dispensable, LocalCopy, key_of
+from waypost.run.line import Attempt, Run, Unknown, read_attempt
+from waypost.run.names import Folder, shard_name
+from waypost.run.stored import Stored
 from waypost.storage.base import Readable, Store
 
 log = logging.getLogger("waypost")
@@ -30,7 +29,7 @@ class Holdings(msgspec.Struct, array_like=True):
     """What one rank can reach on its own node."""
 
     node: str
-    held: list[Held]
+    held: list[LocalCopy]
     claims: list[Attempt]
     address: Address | None
 

@@ -18,13 +18,13 @@ from typing import IO
 import msgspec
 import xxhash
 
-from waypost.catalog.attempts import Attempt, claimed_numbers, read_attempt
-from waypost.catalog.names import Folder
 from waypost.cluster.channel import Operation
 from waypost.cluster.peers import FileServer, own_host
 from waypost.errors import CorruptError, StorageError
 from waypost.recovery import hooks
-from waypost.recovery.slate import read_json, replace_json
+from waypost.recovery.status import read_json, replace_json
+from waypost.run.line import Attempt, claimed_numbers, read_attempt
+from waypost.run.names import Folder
 from waypost.storage.base import Blob, Readable
 from waypost.storage.local import LocalStore
 
@@ -35,7 +35,7 @@ ORIGIN_NAME = "origin.json"
 REMEDY = "Give Local (or WAYPOST_RECOVERY_PATH) a larger folder, or turn the tier off with WAYPOST_RECOVERY=0."
 
 
-class Held(msgspec.Struct, array_like=True):
+class LocalCopy(msgspec.Struct, array_like=True):
     """What a node has of one save."""
 
     token: str
@@ -86,9 +86,9 @@ class Disk:
             for folder in filter(None, map(Folder.parse, self.store.list(token).folders)):
                 yield token, folder
 
-    def holdings(self) -> list[Held]:
+    def holdings(self) -> list[LocalCopy]:
         try:
-            return [Held(token, folder, list(self.names(token, folder))) for token, folder in self.folders()]
+            return [LocalCopy(token, folder, list(self.names(token, folder))) for token, folder in self.folders()]
         except StorageError as error:
             if not self.is_cache:
                 raise

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from waypost.catalog.attempts import read_attempt
-from waypost.catalog.line import Run, walk_line
-from waypost.catalog.names import Folder
 from waypost.errors import CheckpointError
-from waypost.recovery.slate import read_json
+from waypost.recovery.status import read_json
 from waypost.recovery.tier.disk import ORIGIN_NAME, Disk, Origin
+from waypost.run.line import Run, read_attempt, walk_line
+from waypost.run.names import Folder
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, open_store
 

@@ -10,25 +10,22 @@ from functools import partial
 
 import msgspec
 
-from waypost.catalog import attempts
-from waypost.catalog.attempts import Attempt
-from waypost.catalog.commit import Announcement, announce, commit, seal_record
-from waypost.catalog.deletion import sweep
-from waypost.catalog.names import Folder
-from waypost.catalog.stored import Stored
 from waypost.cluster.channel import Operation
 from waypost.cluster.peers import Address, FileServer, PeerStore
-from waypost.engine.coordinator import Receipt
-from waypost.engine.destination import Destination, RunLocation
-from waypost.engine.plan import Orders
-from waypost.engine.stage import StagedSnapshot, Staging
-from waypost.engine.write import Cargo
 from waypost.errors import CheckpointError, CorruptError, StorageError
 from waypost.format.record import Cut, Record, parse_record
 from waypost.format.shard_reader import ShardReader
 from waypost.recovery.tier.disk import Disk, key_of
-from waypost.recovery.tier.lending import Loan
 from waypost.recovery.tier.reclaiming import origin_of, reclaim
+from waypost.run.commit import Announcement, announce, commit, seal_record, sweep
+from waypost.run.line import Attempt, check_still_newest, claim_attempt
+from waypost.run.names import Folder
+from waypost.run.stored import Stored
+from waypost.saving.coordinator import Receipt
+from waypost.saving.destination import Destination, RunLocation
+from waypost.saving.host_memory import Loan
+from waypost.saving.plan import Assignments
+from waypost.saving.snapshot import Snapshot, StagedBytes, Staging
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
 from waypost.storage.locations import StorageOptions
@@ -67,7 +64,7 @@ def place_replicas(nodes: Sequence[str], replicas: int) -> dict[int, list[int]]:
     return copies
 
 
-class Nodes:
+class TierDestination:
     """The `Destination` that is the nodes' own disks. Beside a location it is a cache, which may fail at no cost."""
 
     def __init__(
@@ -124,24 +121,24 @@ class Nodes:
     def announce(self, announcement: Announcement) -> None:
         self._announcement = announcement  # Each node writes it, once it has made room.
 
-    def open(self, operation: Operation, attempt: Attempt, cargo: Cargo, orders: Orders) -> Store:
+    def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
         is_new_attempt, self._attempt, self._is_open = self._attempt != attempt, attempt, True
         if self._replicas and self._server is None:
             self._server = self._disk.serve(operation, self._timeout_s)
-        pieces = [piece for part in cargo.share.to_write(orders, operation.rank).values() for piece in part]
-        size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, cargo.values.values()))
+        pieces = [piece for part in snapshot.plan.to_write(assignments, operation.rank).values() for piece in part]
+        size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, snapshot.values.values()))
         node = _Node(self._disk.node, size, self._server.address if self._server else None)
         self._duties = operation.agree(node, self._share_out, types=(_Node, _Duties))
         self._is_leader, store = operation.rank in self._duties.leaders, self._disk.run_of(attempt.token)
         if self._is_leader:
             size_bytes = self._duties.leaders[operation.rank]
-            self._make_room(attempt, cargo.step, size_bytes, is_new_attempt=is_new_attempt)
+            self._make_room(attempt, snapshot.step, size_bytes, is_new_attempt=is_new_attempt)
             announce(store, self._duties.announcement)
         operation.from_first(lambda: None, None)
         written_once = len({stretch for _, stretch in pieces}) == len(pieces) and not any(
-            key in orders.divided for key in cargo.share.manifest.aliases
+            key in assignments.divided for key in snapshot.plan.manifest.aliases
         )
-        if written_once and isinstance(cargo.snapshot, StagedSnapshot) and self._disk.is_in_memory():
+        if written_once and isinstance(snapshot.tensors, StagedBytes) and self._disk.is_in_memory():
             # The staged copy and the new files then add up to one state, beside the old checkpoint.
             return LocalStore(store.url, private=True, on_written=self._loan.on_written)
         return store
@@ -174,8 +171,8 @@ class Nodes:
             disk.evict(self._stays, up_to_attempt=math.inf if is_new_attempt else attempt.attempt)
         else:
             if is_new_attempt:
-                attempts.claim(disk.store, attempt)
-            attempts.check_still_newest(disk.store, attempt)
+                claim_attempt(disk.store, attempt)
+            check_still_newest(disk.store, attempt)
         try:
             disk.check_room(size_bytes)
         except StorageError:
@@ -183,7 +180,7 @@ class Nodes:
                 reclaim(disk, self._storage_options, in_need=True)
             elif self._writer.pruner:
                 sweep(disk.store, up_to=Cut(attempt.attempt, step))
-                self._writer.pruner.prune(partial(attempts.check_still_newest, disk.store, attempt), coming=step)
+                self._writer.pruner.prune(partial(check_still_newest, disk.store, attempt), coming=step)
             disk.check_room(size_bytes)
 
     def commit(
@@ -220,19 +217,19 @@ class Nodes:
                 raise
             log.warning("Step %d has no replica on this node: %s", folder.step, error)
 
-    def recover(self, operation: Operation, error: StorageError, cargo: Cargo) -> Destination | None:
+    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> Destination | None:
         if not self._disk.is_cache:
             return None
         if not self._is_open:  # It was the claim that failed, at the location.
-            return self if self._location.make_room(operation, error, cargo.step) else None
+            return self if self._location.make_room(operation, error, snapshot.step) else None
         self.failures += 1
-        if not cargo.is_durable:
+        if not snapshot.is_durable:
             self._loan.end()
             return None
         self._loan.recall()
         self._loan.end()
         if operation.rank == 0:
-            log.warning("Step %d goes straight to %s. %s", cargo.step, self._location.store.url, error)
+            log.warning("Step %d goes straight to %s. %s", snapshot.step, self._location.store.url, error)
         operation.from_first(lambda: None, None)
         return self._location
 
@@ -247,7 +244,7 @@ class Nodes:
                     is_sound = operation.agree(not self._is_leader or pruner.is_sound(), all, types=(bool, bool))
                 if is_sound and self._is_leader:
                     sweep(disk.store, up_to=Cut(folder.attempt, folder.step))
-                    pruner.prune(partial(attempts.check_still_newest, disk.store, self._attempt))
+                    pruner.prune(partial(check_still_newest, disk.store, self._attempt))
         except CheckpointError as error:
             log.warning("Old local checkpoints were left in place for now: %s", error)
         # In RAM, a staging buffer that is given back stands for the next save, which must not count twice.

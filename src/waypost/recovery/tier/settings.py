@@ -6,10 +6,10 @@ import os
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 
-from waypost.durations import to_seconds
 from waypost.recovery import environment
 from waypost.storage.local import LocalStore
 from waypost.storage.locations import open_store, split_location
+from waypost.units import to_seconds
 
 
 @dataclass(frozen=True)

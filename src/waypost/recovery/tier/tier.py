@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
-from waypost.catalog.names import Folder
-from waypost.engine.destination import RunLocation
-from waypost.engine.load import Loaded
-from waypost.engine.stage import Staging
+from waypost.loading.load import Loaded
 from waypost.recovery import hooks
 from waypost.recovery.tier.agreement import PooledCheckpoint, PooledLoad
 from waypost.recovery.tier.disk import Disk
-from waypost.recovery.tier.saving import Nodes
+from waypost.recovery.tier.saving import TierDestination
 from waypost.recovery.tier.settings import Local, interval_of
 from waypost.recovery.tier.upload import Uploader
+from waypost.run.names import Folder
+from waypost.saving.destination import RunLocation
+from waypost.saving.snapshot import Staging
 from waypost.storage.locations import StorageOptions
-
-if TYPE_CHECKING:
-    pass
 
 
 class Tier:
@@ -36,7 +32,7 @@ class Tier:
     ) -> None:
         self.disk, self._writer = disk, location.writer
         self.described = disk.path, interval_of(local)
-        self.nodes = Nodes(
+        self.nodes = TierDestination(
             location, disk, staging, replicas=local.replicas, timeout_s=timeout_s, storage_options=storage_options
         )
         self.uploader = Uploader(location, self.nodes, disk) if disk.is_cache else None

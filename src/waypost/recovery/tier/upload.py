@@ -9,24 +9,23 @@ from functools import partial
 
 import msgspec
 
-from waypost.catalog.attempts import read_attempt
-from waypost.catalog.commit import Announcement, seal_record
-from waypost.catalog.deletion import delete_remains
-from waypost.catalog.names import Folder
-from waypost.catalog.stored import Stored
 from waypost.cluster.channel import Operation
-from waypost.engine import pending
-from waypost.engine.checkpoint import Checkpoint, stored_of
-from waypost.engine.coordinator import shard_key
-from waypost.engine.destination import RunLocation
-from waypost.engine.pending import PendingSave
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record
 from waypost.format.shard_reader import ShardReader
+from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.parallel import each
 from waypost.recovery.tier.disk import Disk, Dispensable, key_of
-from waypost.recovery.tier.saving import Nodes
+from waypost.recovery.tier.saving import TierDestination
+from waypost.run.commit import Announcement, delete_remains, seal_record
+from waypost.run.line import read_attempt
+from waypost.run.names import Folder
+from waypost.run.stored import Stored
+from waypost.saving import pending
+from waypost.saving.coordinator import shard_key
+from waypost.saving.destination import RunLocation
+from waypost.saving.pending import PendingSave
 from waypost.units import format_bytes
 
 log = logging.getLogger("waypost")
@@ -46,7 +45,7 @@ class _Task(msgspec.Struct, array_like=True):
 class Uploader(pending.Background):
     """One upload at a time, on a thread of its own, so that local saves go on beside it."""
 
-    def __init__(self, location: RunLocation, nodes: Nodes, disk: Disk) -> None:
+    def __init__(self, location: RunLocation, nodes: TierDestination, disk: Disk) -> None:
         super().__init__()
         self._location, self._writer, self._store = location, location.writer, location.store
         self._nodes, self._disk = nodes, disk

@@ -15,11 +15,11 @@ from functools import lru_cache
 from typing import Any
 
 from waypost.errors import StorageError
-from waypost.storage.remote.faults import Fault
-from waypost.storage.remote.settings import Settings, first_set
+from waypost.storage.remote.faults import RequestFault
+from waypost.storage.remote.settings import BucketSettings, first_set
 
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
-# Settings that make botocore fetch credentials, even where the profile also has keys.
+# BucketSettings that make botocore fetch credentials, even where the profile also has keys.
 _FETCHED = ("role_arn", "sso_session", "sso_start_url", "credential_process", "login_session")
 # Sources that obstore reads too, for when botocore is not installed.
 _WORKLOAD_VARIABLES = (
@@ -76,7 +76,7 @@ def _read_profile(name: str) -> dict[str, str] | None:
 class Credentials:
     """obstore's credential provider. It looks again at each call, so that an upload outlives a key."""
 
-    def __init__(self, settings: Settings, given: dict[str, str], profile: str | None) -> None:
+    def __init__(self, settings: BucketSettings, given: dict[str, str], profile: str | None) -> None:
         self._settings = settings
         self._given = given
         self._profile = profile
@@ -131,9 +131,9 @@ class Credentials:
             quotable = isinstance(error, botocore.exceptions.ClientError) or "SSO" in type(error).__name__
             detail = self._settings.scrub(str(error)).rstrip(".") if quotable else type(error).__name__
             remedy = "Run `aws sts get-caller-identity` to see why; for SSO, run `aws sso login`."
-            raise Fault(f"AWS credentials could not be fetched: {detail}", remedy, tries=tries) from None
+            raise RequestFault(f"AWS credentials could not be fetched: {detail}", remedy, tries=tries) from None
         if not frozen:
-            raise Fault("no AWS credentials were found", _SIGN_IN, tries=tries)
+            raise RequestFault("no AWS credentials were found", _SIGN_IN, tries=tries)
         self._has_fetched = True
         return dict(zip(_KEYS, (frozen.access_key, frozen.secret_key, frozen.token), strict=True))
 
@@ -153,7 +153,7 @@ def _profile_name(given: str | None) -> str:
     return given or first_set("AWS_PROFILE", "AWS_DEFAULT_PROFILE") or "default"
 
 
-def _choose_credentials(settings: Settings, given_profile: str | None, profile: dict[str, str]) -> None:
+def _choose_credentials(settings: BucketSettings, given_profile: str | None, profile: dict[str, str]) -> None:
     config = settings.config
     if "token" in config:
         config["session_token"] = config.pop("token")
@@ -178,7 +178,7 @@ def _choose_credentials(settings: Settings, given_profile: str | None, profile: 
         )
 
 
-def configure_s3(settings: Settings) -> None:
+def configure_s3(settings: BucketSettings) -> None:
     config = settings.config
     given_profile = config.pop("profile", None)
     name = _profile_name(given_profile)
@@ -225,7 +225,7 @@ def _regional_endpoint(region: str) -> str:
     return f"https://s3.{region}.amazonaws.com" + (".cn" if region.startswith("cn-") else "")
 
 
-def ask_region(settings: Settings) -> str | None:
+def ask_region(settings: BucketSettings) -> str | None:
     """The bucket's region, which S3 names in its answer to anyone, even when it turns them away."""
     endpoint = settings.endpoint or _regional_endpoint(settings.config["region"])
     url = endpoint if f"//{settings.bucket}." in endpoint else f"{endpoint}/{settings.bucket}"

@@ -17,9 +17,9 @@ from waypost.storage.base import Listing
 from waypost.storage.remote import aws, faults
 from waypost.storage.remote.chunks import Chunks
 from waypost.storage.remote.diagnosis import Garbled, PastTheEnd, Rejected, Unexplained404, WrongRegion, diagnose
-from waypost.storage.remote.faults import Fault, Missing, passing
+from waypost.storage.remote.faults import Missing, RequestFault, passing
 from waypost.storage.remote.settings import (
-    Settings,
+    BucketSettings,
     cloud_environment,
     common_settings,
     configure_azure,
@@ -51,7 +51,7 @@ def part_bytes(size: int) -> int:
 class BucketDriver:
     """Shared by the stores of one bucket, so that they share connections, credentials and its region."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BucketSettings) -> None:
         self.retry_seconds = settings.deadline_seconds
         self.create_only: bool | None = None
         self._settings = settings
@@ -129,15 +129,15 @@ class BucketDriver:
         self._reached |= isinstance(fault, Missing)
         raise fault
 
-    def _follow_region(self, tried: str | None, actual: str | None) -> Fault:
+    def _follow_region(self, tried: str | None, actual: str | None) -> RequestFault:
         settings = self._settings
         actual = actual or (aws.ask_region(settings) if settings.scheme == "s3" else None)
         if not actual or actual == tried or not re.fullmatch(r"[\w-]+", actual):
             remedy = 'Set AWS_REGION or storage_options["region"] to its region, and check the endpoint.'
-            return Fault(f"the bucket {settings.bucket!r} is not in the region {tried}", remedy, tries=2)
+            return RequestFault(f"the bucket {settings.bucket!r} is not in the region {tried}", remedy, tries=2)
         reason = f"the bucket {settings.bucket!r} is in the region {actual}, not {tried}"
         if settings.region_is_fixed:
-            return Fault(reason, f'Set storage_options["region"] to "{actual}", or leave it out.')
+            return RequestFault(reason, f'Set storage_options["region"] to "{actual}", or leave it out.')
         with self._lock:
             settings.config["region"] = actual
             self._clients = {}
@@ -192,7 +192,7 @@ class BucketDriver:
                     chunk_size=part,
                     max_concurrency=parts_in_flight,
                 )
-        except Fault:
+        except RequestFault:
             # When the reply to its last request is lost, a finished upload looks like one that never began.
             if not (chunks.exhausted and self._bears_mark(path, mark)):
                 if use_crc:
@@ -210,11 +210,11 @@ class BucketDriver:
             except Garbled:
                 self._checks_crc = True
                 return True
-            except Fault as fault:
+            except RequestFault as fault:
                 self._checks_crc = None if fault.tries is None else False
             else:
                 self._checks_crc = False
-            with suppress(Fault):
+            with suppress(RequestFault):
                 self.delete(probe)
         return bool(self._checks_crc)
 
@@ -223,7 +223,7 @@ class BucketDriver:
             try:
                 with self._client() as client:
                     return bool(client.get(path, options={"head": True}).attributes.get(_UPLOAD_MARK) == mark)
-            except Fault as fault:
+            except RequestFault as fault:
                 if fault.tries is not None:
                     break
         return False

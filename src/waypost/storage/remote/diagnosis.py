@@ -9,8 +9,8 @@ from __future__ import annotations
 import html
 import re
 
-from waypost.storage.remote.faults import Exists, Fault, Missing, Unsupported, passing
-from waypost.storage.remote.settings import Settings
+from waypost.storage.remote.faults import Exists, Missing, RequestFault, Unsupported, passing
+from waypost.storage.remote.settings import BucketSettings
 
 # About six seconds. An address that has never answered is more likely wrong than down.
 _TRIES_AT_FIRST_CONTACT = 7
@@ -36,23 +36,23 @@ _CREDENTIALS = {
 }
 
 
-class Rejected(Fault):
+class Rejected(RequestFault):
     """The credentials were turned down. Newer ones might not be."""
 
 
-class WrongRegion(Fault):
+class WrongRegion(RequestFault):
     region: str | None = None
 
 
-class Unexplained404(Fault):
+class Unexplained404(RequestFault):
     """Something was not found: the file, the bucket, or a gateway's way to the server."""
 
 
-class Garbled(Fault):
+class Garbled(RequestFault):
     """A request's body did not match its checksum."""
 
 
-class PastTheEnd(Fault):
+class PastTheEnd(RequestFault):
     """A range starts after the file's last byte."""
 
 
@@ -61,15 +61,15 @@ def _field(text: str, name: str) -> str:
     return html.unescape(found[1]).strip() if found else ""
 
 
-def _unanswered(text: str, details: str, settings: Settings, reached: bool) -> Fault:
+def _unanswered(text: str, details: str, settings: BucketSettings, reached: bool) -> RequestFault:
     server = settings.endpoint or "the server"
     if "InvalidCertificate" in details:
         remedy = 'Name your CA in AWS_CA_BUNDLE, or in storage_options["client_options"]["root_certificate"].'
-        return Fault(f"the TLS certificate of {server} is not trusted", remedy)
+        return RequestFault(f"the TLS certificate of {server} is not trusted", remedy)
     if "InvalidContentType" in details:
-        return Fault(f"{server} does not speak TLS", "Check the endpoint; it may need http://.")
+        return RequestFault(f"{server} does not speak TLS", "Check the endpoint; it may need http://.")
     if "kind: Builder" in details or "InvalidPath" in details:
-        return Fault(settings.scrub(text.splitlines()[0]), "Check the location and storage_options.")
+        return RequestFault(settings.scrub(text.splitlines()[0]), "Check the location and storage_options.")
     if "ConnectError" in details and "TimedOut" not in details:
         how = "refused the connection" if "ConnectionRefused" in details else "could not be reached"
         fault = passing(f"{server} {how}", "Check the endpoint, and that the server is running")
@@ -84,7 +84,7 @@ def _unanswered(text: str, details: str, settings: Settings, reached: bool) -> F
     return passing(f"the reply of {server} made no sense", "Check that the endpoint is that of the storage API")
 
 
-def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
+def diagnose(error: Exception, settings: BucketSettings, *, reached: bool) -> RequestFault:
     """`reached` says whether this process has had an answer from the bucket before."""
     text, _, details = str(error).partition("Debug source:")
     # Azure's deletions report in a form of their own.
@@ -103,7 +103,7 @@ def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
     if code in ("NoSuchBucket", "ContainerNotFound") or "specified container does not exist" in text:
         kind = "container" if settings.scheme == "az" else "bucket"
         where = f" at {settings.endpoint}" if settings.endpoint else ""
-        return Fault(f"the {kind} {settings.bucket!r} does not exist{where}", "Create it, or correct its name.")
+        return RequestFault(f"the {kind} {settings.bucket!r} does not exist{where}", "Create it, or correct its name.")
     if code in ("NoSuchKey", "BlobNotFound") or "specified blob does not exist" in text:
         return Missing("the file does not exist")
     region = _field(text, "Region") if code == "AuthorizationHeaderMalformed" else ""
@@ -118,7 +118,7 @@ def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
         cause = _WRONG_KEYS.get(code, "the credentials are wrong or have expired")
         return Rejected(f"{cause} ({status} {code}".rstrip() + ")", check_keys, tries=2)
     if code == "RequestTimeTooSkewed":
-        return Fault("this machine's clock differs too much from the server's", "Set the clock.")
+        return RequestFault("this machine's clock differs too much from the server's", "Set the clock.")
     if status == 403:
         remedy = "Allow these credentials to list, read, write and delete under the run."
         return Rejected(f"access was denied ({said})", remedy, tries=2)
@@ -137,5 +137,7 @@ def diagnose(error: Exception, settings: Settings, *, reached: bool) -> Fault:
     if status == 404:
         return Unexplained404(f"the server answered {said}", "Check the endpoint and the bucket's name.", tries=3)
     if status:
-        return Fault(f"the server answered {said}", "Check storage_options, and the bucket's settings and quota.")
+        return RequestFault(
+            f"the server answered {said}", "Check storage_options, and the bucket's settings and quota."
+        )
     return _unanswered(text, details, settings, reached)

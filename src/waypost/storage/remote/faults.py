@@ -23,7 +23,7 @@ log = logging.getLogger("waypost.storage")
 _jitter = random.SystemRandom()
 
 
-class Fault(Exception):
+class RequestFault(Exception):
     """A failed request, in words that hold no secret. With `tries` None, it is retried until the deadline."""
 
     def __init__(self, reason: str, remedy: str = "", *, tries: int | None = 1) -> None:
@@ -34,20 +34,20 @@ class Fault(Exception):
         self.is_outage = tries is None
 
 
-class Missing(Fault):
+class Missing(RequestFault):
     """The bucket is there, and says that the file is not."""
 
 
-class Exists(Fault):
+class Exists(RequestFault):
     """A create-only write was turned down because of another write."""
 
 
-class Unsupported(Fault):
+class Unsupported(RequestFault):
     """The server does not implement what the request needs."""
 
 
-def passing(reason: str, remedy: str = "Check the network and the service's status") -> Fault:
-    return Fault(reason, f'{remedy}. To wait longer, raise storage_options["retry_for"].', tries=None)
+def passing(reason: str, remedy: str = "Check the network and the service's status") -> RequestFault:
+    return RequestFault(reason, f'{remedy}. To wait longer, raise storage_options["retry_for"].', tries=None)
 
 
 def retrying(action: str, url: str, seconds: float, request: Callable[[], T]) -> T:
@@ -56,7 +56,7 @@ def retrying(action: str, url: str, seconds: float, request: Callable[[], T]) ->
     while True:
         try:
             return request()
-        except Fault as caught:
+        except RequestFault as caught:
             # What follows is outside this block, as a client's own exception may quote credentials
             # and must not become the context of ours.
             reason, remedy, limit, is_outage = caught.reason, caught.remedy, caught.tries, caught.is_outage
@@ -79,7 +79,7 @@ def retrying(action: str, url: str, seconds: float, request: Callable[[], T]) ->
 def refuse_after_fork() -> None:
     """Call before each request to a Rust client, and before taking any lock on the way there."""
     if not forks.may_start_runtime():
-        raise Fault(
+        raise RequestFault(
             "this process was forked from one that had already used object storage, and a request would hang",
             'Start it with "spawn" or "forkserver" (for a DataLoader, multiprocessing_context="spawn").',
         )

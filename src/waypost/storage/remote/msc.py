@@ -15,7 +15,7 @@ from waypost.storage.base import Listing, Store
 from waypost.storage.local import LocalStore
 from waypost.storage.remote import faults
 from waypost.storage.remote.chunks import Chunks
-from waypost.storage.remote.faults import Fault, passing
+from waypost.storage.remote.faults import RequestFault, passing
 from waypost.storage.remote.settings import pop_seconds
 from waypost.storage.remote.store import RemoteStore, Version, confirm_missing, parse_url
 
@@ -86,7 +86,6 @@ class _Exit:
             try:
                 if not self._registered:
                     # Hooks run newest first, so the pools' own must be there. `atexit` is too late.
-                    import concurrent.futures.thread  # noqa: F401
 
                     threading._register_atexit(self._wait)  # type: ignore[attr-defined]
                     self._registered = True
@@ -105,7 +104,7 @@ class _Exit:
 _exit = _Exit()
 
 
-def _diagnose(error: Exception, profile: str) -> Fault:
+def _diagnose(error: Exception, profile: str) -> RequestFault:
     """The client's messages can quote signed URLs, so only the kind of error and the status are passed on."""
     check = f"Check the profile {profile!r} in the Multi-Storage Client's configuration"
     found = re.search(r"status_code: (\d{3})", str(error))
@@ -113,13 +112,13 @@ def _diagnose(error: Exception, profile: str) -> Fault:
     kinds = re.findall(r"error[_ ]type: (\w+)", str(error)) or [type(error).__name__]
     said = f"status {status}" if status else kinds[0]
     if isinstance(error, FileNotFoundError):
-        return Fault(f"the bucket of the profile {profile!r} does not exist", f"Create it. {check}.")
+        return RequestFault(f"the bucket of the profile {profile!r} does not exist", f"Create it. {check}.")
     if isinstance(error, PermissionError) or "Credential" in kinds[0]:
-        return Fault(f"access was denied ({said})", f"{check}: its keys, and what they may do.")
+        return RequestFault(f"access was denied ({said})", f"{check}: its keys, and what they may do.")
     retryable = type(error).__name__ == "RetryableError" or (status or 0) >= 500
     if retryable or (status is None and isinstance(error, RuntimeError | ConnectionError | TimeoutError)):
         return passing(f"the request failed ({said})", f"{check}, and the network")
-    return Fault(f"the request failed ({said})", f"{check}.")
+    return RequestFault(f"the request failed ({said})", f"{check}.")
 
 
 class MscDriver:
@@ -137,7 +136,7 @@ class MscDriver:
             faults.refuse_after_fork()
         if to_write and client._metadata_provider:
             reason = f"the profile {self._profile!r} has a manifest, so other ranks would not see the change"
-            raise Fault(reason, "Use a profile without a metadata_provider.")
+            raise RequestFault(reason, "Use a profile without a metadata_provider.")
         try:
             yield client
         except Exception as error:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from waypost.durations import to_seconds
 from waypost.storage.remote.faults import DEFAULT_RETRY_SECONDS
+from waypost.units import to_seconds
 
 _DEFAULT_STALL_SECONDS = 60.0
 _OPTION_PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_storage_|azure_"}
@@ -27,7 +27,7 @@ _AZURE_CREDENTIAL_TYPES = {
 
 
 @dataclass(repr=False)
-class Settings:
+class BucketSettings:
     """The arguments of an obstore client, and Waypost's own."""
 
     scheme: str
@@ -91,7 +91,7 @@ def pop_seconds(options: dict[str, Any], name: str) -> float | None:
     return None if value is None else to_seconds(value, name=f'storage_options["{name}"]')
 
 
-def common_settings(scheme: str, bucket: str, options: Mapping[str, Any]) -> Settings:
+def common_settings(scheme: str, bucket: str, options: Mapping[str, Any]) -> BucketSettings:
     """Takes out the options that all clouds share. The rest stay in `config`, under their shortest names."""
     config = {}
     for name, value in options.items():
@@ -109,17 +109,17 @@ def common_settings(scheme: str, bucket: str, options: Mapping[str, Any]) -> Set
         client_options["allow_http"] = config.pop("allow_http")
     retry_seconds = pop_seconds(config, "retry_for")
     stall_seconds = pop_seconds(config, "stall_timeout") or _DEFAULT_STALL_SECONDS
-    settings = Settings(scheme, bucket, config, client_options, provider, retry_seconds, stall_seconds)
+    settings = BucketSettings(scheme, bucket, config, client_options, provider, retry_seconds, stall_seconds)
     settings.remember_secrets(config)
     settings.remember_secrets(cloud_environment())
     return settings
 
 
-def configure_gcs(settings: Settings) -> None:
+def configure_gcs(settings: BucketSettings) -> None:
     settings.set_endpoint(settings.config.pop("endpoint", None) or first_set("GOOGLE_BASE_URL"), "base_url")
 
 
-def configure_azure(settings: Settings) -> None:
+def configure_azure(settings: BucketSettings) -> None:
     """Adds the variables that the `az` CLI reads, and obstore does not."""
     config = settings.config
     text = config.pop("connection_string", None) or first_set("AZURE_STORAGE_CONNECTION_STRING") or ""

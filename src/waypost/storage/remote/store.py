@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 from waypost.errors import StorageError
 from waypost.storage.base import Listing, ReadHints
 from waypost.storage.remote.chunks import Chunks
-from waypost.storage.remote.faults import Exists, Fault, Missing, Unsupported, log, passing, retrying
+from waypost.storage.remote.faults import Exists, Missing, RequestFault, Unsupported, log, passing, retrying
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Version:
 
 
 class Driver(Protocol):
-    """Requests to one bucket, each made once. Any failure is a `Fault`. Paths start at the bucket."""
+    """Requests to one bucket, each made once. Any failure is a `RequestFault`. Paths start at the bucket."""
 
     retry_seconds: float
     create_only: bool | None
@@ -63,7 +63,7 @@ def parse_url(url: str) -> tuple[str, str, str]:
     return scheme, bucket, "/".join(parts)
 
 
-def confirm_missing(driver: Driver, path: str) -> Fault:
+def confirm_missing(driver: Driver, path: str) -> RequestFault:
     """Judge a "not found" that does not say what is missing: the file, the bucket, or a gateway's route."""
     folder, _, name = path.rpartition("/")
     if name in driver.list(folder).files:
@@ -71,7 +71,7 @@ def confirm_missing(driver: Driver, path: str) -> Fault:
     return Missing("the file does not exist")
 
 
-def _short(count: int, wanted: int) -> Fault:
+def _short(count: int, wanted: int) -> RequestFault:
     return passing(f"the reply held {count} bytes instead of {wanted}")
 
 
@@ -136,7 +136,7 @@ class _RemoteBlob:
     def _fetch(self, offset: int, end: int, buffers: Sequence[memoryview]) -> int:
         try:
             version, pieces = self._driver.get(self._path, offset, end, self._version)
-        except Fault as fault:
+        except RequestFault as fault:
             if self._version is not None or fault.tries is not None or not offset:
                 raise
             # Some servers answer nonsense to a range that starts right at the end of the file.
@@ -146,7 +146,7 @@ class _RemoteBlob:
             return 0
         self._version = self._version or version
         if version != self._version:
-            raise Fault("the file was replaced while it was being read", "Open it again.")
+            raise RequestFault("the file was replaced while it was being read", "Open it again.")
         count = max(0, min(end, version.size) - offset)
         _scatter(pieces, buffers, count)
         return count
@@ -241,10 +241,10 @@ class RemoteStore:
         def attempt(path: str) -> None:
             try:
                 return self._driver.upload(path, body)
-            except Fault as caught:
+            except RequestFault as caught:
                 fault = caught
             body.raise_if_failed()
-            again = Fault(fault.reason, fault.remedy, tries=fault.tries if body.can_restart else 1)
+            again = RequestFault(fault.reason, fault.remedy, tries=fault.tries if body.can_restart else 1)
             again.is_outage = fault.is_outage
             raise again
 
@@ -260,7 +260,7 @@ class RemoteStore:
             failure = error
         try:
             ours = creation.holds_data()  # The last try may have landed.
-        except Fault:
+        except RequestFault:
             ours, failure.may_be_written = None, True
             failure.args = (f"{failure} The file may have been written all the same.",)
         if ours is None:

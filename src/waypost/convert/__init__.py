@@ -1,0 +1,1 @@
+"""Other programs' checkpoint formats, each read as a `StateReader` or written from one."""

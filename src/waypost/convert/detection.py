@@ -1,0 +1,99 @@
+"""Telling a foreign checkpoint's format from what is there."""
+
+from __future__ import annotations
+
+import re
+
+from waypost.convert import dcp_files, hugging_face, llmq, megatron
+from waypost.convert.foreign import Extent, ForeignState, as_items
+from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, refuse_pointer
+from waypost.convert.torch_reader import is_torch_file, read_saved
+from waypost.errors import CorruptError, MismatchError, NotFoundError
+from waypost.run.line import Run
+from waypost.run.names import INTENT_NAME
+from waypost.storage.base import Listing, Store
+from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+
+_NUMBERED = re.compile(r"(?:.*[-_.=])?(?:step|iter|checkpoint|ckpt)[-_=]?([0-9]{1,18})(?:\.[a-z]+)?")
+_TRACKER_NAME = "latest_checkpointed_iteration.txt"
+_FORMATS = "DCP, Megatron-LM's torch_dist, llmq, Hugging Face safetensors and torch.save"
+
+
+def read_foreign(location: Location, options: StorageOptions | None) -> ForeignState:
+    """A file, a folder, or a folder of numbered checkpoints: its newest, or the one at `@STEP`."""
+    above, name = split_location(location)
+    parent = open_store(above, options)
+    if name and _is_file(parent, name):
+        found = _read_file(parent, name)
+    else:
+        store, step = open_store(location, options), None
+        if store.list("") == Listing() and (at_step := re.fullmatch(r"(.+)@([0-9]{1,18})", store.url)):
+            store, step = open_store(at_step[1], options), int(at_step[2])
+        found = _read_run(store, step, options)
+    if found.step is None:
+        counts = (found.items.get(name) for name in ("step", "global_step", "iteration"))
+        found.step = next((count for count in counts if type(count) is int and count >= 0), None)
+    if found.step is None and (numbered := _NUMBERED.fullmatch(found.url.rpartition("/")[2])):
+        found.step = int(numbered[1])
+    return found
+
+
+def _is_file(store: Store, name: str) -> bool:
+    try:
+        store.read(name, 1)
+    except NotFoundError:
+        return False
+    return True
+
+
+def _read_file(store: Store, name: str) -> ForeignState:
+    file = Extent.of_file(store, name)
+    start = file.read(0, min(file.size, 32), "its start")
+    if is_torch_file(start) and start[8:9] != b"{":
+        found = ForeignState("torch", file.url)
+        found.items = as_items(read_saved(file, found.sums))
+        return found
+    if start[8:9] == b"{" or name.endswith((SUFFIX, SUFFIX + INDEX_SUFFIX)):
+        return ForeignState("safetensors", file.url, {"model": hugging_face.read_safetensors(store, name)})
+    refuse_pointer(file)
+    if file.size < 32:
+        raise CorruptError(f"{file.url} is truncated: it has only {file.size} bytes. Fetch the file again.")
+    raise MismatchError(
+        f"{file.url} is neither safetensors nor from torch.save. For {_FORMATS} folders, name the folder."
+    )
+
+
+def _read_run(store: Store, step: int | None, options: StorageOptions | None) -> ForeignState:
+    listing = store.list("")
+    if listing == Listing():
+        raise NotFoundError(f"There is nothing at {store.url}. Check the location.")
+    if Run(store).folders or INTENT_NAME in listing.files:
+        raise MismatchError(f"{store.url} is in Waypost's own format already. Use `waypost copy`.")
+    if step is None and (found := _read_folder(store, listing)):
+        return found
+    steps = {int(match[1]): match[0] for match in map(_NUMBERED.fullmatch, listing.folders) if match}
+    if step is None and _TRACKER_NAME in listing.files:
+        latest = store.read(_TRACKER_NAME, 64).decode("utf-8-sig", "replace").strip()
+        if latest == "release":
+            steps = {0: latest}
+        elif latest.isdecimal():
+            step = int(latest)
+    if steps and (name := steps.get(max(steps) if step is None else step)):
+        inner = open_store(f"{store.url}/{name}", options)
+        if found := _read_folder(inner, inner.list("")):
+            return found
+        raise CorruptError(f"{inner.url} is incomplete: it holds no checkpoint. Name an earlier one.")
+    if step is not None:
+        have = ", ".join(map(str, sorted(steps)[-10:])) or "none"
+        raise NotFoundError(f"{store.url} has no folder for step {step}. The steps that it has: {have}.")
+    raise NotFoundError(f"{store.url} holds no checkpoint that Waypost can import. It reads {_FORMATS}.")
+
+
+def _read_folder(store: Store, listing: Listing) -> ForeignState | None:
+    if megatron.is_megatron(store, listing):
+        return megatron.read_megatron(store, listing)
+    if dcp_files.METADATA_NAME in listing.files or any(name.endswith(".distcp") for name in listing.files):
+        return dcp_files.read_dcp(store)
+    if llmq.is_llmq(listing):
+        return llmq.read_llmq(store, listing)
+    return hugging_face.read_folder(store, listing)

@@ -1,0 +1,249 @@
+"""What every foreign format is read into: plain data, and tensors that lie as raw bytes in another program's files."""
+
+from __future__ import annotations
+
+import math
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format.layout import ITEM_BYTES, Box, Shape, strides_for
+from waypost.format.record import Entry, Holders, ValueEntry
+from waypost.format.sealed import parse
+from waypost.format.values import Tree
+from waypost.parallel import each
+from waypost.run.reader import Found
+from waypost.state import memory
+from waypost.storage.base import Store
+
+_SCRATCH_BYTES = 8 << 20
+_CHECK_BYTES = 8 << 20
+
+
+class Extent:
+    """`size` bytes of a file, from `start` on. It keeps no file open."""
+
+    def __init__(self, store: Store, key: str, start: int, size: int) -> None:
+        self.store, self.key, self.start, self.size = store, key, start, size
+        self.url = f"{store.url}/{key}"
+
+    @classmethod
+    def of_file(cls, store: Store, key: str) -> Extent:
+        try:
+            with closing(store.open(key)) as blob:
+                return cls(store, key, 0, blob.size)
+        except NotFoundError:
+            raise CorruptError(f"{store.url}/{key} is missing, so the checkpoint is incomplete.") from None
+
+    def part(self, start: int, size: int, what: str) -> Extent:
+        if not 0 <= start <= start + size <= self.size:
+            raise CorruptError(
+                f"{self.url} is truncated: {what} ends at byte {self.start + start + size}, "
+                f"past the end at {self.start + self.size}. Fetch the file again."
+            )
+        return Extent(self.store, self.key, self.start + start, size)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        hints = self.store.hints
+
+        def read(at: int) -> None:
+            piece = buffer[at : at + hints.request_bytes]
+            if blob.read_into(self.start + offset + at, [piece]) != len(piece):
+                raise CorruptError(f"{self.url} is truncated: it ends before byte {self.start + offset + len(buffer)}.")
+
+        with closing(self.store.open(self.key)) as blob:
+            each(read, range(0, len(buffer), hints.request_bytes), threads=hints.parallel if hints.gap_bytes else 1)
+
+    def read(self, offset: int, size: int, what: str) -> bytes:
+        self.part(offset, size, what)
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+
+@dataclass(eq=False)
+class ForeignTensor:
+    """A tensor that has not been read. Two are the same tensor only if they are the same object."""
+
+    dtype: str
+    shape: Shape
+    fill: Callable[[Box, torch.Tensor], None]
+    """Puts a box, which is not empty, into a tensor of the box's size and of any dtype."""
+
+
+class Strided(NamedTuple):
+    """Elements in an extent, as torch lays them out in a storage."""
+
+    extent: Extent
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    def tensor(self, what: str) -> ForeignTensor:
+        if all(self.shape):
+            item = ITEM_BYTES[self.dtype]
+            self.extent.part(self.offset * item, _span(self.shape, self.strides) * item, what)
+        return ForeignTensor(self.dtype, self.shape, self._fill)
+
+    def _fill(self, box: Box, target: torch.Tensor) -> None:
+        dtype = memory.torch_dtype(self.dtype, self.extent.url)
+        first = self.offset + sum(at * stride for at, stride in zip(box.offset, self.strides, strict=True))
+        dense = strides_for(box.size, None)
+        is_run = all(n == 1 or a == b for n, a, b in zip(box.size, self.strides, dense, strict=True))
+        if is_run and target.dtype == dtype and memory.is_raw(target):
+            self.extent.read_into(first * dtype.itemsize, memory.bytes_of(target))
+            return
+        for start, part in self._parts(first, target.detach(), _SCRATCH_BYTES // dtype.itemsize):
+            scratch = torch.empty(_span(tuple(part.shape), self.strides), dtype=dtype, device="cpu")
+            self.extent.read_into(start * dtype.itemsize, memory.bytes_of(scratch))
+            put(part, scratch.as_strided(part.shape, self.strides))
+
+    def _parts(self, start: int, target: torch.Tensor, limit: int) -> Iterator[tuple[int, torch.Tensor]]:
+        size = tuple(target.shape)
+        if _span(size, self.strides) <= limit:
+            yield start, target
+            return
+        dim = max(range(len(size)), key=lambda dim: self.strides[dim] * (size[dim] > 1))
+        half = size[dim] // 2
+        for at, count in ((0, half), (half, size[dim] - half)):
+            yield from self._parts(start + at * self.strides[dim], target.narrow(dim, at, count), limit)
+
+
+def _span(size: Shape, strides: Shape) -> int:
+    return 1 + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True))
+
+
+def put(target: torch.Tensor, values: torch.Tensor) -> None:
+    """Copy bit for bit, or cast."""
+    if target.dtype == values.dtype and not target.is_conj():
+        target, values = memory.copyable(target), memory.copyable(values)
+    target.copy_(values)
+
+
+def in_memory(values: torch.Tensor) -> ForeignTensor:
+    def fill(box: Box, target: torch.Tensor) -> None:
+        put(target, memory.box_of(values, *box))
+
+    return ForeignTensor(memory.DTYPE_NAMES[values.dtype], tuple(values.shape), fill)
+
+
+def assembled(dtype: str, shape: Shape, pieces: Sequence[tuple[Box, Callable[[], ForeignTensor]]]) -> ForeignTensor:
+    """A tensor from pieces that cover it. Each is opened when it is first needed."""
+
+    def fill(box: Box, target: torch.Tensor) -> None:
+        for place, piece in pieces:
+            if common := place.overlap(box):
+                within, at = (tuple(a - b for a, b in zip(common.offset, x.offset, strict=True)) for x in (place, box))
+                piece().fill(Box(within, common.size), memory.box_of(target, at, common.size))
+
+    return ForeignTensor(dtype, shape, fill)
+
+
+class ForeignReader:
+    """The `StateReader` of foreign tensors. Its values are all inline."""
+
+    step = 0
+    world_size = 1
+
+    def __init__(
+        self, url: str, entries: Mapping[str, Entry], tensors: Mapping[str, ForeignTensor], *, threads: int
+    ) -> None:
+        self.url, self.entries, self._tensors, self._threads = url, entries, tensors, threads
+        self.per_rank: dict[str, list[Holders]] = {}
+        self.bytes_read = 0
+        self._lock = threading.Lock()
+
+    def value(self, found: Found) -> Tree:
+        assert isinstance(found.entry, ValueEntry)
+        return parse(found.entry.json, Tree, self.url)
+
+    def prepare(self, found: Found, box: Box) -> tuple[ForeignTensor, Box]:
+        return self._tensors[found.key], box
+
+    def read(self, reads: Sequence[tuple[tuple[ForeignTensor, Box], torch.Tensor]]) -> None:
+        @torch.inference_mode()
+        def read(job: tuple[tuple[ForeignTensor, Box], torch.Tensor]) -> None:
+            (tensor, box), target = job
+            if all(box.size):
+                tensor.fill(box, target)
+            with self._lock:
+                self.bytes_read += math.prod(box.size) * ITEM_BYTES[tensor.dtype]
+
+        # Another thread would copy on another CUDA stream than the caller's.
+        each(read, reads, threads=self._threads if all(target.is_cpu for _, target in reads) else 1)
+
+
+class Summed(Extent):
+    """A zip member. Its CRC is summed as it is read in order, so that checking it rarely costs a second read."""
+
+    def __init__(self, extent: Extent, crc: int) -> None:
+        super().__init__(extent.store, extent.key, extent.start, extent.size)
+        self._expected, self._crc, self._summed = crc, 0, 0
+        self._lock, self._used = threading.Lock(), False
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        super().read_into(offset, buffer)
+        with self._lock:
+            self._used = True
+            if offset == self._summed:
+                self._crc, self._summed = zlib.crc32(buffer, self._crc), offset + len(buffer)
+
+    def check(self) -> None:
+        """Raise if it has been read from and is damaged. torch writes 0 where it was told to skip the CRC."""
+        if not (self._used and self._expected):
+            return
+        while rest := min(self.size - self._summed, _CHECK_BYTES):
+            self.read_into(self._summed, memoryview(bytearray(rest)))
+        if self._crc != self._expected:
+            raise CorruptError(
+                f"{self.url} is damaged: bytes {self.start}-{self.start + self.size} do not match their CRC."
+            )
+
+
+@dataclass
+class ForeignState:
+    """Plain data whose tensors are `ForeignTensor`s. Optimizers have the form of torch's state dicts."""
+
+    format: str
+    url: str
+    items: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    config: Any = None
+    notes: list[str] = field(default_factory=list)
+    sums: list[Summed] = field(default_factory=list)
+
+
+def as_items(saved: Any) -> dict[str, Any]:
+    """A dict of items stays one. A bare state dict becomes the item `model` or `optim`, and anything else `state`."""
+    if is_optimizer(saved):
+        return {"optim": saved}
+    if not isinstance(saved, dict) or not all(type(name) is str and name for name in saved):
+        return {"state": saved}
+    tensors = [name for name, value in saved.items() if isinstance(value, ForeignTensor)]
+    others = [name for name in saved.keys() - tensors if not name.endswith("_extra_state")]
+    return {"model": saved} if tensors and not others else dict(saved)
+
+
+def is_optimizer(value: Any) -> bool:
+    """DCP drops empty dicts, so the state of one that has not stepped may be absent."""
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("state", {}), dict)
+        and isinstance(groups := value.get("param_groups"), list)
+        and bool(groups)
+        and all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
+        and all(type(name) in (int, str) for group in groups for name in group["params"])
+    )
+
+
+def adam_state(moments: dict[str, dict[str, ForeignTensor]], step: int) -> dict[str, Any]:
+    """An optimizer from moments by parameter name. It has no options, so a resume keeps the live ones."""
+    state = {name: {"step": in_memory(torch.tensor(float(step))), **each} for name, each in moments.items()}
+    return {"state": state, "param_groups": [{"params": list(state)}]}

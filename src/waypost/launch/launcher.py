@@ -1,0 +1,195 @@
+"""A node's launcher: torchrun's own agent, in this process, with supervisors as its workers."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from torch.distributed import DistError
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.utils.api import macros
+
+from waypost.launch.node import STOP_SIGNALS, USER_SIGNALS, Kind, LaunchSettings, Node, say, signal_name
+from waypost.launch.processes import Reaper
+from waypost.recovery import environment
+
+_DEFAULT_MAX_RESTARTS = 10
+_SWEEP_S = 10.0
+_COPY_S = 1800
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = torchrun.get_args_parser()
+    parser.prog, parser.usage = "waypost run", "%(prog)s [options] train.py ..."
+    parser.description = (
+        "Launch a training script through torchrun, and replace its processes within about a second when one "
+        f"fails. It takes torchrun's options; --max-restarts defaults to {_DEFAULT_MAX_RESTARTS}."
+    )
+    if "PET_MAX_RESTARTS" not in os.environ:
+        parser.set_defaults(max_restarts=_DEFAULT_MAX_RESTARTS)
+    ours = parser.add_argument_group("Waypost's options")
+    ours.add_argument(
+        "--hang-timeout",
+        metavar="DURATION",
+        help="Dump the stacks and restart when no step is made for this long, as in 300 or 5m. Off by default.",
+    )
+    ours.add_argument(
+        "--preload",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="Import this module once, not at every restart. Repeat it, or separate names with commas.",
+    )
+    return parser
+
+
+def _settings(options: argparse.Namespace) -> LaunchSettings:
+    target = options.training_script
+    if options.module and options.no_python:
+        raise ValueError("-m and --no-python do not go together.")
+    kind: Kind = "script" if options.run_path else "module" if options.module else "script"
+    if options.no_python and not options.run_path:
+        kind = "program"
+    if kind == "script" and not os.path.isfile(target):
+        raise ValueError(f"There is no script {target}. Put options before it, and name a module with -m.")
+    if kind == "program" and not shutil.which(target):
+        raise ValueError(f"There is no program {target}. Check its path, and that it may be executed.")
+    if options.max_restarts < 0:
+        raise ValueError(f"--max-restarts={options.max_restarts} must be 0 or more.")
+    nodes = options.nnodes.split(":")
+    if len(nodes) > 2 or not all(map(str.isdecimal, nodes)) or not 0 < int(nodes[0]) <= int(nodes[-1]):
+        raise ValueError(f"--nnodes={options.nnodes} must be a number of nodes, or a range such as 2:4.")
+    named = (name.strip() for name in getattr(options, "signals_to_handle", "").split(","))
+    timeout = options.hang_timeout
+    return LaunchSettings(
+        kind=kind,
+        preload=[name.strip() for names in options.preload for name in names.split(",") if name.strip()],
+        hang_timeout_s=None if timeout is None else environment.parse_seconds(timeout, name="--hang-timeout"),
+        max_restarts=options.max_restarts,
+        min_nodes=int(nodes[0]),
+        shutdown_timeout_s=_shutdown_timeout_s(options),
+        stop_signals=sorted({*STOP_SIGNALS, *(signal.Signals[n] for n in named if n in signal.Signals.__members__)}),
+    )
+
+
+def _shutdown_timeout_s(options: argparse.Namespace) -> int:
+    given = getattr(options, "shutdown_timeout", None)
+    return environment.whole_number(("TORCH_ELASTIC_SHUTDOWN_TIMEOUT",), 30) if given is None else int(given)
+
+
+def _turn_on_local_tier() -> Path | None:
+    """Sets what the user has not. Returns the tier's folder if it is the default one."""
+    default = None
+    if not environment.lookup(environment.SWITCH):
+        os.environ[environment.SWITCH[0]] = "1"
+    if (environment.lookup(environment.SWITCH) or ("", ""))[1] == "1" and not environment.lookup(environment.PATH):
+        default = Path(
+            "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), f"waypost-{os.getuid()}"
+        )
+        os.environ[environment.PATH[0]] = str(default)
+    environment.local_settings()
+    if default:
+        with suppress(OSError):
+            default.mkdir(mode=0o700, exist_ok=True)
+        if not default.is_dir() or default.is_symlink() or default.stat().st_uid != os.getuid():
+            say(
+                f"{default} is not a folder of yours, so there is no local tier. Name another in {environment.PATH[0]}."
+            )
+            os.environ[environment.SWITCH[0]], default = "0", None
+    return default
+
+
+def launch(arguments: Sequence[str]) -> int:
+    """Run this node's part of the job, and return its exit code. It takes over the process's signals."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        settings = _settings(options)
+        default_tier = _turn_on_local_tier()
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    with tempfile.TemporaryDirectory(prefix="waypost-run-", ignore_cleanup_errors=True) as folder:
+        node = Node(folder)
+        _aim_at_supervisors(options, node)
+        with _signals_recorded(node, settings), _nothing_left():
+            code, why = _run_agent(options)
+        agreed = node.exit_code()
+    if default_tier:
+        with suppress(OSError):
+            default_tier.rmdir()
+    if agreed is None and why:
+        say(why)
+    return code if agreed is None else agreed
+
+
+def _aim_at_supervisors(options: argparse.Namespace, node: Node) -> None:
+    command = [options.training_script, *options.training_script_args]
+    options.training_script = "waypost.launch.supervisor"
+    options.training_script_args = [str(node.folder), macros.local_rank, *command]
+    options.module, options.no_python, options.run_path = True, False, False
+    options.max_restarts += 1  # The supervisors keep count, and need one more turn to copy the local tier.
+    # They also time the trainers' shutdown, and copy the local tier after it.
+    options.shutdown_timeout = _shutdown_timeout_s(options) + _COPY_S
+    if not options.log_dir and options.redirects == options.tee == "0":
+        options.log_dir = str(node.folder / "torchrun")  # It holds no log, and torchrun would leave it behind.
+    # With a shared store, a node that joins later waits for an address that torchrun announces only once.
+    os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    if "LOGLEVEL" not in os.environ:
+        # They would report the ends of supervisors, which are not the cause.
+        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+        logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
+
+
+def _run_agent(options: argparse.Namespace) -> tuple[int, str]:
+    try:
+        torchrun.run(options)
+    except SignalException as stop:
+        return 128 + stop.sigval, f"this node was stopped by {signal_name(stop.sigval)}."
+    except ChildFailedError as failed:
+        rank, failure = failed.get_first_failure()
+        return 1, f"the supervisor of rank {rank} ended with code {failure.exitcode}, and no restart is left."
+    except (RendezvousError, DistError) as error:
+        return 1, f"the nodes could not meet, or lost each other: {type(error).__name__}: {error}"
+    except ValueError as error:
+        return 2, f"torchrun refused its options: {error}"
+    return 0, ""
+
+
+@contextmanager
+def _signals_recorded(node: Node, settings: LaunchSettings) -> Iterator[None]:
+    def stop(number: int, _: object) -> None:
+        raise SignalException(f"Got {signal_name(number)}", signal.Signals(number))
+
+    # Python writes there before it runs any handler, even one that torchrun has put in place of these.
+    signal.set_wakeup_fd(record := node.set_up(settings))
+    for number in {*USER_SIGNALS, *settings.stop_signals}:
+        signal.signal(number, stop if number in settings.stop_signals else lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(-1)
+        os.close(record)
+
+
+@contextmanager
+def _nothing_left() -> Iterator[None]:
+    orphans = Reaper()
+    try:
+        yield
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        deadline = time.monotonic() + _SWEEP_S
+        while not orphans.clear() and time.monotonic() < deadline:
+            time.sleep(0.005)

@@ -1,0 +1,123 @@
+"""How the supervisors of a job keep in touch. Nothing here waits, except for the first meeting."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import msgspec
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+
+from waypost.cluster.board import Board, name_ranks
+from waypost.cluster.presence import Handshake
+from waypost.launch.restart_policy import Directive, Report
+
+BEAT_S = 0.25
+_SILENT_BEATS = 40
+_MEETING = timedelta(minutes=10)
+
+
+class Regroup(Exception):
+    """These supervisors cannot go on together, so torchrun must start new ones. The text, if any, says why."""
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # torch's store raises subclasses of this.
+        is_spokesman = os.environ.get("LOCAL_RANK") == "0"
+        raise Regroup("rank 0's supervisor or node is gone." if is_spokesman else "") from error
+
+
+class Membership:
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self._round = 0
+        self._next_beat, self._heard, self._silent = 0.0, 0, 0
+        with _connected():
+            client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_MEETING)
+            # With a static rendezvous the store outlives the supervisors, and holds their predecessors' keys.
+            store = PrefixStore("waypost-run", client)
+            met = Handshake(Board(store), rank, size).meet(_MEETING.total_seconds())
+        if isinstance(met, list):
+            raise Regroup(f"the supervisors of {name_ranks(met)} did not start.")
+        self._board = Board(PrefixStore(met.session, store))
+        self._values = self._board.values
+
+    def beat(self) -> None:
+        """Show that this supervisor lives, and see that the next one does. Call it often."""
+        if time.monotonic() < self._next_beat:
+            return
+        self._next_beat = time.monotonic() + BEAT_S
+        neighbour = (self._rank + 1) % self._size
+        with _connected():
+            self._values.add(f"beat/{self._rank}", 1)
+            heard = self._values.add(f"beat/{neighbour}", 0)
+            if self._board.has("disbanded"):
+                raise Regroup
+        # Counted in beats, not seconds, so that a stall of this process or of the store accuses nobody.
+        self._heard, self._silent = heard, self._silent + 1 if heard == self._heard else 0
+        if self._silent > _SILENT_BEATS:
+            raise Regroup(f"the supervisor of rank {neighbour} has been silent for {_SILENT_BEATS * BEAT_S:g} s.")
+
+    def disband(self) -> None:
+        with suppress(RuntimeError):
+            self._values.set("disbanded", b"1")
+
+    def call_off(self, *, hung: bool = False) -> int:
+        """Have all trainers of this generation killed. Returns 1 to the first caller, 2 to the next, and so on."""
+        with _connected():
+            if hung:
+                self._values.set(self._key("hung"), b"1")
+            return self._values.add(self._key("off"), 1)
+
+    def is_called_off(self) -> bool:
+        with _connected():
+            return self._board.has(self._key("off"))
+
+    def is_hung(self) -> bool:
+        with _connected():
+            return self._board.has(self._key("hung"))
+
+    def post(self, report: Report) -> None:
+        with _connected():
+            self._values.set(self._key(self._rank), msgspec.msgpack.encode(report))
+            self._values.add(self._key("posted"), 1)
+
+    def reports(self) -> list[Report] | None:
+        with _connected():
+            if self._values.add(self._key("posted"), 0) < self._size:
+                return None
+            posts = self._board.get_all([self._key(rank) for rank in range(self._size)])
+            return [msgspec.msgpack.decode(post, type=Report) for post in posts]
+
+    def publish(self, order: Directive) -> None:
+        with _connected():
+            self._values.set(self._key("order"), msgspec.msgpack.encode(order))
+
+    def take_order(self) -> Directive | None:
+        """The answer to the reports, which starts the next round."""
+        with _connected():
+            if not self._board.has(self._key("order")):
+                return None
+            order = msgspec.msgpack.decode(self._values.get(self._key("order")), type=Directive)
+        self._round += 1
+        return order
+
+    def part(self, timeout_s: float) -> None:
+        """Wait for all to have the last order, since the first node to leave may take the store along."""
+        deadline = time.monotonic() + timeout_s
+        with suppress(RuntimeError):
+            self._values.add("parting", 1)
+            while self._values.add("parting", 0) < self._size and time.monotonic() < deadline:
+                time.sleep(0.01)
+            self._values.add("parted", 1)
+            while self._rank == 0 and self._values.add("parted", 0) < self._size and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+    def _key(self, name: object) -> str:
+        return f"{self._round}/{name}"

@@ -1,0 +1,68 @@
+"""The folder through which a node's launcher and its supervisors talk."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from waypost.recovery.status import TrainerStatus, read_json, replace_json
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+Kind = Literal["script", "module", "program"]
+
+
+class LaunchSettings(msgspec.Struct, kw_only=True):
+    kind: Kind = "script"
+    preload: list[str] = []
+    hang_timeout_s: float | None = None
+    max_restarts: int
+    min_nodes: int = 1
+    stop_signals: list[int] = []
+    shutdown_timeout_s: float = 30.0
+
+
+class Node:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+
+    def set_up(self, settings: LaunchSettings) -> int:
+        """Returns the descriptor to which the launcher appends each signal that it gets, as a byte."""
+        replace_json(self.folder / "settings", settings)
+        return os.open(self.folder / "signals", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
+
+    def settings(self) -> LaunchSettings:
+        return msgspec.json.decode((self.folder / "settings").read_bytes(), type=LaunchSettings)
+
+    def signals(self) -> bytes:
+        return (self.folder / "signals").read_bytes()
+
+    def status(self, local_rank: int) -> TrainerStatus:
+        return TrainerStatus(self.folder / f"rank-{local_rank}")
+
+    def end_with(self, exit_code: int) -> None:
+        replace_json(self.folder / "exit_code", exit_code)
+
+    def exit_code(self) -> int | None:
+        return read_json(self.folder / "exit_code", int)
+
+
+def say(text: str) -> None:
+    """In one write, so that the ranks' lines do not mix. A closed terminal must not end the job."""
+    with suppress(OSError):
+        sys.stderr.write(f"waypost run: {text}\n")
+        sys.stderr.flush()
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,68 @@
+"""Importing once what every trainer needs, and finding out whether it is still safe to fork."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from waypost.parallel import thread_files
+
+# Any optimizer imports torch._dynamo, which takes as long as torch itself.
+_ALWAYS = (
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor",
+    "waypost.data",
+    "waypost.training.checkpointer",
+)
+_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def preload(modules: Sequence[str]) -> str | None:
+    """Import them, and return why trainers cannot be forked from this process now, if they cannot."""
+    # Many libraries ask torch.cuda.is_available() on import. Asked this way, it does not start the driver.
+    was_set = _CUDA_CHECK in os.environ
+    os.environ.setdefault(_CUDA_CHECK, "1")
+    for name in _ALWAYS:
+        importlib.import_module(name)
+    _fork_loses_accelerator()
+    threads = _lasting_threads()
+    for name in modules:
+        importlib.import_module(name)
+    if not was_set:
+        del os.environ[_CUDA_CHECK]
+    gc.freeze()  # A trainer's collector then leaves the inherited pages alone, and shared.
+    if _fork_loses_accelerator():
+        return "has already used CUDA or another accelerator"
+    if threading.active_count() > 1 or _lasting_threads() - threads:
+        return "has started threads"
+    return None
+
+
+def bad_fork_checks() -> list[Callable[[], bool]]:
+    """torch has no public way to ask whether a driver was started before this process was forked."""
+    return [
+        check for module in (torch.cuda, torch.xpu, torch.mps) if (check := getattr(module, "_is_in_bad_fork", None))
+    ]
+
+
+def _fork_loses_accelerator() -> bool:
+    """Only a child can tell. Forking also makes the libraries that are prepared for it end their threads."""
+    pid = os.fork()
+    if pid == 0:
+        safe = False
+        try:
+            safe = not any(check() for check in bad_fork_checks())
+        finally:
+            os._exit(0 if safe else 1)
+    return os.waitpid(pid, 0)[1] != 0
+
+
+def _lasting_threads() -> set[str]:
+    # pyarrow's allocator survives a fork.
+    return {thread for thread, name in thread_files("comm").items() if not name.startswith(b"jemalloc")}

@@ -1,0 +1,249 @@
+"""What follows a generation of trainers. Pure decisions, which the first supervisor takes for all."""
+
+from __future__ import annotations
+
+import secrets
+import signal
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from waypost.launch.node import LaunchSettings, signal_name
+from waypost.recovery.status import Progress
+
+PREEMPTED = 75
+HUNG = 124
+_MOST_REPEATS = 3
+_LONGEST_DELAY_S = 30.0
+# A location that has never answered is more likely wrong than down.
+_LONGEST_OUTAGE_S, _LONGEST_FIRST_OUTAGE_S = 6 * 3600.0, 300.0
+
+# In order of blame: an echo only says that another rank has gone, and a hang may be a wait for one that is stopped.
+Kind = Literal["failed", "stopped", "hung", "echo"]
+_BLAME: tuple[Kind, ...] = ("failed", "stopped", "hung", "echo")
+
+
+class TrainerFailure(msgspec.Struct, kw_only=True):
+    kind: Kind
+    cause: str
+    """As in "raised ValueError"."""
+    exit_code: int
+    text: str = ""
+    traceback: str = ""
+    order: int = 0
+    """1 for the first rank to make a failure known."""
+    is_outage: bool = False
+    is_superseded: bool = False
+
+
+class Ending(msgspec.Struct):
+    action: Literal["regroup", "end"]
+    exit_code: int
+    message: str
+
+
+class History(msgspec.Struct, kw_only=True):
+    generation: int = 0
+    failures: int = 0
+    """Of trainers. torchrun counts those of supervisors and nodes."""
+    furthest: int = -1
+    stalls: int = 0
+    """Failures since the job last got further than before."""
+    last: tuple[int | None, str] | None = None
+    repeats: int = 0
+    """Of the step and cause `last`."""
+    job: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
+    has_resumed: bool = False
+    outage: tuple[float, int] | None = None
+    """Since when the location has been out, and how many starts that has failed."""
+    runs: dict[str, Progress] = {}
+    """Those that have a local tier."""
+    ending: Ending | None = None
+    """What follows the rescue that is under way."""
+
+
+class Report(msgspec.Struct, kw_only=True):
+    rank: int
+    host: str
+    node: int = 0
+    step: int | None = None
+    failure: TrainerFailure | None = None
+    preempted: bool = False
+    stop_signal: int | None = None
+    """A signal that told this node or its trainer to end."""
+    obeyed: bool = False
+    """Whether that signal cut the trainer short."""
+    stops_by_default: bool = False
+    runs: dict[str, Progress] = {}
+    time_s: float = 0.0
+    cold_restarts: int = 0
+    history: History | None = None
+    """What a new supervisor found on its status."""
+
+
+class Directive(msgspec.Struct, kw_only=True):
+    action: Literal["train", "rescue", "regroup", "end"]
+    history: History
+    message: str = ""
+    delay_s: float = 0.0
+    port: int = 0
+    exit_code: int = 0
+    is_clean: bool = False
+    """Whether every node has finished, unsignalled, so that torchrun can end in its own way."""
+
+
+def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
+    """For supervisors that have just met: at the start, or after torchrun has replaced them."""
+    earlier = [report.history for report in reports if report.history]
+    history = max(earlier, key=lambda each: each.generation, default=History())
+    if blamed := _blame(reports):
+        return _end(history, 1, f"{_tell(blamed)}\n{_failure_of(blamed).traceback}".rstrip())
+    if not earlier:
+        return Directive(action="train", history=history)
+    if history.ending and history.ending.action == "end":
+        return _end(history, history.ending.exit_code, f"The last copy was cut short. {history.ending.message}")
+    history = replace(history, generation=history.generation + 1, runs=_runs(reports) or history.runs, ending=None)
+    if history.failures + max(report.cold_restarts for report in reports) > settings.max_restarts:
+        return _give_up(history, 1, "a supervisor or a node was lost.", _spent(settings), "")
+    ranks = f"{len(reports)} rank{'s' * (len(reports) > 1)}"
+    return Directive(action="train", history=history, message=f"starting again with new supervisors, on {ranks}.")
+
+
+def following(reports: Sequence[Report], history: History, settings: LaunchSettings) -> Directive:
+    """After all trainers have ended."""
+    blamed = _blame(reports)
+    if history.ending:
+        return _after_rescue(reports, blamed, history)
+    has_resumed = history.has_resumed or any(report.step is not None for report in reports)
+    history = replace(history, generation=history.generation + 1, runs=_runs(reports), has_resumed=has_resumed)
+    if superseded := next((each for each in reports if each.failure and each.failure.is_superseded), None):
+        return _end(history, 1, f"{_tell(superseded)} This job ends, since a restart would take the run back.")
+    if ended := _ended_on_request(reports, blamed, history, settings):
+        return ended
+    if blamed is None:
+        return Directive(action="end", history=history, is_clean=not any(report.stop_signal for report in reports))
+    failure, step = _failure_of(blamed), -1 if blamed.step is None else blamed.step
+    if failure.is_outage:
+        return _await_location(blamed, history)
+    repeats = history.repeats + 1 if history.last == (blamed.step, failure.cause) else 1
+    history = replace(
+        history,
+        failures=history.failures + 1,
+        furthest=max(history.furthest, step),
+        stalls=history.stalls + 1 if step <= history.furthest and history.failures else 0,
+        last=(blamed.step, failure.cause),
+        repeats=repeats,
+        outage=None,
+    )
+    told, details = _tell(blamed), failure.traceback if repeats == 1 else ""
+    used = history.failures + max(report.cold_restarts for report in reports)
+    if repeats >= _MOST_REPEATS:
+        return _give_up(history, failure.exit_code, told, f"That is {repeats} times at the same step", details)
+    if used > settings.max_restarts:
+        return _give_up(history, failure.exit_code, told, _spent(settings), details)
+    delay_s = min(_LONGEST_DELAY_S, 2.0 ** min(history.stalls - 1, 10)) if history.stalls else 0.0
+    restart = f"Restart {used} of {settings.max_restarts}" + (f", in {delay_s:g} s." if delay_s else ".")
+    return Directive(action="train", history=history, delay_s=delay_s, message=f"{told} {restart}\n{details}".rstrip())
+
+
+def _await_location(blamed: Report, history: History) -> Directive:
+    """No fault of the job's, so it uses up no restart."""
+    since_s, starts = (
+        history.outage if history.outage and (blamed.step or 0) <= history.furthest else (blamed.time_s, 0)
+    )
+    limit_s = _LONGEST_OUTAGE_S if history.has_resumed else _LONGEST_FIRST_OUTAGE_S
+    history = replace(history, outage=(since_s, starts + 1), furthest=max(history.furthest, blamed.step or 0))
+    if blamed.time_s - since_s > limit_s:
+        return _give_up(history, 1, _tell(blamed), f"That has lasted for {limit_s / 60:g} minutes", "")
+    delay_s = min(_LONGEST_DELAY_S, 2.0 ** min(starts, 10))
+    message = f"{_tell(blamed)} Waiting for the storage, which uses up no restart; the next try is in {delay_s:g} s."
+    return Directive(action="train", history=history, delay_s=delay_s, message=message)
+
+
+def _ended_on_request(
+    reports: Sequence[Report], blamed: Report | None, history: History, settings: LaunchSettings
+) -> Directive | None:
+    preempted = any(report.preempted for report in reports)
+    signalled = [report for report in reports if report.stop_signal]
+    obeyed = any(report.obeyed for report in reports)
+    if not (preempted or (signalled and (blamed or obeyed))):
+        return None
+    staying = {report.node for report in reports} - {report.node for report in signalled}
+    number = (signalled[0].stop_signal if signalled else None) or signal.SIGTERM
+    # A script that names its signals asks for the whole job to stop.
+    is_asked = any(report.preempted and not report.stops_by_default for report in reports)
+    if signalled and number == signal.SIGTERM and len(staying) >= settings.min_nodes and not is_asked:
+        ending = Ending("regroup", PREEMPTED if preempted else 128 + number, f"{signalled[0].host} is leaving the job.")
+    elif blamed and (failure := _failure_of(blamed)).kind == "failed":
+        told = f"{_tell(blamed)} The job was being stopped, so that is not retried.\n{failure.traceback}"
+        ending = Ending("end", failure.exit_code, told.rstrip())
+    elif preempted:
+        ending = Ending("end", PREEMPTED, f"the job was preempted, and ends with code {PREEMPTED}.")
+    else:
+        ending = Ending("end", 128 + number, f"the job was stopped by {signal_name(number)}.")
+    if any(progress.is_ahead for progress in history.runs.values()):
+        message = "copying the newest local checkpoint to its run first. Another signal ends that."
+        return Directive(action="rescue", history=replace(history, ending=ending), message=message)
+    return Directive(action=ending.action, history=history, exit_code=ending.exit_code, message=ending.message)
+
+
+def _give_up(history: History, exit_code: int, told: str, why: str, details: str) -> Directive:
+    message = f"{told} {why}, so the job ends.\n{details}".rstrip()
+    if not history.runs:
+        return _end(history, exit_code, message)
+    history = replace(history, ending=Ending("end", exit_code, f"The job has failed: {told}"))
+    return Directive(action="rescue", history=history, message=message)
+
+
+def _after_rescue(reports: Sequence[Report], blamed: Report | None, history: History) -> Directive:
+    assert history.ending is not None
+    runs, told = _runs(reports) or history.runs, []
+    for run, progress in runs.items():
+        if progress.is_rescued and progress.stored is not None:
+            told.append(f"{run} is up to date with the local tier, at step {progress.stored}.")
+        elif progress.is_rescued:
+            told.append(f"{run} has no checkpoint, and the local tier had none for it.")
+        else:
+            is_cut = any(report.obeyed for report in reports)
+            why = _tell(blamed) if blamed else "it was interrupted." if is_cut else "the script did not resume it."
+            told.append(f"the newest local checkpoint may not have reached {run}, and stays on the nodes: {why}")
+    action, exit_code, message = msgspec.structs.astuple(history.ending)
+    history = replace(history, runs={run: replace(each, is_rescued=False) for run, each in runs.items()})
+    return Directive(action=action, history=history, exit_code=exit_code, message=" ".join([*told, message]))
+
+
+def _end(history: History, exit_code: int, message: str) -> Directive:
+    return Directive(action="end", history=history, exit_code=exit_code, message=message)
+
+
+def _spent(settings: LaunchSettings) -> str:
+    return f"No restart is left (--max-restarts={settings.max_restarts})"
+
+
+def _runs(reports: Sequence[Report]) -> dict[str, Progress]:
+    """Ranks are killed at different moments, so one that knows of a checkpoint to copy counts."""
+    found = [pair for report in reports for pair in report.runs.items()]
+    return dict(sorted(found, key=lambda pair: (pair[1].is_rescued, pair[1].is_ahead)))
+
+
+def _failure_of(report: Report) -> TrainerFailure:
+    assert report.failure is not None
+    return report.failure
+
+
+def _blame(reports: Sequence[Report]) -> Report | None:
+    def weight(report: Report) -> tuple[int, int, int]:
+        failure = _failure_of(report)
+        behind = (report.step or 0) if failure.kind == "hung" else 0
+        return _BLAME.index(failure.kind), behind, failure.order
+
+    return min((report for report in reports if report.failure), key=weight, default=None)
+
+
+def _tell(report: Report) -> str:
+    failure = _failure_of(report)
+    when = "" if report.step is None else f" after step {report.step}"
+    text = f": {failure.text.rstrip('.')}" if failure.text else ""
+    return f"rank {report.rank} on {report.host} {failure.cause}{when}{text}."

@@ -1,0 +1,84 @@
+"""Inside a trainer: running the user's script as Python would, and leaving word of how it ended."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import re
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from waypost.errors import RankError, StorageError, SupersededError
+from waypost.loader_workers import silence_broken_handovers
+from waypost.recovery import environment
+from waypost.recovery.status import Raised, TrainerStatus
+
+# A process that has no handler for it ignores it.
+DUMP_STACKS = signal.SIGURG
+
+_PEER_IS_GONE = re.compile("Connection (closed|reset) by peer|Broken pipe|gloo/transport|NCCL (error|communicator)")
+_MOST_CHARACTERS = 20_000
+_namespaces: list[object] = []
+
+
+def search_path(kind: str, target: str) -> str:
+    """What Python would put first on `sys.path`."""
+    return os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+
+
+def run(kind: str, command: Sequence[str]) -> NoReturn:
+    """Ends in `SystemExit`, so that threads are joined, `atexit` runs and files are flushed as usual."""
+    status = TrainerStatus(os.environ[environment.STATUS])
+    faulthandler.register(DUMP_STACKS, os.open(status.folder / "stacks", os.O_WRONLY | os.O_CREAT, 0o600))
+    faulthandler.enable()
+    silence_broken_handovers()
+    sys.argv = list(command)
+    trainer = os.getpid()
+    try:
+        # Kept, because a save in the background may still need the script's objects.
+        if kind == "module":
+            _namespaces.append(runpy.run_module(command[0], run_name="__main__", alter_sys=True))
+        else:
+            _namespaces.append(runpy.run_path(os.path.abspath(command[0]), run_name="__main__"))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if os.getpid() != trainer:
+            raise
+        status.put("raised", describe(error))
+        sys.exit(1)
+    sys.exit(0)
+
+
+def describe(error: BaseException) -> Raised:
+    from torch.distributed import DistError
+
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__file__") in (runpy.__file__, __file__):
+        frames = frames.tb_next
+    text = _printable(str(error))
+    is_echo = isinstance(error, RankError | DistError) or (
+        isinstance(error, RuntimeError) and _PEER_IS_GONE.search(text) is not None
+    )
+    lines = _printable("".join(traceback.format_exception(type(error), error, frames)))
+    return Raised(
+        type(error).__name__,
+        text.strip().partition("\n")[0][:500],
+        lines[-_MOST_CHARACTERS:],
+        is_echo,
+        is_outage=isinstance(error, StorageError) and error.is_outage,
+        is_superseded=isinstance(error, SupersededError),
+    )
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+if __name__ == "__main__":
+    sys.path[0] = search_path(sys.argv[1], sys.argv[2])
+    run(sys.argv[1], sys.argv[2:])

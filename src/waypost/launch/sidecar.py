@@ -1,0 +1,87 @@
+"""A supervisor's second process, for what it cannot do itself.
+
+It hosts the job's stores, whose threads would make the supervisor unsafe to fork, and it kills the trainer
+and its loader workers if the supervisor dies.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from waypost.launch.node import STOP_SIGNALS, USER_SIGNALS, say
+from waypost.launch.processes import kill_group
+
+_LOOPBACK = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
+
+
+class Sidecar:
+    def __init__(self) -> None:
+        self._line, theirs = Pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                self._line.close()
+                _serve(theirs)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    def serve(self, name: str, port: int = 0) -> int:
+        """Start an empty store in place of the last one called `name`, and return its port."""
+        self._line.send((name, port))
+        return int(self._line.recv())
+
+    def guard_me(self) -> None:
+        """Call in a new trainer, which must not keep the line open, or the supervisor's death would not show."""
+        self._line.send(os.getpid())
+        self._line.close()
+
+    def stand_down(self) -> None:
+        """The trainer is gone, and its process id may be given to a stranger."""
+        with suppress(OSError):
+            self._line.send(None)
+
+    def dismiss(self) -> None:
+        self._line.close()
+        with suppress(ChildProcessError):
+            os.waitpid(self.pid, 0)
+
+
+def _serve(line: Connection) -> None:
+    os.setpgid(0, 0)  # torchrun kills the supervisor's whole group.
+    for number in (*STOP_SIGNALS, *USER_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)
+    stores: dict[str, TCPStore] = {}
+    trainer: int | None = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            request = line.recv()
+            if isinstance(request, tuple):
+                name, port = request
+                stores[name] = _host(os.environ["MASTER_ADDR"], port)
+                line.send(stores[name].port)
+            else:
+                trainer = request
+    if trainer:
+        kill_group(trainer)
+        say(f"the supervisor of rank {os.environ['RANK']} died. torchrun starts all ranks anew.")
+
+
+def _host(address: str, port: int) -> TCPStore:
+    if loopback := _LOOPBACK.get(address):
+        listener = socket.create_server((loopback, port), family=socket.AF_INET6 if ":" in loopback else socket.AF_INET)
+    elif socket.has_dualstack_ipv6():
+        listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    else:
+        listener = socket.create_server(("", port))
+    port = listener.getsockname()[1]
+    return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

@@ -1,0 +1,336 @@
+"""torchrun's worker: it starts one trainer after another, in step with the supervisors of the other ranks.
+
+It starts no thread and touches no accelerator, because the trainers are forks of it.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from waypost.launch import restart_policy, script
+from waypost.launch.membership import BEAT_S, Membership, Regroup
+from waypost.launch.node import STOP_SIGNALS, USER_SIGNALS, Node, say, signal_name
+from waypost.launch.preload import preload
+from waypost.launch.processes import Reaper
+from waypost.launch.restart_policy import Directive, History, Report, TrainerFailure
+from waypost.launch.sidecar import Sidecar
+from waypost.launch.trainer import FIRST_STEP_ALLOWANCE, Starter, TrainerProcess
+from waypost.recovery import environment
+from waypost.recovery.status import Progress, Raised
+from waypost.run.line import JOB_VARIABLE
+
+_ECHO_GRACE_S = 2.0
+_EXIT_GRACE_S = 2.0
+_STOP_GRACE_S = 10.0
+_DUMP_S = 2.0
+_UNKILLABLE_S = 120.0
+_RESCUE_S = 1800.0
+_WEDGED_S = 120
+
+
+class Supervisor:
+    def __init__(self, node: Node, local_rank: int, command: Sequence[str]) -> None:
+        self._node, self._local_rank = node, local_rank
+        self._settings, self._status = node.settings(), node.status(local_rank)
+        self._rank, self._size = environment.place()
+        self._launcher = os.getppid()
+        self._poll_s = 0.008 + self._size * 2e-4
+        self._trainer: TrainerProcess | None = None
+        self._terminated_at: float | None = None
+        self._stop_signal: int | None = None
+        self._stopping_since: float | None = None
+        self._forwarded: set[int] = set()
+        self._signals_seen = self._status.get("signals_seen", int) or 0
+        self._sidecar = Sidecar()
+        if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            self._sidecar.serve("supervisors", int(os.environ["MASTER_PORT"]))
+        self._start_failure, cold = self._preload(command)
+        self._starter = Starter(self._settings.kind, command, self._sidecar, self._status, cold=cold)
+        self._orphans = Reaper()
+        self._handlers: dict[int, Any] = {}
+
+    def _preload(self, command: Sequence[str]) -> tuple[TrainerFailure | None, bool]:
+        if self._settings.kind == "program":
+            return None, True
+        sys.path[0] = script.search_path(self._settings.kind, command[0])
+        try:
+            unsafe = preload(self._settings.preload)
+        except Exception as error:
+            raised = script.describe(error)
+            cause = f"could not import what --preload names: {raised.kind}"
+            return TrainerFailure(
+                kind="failed", cause=cause, exit_code=1, text=raised.text, traceback=raised.traceback
+            ), True
+        if unsafe and self._local_rank == 0:
+            say(f"a preloaded module {unsafe}, so forking is unsafe: trainers start cold, which takes longer.")
+        return None, unsafe is not None
+
+    def run(self) -> int:
+        """The code to exit with. In a trainer, this ends in `SystemExit`, which nothing here may act on."""
+        try:
+            self._membership = Membership(self._rank, self._size)
+        except Regroup as regroup:
+            return self._leave(regroup)
+        self._take_signals()
+        try:
+            code = self._supervise()
+        except Regroup as regroup:
+            self._membership.disband()
+            return self._leave(regroup)
+        self._sidecar.dismiss()
+        return code
+
+    def _supervise(self) -> int:
+        arrival = self._report(failure=self._start_failure, history=self._status.get("history", History))
+        order = self._confer(arrival, lambda reports: restart_policy.opening(reports, self._settings))
+        while order.action in ("train", "rescue"):
+            order = self._generation(order)
+        if order.action == "regroup":
+            if self._stop_signal:
+                self._node.end_with(order.exit_code)
+            raise Regroup
+        self._node.end_with(order.exit_code)
+        if order.message and self._local_rank == 0 and self._rank != 0:
+            say(order.message.partition("\n")[0])  # Each node may have a log of its own.
+        self._membership.part(timeout_s=10)
+        if not order.is_clean and self._local_rank == 0 and not self._launcher_is_stopping():
+            # torchrun would retry a failure, and after a success wait for nodes that a signal has taken away.
+            with suppress(ProcessLookupError):
+                os.kill(self._launcher, signal.SIGTERM)
+        return 0
+
+    def _confer(self, report: Report, decide: Callable[[list[Report]], Directive]) -> Directive:
+        membership, began = self._membership, time.monotonic()
+        membership.post(report)
+        while not (order := membership.take_order()):
+            if self._rank == 0 and (reports := membership.reports()):
+                decided = decide(reports)
+                if decided.action in ("train", "rescue"):
+                    # An empty store, or the new process groups would read the addresses of the dead ones.
+                    decided.port = self._sidecar.serve("trainers")
+                if decided.message:
+                    say(decided.message)
+                membership.publish(decided)
+            else:
+                self._tick(min(self._poll_s, self._poll_s / 20 + (time.monotonic() - began) / 50))
+        self._status.put("history", order.history)
+        return order
+
+    def _generation(self, order: Directive) -> Directive:
+        self._wait(lambda: self._stop_signal is not None, order.delay_s)
+        is_rescue = order.action == "rescue"
+        if is_rescue:  # It is what a stop calls for, so only a further signal ends it.
+            self._signals_seen, self._stopping_since = len(self._node.signals()), None
+            self._status.put("runs", order.history.runs)
+        if self._stop_signal and not is_rescue:
+            self._membership.call_off()
+            report = self._report(obeyed=True)
+        else:
+            signal.alarm(0)
+            self._forwarded.clear()
+            self._trainer = self._starter.start(self._environment(order), self._handlers)
+            report = self._watch(self._trainer, self._deadline_s(order))
+            report.step = self._status.heartbeat().step
+            if not self._kill_trainer(self._tick):
+                raise Regroup(f"rank {self._rank}'s trainer survives SIGKILL, as one stuck in a driver does.")
+        return self._confer(report, lambda reports: restart_policy.following(reports, order.history, self._settings))
+
+    def _environment(self, order: Directive) -> dict[str, str]:
+        return {
+            "MASTER_PORT": str(order.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RESTART_COUNT": str(order.history.generation),
+            "TORCHELASTIC_MAX_RESTARTS": str(self._settings.max_restarts),
+            environment.STATUS: str(self._status.folder),
+            JOB_VARIABLE: order.history.job,
+            **({environment.RESCUE: "1"} if order.action == "rescue" else {}),
+        }
+
+    def _deadline_s(self, order: Directive) -> float | None:
+        if order.action != "rescue":
+            return None
+        return self._settings.hang_timeout_s * FIRST_STEP_ALLOWANCE if self._settings.hang_timeout_s else _RESCUE_S
+
+    def _watch(self, trainer: TrainerProcess, deadline_s: float | None) -> Report:
+        """Until the trainer has ended, or must."""
+        timeout_s, began = self._settings.hang_timeout_s, time.monotonic()
+        while True:
+            self._tick(self._poll_s)
+            if (raised := self._status.get("raised", Raised)) or trainer.exit_code is not None:
+                return self._ended(trainer, raised)
+            if deadline_s and time.monotonic() - began > deadline_s:
+                return self._hung(trainer, f"did not finish within {deadline_s:g} s")
+            if self._stopping_since and time.monotonic() - self._stopping_since > self._settings.shutdown_timeout_s:
+                self._membership.call_off()
+                return self._report(obeyed=True)
+            if timeout_s and trainer.is_hung(timeout_s):
+                return self._hung(trainer, None)
+            if self._membership.is_called_off():
+                if self._membership.is_hung():
+                    return self._hung(trainer, None)
+                # One that was told to stop may be waiting for its last save.
+                if self._stop_signal and self._wait(lambda: trainer.exit_code is not None, _STOP_GRACE_S):
+                    continue
+                return self._report(obeyed=self._stop_signal is not None)
+
+    def _ended(self, trainer: TrainerProcess, raised: Raised | None) -> Report:
+        code = 1 if raised else trainer.exit_code or 0
+        if code in (0, restart_policy.PREEMPTED):
+            return self._report(preempted=code != 0)
+        number = -code if code < 0 else code - 128
+        # A scheduler may signal the trainer a moment before the launcher.
+        if number in (*STOP_SIGNALS, *USER_SIGNALS):
+            self._wait(lambda: number in self._forwarded, BEAT_S)
+        if number == signal.SIGINT or number in self._forwarded:
+            self._stop_signal = self._stop_signal or number
+            self._wait(self._membership.is_called_off, _ECHO_GRACE_S / 10)
+            self._membership.call_off()
+            return self._report(obeyed=True)
+        failure = _failure(code, raised)
+        if failure.kind == "echo":
+            # Its cause may be a moment from being reported, and must not be killed before that.
+            self._wait(self._membership.is_called_off, _ECHO_GRACE_S)
+        failure.order = self._membership.call_off()
+        if failure.kind != "echo":
+            self._wait(lambda: trainer.exit_code is not None, _EXIT_GRACE_S)  # For its logs to be flushed.
+        return self._report(failure=failure)
+
+    def _hung(self, trainer: TrainerProcess, cause: str | None) -> Report:
+        order = self._membership.call_off(hung=True)
+        was_stopped, path = trainer.is_stopped, self._status.folder / "stacks"
+        if path.exists():
+            trainer.send(script.DUMP_STACKS)
+            trainer.send(signal.SIGCONT)
+            self._wait(lambda: path.stat().st_size > 0, _DUMP_S)
+            self._wait(lambda: False, 0.1)
+            if stacks := path.read_text(errors="replace").rstrip():
+                say(f"the stacks of rank {self._rank}:\n{stacks}")
+        if was_stopped:
+            failure = TrainerFailure(kind="stopped", cause="was stopped by a signal", exit_code=restart_policy.HUNG)
+        else:
+            text = "it may be waiting for another rank; see the stacks" if self._size > 1 else "see its stacks"
+            cause = cause or "made no step within --hang-timeout"
+            failure = TrainerFailure(kind="hung", cause=cause, text=text, exit_code=restart_policy.HUNG, order=order)
+        return self._report(failure=failure)
+
+    def _report(self, **fields: Any) -> Report:
+        return Report(
+            rank=self._rank,
+            host=socket.gethostname(),
+            node=environment.whole_number(("GROUP_RANK",), 0),
+            stop_signal=self._stop_signal,
+            stops_by_default=bool(self._status.get("stops_by_default", bool)),
+            runs=self._status.get("runs", dict[str, Progress]) or {},
+            time_s=time.time(),
+            cold_restarts=environment.restart_count(),
+            **fields,
+        )
+
+    def _kill_trainer(self, pause: Callable[[float], None]) -> bool:
+        """Whether it and all that it started are gone, with the memory and the devices that they held."""
+        trainer, began = self._trainer, time.monotonic()
+        if trainer:
+            trainer.kill()
+            while trainer.exit_code is None or not self._orphans.clear():
+                if time.monotonic() - began > _UNKILLABLE_S:
+                    return False
+                pause(0.002)
+                trainer.poll()
+            self._sidecar.stand_down()
+            self._trainer = None
+        return True
+
+    def _leave(self, regroup: Regroup) -> int:
+        if str(regroup):
+            say(f"{regroup} torchrun starts all ranks anew.")
+        self._kill_trainer(time.sleep)
+        # Time for the others to hear of it while the store stands, and for torchrun to notice a new node.
+        time.sleep(2 * BEAT_S)
+        self._sidecar.dismiss()
+        if os.getppid() != self._launcher:
+            shutil.rmtree(self._node.folder, ignore_errors=True)
+        return 1
+
+    def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while not (met := condition()) and time.monotonic() < deadline:
+            self._tick(self._poll_s / 2)
+        return met
+
+    def _tick(self, seconds: float) -> None:
+        """Every wait goes through here, so that none keeps the supervisor from its other duties."""
+        # A store whose host vanishes never answers. This ends the process then, and torchrun takes over.
+        signal.alarm(_WEDGED_S)
+        time.sleep(seconds)
+        if self._trainer:
+            self._trainer.poll()
+        if os.getppid() != self._launcher:
+            raise Regroup
+        self._forward_signals()
+        if self._terminated_at and not self._stop_signal and time.monotonic() - self._terminated_at > BEAT_S:
+            raise Regroup
+        self._membership.beat()
+
+    def _take_signals(self) -> None:
+        """Only those that the launcher got are for the trainer. Any other SIGTERM is torchrun's, to regroup.
+
+        Passed on, that one would look like a preemption, and end the whole job.
+        """
+
+        def note(number: int, _: object) -> None:
+            if number == signal.SIGTERM:
+                self._terminated_at = self._terminated_at or time.monotonic()
+
+        for number in {*STOP_SIGNALS, *USER_SIGNALS, *self._settings.stop_signals}:
+            self._handlers[number] = signal.signal(number, note)
+        self._handlers[signal.SIGALRM] = signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    def _forward_signals(self) -> None:
+        """One that comes between two trainers waits for the next, unless it ends the job."""
+        try:
+            fresh = self._node.signals()[self._signals_seen :]
+        except FileNotFoundError:
+            raise Regroup from None
+        if stop := next((number for number in fresh if number in self._settings.stop_signals), None):
+            self._stop_signal, self._stopping_since = (
+                self._stop_signal or stop,
+                self._stopping_since or time.monotonic(),
+            )
+        if fresh and self._trainer and self._trainer.exit_code is None:
+            for number in fresh:
+                self._trainer.send(number)
+            self._signals_seen += len(fresh)
+            self._status.put("signals_seen", self._signals_seen)
+        self._forwarded.update(fresh)
+
+    def _launcher_is_stopping(self) -> bool:
+        return any(number in self._settings.stop_signals for number in self._node.signals())
+
+
+def _failure(code: int, raised: Raised | None) -> TrainerFailure:
+    if raised:
+        return TrainerFailure(
+            kind="echo" if raised.is_echo else "failed",
+            cause=f"raised {raised.kind}",
+            text=raised.text,
+            traceback=raised.traceback,
+            exit_code=1,
+            is_outage=raised.is_outage,
+            is_superseded=raised.is_superseded,
+        )
+    if code < 0:
+        return TrainerFailure(kind="failed", cause=f"was killed by {signal_name(-code)}", exit_code=128 - code)
+    return TrainerFailure(kind="failed", cause=f"exited with code {code}", exit_code=code)
+
+
+if __name__ == "__main__":
+    # Nothing is left to flush, and taking torch apart would delay the end of the job by a second.
+    os._exit(Supervisor(Node(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]).run())

@@ -1,0 +1,171 @@
+"""A committed checkpoint, as users see it. Only `read` needs torch."""
+
+from __future__ import annotations
+
+import logging
+from functools import cached_property
+from typing import Any
+
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format.keys import OWN_ITEM, item_of, leaves
+from waypost.format.record import Summary
+from waypost.loading.sources import lone_checkpoint
+from waypost.parallel import each
+from waypost.run import marks
+from waypost.run.line import Run
+from waypost.run.names import Folder
+from waypost.run.pruning import metrics_of
+from waypost.run.stored import Stored
+from waypost.storage.locations import Location, StorageOptions, open_store
+
+log = logging.getLogger("waypost")
+
+
+class Checkpoint:
+    """The state at one step, committed and never changed. It holds no tensors and needs no process group.
+
+    Get one from `waypost.checkpoints`, `waypost.save` or `PendingSave.wait`.
+    """
+
+    def __init__(self, _stored: Stored) -> None:
+        self._stored = _stored
+
+    @cached_property
+    def _summary(self) -> Summary:
+        return self._stored.summary()
+
+    @property
+    def _folder(self) -> Folder:
+        return self._stored.folder or Folder(self._summary.step, self._summary.attempt)
+
+    @property
+    def url(self) -> str:
+        """Its folder, which `waypost.load` and `waypost.checkpoints` also take."""
+        return self._stored.url
+
+    @property
+    def step(self) -> int:
+        return self._folder.step
+
+    @property
+    def attempt(self) -> int:
+        return self._folder.attempt
+
+    @property
+    def epoch(self) -> int | None:
+        """The state's item "epoch", or else the `.epoch` of the first of its objects that has one."""
+        return self._summary.epoch
+
+    @property
+    def world_size(self) -> int:
+        return self._summary.world_size
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return metrics_of(self._summary)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The `config=` that it was saved with, as plain data."""
+        import yaml
+
+        try:
+            data = self._stored.config(self._summary)
+            config = None if data is None else yaml.safe_load(data)
+        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            raise CorruptError(f"The config of {self.url} is malformed: {error}") from None
+        except CorruptError as error:
+            raise self._stored.explain(error) from None
+        if not isinstance(config, dict | None):
+            raise CorruptError(f"The config of {self.url} is malformed: it is not a mapping.")
+        return config
+
+    def keys(self) -> list[str]:
+        """The keys of its tensors, and of the values that hold no tensors."""
+        return leaves([key for key in self._stored.record().entries if item_of(key) != OWN_ITEM])
+
+    def read(self, key: str, *, rank: int | None = None) -> Any:
+        """What is stored at or below `key`, verified, on the CPU: tensors whole, objects as their state dicts.
+
+        For something that differed between the ranks, `rank` says whose to read.
+        """
+        from waypost.loading.lookup import read_key
+        from waypost.loading.tensors import CheckpointReader
+
+        if not isinstance(key, str):
+            raise TypeError(f'A key is a string such as "model/head.weight", not {key!r}.')
+        record = self._stored.record()
+        if rank is not None and rank not in range(record.world_size):
+            raise ValueError(f"{self.url} was saved by {record.world_size} ranks, so there is no rank {rank!r}.")
+        try:
+            return read_key(CheckpointReader(self._stored, record), key, rank)
+        except CorruptError as error:
+            raise self._stored.explain(error) from None
+
+    def verify(self) -> None:
+        """Read every byte, and raise `CorruptError`, naming each bad file, unless all are as they were saved."""
+        self._stored.verify()
+
+    def pin(self) -> None:
+        """Keep it whatever the retention policy says, until `unpin`."""
+        marks.put(self._stored.run, self._folder, marks.PIN)
+        # Looked for after pinning, so that a deletion that won the race is not missed.
+        if not self._stored.exists():
+            self.unpin()
+            raise NotFoundError(f"{self.url} cannot be pinned, because it has been deleted.")
+
+    def unpin(self) -> None:
+        marks.remove(self._stored.run, self._folder, marks.PIN)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and self.url == other.url
+
+    def __hash__(self) -> int:
+        return hash(self.url)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.url}>"
+
+
+def stored_of(checkpoint: Checkpoint) -> Stored:
+    return checkpoint._stored
+
+
+def checkpoints(location: Location, *, storage_options: StorageOptions | None = None) -> list[Checkpoint]:
+    """The checkpoints on a run's line, oldest first; or the one in a checkpoint's own folder.
+
+    Needs no process group. One whose record is damaged is left out, with a warning; if that leaves
+    none, this raises `CorruptError`, since the run is not empty. Shards are not read: see `verify`.
+    """
+    store = open_store(location, storage_options)
+    damage: list[CorruptError] = []
+
+    def opened(stored: Stored) -> Checkpoint | None:
+        checkpoint = Checkpoint(stored)
+        try:
+            checkpoint._summary = stored.summary()
+        except CorruptError as error:
+            damage.append(error)
+        except NotFoundError:
+            pass
+        else:
+            return checkpoint
+        return None
+
+    while True:
+        run, newest = Run(store), None
+        if run.is_lone_checkpoint:
+            found = [lone_checkpoint(store, storage_options)]
+        else:
+            newest = next(run.line(), None)
+            found = [Stored(store, folder) for folder in run.line_folders()]
+        damage.clear()
+        whole = [checkpoint for checkpoint in each(opened, found, threads=store.hints.parallel) if checkpoint]
+        # A live job may have pruned the newest since the listing, for one that the listing lacks.
+        if newest is None or newest.exists():
+            break
+    if damage and not whole:
+        raise CorruptError(" ".join(map(str, damage[:8])) + " No checkpoint of the run is left whole.")
+    for error in damage:
+        log.warning("%s It is left out.", error)
+    return sorted({each.step: each for each in reversed(whole)}.values(), key=lambda each: each.step)

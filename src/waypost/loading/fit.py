@@ -1,0 +1,64 @@
+"""Judging, over all ranks, whether a checkpoint fits the live state. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+import msgspec
+import numpy as np
+
+from waypost.format.keys import OWN_ITEM, item_of, leaves
+from waypost.format.record import Record
+from waypost.state.findings import Findings, Globs
+
+
+class Match(msgspec.Struct, array_like=True):
+    """How one rank's state matched."""
+
+    findings: Findings
+    items: list[str]
+    taken: bytes
+    """One bit for each entry of the record."""
+
+    @classmethod
+    def of(cls, findings: Findings, items: list[str], taken: Collection[str], record: Record) -> Match:
+        bits = np.fromiter((key in taken for key in record.entries), bool, len(record.entries))
+        return cls(findings, items, np.packbits(bits).tobytes())
+
+
+class Fit(msgspec.Struct, array_like=True):
+    findings: Findings
+    """Those of all ranks together; `problems` now has every reason to refuse."""
+    extra: list[str]
+    resized: list[str]
+
+
+def _distinct(lists: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(each for items in lists for each in items))
+
+
+def judge(
+    record: Record, matches: Sequence[Match], *, every_item: bool, allow_missing: Globs, allow_extra: Globs
+) -> Fit:
+    each = [match.findings for match in matches]
+    lists = ("problems", "missing", "derived", "from_first_rank", "reset", "merged", "cast", "notes")
+    total = Findings()
+    for name in lists:
+        setattr(total, name, _distinct(getattr(findings, name) for findings in each))
+
+    taken = np.bitwise_or.reduce([np.frombuffer(match.taken, np.uint8) for match in matches])
+    wanted = {item for match in matches for item in match.items}
+    left = [key for key, bit in zip(record.entries, np.unpackbits(taken).tolist(), strict=False) if not bit]
+    left = [key for key in left if item_of(key) != OWN_ITEM and (every_item or item_of(key) in wanted)]
+    offered = set().union(*(f.offered for f in each)).difference(*(f.accepted for f in each))
+    extra = leaves(_distinct([left, sorted(offered)]))
+
+    total.problems += [f"{key} is wanted, but was not saved" for key in total.missing if not allow_missing.covers(key)]
+    total.problems += [f"{key} was saved, but no rank wants it" for key in extra if not allow_extra.covers(key)]
+
+    labels: dict[str, set[int | str]] = {}
+    for findings in each:
+        for key, label in findings.per_rank_keys.items():
+            labels.setdefault(key, set()).add(label)
+    resized = [key for key, now in labels.items() if now != {holders.key for holders in record.per_rank[key]}]
+    return Fit(total, extra, _distinct([resized, *(findings.split_anew for findings in each)]))

@@ -1,0 +1,256 @@
+"""Reading boxes of tensors out of a checkpoint's shards, and no more bytes than they need."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+import torch
+import xxhash
+
+from waypost.errors import CorruptError
+from waypost.format.keys import piece_name
+from waypost.format.layout import ITEM_BYTES, Box, Shape, in_header, strides_for
+from waypost.format.record import DEFAULT_PART, Record, TensorEntry, ValueEntry
+from waypost.format.sealed import parse
+from waypost.format.shard_reader import Segment, ShardReader, Shortcut
+from waypost.format.values import Tree
+from waypost.parallel import each
+from waypost.run.reader import Found
+from waypost.run.stored import Stored
+from waypost.state import memory
+
+_SCRATCH_BYTES = 16 << 20, 64 << 20
+_WORTH_SHARING_BYTES = 1 << 20
+
+
+class _Overlap(NamedTuple):
+    """What one stored piece gives to a wanted box."""
+
+    rank: int
+    name_suffix: str
+    spelled: tuple[str, Shape]
+    piece_bytes: int
+    start: int
+    """Of the first wanted byte, within the piece."""
+    size: Shape
+    strides: Shape
+    """Of the piece, in elements."""
+    at: Shape
+    """Its offset within the wanted box."""
+    direct: tuple[int, int] | None
+    """Its bytes within the wanted box, if they are one run both there and in the piece."""
+
+
+_Prepared: TypeAlias = tuple[str, str | None, list[tuple[ShardReader, int, _Overlap]]]
+"""A box's dtype; its part, if other ranks may want the same; and for each overlap the shard and the first byte."""
+
+
+class _Bounce(NamedTuple):
+    """Bytes that pass through scratch memory, as their target is strided, on a device, or to be cast."""
+
+    size_bytes: int
+    dtype: torch.dtype
+    strides: Shape
+    target: torch.Tensor
+
+
+def _span(size: Shape, strides: Shape) -> int:
+    return 1 + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True))
+
+
+def _overlap(piece: Box, rank: int, wanted: Box, entry: TensorEntry) -> _Overlap:
+    common = piece.overlap(wanted)
+    assert common is not None
+    item, count = ITEM_BYTES[entry.dtype], math.prod(common.size)
+    strides, wanted_strides = strides_for(piece.size, None), strides_for(wanted.size, None)
+    within, at = (tuple(a - b for a, b in zip(common.offset, box.offset, strict=True)) for box in (piece, wanted))
+    first = item * sum(a * b for a, b in zip(at, wanted_strides, strict=True))
+    is_run = _span(common.size, strides) == _span(common.size, wanted_strides) == count
+    return _Overlap(
+        rank=rank,
+        name_suffix=piece_name("", piece.offset, whole=piece.size == entry.shape),
+        spelled=in_header(entry.dtype, piece.size),
+        piece_bytes=math.prod(piece.size) * item,
+        start=item * sum(a * b for a, b in zip(within, strides, strict=True)),
+        size=common.size,
+        strides=strides,
+        at=at,
+        direct=(first, first + count * item) if is_run else None,
+    )
+
+
+class CheckpointReader:
+    """The `StateReader` of a stored checkpoint. It opens a shard only when a piece of it is wanted."""
+
+    def __init__(self, stored: Stored, record: Record) -> None:
+        self._stored, self._record = stored, record
+        self.url, self.step, self.world_size = stored.url, record.step, record.world_size
+        self.entries, self.per_rank = record.entries, record.per_rank
+        self._files = {(file.part, file.rank): file for file in record.files}
+        self._shards: dict[tuple[str, int], ShardReader] = {}
+        self.shortcuts: Mapping[str, Shortcut] = {}
+        """For the parts that `plans` has shown other ranks to read alike."""
+        self._overlaps: dict[Hashable, list[_Overlap]] = {}
+        hints = stored.store.hints
+        self._scratch_bytes = min(max(_SCRATCH_BYTES[0], hints.request_bytes * hints.parallel), _SCRATCH_BYTES[1])
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(shard.bytes_read for shard in self._shards.values())
+
+    def _open(self, part: str, ranks: Sequence[int]) -> None:
+        wanted = list({(part, rank) for rank in ranks} - self._shards.keys())
+        for _, rank in wanted:
+            if (part, rank) not in self._files:
+                raise CorruptError(f"{self._stored.record_url} is malformed: rank {rank} has no {part} shard.")
+        opened = each(
+            lambda which: self._stored.shard(self._record, self._files[which]),
+            wanted,
+            threads=self._stored.store.hints.parallel,
+        )
+        self._shards.update(zip(wanted, opened, strict=True))
+
+    def value(self, found: Found) -> Tree:
+        assert isinstance(found.entry, ValueEntry)
+        if found.entry.json or found.rank is None:
+            return parse(found.entry.json, Tree, self._stored.record_url)
+        self._open(DEFAULT_PART, [found.rank])
+        shard = self._shards[DEFAULT_PART, found.rank]
+        return parse(shard.value(found.key), Tree, shard.url)
+
+    def prepare(self, found: Found, box: Box) -> _Prepared:
+        key, entry, rank = found.key, found.entry, found.rank
+        assert isinstance(entry, TensorEntry)
+        alike = entry.dtype, entry.shape, entry.part, entry.layout, rank, box
+        if (overlaps := self._overlaps.get(alike)) is None:
+            overlaps = []
+            for batch in _batches(self._pieces(entry, rank, box)):
+                overlaps += [_overlap(piece, writer, box, entry) for piece, writer in batch]
+                self._open(entry.part, [writer for _, writer in batch])
+                self._locate(key, entry, overlaps[-1:])  # A record that lies is found out early.
+            self._overlaps[alike] = overlaps
+        part = entry.part if self.entries.get(key) is entry else None
+        return entry.dtype, part, self._locate(key, entry, overlaps)
+
+    def _pieces(self, entry: TensorEntry, rank: int | None, box: Box) -> Iterator[tuple[Box, int]]:
+        if not all(box.size):
+            return
+        if entry.layout is not None:
+            yield from self._record.layouts[entry.layout].pieces(box)
+        elif rank is not None:
+            yield Box.whole(entry.shape), rank
+
+    def _locate(
+        self, key: str, entry: TensorEntry, overlaps: list[_Overlap]
+    ) -> list[tuple[ShardReader, int, _Overlap]]:
+        sources = []
+        for overlap in overlaps:
+            shard = self._shards[entry.part, overlap.rank]
+            start = shard.locate(key + overlap.name_suffix, overlap.spelled, overlap.piece_bytes)
+            sources.append((shard, start + overlap.start, overlap))
+        return sources
+
+    def plans(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> dict[str, bytes]:
+        """For each part with much to read, a digest that is equal on the ranks that would make the same requests."""
+        wanted: dict[str, list[tuple[int, int, Shape, bool]]] = {}
+        sizes: Counter[str] = Counter()
+        for (_, part, sources), target in reads:
+            if part is not None:
+                sizes[part] += target.nbytes
+                wanted.setdefault(part, []).extend((o.rank, start, o.size, target.is_cpu) for _, start, o in sources)
+        return {
+            part: xxhash.xxh3_128_digest(msgspec.msgpack.encode(sorted(ranges)))
+            for part, ranges in wanted.items()
+            if sizes[part] >= _WORTH_SHARING_BYTES
+        }
+
+    @torch.inference_mode()
+    def read(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> None:
+        work: dict[tuple[str | None, ShardReader], list[tuple[int, memoryview | _Bounce]]] = {}
+        for (dtype_name, part, sources), target in reads:
+            dtype = memory.torch_dtype(dtype_name, self.url)
+            raw = memory.bytes_of(target) if sources and target.dtype == dtype and memory.is_raw(target) else None
+            for shard, start, overlap in sources:
+                jobs = work.setdefault((part if part in self.shortcuts else None, shard), [])
+                if raw is not None and overlap.direct:
+                    jobs.append((start, raw[overlap.direct[0] : overlap.direct[1]]))
+                else:
+                    jobs += self._bounces(
+                        start, dtype, overlap.strides, memory.box_of(target, overlap.at, overlap.size)
+                    )
+        bounces = [job for jobs in work.values() for _, job in jobs if type(job) is _Bounce]
+        scratch = torch.empty(
+            min(self._scratch_bytes, sum(bounce.size_bytes + 15 & ~15 for bounce in bounces)),
+            dtype=torch.uint8,
+            device="cpu",
+            pin_memory=any(bounce.target.is_cuda for bounce in bounces),
+        )
+        # What is shared comes first, and in one order on all ranks, so that none waits for long or in a circle.
+        for part, shard in sorted(work, key=lambda each: (each[0] is None, each[1].file.part, each[1].file.rank)):
+            shortcut = None if part is None else self.shortcuts[part]
+            _read_shard(shard, sorted(work[part, shard], key=itemgetter(0)), scratch, shortcut)
+
+    def _bounces(
+        self, start: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
+    ) -> Iterator[tuple[int, _Bounce]]:
+        """Cut a strided read where it would not fit the scratch memory, or would cross wide gaps."""
+        size, item = tuple(target.shape), dtype.itemsize
+        span = _span(size, strides) * item
+        dim = next((dim for dim, n in enumerate(size) if n > 1), None)
+        if dim is not None:
+            gap = (strides[dim] - _span(size[dim + 1 :], strides[dim + 1 :])) * item
+            if span > self._scratch_bytes or gap > 2 * self._record.block_bytes:
+                half = size[dim] // 2
+                for first, count in ((0, half), (half, size[dim] - half)):
+                    yield from self._bounces(
+                        start + first * strides[dim] * item,
+                        dtype,
+                        strides,
+                        target.detach().narrow(dim, first, count),
+                    )
+                return
+        yield start, _Bounce(span, dtype, strides, target)
+
+
+def _batches(pieces: Iterator[tuple[Box, int]]) -> Iterator[list[tuple[Box, int]]]:
+    while batch := list(itertools.islice(pieces, 256)):
+        yield batch
+
+
+def _read_shard(
+    shard: ShardReader, jobs: list[tuple[int, memoryview | _Bounce]], scratch: torch.Tensor, shortcut: Shortcut | None
+) -> None:
+    space = memory.bytes_of(scratch)
+    segments: list[Segment] = []
+    waiting: list[tuple[int, _Bounce]] = []
+
+    def flush() -> None:
+        shard.read(segments, shortcut)
+        for at, (size_bytes, dtype, strides, target) in waiting:
+            source = scratch[at : at + size_bytes].view(dtype).as_strided(target.shape, strides)
+            if target.dtype == dtype and not target.is_conj():
+                source, target = memory.copyable(source), memory.copyable(target)
+            target.copy_(source, non_blocking=target.is_cuda)
+        for device in {bounce.target.device for _, bounce in waiting if bounce.target.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()  # Before the scratch memory is used again.
+        segments.clear()
+        waiting.clear()
+
+    used = 0
+    for start, job in jobs:
+        if isinstance(job, memoryview):
+            segments.append((start, job))
+            continue
+        if used + job.size_bytes > len(space):
+            flush()
+            used = 0
+        segments.append((start, space[used : used + job.size_bytes]))
+        waiting.append((used, job))
+        used += job.size_bytes + 15 & ~15
+    flush()

@@ -1,1 +1,0 @@
-"""`waypost run`: a launcher for each node, and under it a supervisor, a keeper and a trainer for each rank."""

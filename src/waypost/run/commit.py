@@ -1,0 +1,128 @@
+"""How a checkpoint comes to exist, and ceases to.
+
+A save writes its intent, then its shards, and its record last. A deletion takes the record first, and the intent last.
+"""
+
+from __future__ import annotations
+
+import logging
+
+import msgspec
+
+from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError, UnsavableError
+from waypost.format import sealed
+from waypost.format.record import CONFIG_NAME, Cut, Record, parse_record, stays_inside
+from waypost.parallel import each
+from waypost.run import marks
+from waypost.run.line import Run
+from waypost.run.names import Folder
+from waypost.run.stored import Stored
+from waypost.storage.base import Store
+
+log = logging.getLogger("waypost")
+
+
+class Intent(sealed.Sealed, kw_only=True):
+    token: str
+    files: list[str]
+    """Every file that the save may write besides its record, relative to the run."""
+
+
+class Announcement(msgspec.Struct, array_like=True):
+    """What is written ahead of a checkpoint's shards."""
+
+    folder: Folder
+    token: str
+    shard_keys: list[str]
+    config: bytes | None
+
+
+def announce(store: Store, announcement: Announcement) -> None:
+    """Name the save's files, so that they can be swept if it never commits."""
+    folder, token, keys, config = msgspec.structs.astuple(announcement)
+    config_key = f"{folder.name}/{CONFIG_NAME}"
+    intent = Intent(**sealed.current(), token=token, files=keys if config is None else [*keys, config_key])
+    _create(store, folder.intent_key, sealed.seal(intent))
+    if config is not None:
+        _create(store, config_key, config)
+
+
+def seal_record(record: Record) -> bytes:
+    data = sealed.seal(record)
+    if len(data) > sealed.MAX_BYTES:
+        raise UnsavableError(
+            f"The record would take {len(data)} bytes, past its limit of {sealed.MAX_BYTES}. "
+            "Save the state as fewer, larger tensors."
+        )
+    # A record that a load would refuse must not become the newest.
+    parse_record(data, Folder(record.step, record.attempt).record_key)
+    return data
+
+
+def commit(store: Store, folder: Folder, sealed_record: bytes) -> None:
+    """Write the record. Every shard must be durable by now."""
+    try:
+        _create(store, folder.record_key, sealed_record)
+    except StorageError as error:
+        error.may_have_committed = error.may_be_written
+        raise
+
+
+def _create(store: Store, key: str, data: bytes) -> None:
+    if not store.create(key, data):
+        raise StorageError(
+            f"{store.url}/{key} exists, though only this attempt may write it. "
+            "Check that no other program writes into the run.",
+            is_outage=False,
+        )
+
+
+def delete_remains(store: Store, folder: Folder) -> None:
+    """Delete the files that the folder's intent names. The folder must have no record."""
+    try:
+        intent = sealed.read(store, folder.intent_key, Intent)
+    except NotFoundError:
+        pass
+    else:
+        _delete_own(store, folder, intent.files)
+        # Intent last: dying halfway then leaves remains that the next sweep can still name.
+        store.delete(folder.intent_key)
+    store.remove_folder(folder.name)
+
+
+def delete_checkpoint(store: Store, folder: Folder) -> None:
+    stored = Stored(store, folder)
+    try:
+        sealed.read(store, folder.intent_key, Intent)
+        keys = []
+    except (NotFoundError, CorruptError):
+        # Without its intent, as in a folder that was copied in part, the record is the proof.
+        record = stored.record()
+        keys = [file.path if file.spread else f"{folder.name}/{file.path}" for file in record.files]
+        keys += [f"{folder.name}/{CONFIG_NAME}"] if record.config else []
+        keys.append(folder.intent_key)
+    # Record first: dying halfway then leaves stray shards, not a checkpoint with holes.
+    store.delete(folder.record_key)
+    _delete_own(store, folder, keys)
+    delete_remains(store, folder)
+    store.delete(folder.mark_key(marks.DAMAGED))
+
+
+def _delete_own(store: Store, folder: Folder, keys: list[str]) -> None:
+    each(store.delete, [key for key in keys if stays_inside(key) and folder.owns(key)], threads=store.hints.parallel)
+
+
+def sweep(store: Store, *, up_to: Cut) -> list[Folder]:
+    """Delete what unfinished saves and deletions left before the commit `up_to`. Later ones may be running."""
+    folders = [f for f in Run(store).folders if (f.attempt, f.step) < (up_to.attempt, up_to.step)]
+    committed = each(lambda folder: Stored(store, folder).exists(), folders, threads=store.hints.parallel)
+    swept = []
+    for folder, has_record in zip(folders, committed, strict=True):
+        if not has_record:
+            try:
+                delete_remains(store, folder)
+                swept.append(folder)
+                log.info("Swept the remains of %s/%s", store.url, folder.name)
+            except CheckpointError as error:
+                log.warning("The remains of %s/%s were left in place: %s", store.url, folder.name, error)
+    return swept

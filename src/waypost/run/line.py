@@ -1,0 +1,224 @@
+"""Attempts and the line: how one writer at a time gets a run, and which of its checkpoints are its history."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from waypost.errors import CorruptError, NotFoundError, SupersededError
+from waypost.format import sealed
+from waypost.format.layout import Count
+from waypost.format.record import RECORD_NAME, Cut, Rollback
+from waypost.run.names import ATTEMPTS, Folder, attempt_key, attempt_number
+from waypost.run.stored import Stored
+from waypost.storage.base import Listing, Store
+
+JOB_VARIABLE = "WAYPOST_JOB"
+"""Set by a launcher that restarts its job: 16 hex digits, with which the tokens of all that job's claims begin."""
+_MOST_SINCE_A_RESTART = 64
+
+
+class Attempt(sealed.Sealed, kw_only=True):
+    attempt: Count
+    token: str
+    parent: Cut | None
+    created: str
+    reason: str
+    """Why it began: "start", "resume", "retry" after a failed save, "rollback", or "append" for a lone save."""
+    rollbacks: list[Rollback] = []
+    """All of the run's, so far."""
+    local_only: bool = False
+    """When it began, the line had checkpoints only in a local tier, whose loss is no damage to the run."""
+
+
+def claimed_numbers(store: Store) -> list[int]:
+    numbers = map(attempt_number, store.list(ATTEMPTS).files)
+    return sorted(number for number in numbers if number is not None)
+
+
+def read_attempt(store: Store, number: int) -> Attempt | None:
+    """The claim on `number`, or None if it is missing or damaged."""
+    try:
+        attempt = sealed.read(store, attempt_key(number), Attempt)
+    except (NotFoundError, CorruptError):
+        return None
+    return attempt if attempt.attempt == number else None
+
+
+def new_attempt(number: int, parent: Cut | None, reason: str, rollbacks: Sequence[Rollback] = ()) -> Attempt:
+    return Attempt(
+        **sealed.current(),
+        attempt=number,
+        token=(os.environ.get(JOB_VARIABLE, "") + secrets.token_hex(16))[:32],
+        parent=parent,
+        created=sealed.timestamp(),
+        reason=reason,
+        rollbacks=list(rollbacks),
+    )
+
+
+def superseded(store: Store, why: str) -> SupersededError:
+    return SupersededError(
+        f"Another job has taken over {store.url}: {why}. Nothing of its work was changed. "
+        "Stop this job, or give it a location of its own."
+    )
+
+
+def claim_attempt(store: Store, attempt: Attempt) -> None:
+    """Take the attempt's number, or raise `SupersededError`. Claiming it twice is harmless."""
+    won = store.create(attempt_key(attempt.attempt), sealed.seal(attempt))
+    # Read back, because some stores overwrite where they should refuse.
+    if not won or read_attempt(store, attempt.attempt) != attempt:
+        raise superseded(store, f"it claimed attempt {attempt.attempt} first")
+
+
+def check_still_newest(store: Store, attempt: Attempt) -> None:
+    """Raise `SupersededError` unless the run is still this attempt's."""
+    newest = max(claimed_numbers(store), default=0)
+    if newest > attempt.attempt:
+        raise superseded(store, f"it claimed attempt {newest}, and this job is attempt {attempt.attempt}")
+    stored = read_attempt(store, attempt.attempt)
+    if stored is not None and stored.token != attempt.token:
+        raise superseded(store, f"attempt {attempt.attempt} is now its own")
+
+
+def check_job_still_newest(store: Store) -> None:
+    """For a job that has been restarted: raise `SupersededError` if another took the run from its earlier self."""
+    if not (job := os.environ.get(JOB_VARIABLE)):
+        return
+    numbers = claimed_numbers(store)
+    for number in reversed(numbers[-_MOST_SINCE_A_RESTART:]):
+        if (attempt := read_attempt(store, number)) and attempt.token.startswith(job):
+            if number != numbers[-1]:
+                raise superseded(store, f"it claimed attempt {numbers[-1]}, and this job was attempt {number}")
+            return
+
+
+class Unknown:
+    """Nothing readable says what an attempt continued from."""
+
+
+def walk_line(
+    folders: Iterable[Folder], attempts: Iterable[int], parent_of: Callable[[int], Cut | Unknown | None]
+) -> Iterator[Folder]:
+    """The folders on the line, newest first. Parents are asked for only as far as the caller goes."""
+    by_attempt: dict[int, list[Folder]] = {number: [] for number in attempts}
+    for folder in sorted(folders, reverse=True):
+        by_attempt.setdefault(folder.attempt, []).append(folder)
+    last_step = last_attempt = float("inf")
+    oldest = min((number for number, held in by_attempt.items() if held), default=last_attempt)
+    for number in sorted(by_attempt, reverse=True):
+        if number > last_attempt:
+            continue
+        yield from (folder for folder in by_attempt[number] if folder.step <= last_step)
+        if number <= oldest:
+            return
+        parent = parent_of(number)
+        if parent is None:
+            return
+        # Where a link is lost, the attempt before it is the best guess, and hides nothing.
+        if isinstance(parent, Cut):
+            last_attempt, last_step = parent.attempt, min(last_step, parent.step)
+
+
+def _folders_in(listing: Listing) -> list[Folder]:
+    return sorted(filter(None, map(Folder.parse, listing.folders)))
+
+
+class Run:
+    """One look at a run. A store that cannot be listed raises; it never looks empty."""
+
+    def __init__(self, store: Store, cuts: dict[int, Cut] | None = None) -> None:
+        """`cuts` has what earlier looks read from claims, which never change. This look adds to it."""
+        self.store, self._cuts = store, {} if cuts is None else cuts
+        listing = store.list("")
+        self.is_lone_checkpoint = RECORD_NAME in listing.files
+        self.folders = _folders_in(listing)
+        # Listed second: a writer claims before it makes a folder, so no folder's claim is missed.
+        self.claimed = claimed_numbers(store) if ATTEMPTS in listing.folders else []
+        self._parents: dict[int, Cut | Unknown | None] = {}
+
+    @property
+    def next_attempt(self) -> int:
+        return 1 + max([*self.claimed, *(folder.attempt for folder in self.folders)], default=0)
+
+    def parent_of(self, number: int) -> Cut | Unknown | None:
+        if number not in self._parents:
+            self._parents[number] = self._read_parent(number)
+        return self._parents[number]
+
+    def _read_parent(self, number: int) -> Cut | Unknown | None:
+        if number in self._cuts:
+            return self._cuts[number]
+        if attempt := read_attempt(self.store, number):
+            return attempt.parent and self._cuts.setdefault(number, attempt.parent)
+        # Records repeat the cut, for runs that were put together from checkpoint folders. Such a run
+        # may mix the first attempts of several, so "no parent" ends the line only when a claim says it.
+        for folder in self.folders:
+            if folder.attempt == number:
+                try:
+                    return Stored(self.store, folder).summary().parent or Unknown()
+                except (NotFoundError, CorruptError):
+                    continue
+        return Unknown()
+
+    def rollbacks(self) -> list[Rollback]:
+        """Those of the newest attempt that says. Each attempt repeats its predecessor's."""
+        for number in reversed(self.claimed):
+            if attempt := read_attempt(self.store, number):
+                return attempt.rollbacks
+        return []
+
+    def line_folders(self) -> Iterator[Folder]:
+        """The folders on the line, newest first, whether or not they hold a record."""
+        return walk_line(self.folders, self.claimed, self.parent_of)
+
+    def line(self, *, replaced: bool = False) -> Iterator[Stored]:
+        """The committed checkpoints on the line, newest first, damaged ones included.
+
+        With `replaced`, also the earlier saves of a step that was saved again.
+        """
+        if (newest := self._newest()) is None:
+            return
+        yield Stored(self.store, newest)
+        seen = {newest.step}
+        for folder in itertools.dropwhile(lambda folder: folder != newest, self.line_folders()):
+            if (
+                folder != newest
+                and (replaced or folder.step not in seen)
+                and (stored := Stored(self.store, folder)).exists()
+            ):
+                seen.add(folder.step)
+                yield stored
+
+    def _newest(self) -> Folder | None:
+        """A folder without a record may have been pruned after a commit that this look has missed.
+
+        Passing over it could then find an old milestone, or nothing, so that takes two looks that agree.
+        """
+        before = None
+        while True:
+            passed, newest = [], None
+            for folder in self.line_folders():
+                if Stored(self.store, folder).exists():
+                    newest = folder
+                    break
+                passed.append(folder)
+            if not passed or passed == before:
+                return newest
+            before, self.folders = passed, _folders_in(self.store.list(""))
+
+    def check_never_committed(self) -> None:
+        """Given an empty line, raise unless the run is truly new."""
+        remedy = "Nothing was deleted. To start afresh, use a new location or empty this one."
+        for folder in reversed(self.folders):
+            if (stored := Stored(self.store, folder)).exists():
+                raise CorruptError(
+                    f"{self.store.url} has lost the checkpoints that its last attempt continued from. Others "
+                    f"remain, such as {stored.url}; copy one into a new run to go on from it. {remedy}"
+                )
+        newest = read_attempt(self.store, self.claimed[-1]) if self.claimed else None
+        if newest and (cut := newest.parent) and not newest.local_only:
+            raise CorruptError(f"{self.store.url} had a checkpoint at step {cut.step}, but now it has none. {remedy}")

@@ -1,0 +1,164 @@
+"""Applying a retention policy to a run."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format.record import Cut, Summary
+from waypost.format.values import Decoder
+from waypost.parallel import each
+from waypost.run import marks
+from waypost.run.commit import delete_checkpoint
+from waypost.run.line import Run
+from waypost.run.names import Folder
+from waypost.run.retention import LAST_FINITE, Candidate, Keep, reasons_to_keep
+from waypost.run.stored import Stored
+from waypost.storage.base import Store
+from waypost.units import format_bytes
+
+log = logging.getLogger("waypost")
+
+
+class Decision(NamedTuple):
+    folder: Folder
+    candidate: Candidate
+    size_bytes: int
+    reasons: list[str]
+    """Why it stays; empty if it is to go."""
+
+
+def metrics_of(summary: Summary) -> dict[str, Any]:
+    return {name: Decoder().decode(tree, None) for name, tree in summary.metrics.items()}
+
+
+def count_nonfinite(line: Sequence[Candidate], count: Callable[[int], int]) -> list[Candidate]:
+    """`line`, with what retention must know of the steps whose save did not count their non-finite weights."""
+    known = {each.step: each for each in line}
+    for step in sorted((one.step for one in line if one.healthy and not one.damaged), reverse=True):
+        if known[step].nonfinite is None:
+            with suppress(CorruptError, NotFoundError):
+                known[step] = known[step]._replace(nonfinite=count(step))
+        if known[step].nonfinite == 0:
+            break
+    return list(known.values())
+
+
+class Pruner:
+    """Remembers the records and claims that it has read, since they never change."""
+
+    def __init__(self, store: Store, keep: Keep, *, spare: bool = False, is_partial: bool = False) -> None:
+        """`is_partial`: the store is one node's, and holds only some of each checkpoint's shards."""
+        self._store, self._keep, self._spare, self._is_partial = store, keep, spare, is_partial
+        self.also_keep: Callable[[list[int]], Collection[int]] = lambda steps: ()
+        """A framework's rule: of the line's steps, oldest first, those that it wants kept."""
+        self._known: dict[Folder, tuple[Candidate, int]] = {}
+        self._cuts: dict[int, Cut] = {}
+        self._read_back: Folder | None = None
+        self._warned_of: Folder | None = None
+
+    def _look_at(self, folder: Folder) -> tuple[Candidate, int] | None:
+        if folder not in self._known:
+            try:
+                summary = Stored(self._store, folder).summary()
+                self._known[folder] = (
+                    Candidate(folder.step, metrics_of(summary), healthy=summary.healthy, nonfinite=summary.nonfinite),
+                    summary.size_bytes,
+                )
+            except NotFoundError:
+                return None
+            except CorruptError:
+                return Candidate(folder.step, {}, damaged=True), 0
+        return self._known[folder]
+
+    def line(self) -> list[Decision]:
+        """The checkpoints on the line, newest first and undecided. Of a step that was saved again, all are there."""
+        folders = list(Run(self._store, self._cuts).line_folders())
+        self._known = {folder: self._known[folder] for folder in folders if folder in self._known}
+        seen = each(self._look_at, folders, threads=self._store.hints.parallel)
+        marked = marks.read_all(self._store)
+        line = []
+        for folder, found in zip(folders, seen, strict=True):
+            if found is not None:
+                kinds = marked.get(folder, set())
+                damaged = found[0].damaged or marks.DAMAGED in kinds
+                line.append(
+                    Decision(folder, found[0]._replace(pinned=marks.PIN in kinds, damaged=damaged), found[1], [])
+                )
+        return line
+
+    def _decide(self, coming: int | None) -> list[Decision]:
+        """A decision for each checkpoint on the line, oldest first."""
+        line = self.line()
+        # Of the saves of one step, the last whole one counts.
+        current = {each.folder.step: each for each in sorted(line, key=lambda d: (not d.candidate.damaged, d.folder))}
+
+        def count(step: int) -> int:
+            folder, candidate, size_bytes, _ = current[step]
+            number = Stored(self._store, folder).count_nonfinite()
+            self._known[folder] = candidate._replace(nonfinite=number), size_bytes
+            return number
+
+        candidates = count_nonfinite([each.candidate for each in current.values()], count)
+        reasons = reasons_to_keep(self._keep, candidates, spare=self._spare, coming=coming)
+        for step in set(self.also_keep(sorted(current))) & current.keys():
+            reasons[step].append("the framework's rule")
+        for decision in line:
+            if decision is current[decision.folder.step]:
+                decision.reasons.extend(reasons[decision.folder.step])
+            elif decision.candidate.pinned or decision.candidate.damaged:
+                decision.reasons.append("pinned" if decision.candidate.pinned else "damaged")
+        return sorted(line, key=lambda decision: decision.folder)
+
+    def is_sound(self, decisions: Sequence[Decision] | None = None) -> bool:
+        """If the deletions would leave one checkpoint only, read it back. One that is damaged is marked so."""
+        decisions = self._decide(None) if decisions is None else decisions
+        left = [each.folder for each in decisions if each.reasons and not each.candidate.damaged]
+        if len(left) != 1 or left[0] == self._read_back or all(each.reasons for each in decisions):
+            return True
+        try:
+            held = self._store.list(left[0].name).files if self._is_partial else None
+            Stored(self._store, left[0]).verify(only=held)
+        except CorruptError as error:
+            log.warning("Step %d does not read back as it was saved, so an older one stays: %s", left[0].step, error)
+            marks.put(self._store, left[0], marks.DAMAGED)
+            return False
+        self._read_back = left[0]
+        return True
+
+    def prune(self, check: Callable[[], None], *, head: Cut | None = None, coming: int | None = None) -> bool:
+        """For the run's writer, whose state descends from `head`. Returns whether anything was deleted.
+
+        `check` raises if the run is no longer the writer's.
+        """
+        while not self.is_sound(decisions := self._decide(coming)):
+            pass
+        has_deleted = False
+        for decision in decisions:
+            folder = decision.folder
+            if LAST_FINITE in decision.reasons and self._warned_of != folder:
+                self._warned_of = folder
+                log.warning("The weights hold NaN or infinity after step %d, so that checkpoint stays.", folder.step)
+            if decision.reasons:
+                log.debug("Kept step %d: %s", folder.step, ", ".join(decision.reasons))
+            elif head != Cut(folder.attempt, folder.step):
+                check()  # Before each, because a successor may be continuing from this very checkpoint.
+                has_deleted |= self._delete(decision)
+        return has_deleted
+
+    def _delete(self, decision: Decision) -> bool:
+        """Delete the checkpoint, unless it has been pinned since the decision."""
+        started = time.monotonic()
+        if marks.PIN in marks.read_all(self._store).get(decision.folder, ()):
+            return False
+        delete_checkpoint(self._store, decision.folder)
+        self._known.pop(decision.folder, None)
+        log.info(
+            "Deleted step %d from %s: %s in %.3f s",
+            *(decision.folder.step, self._store.url, format_bytes(decision.size_bytes), time.monotonic() - started),
+        )
+        return True

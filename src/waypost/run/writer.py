@@ -1,0 +1,195 @@
+"""One writer's turn on a run: claiming it, checking that it still has it, and tidying. Used by the first rank only."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from waypost.errors import AlreadyExistsError, CheckpointError, CorruptError, StorageError
+from waypost.format.record import Cut, Rollback
+from waypost.run.commit import commit, sweep
+from waypost.run.line import Attempt, Run, check_still_newest, claim_attempt, new_attempt, read_attempt, superseded
+from waypost.run.names import Folder
+from waypost.run.pruning import Pruner
+from waypost.run.stored import Stored
+from waypost.storage.base import Store
+
+log = logging.getLogger("waypost")
+
+
+class RunWriter:
+    """Writes nothing until its first `begin`.
+
+    With `append`, it continues from whatever checkpoint is the newest then. Otherwise it starts an
+    empty run, unless it is told what was resumed, and may save the newest step again: the next attempt's
+    copy then hides the first, from its commit on.
+    """
+
+    def __init__(self, store: Store, *, append: bool = False, pruner: Pruner | None = None) -> None:
+        self.pruner = pruner
+        self.store = store
+        self._append = append
+        self._head: Cut | None = None  # The checkpoint that the live state descends from.
+        self._next: Attempt | None = None  # Noted, but not known to be claimed.
+        self._attempt: Attempt | None = None
+        self._saving = False
+        self.swept = False
+        self.is_stored = True
+        """False while the line has checkpoints only in a local tier, so that finding none in `store` is no loss."""
+        self._claiming = threading.Lock()  # An upload checks its attempt while a local save may claim the next.
+
+    def resumed(
+        self, head: Cut | None, next_attempt: int, rollbacks: Sequence[Rollback], reason: str = "resume"
+    ) -> None:
+        self._head = head
+        self._next = new_attempt(next_attempt, head, reason if head else "start", rollbacks)
+
+    def roll_back(self, head: Cut, rollbacks: Sequence[Rollback]) -> None:
+        """Cut the line at `head` now, so that a restart cannot resume from what came after it."""
+        # Numbered from this writer's own turn, not from a new look, which would take the run from a successor.
+        number = self._next.attempt if self._next else self._attempt.attempt + 1 if self._attempt else 1
+        if self._next and read_attempt(self.store, number) == self._next:
+            number += 1  # Its claim went through, though the answer was lost.
+        self.resumed(head, number, rollbacks, "rollback")
+        self._claim()
+
+    def _claim(self) -> None:
+        assert self._next is not None
+        self._next.local_only = not self.is_stored
+        with self._claiming:
+            claim_attempt(self.store, self._next)
+            self._attempt, self._next, self.swept, self._saving = self._next, None, False, False
+
+    def begin(self, step: int) -> Attempt:
+        """The attempt under which to save `step`, claimed if it is a new one."""
+        if self._next is None and self._attempt is None:
+            self._look(step)
+        head = self._head
+        if head is not None and step < head.step + self._append:
+            raise AlreadyExistsError(
+                f"{self.store.url} is already at step {head.step}, so step {step} was not saved. "
+                "Save a higher step, or go back first with Checkpointer.resume(step=...)."
+            )
+        if self._next is None and self._attempt and (self._saving or (head and head.step == step)):
+            # The files of a save that failed may still be arriving, so none of its keys is used again.
+            reason = "retry" if self._saving else "append"
+            self.resumed(head, self._attempt.attempt + 1, self._attempt.rollbacks, reason)
+        if self._next is not None:
+            if self._attempt is None and head is None and not self._append:
+                self._refuse_to_bury(Run(self.store))
+            elif head is not None and self._next.reason == "resume":
+                self._refuse_to_cut_at_a_gap(self._next.parent or head)
+            self._claim()
+        assert self._attempt is not None
+        return self._attempt
+
+    def saving(self) -> None:
+        """Files of the attempt are about to be written."""
+        self._saving = True
+
+    def check(self) -> None:
+        """Raise `SupersededError` unless the run is still this writer's, or is free for it to claim."""
+        with self._claiming:
+            mine = self._next
+            if self.attempt and not (mine and read_attempt(self.store, mine.attempt) == mine):
+                mine = self.attempt
+            if mine:
+                check_still_newest(self.store, mine)
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The attempt that it has claimed since it last resumed, if it has."""
+        return None if self._next and self._next.reason in ("start", "resume") else self._attempt
+
+    def _look(self, step: int) -> None:
+        run = Run(self.store)
+        self._refuse_lone_checkpoint(run)
+        if not self._append:
+            self._refuse_to_bury(run)
+        line = run.line()
+        newest = next(line, None)
+        if newest is None:
+            run.check_never_committed()
+        elif newest.folder and newest.folder.step == step and _is_damaged(newest):
+            newest = next(line, None)
+        head = Cut(newest.folder.attempt, newest.folder.step) if newest and newest.folder else None
+        self.resumed(head, run.next_attempt, run.rollbacks(), "append")
+
+    def _refuse_lone_checkpoint(self, run: Run) -> None:
+        if run.is_lone_checkpoint:
+            raise AlreadyExistsError(
+                f"{self.store.url} is one checkpoint, which never changes. Save into the run that holds it."
+            )
+
+    def _refuse_to_bury(self, run: Run) -> None:
+        if newest := next(run.line(), None):
+            raise AlreadyExistsError(
+                f"{self.store.url} already has checkpoints, up to {newest.url}, and this job did not resume "
+                "from them. Nothing was written. Call resume() or steps() first, or use a new location."
+            )
+
+    def _refuse_to_cut_at_a_gap(self, head: Cut) -> None:
+        """If another job has gone on and pruned `head`, a claim would leave the line without either's work."""
+        if Stored(self.store, Folder(head.step, head.attempt)).exists():
+            return
+        newest = next(Run(self.store).line(), None)
+        if not (newest and newest.folder and newest.folder.step > head.step) or _is_damaged(newest):
+            return
+        if newest.summary().healthy:
+            raise superseded(
+                self.store, f"it has gone on to step {newest.folder.step}, and deleted the one resumed here"
+            )
+
+    def commit(self, folder: Folder, sealed_record: bytes) -> None:
+        commit(self.store, folder, sealed_record)
+        self.is_stored = True
+        # An outage now does not undo the commit, and the check is made again before anything is deleted.
+        with suppress(StorageError):
+            self.check()
+
+    def committed(self, folder: Folder) -> None:
+        """All ranks have learned of the commit."""
+        self._head, self._saving = Cut(folder.attempt, folder.step), False
+
+    def tidy(self, newest: Folder) -> None:
+        """Delete what is no longer needed. Call after a commit; a failure here costs only space."""
+        if self.attempt is None:  # Only the run's writer deletes.
+            return
+        try:
+            if not self.swept:
+                self.check()
+                sweep(self.store, up_to=Cut(newest.attempt, newest.step))
+                self.swept = True
+            if self.pruner:
+                self.pruner.prune(self.check)
+        except CheckpointError as error:
+            self.swept = False  # A deletion that stopped halfway has left remains.
+            log.warning("Old checkpoints were left in place for now: %s", error)
+
+    def make_room(self, step: int, attempt: int | None = None) -> bool:
+        """After a full disk has failed the save of `step`: delete now what its commit would, and say if there was any.
+
+        `attempt` is that of the save, if not the latest. Nothing else of this job may be writing to the location.
+        """
+        if (latest := self._next or self._attempt) is None:
+            return False
+        try:
+            self.check()
+            swept = sweep(self.store, up_to=Cut(latest.attempt + (latest is self._attempt), 0))
+            if set(swept) - {Folder(step, attempt or latest.attempt)}:
+                return True
+            return self.pruner is not None and any(
+                self.pruner.prune(self.check, head=self._head, coming=coming) for coming in (None, step)
+            )
+        except StorageError as error:
+            log.warning("No room could be made: %s", error)
+            return False
+
+
+def _is_damaged(stored: Stored) -> bool:
+    with suppress(CorruptError):
+        stored.verify()
+        return False
+    return True

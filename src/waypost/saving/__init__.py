@@ -1,0 +1,1 @@
+"""From a state to a checkpoint: plan, snapshot, destination, commit."""

@@ -1,0 +1,128 @@
+"""Where a save goes: the run's location, or the local tier."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from waypost.cluster.channel import Operation
+from waypost.errors import StorageError
+from waypost.format.record import Record, stays_inside
+from waypost.run.commit import Announcement, announce, seal_record
+from waypost.run.line import Attempt, read_attempt
+from waypost.run.names import Folder, attempt_key
+from waypost.run.stored import Stored
+from waypost.run.writer import RunWriter
+from waypost.saving.coordinator import Receipt
+from waypost.saving.plan import Assignments
+from waypost.storage.base import Store
+
+if TYPE_CHECKING:
+    from waypost.saving.snapshot import Snapshot
+
+log = logging.getLogger("waypost")
+
+
+_VISIBLE_WITHIN_S = 5.0
+
+
+class Destination(Protocol):
+    """A save calls these in their order here: `begin` and `announce` on the first rank, the others on every rank."""
+
+    def join(self, rank: int) -> str | None:
+        """Returns the prefix under which this rank's shards are spread, if they are."""
+
+    def begin(self, step: int) -> Attempt: ...
+
+    def announce(self, announcement: Announcement) -> None: ...
+
+    def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
+        """Where this rank writes its shards."""
+
+    def commit(
+        self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]
+    ) -> tuple[Stored, int]:
+        """The checkpoint, and the size of its shards."""
+
+    def tidy(self, operation: Operation, folder: Folder) -> None:
+        """After a save that went well."""
+
+    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> Destination | None:
+        """After one that failed on every rank with `error`: where to try it again, if anywhere."""
+
+
+class RunLocation:
+    """The folder or bucket that all ranks share."""
+
+    def __init__(self, writer: RunWriter, prefix_strategy: Callable[[int], str] | None) -> None:
+        self.writer, self.store, self._prefix_strategy = writer, writer.store, prefix_strategy
+        self._seen_token: str | None = None
+
+    def join(self, rank: int) -> str | None:
+        return prefix_for(self._prefix_strategy, rank)
+
+    def begin(self, step: int) -> Attempt:
+        attempt = self.writer.begin(step)
+        self.writer.check()
+        self.writer.saving()
+        return attempt
+
+    def announce(self, announcement: Announcement) -> None:
+        announce(self.store, announcement)
+
+    def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
+        self.await_claim(operation, attempt.attempt, attempt.token)
+        return self.store
+
+    def commit(
+        self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]
+    ) -> tuple[Stored, int]:
+        def write(receipts: list[Receipt]) -> int:
+            self.writer.commit(folder, seal_record(made := record(receipts)))
+            return made.size_bytes
+
+        size_bytes = operation.agree(receipt, write, types=(Receipt, int))
+        self.writer.committed(folder)
+        return Stored(self.store, folder), size_bytes
+
+    def tidy(self, operation: Operation, folder: Folder) -> None:
+        if operation.rank == 0:
+            self.writer.tidy(folder)
+
+    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> Destination | None:
+        return self if self.make_room(operation, error, snapshot.step) else None
+
+    def make_room(self, operation: Operation, error: StorageError, step: int, attempt: int | None = None) -> bool:
+        """Whether the disk was full, and has had something deleted from it."""
+        has_room = error.is_full and operation.from_first(lambda: self.writer.make_room(step, attempt), bool)
+        if has_room and operation.rank == 0:
+            log.warning("%s is full, so old files were deleted first. Saving step %d again.", self.store.url, step)
+        return has_room
+
+    def await_claim(self, operation: Operation, number: int, token: str) -> None:
+        """Shards written to a disk that only looks like the first rank's would be lost without a word."""
+        if operation.rank == 0 or self._seen_token == token:
+            return
+        deadline = time.monotonic() + _VISIBLE_WITHIN_S
+        while (claim := read_attempt(self.store, number)) is None or claim.token != token:
+            if time.monotonic() > deadline:
+                raise StorageError(
+                    f"{self.store.url} is not shared with rank 0, whose {attempt_key(number)} is not there. "
+                    "Give all ranks one location, on a shared filesystem or in a bucket, or use waypost.Local.",
+                    is_outage=False,
+                )
+            time.sleep(0.1)
+        self._seen_token = token
+
+
+def prefix_for(strategy: Callable[[int], str] | None, rank: int) -> str | None:
+    if strategy is None:
+        return None
+    prefix = strategy(rank)
+    if type(prefix) is not str or not prefix.isprintable() or not stays_inside(prefix + "x" * 128):
+        raise ValueError(
+            f"prefix_strategy gave {prefix!r} for rank {rank}. A prefix is a short relative path inside the run."
+        )
+    return prefix

@@ -1,0 +1,84 @@
+"""When a save is due."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from waypost.units import to_seconds
+
+# What a run is taken to have survived before it has a history, which also damps its first failures.
+_PRIOR_SECONDS = 4 * 3600.0
+
+
+def best_interval(cost_s: float, mtbf_s: float) -> float:
+    """The seconds between saves that lose the least time to saving and to failures together.
+
+    Young's sqrt(2 * cost * MTBF), with Daly's terms for a cost that is not small beside the MTBF.
+    """
+    if cost_s >= 2 * mtbf_s:
+        return mtbf_s
+    ratio = cost_s / (2 * mtbf_s)
+    return math.sqrt(2 * cost_s * mtbf_s) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost_s
+
+
+class Schedule:
+    """`every` as a number of steps, a duration, "auto" or None. Only the first rank's clock counts."""
+
+    def __init__(
+        self,
+        every: int | str | timedelta | None,
+        mtbf: str | timedelta | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._steps = self._seconds = None
+        self._auto = isinstance(every, str) and every == "auto"
+        if isinstance(every, int) and not isinstance(every, bool):
+            if every < 1:
+                raise ValueError(f"every must be at least 1, not {every}. Give every=None to save only on request.")
+            self._steps = every
+        elif isinstance(every, str | timedelta):
+            self._seconds = None if self._auto else to_seconds(every, name="every")
+        elif every is not None:
+            raise TypeError(f'every is an int of steps, a duration such as "10m", or "auto"; not {every!r}.')
+        if mtbf is not None and not self._auto:
+            raise ValueError('mtbf is used only by every="auto".')
+        self._mtbf_s = None if mtbf is None else to_seconds(mtbf, name="mtbf")
+        self.is_timed = self._auto or self._seconds is not None
+        self._clock = clock
+        self.cost_s: float | None = None
+        """What the last save took from training."""
+        self.resumed(age_s=0.0, trained_s=0.0, restarts=0)
+
+    def resumed(self, *, age_s: float, trained_s: float, restarts: int) -> None:
+        """Count from the commit that was resumed, or a job that fails often would never come to save."""
+        now = self._clock()
+        self._saved_at, self._born_at, self.restarts = now - max(age_s, 0.0), now - trained_s, restarts
+
+    def saving(self) -> None:
+        self._saved_at = self._clock()
+
+    @property
+    def trained_s(self) -> float:
+        return self._clock() - self._born_at
+
+    @property
+    def interval_s(self) -> float | None:
+        if not self._auto:
+            return self._seconds
+        if self.cost_s is None:
+            return 0.0  # Save now, to learn the cost.
+        return best_interval(self.cost_s, self._mtbf_s or (self.trained_s + _PRIOR_SECONDS) / (self.restarts + 1))
+
+    def is_due_at(self, step: int) -> bool:
+        return self._steps is not None and step > 0 and step % self._steps == 0
+
+    def was_due_between(self, first: int, last: int) -> bool:
+        """Whether a save was due after step `first`, up to `last`."""
+        return self._steps is not None and first // self._steps < last // self._steps
+
+    def is_time(self) -> bool:
+        interval = self.interval_s
+        return interval is not None and self._clock() - self._saved_at >= interval

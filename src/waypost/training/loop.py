@@ -1,0 +1,384 @@
+"""What a Checkpointer does between two steps: save, roll back, stop, or nothing."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import MutableMapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from waypost.errors import NotFoundError, Preempted, SpikeError, StorageError
+from waypost.format import sealed
+from waypost.loading.checkpoint import Checkpoint
+from waypost.loading.load import Loaded
+from waypost.recovery import hooks
+from waypost.recovery.tier.tier import Tier
+from waypost.saving.pending import PendingSave
+from waypost.saving.schedule import Schedule
+from waypost.state.markers import Trainable, trained_names
+from waypost.state.survey import find
+from waypost.state.tracker import Tracker
+from waypost.training.core import Saves
+from waypost.training.guard import Alarm, Guard
+from waypost.training.meeting import Meetings, News, Sibling
+from waypost.training.observer import Best, Observer
+from waypost.training.position import Position
+from waypost.training.restoring import Restoring
+from waypost.training.signals import StopSignals
+from waypost.training.step_saver import Metrics, StepSaver
+
+log = logging.getLogger("waypost")
+
+
+@dataclass(kw_only=True)
+class Loop:
+    state: MutableMapping[str, Any]
+    guard: Guard | None
+    schedule: Schedule
+    local_schedule: Schedule
+    signals: StopSignals
+    observer: Observer
+    best: Best | None
+    meetings: Meetings
+    restoring: Restoring
+    saver: StepSaver
+    saves: Saves
+    tier: Tier | None
+    tracker: Tracker
+
+    def __post_init__(self) -> None:
+        self.position = Position()
+        self.wants_stop = self.has_stopped = False
+        self._size = self._rank = 0
+        self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = False
+        self.sibling = Sibling(self.meetings.group, self._rescue)
+        self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self.position.overwriting
+        self.saver.warm()
+
+    def begin_loop(self, total: int | None) -> int:
+        """The step that `steps()` goes on from."""
+        if (unfinished := self.position.unfinished) is not None:
+            done = self.resume(None, before=unfinished + 1)
+            self._warn(
+                "Step %d was cut short, so the state has gone back to the checkpoint of step %d.", unfinished, done
+            )
+        else:
+            done = (
+                self.resume(None)
+                if self.position.completed is None or self.position.is_torn
+                else self.position.completed
+            )
+        if total is not None and total < done:
+            self._warn(
+                "The script asks for %d steps, but the run is already at step %d: nothing is trained.", total, done
+            )
+        if total is None or done < total:
+            self._end_if_rescuing()
+        self.signals.is_idle = self.has_stopped = False
+        return done
+
+    def end_loop(self) -> None:
+        if self.position.completed and not self.saves.staged.holding(
+            self.position.completed
+        ):  # An earlier loop's last save broke off.
+            self._save_for_good(self.position.completed, None)
+        self.finish()
+        self.signals.is_idle = True
+        self.signals.dealt_with()
+
+    def resume(self, step: int | None, *, before: int | None = None) -> int:
+        if hooks.is_rescue():
+            for each in [self.sibling, *self.sibling.others()]:
+                each.rescue()
+            if hooks.is_all_rescued():  # Otherwise the script has yet to open the other runs.
+                self._end_if_rescuing()
+        else:
+            self._resume(step, before)
+        assert self.position.completed is not None
+        return self.position.completed
+
+    def _resume(self, step: int | None, before: int | None) -> None:
+        failure = self.saves.settle(forgive=True)
+        is_first = self.position.completed is None
+        self._join()
+        hooks.restoring()
+        if is_first and not self._has_stepped and not self.position.is_torn:
+            self.tracker.start()
+        newer = max((each.resumed_from for each in self.sibling.others()), default="") if is_first else ""
+        try:
+            loaded = self.restoring.resume(
+                step,
+                at=self.position.completed,
+                before=before,
+                may_be_empty=self.position.unfinished is None,
+                initialise=not hooks.is_rescue(),
+                rngs_since=newer,
+            )
+        except NotFoundError:
+            if self.position.unfinished is None or step is not None:
+                raise
+            raise self.position.nowhere_to_go_back() from None
+        if summary := loaded.summary:
+            # With a tier, the location's schedule counts from the location's last commit.
+            behind = 0.0
+            if self.tier and self.tier.is_ahead:
+                behind = summary.trained_seconds - (loaded.shared.trained_seconds if loaded.shared else 0.0)
+                self._owes_upload = self.schedule.was_due_between(
+                    loaded.shared.step if loaded.shared else 0, summary.step
+                )
+            age_s = sealed.seconds_since(summary.created) + behind
+            self.schedule.resumed(age_s=age_s, trained_s=summary.trained_seconds, restarts=summary.restarts + is_first)
+            self.schedule.cost_s = self.schedule.cost_s or summary.stall_seconds or None
+            self.sibling.resumed_from = summary.created
+        self.observer.begin_step()
+        self._restored()
+        self.saver.warm()
+        if failure:
+            raise failure
+        if summary is None and not hooks.is_rescue():
+            self.saver.rehearse(has_trained=False)
+
+    def _join(self) -> None:
+        self._size, self._rank, self.signals.channel = self.meetings.size, self.meetings.rank, self.meetings.channel
+
+    def _rescue(self) -> None:
+        if self.position.completed is None:
+            self._resume(None, None)
+            self.finish()
+            if self.tier and self.tier.uploader:
+                hooks.note_progress(self.restoring.url, is_rescued=True)
+                with suppress(StorageError):
+                    self.tier.clear()
+
+    def _end_if_rescuing(self) -> None:
+        if hooks.is_rescue():
+            raise SystemExit(0)
+
+    def _restored(self) -> None:
+        assert self.position.completed is not None
+        self.meetings.start_over()
+        self.saver.provisional = None
+        self.position.restored()
+        hooks.restored(self.position.completed)
+
+    def _loaded(self, loaded: Loaded) -> None:
+        self.position.overwriting()
+        local_only = self.tier.restored(loaded) if self.tier else False
+        checkpoint = Checkpoint(loaded.stored) if loaded.stored else None
+        self.saves.resumed(checkpoint, loaded.summary.epoch if loaded.summary else None, local_only=local_only)
+        self.observer.restored()
+        if self.best:
+            self.best.forget()
+        self.position.loaded(loaded.summary.step if loaded.summary else 0)
+
+    def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
+        self._reached(step, metrics, is_whole=not in_steps)
+        try:
+            save = self.saver.start(step, metrics, scheduled=False)
+            assert save is not None
+            # A loop that never calls maybe_save has no other place to stop.
+            if not in_steps:
+                received = self.signals.received or self.sibling.stop_signal
+                if self.meetings.must_stop_at_save(step, wanted=received is not None):
+                    self._stop(step, metrics, received or "another rank's signal")
+            return save
+        finally:
+            if not in_steps:
+                self.observer.begin_step()
+
+    def between_steps(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
+        hooks.step_done(step)
+        self._reached(step, metrics, is_whole=True)
+        is_first, self._has_stepped = not self._has_stepped, True
+        if is_first:
+            self.saver.warm()  # The optimizers have their state now.
+        if self._owes_upload:  # The job failed between a local save and its upload.
+            self._owes_upload = False
+            self.saves.upload_newest(scheduled=True)
+        due, due_locally = is_last or self.schedule.is_due_at(step), self.local_schedule.is_due_at(step)
+        agreed = News()
+        # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
+        if self.best or (self.guard and (due or due_locally)) or self.meetings.is_called(wanted=self._has_news()):
+            agreed = self._meet(step, metrics)
+        signal = agreed.signal or self.sibling.stop_signal
+        try:
+            if agreed.alarm and self._handle(agreed.alarm, may_roll_back=in_steps):
+                assert self.position.completed is not None
+                self.wants_stop = False  # What it was decided on has been undone.
+                if signal:
+                    self._stop(self.position.completed, None, signal)
+                return None
+            if is_last or agreed.stop:
+                self.wants_stop, self.has_stopped = False, True
+                return self._save_for_good(step, metrics)
+            if signal:
+                return self._stop(step, metrics, signal)
+            if due or agreed.save:
+                save = self.saver.start(step, metrics, scheduled=True)
+            elif due_locally or agreed.save_locally:
+                save = self.saver.start(step, metrics, scheduled=True, durable=False)
+            else:
+                if is_first and not self.saver.has_staged:
+                    self.saver.rehearse(has_trained=True)
+                return None
+            self.saver.provisional = None if due else step
+            return save
+        finally:
+            self.observer.begin_step()
+
+    def _reached(self, step: int, metrics: Metrics, *, is_whole: bool) -> None:
+        self._end_if_rescuing()
+        if not self._size:
+            self._join()
+        if self.meetings.size != self._size:
+            raise ValueError(
+                f"This Checkpointer resumed or saved as one of {self._size} ranks, and the process group has changed "
+                "since. Resume after init_process_group(), and save before destroy_process_group()."
+            )
+        self.position.reach(step, is_whole=is_whole)
+        self.signals.is_idle = False
+        self.sibling.at_boundary()
+        self.observer.end_step(step, metrics)
+        for trainable in find(self.state, Trainable).values():
+            trained_names(trainable)  # A parameter may train between two saves only.
+
+    def _timers(self) -> tuple[bool, bool]:
+        """Whether it is time to save, and to save locally. A timed save waits for its turn rather than stall."""
+        saver = self.saves.saver
+        if saver.busy or self._rank != 0:
+            return False, False
+        self.schedule.cost_s = saver.cost_s or self.schedule.cost_s
+        is_time = self.schedule.is_time() or self.saves.owes_the_location
+        return is_time and not self.saves.busy, self.local_schedule.is_time()
+
+    def _has_news(self) -> bool:
+        return bool(self.signals.received or self.wants_stop or self.observer.alarm(wait=False) or any(self._timers()))
+
+    def _meet(self, step: int, metrics: Metrics) -> News:
+        def news() -> News:
+            given = self.observer.metrics(metrics) if self.best else {}
+            return News(
+                self.observer.alarm(wait=True),
+                self.signals.received,
+                *self._timers(),
+                given,
+                self.observer.has_watched,
+                self.wants_stop,
+            )
+
+        def decide(agreed: News) -> None:
+            if self.guard and not agreed.has_watched and self.saver.has_staged and not self._has_warned:
+                self._has_warned = True
+                log.warning("The guard watches %s, but no rank has observed any.", " and ".join(self.guard.metrics))
+            if self.best and not agreed.alarm:
+                if self.saves.durable.has_failed:
+                    self.best.forget()
+                agreed.save |= self.best.is_new(agreed.metrics)
+
+        return self.meetings.meet(step, news, decide)
+
+    def _handle(self, alarm: Alarm, *, may_roll_back: bool) -> bool:
+        """Returns whether the state was rolled back."""
+        assert self.guard is not None
+        what = f"At step {alarm.step}, {alarm.cause}."
+        if self.guard.action == "warn":
+            self.observer.set_alarm(None)
+            log.warning("%s", what)
+            return False
+        self.observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
+        hooks.pause()
+        if failure := self.saves.settle(forgive=True):
+            raise failure
+        last = self.saves.staged.last
+        if last and last.step >= alarm.step > 0 and self.saves.staged.holding(last.step):
+            self.restoring.disown(last.wait(), alarm)
+        if self.guard.action == "stop":
+            raise SpikeError(
+                f"{what} The guard stopped training, and nothing was deleted. If it happens "
+                "again right after a restart, go back further with resume(step=...)."
+            )
+        if not may_roll_back:
+            raise SpikeError(f"{what} A rollback needs the loop of steps(). Nothing was deleted.")
+        hooks.restoring()
+        self.restoring.roll_back(alarm, self.guard.max_rollbacks)
+        self._restored()
+        return True
+
+    def _stop(self, step: int, metrics: Metrics, signal_name: str) -> PendingSave:
+        """Returns only if another Checkpointer has yet to save."""
+        save = self._save_for_good(step, metrics, despite_earlier=True)
+        if not self.sibling.may_exit(step, signal_name):
+            return save
+        self.signals.all_dealt_with()
+        self._warn("Stopping on %s; step %d is saved.", signal_name, step)
+        if self.signals.is_default:
+            hooks.stops_by_default()
+        raise Preempted(step)
+
+    def _save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
+        save = self.saver.save_for_good(step, metrics, despite_earlier=despite_earlier)
+        self.signals.dealt_with()  # From here on, a rank that exits is no sign of a crash.
+        self.wait()
+        return save
+
+    def warn_of_unsaved_steps(self) -> None:
+        """For a loop that has been left."""
+        last = self.saves.staged.last
+        saved = last.step if last and not self.saves.staged.has_failed else self.saves.saver.last_good
+        if text := self.position.left(saved):
+            self._warn("%s", text)
+
+    def _warn(self, text: str, *arguments: object) -> None:
+        if self._rank == 0:
+            log.warning(text, *arguments)
+
+    def wait(self) -> None:
+        hooks.pause()
+        if failure := self.saves.settle(forgive=False):
+            raise failure
+
+    def finish(self) -> None:
+        """Training is done, perhaps already in a local checkpoint that this process only resumed from."""
+        self.wait()
+        if self.best and self.best.unseen and self._has_stepped and self.meetings.rank == 0:
+            log.warning("Keep ranks by %s, which no rank has given.", " and ".join(sorted(self.best.unseen)))
+            self.best.unseen.clear()
+        self._has_finished = True
+        try:
+            self.saves.upload_newest(scheduled=False)
+            self.wait()
+        except StorageError:
+            lost = self.saves.durable.last
+            if not (
+                self.saves.owes_the_location
+                and lost
+                and lost.step == self.position.completed
+                and self.position.unfinished is None
+            ):
+                raise
+            self._save_for_good(lost.step, None)
+
+    def close(self, *, ended_well: bool) -> None:
+        try:
+            self.wait()
+            if ended_well and self.position.unfinished is None:
+                self.warn_of_unsaved_steps()
+            # Without its process group, as after destroy_process_group(), a rank must not upload alone.
+            if self.tier and ended_well and (self.saver.has_staged or self._has_finished):
+                if self._size == self.meetings.size:
+                    self.finish()
+                with suppress(StorageError):
+                    self.tier.clear()
+        finally:
+            self.let_go()
+            if not self.saves.busy:
+                self.saver.staging.release()
+                if self.tier:
+                    self.tier.nodes.close()
+
+    def let_go(self) -> None:
+        """Give back what is the whole process's."""
+        self.signals.release()
+        self.sibling.close()
+        self.tracker.close()
