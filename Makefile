@@ -2,13 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench soak frameworks
+# What `make quick` leaves out: tests with launchers, servers or frameworks, and the longest of the rest.
+SLOW := test_examples.py frameworks proof drill/test_demo.py drill/test_drill.py recovery/test_nodes.py \
+	recovery/test_run.py cli/test_copying.py cluster/test_exit.py convert/test_hugging_face.py data/test_workers.py \
+	checkpoints/test_failures.py checkpoints/test_layouts.py state/test_exact_resume.py training/test_interrupts.py \
+	training/test_sigterm.py $(patsubst %,storage/test_%.py,checksums conformance credentials faults jobs msc processes \
+	relay runs spreading)
+
+.PHONY: demo test quick lint bench soak frameworks
 
 demo: $(VENV)/.installed
 	$(BIN)/waypost demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,$(SLOW))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -48,10 +48,8 @@ def aim_at(endpoint):
 
 
 def bare_store(endpoint):
-    """With the checksum that Waypost chooses on MinIO, which costs less than obstore's default."""
-    checksum = {"unsigned_payload": True, "checksum_algorithm": "CRC64NVME"}
     options = {"allow_http": True, "timeout": "5m"}
-    return S3Store(BUCKET, endpoint=endpoint, client_options=options, disable_bulk_delete=True, **checksum)
+    return S3Store(BUCKET, endpoint=endpoint, client_options=options, disable_bulk_delete=True)
 
 
 def empty_bucket(store, folder):

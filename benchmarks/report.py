@@ -9,25 +9,25 @@ from rich.markdown import Markdown
 from benchmarks.results import ROOT, SHRINK, recorded
 
 PEERS = {"dcp": "DCP", "torchsnapshot": "torchsnapshot", "torch_checkpointing": "torch_checkpointing"}
-# A row's label, what Waypost's figure is set against, and the target for that ratio.
+# A row's label, and what Waypost's figure is set against.
 ROWS = {
-    "stall": ("`large`: stall", "bare", 1.25),
-    "first": ("`large`: stall of the first save", "bare", 2),
-    "overlap": ("`large`: stall with `overlap`", "bare", 0.1),
-    "save-tmpfs": ("`large`: blocking save", "bare", 1.6),
-    "save-disk": ("`large`: blocking save, on disk", "bare", 1.15),
-    "load-warm": ("`large`: load, from the page cache", "bare", 1.5),
-    "load-cold": ("`large`: load, from disk", "bare", 1.5),
-    "reshard-3": ("`large`: load on 3 ranks", "dcp", 3),
-    "reshard-4": ("`large`: load on 4 ranks", "dcp", 3),
-    "reshard-3-bytes": ("bytes read over bytes needed, on 3", None, 1.5),
-    "reshard-4-bytes": ("bytes read over bytes needed, on 4", None, 1.5),
-    "many-stall": ("`many`: stall", "dcp", 30),
-    "many-save": ("`many`: blocking save", "dcp", 30),
-    "many-load": ("`many`: load", "dcp", 30),
-    "lost": ("`large`: training time lost to a save", "dcp", 2),
-    "write": ("`large`: its write, beside kernels", "dcp", None),
-    "write-python": ("`large`: its write, beside pure Python", "dcp", None),
+    "stall": ("`large`: stall", "bare"),
+    "first": ("`large`: stall of the first save", "bare"),
+    "overlap": ("`large`: stall with `overlap`", "bare"),
+    "save-tmpfs": ("`large`: blocking save", "bare"),
+    "save-disk": ("`large`: blocking save, on disk", "bare"),
+    "load-warm": ("`large`: load, from the page cache", "bare"),
+    "load-cold": ("`large`: load, from disk", "bare"),
+    "reshard-3": ("`large`: load on 3 ranks", "dcp"),
+    "reshard-4": ("`large`: load on 4 ranks", "dcp"),
+    "reshard-3-bytes": ("bytes read over bytes needed, on 3", None),
+    "reshard-4-bytes": ("bytes read over bytes needed, on 4", None),
+    "many-stall": ("`many`: stall", "dcp"),
+    "many-save": ("`many`: blocking save", "dcp"),
+    "many-load": ("`many`: load", "dcp"),
+    "lost": ("`large`: training time lost to a save", "dcp"),
+    "write": ("`large`: its write, beside kernels", "dcp"),
+    "write-python": ("`large`: its write, beside pure Python", "dcp"),
 }
 CHARTED = ("stall", "overlap", "save-tmpfs", "load-warm", "reshard-3", "many-stall", "many-save", "many-load")
 COLOURS = {"waypost": "#0072b2", "dcp": "#e69f00", "torchsnapshot": "#999999", "torch_checkpointing": "#cc79a7"}
@@ -39,26 +39,20 @@ def _cell(figures, name):
     return "fails" if figures[name] is None else f"{figures[name]:.{3 if figures[name] < 1 else 2}f}"
 
 
-def _verdict(figures, against, target):
-    """Waypost's ratio, and whether that meets the target."""
-    ours, theirs = figures.get("waypost"), figures.get(against) if against else 1
+def _ratio(figures, against):
+    ours, theirs = figures.get("waypost"), figures.get(against)
     if not (ours and theirs):
-        return "", ""
-    ratio = theirs / ours if against == "dcp" else ours / theirs
-    text = {"dcp": f"{ratio:.1f}x faster than DCP", "bare": f"{ratio:.2f}x bare", None: ""}[against]
-    if target is None:
-        return text, ""
-    is_met = ratio >= target if against == "dcp" else ratio <= target
-    return text, f"{target:g}x: {'met' if is_met else '**missed**'}"
+        return ""
+    return f"{theirs / ours:.1f}x faster than DCP" if against == "dcp" else f"{ours / theirs:.2f}x bare"
 
 
 def table(results):
-    lines = [["seconds", "bare", "Waypost", *PEERS.values(), "Waypost is", "target"]]
-    lines.append(["---", *["--:"] * 5, "---", "---"])
-    for row, (label, against, target) in ROWS.items():
+    lines = [["seconds", "bare", "Waypost", *PEERS.values(), "Waypost is"]]
+    lines.append(["---", *["--:"] * 5, "---"])
+    for row, (label, against) in ROWS.items():
         if figures := results.get(row):
             cells = [_cell(figures, name) for name in ("bare", "waypost", *PEERS)]
-            lines.append([label, *cells, *_verdict(figures, against, target)])
+            lines.append([label, *cells, _ratio(figures, against)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import atheris
 import torch
 
-MODULES = ("data", "engine.api", "engine.lookup", "interop.arranging", "interop.detection", "interop.slabs", "tools")
+MODULES = ("data", "api", "loading.lookup", "loading.slabs", "convert.arranging", "convert.detection", "tools")
 with atheris.instrument_imports(include=["waypost"]):
     for module in MODULES:
         importlib.import_module(f"waypost.{module}")

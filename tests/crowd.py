@@ -47,6 +47,11 @@ class Crowd(Channel):
         self.acting_s = 0.0
         """The time spent on being the other ranks."""
         self.received_bytes = 0
+        self.coordinator = None
+
+    @property
+    def _known(self):
+        return self.coordinator._known
 
     def operation(self, label, timeout_s):
         return _Round(self, label, timeout_s, self.next_prefix())
@@ -77,7 +82,7 @@ class Crowd(Channel):
 
     def _contents(self, ranks, first, begin):
         """All is as on rank 0, but for the random streams."""
-        structure = Coordinator._latest.structure
+        structure = self._known.structure
         manifest = structure.teams[0].outline.manifest
         keys = digest_keys(manifest, structure.compared)
         own = [at * DIGEST_BYTES for at, key in enumerate(keys) if "/rng/" in key]
@@ -91,7 +96,7 @@ class Crowd(Channel):
 
     def _receipts(self, ranks, first):
         """Files like rank 0's. Rank 1 owns up to all the bytes of tensors that the plan still lacks."""
-        plan = Coordinator._latest.planner._tensors[1]
+        plan = self._known.planner._tensors[1]
         writers = {rank for runs in plan.assignments.writers.values() for rank in from_runs(runs)}
         for rank in ranks:
             lacking = (plan.tensor_bytes - first.tensor_bytes) * (rank == 1)
@@ -118,9 +123,16 @@ class _Round(Operation):
 def crowd(size):
     """Make this process rank 0 of `size`."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    begin = Coordinator.begin
+
+    def noting(coordinator, *arguments):
+        channel.coordinator = coordinator
+        return begin(coordinator, *arguments)
+
     try:
-        channel = Crowd(size)
+        channel, Coordinator.begin = Crowd(size), noting
         groups._jobs[dist.group.WORLD] = groups.Job(channel, tuple(range(size))), None
         yield channel
     finally:
+        Coordinator.begin = begin
         dist.destroy_process_group()

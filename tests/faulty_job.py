@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 
 import waypost
 from waypost.drill.demo_job import fingerprint
-from waypost.recovery import hooks
+from waypost.recovery.environment import node_name
 from waypost.storage.local import LocalStore
 
 
@@ -135,7 +135,7 @@ def main():
     story.tell(
         "start",
         supervisor=os.getppid(),
-        node=hooks.node_name(),
+        node=node_name(),
         restarts=context.restart_count,
         size=context.world_size,
         tier=context.path,

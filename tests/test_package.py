@@ -1,8 +1,10 @@
+import graphlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 import waypost
@@ -32,3 +34,17 @@ def test_listing_and_verifying_do_not_import_torch():
     run = str(ROOT / "tests" / "fixtures" / "version-1")
     script = f"import sys, waypost; c = waypost.checkpoints({run!r})[-1]; c.verify(); c.keys(); c.metrics; c.config"
     subprocess.run([sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("waypost", cache_dir=None)
+    # A package's own file only hands on the names of the others.
+    files = [module for module in graph.modules if not graph.find_children(module)]
+    imports = {module: graph.find_modules_directly_imported_by(module) & set(files) for module in files}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(files) > 100
+
+
+def test_only_the_device_calls_an_accelerator():
+    pattern = re.compile(r"torch\.(cuda|xpu|mps|accelerator)\b|\.is_cuda\b")
+    users = [path.name for path in (ROOT / "src").rglob("*.py") if pattern.search(path.read_text(encoding="utf-8"))]
+    assert users == ["device.py"]

@@ -124,7 +124,9 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
     run = shutil.copytree(FEATURES, tmp_path / "run")
     (stored,) = waypost.checkpoints(run)
     stored.verify()
-    assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(sealed.FEATURES)
+    assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(
+        sealed.FEATURES - {"reach"}
+    )
 
     def resume(rank):
         Note.__module__ = "test_stored_formats"  # As in the program that wrote it.
@@ -144,3 +146,15 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
         model.register_buffer("angles", torch.empty(2), persistent=False)
     waypost.load(FEATURES, {"model": model})
     assert model.angles.tolist() == [0.25, 0.75]
+
+
+def test_a_claims_reach_stands_for_the_claims_before_it(tmp_path):
+    """The run went back from step 200 to step 100, and then restarted ten times."""
+    run = shutil.copytree(Path(__file__).parent / "fixtures" / "reach-1", tmp_path / "run")
+    for number in range(1, 10):
+        (run / "attempts" / f"{number:04}.json").unlink()
+    assert [each.step for each in waypost.checkpoints(run)] == [100, 111]
+    with waypost.Checkpointer(run, state := {"n": 0}, keep=waypost.Keep(last=1, every=100)) as checkpointer:
+        assert checkpointer.resume() == state["n"] == 111
+        checkpointer.save(112)
+    assert [each.step for each in waypost.checkpoints(run)] == [100, 112]

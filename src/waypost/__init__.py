@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from waypost import loader_workers
+from waypost import loader_workers, plugins
 from waypost.errors import (
     AlreadyExistsError,
     CheckpointError,
@@ -98,3 +98,6 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return sorted([*__all__, *_PACKAGES])
+
+
+plugins.install()

@@ -6,26 +6,32 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from waypost.cluster.groups import check_group
-from waypost.convert.pretrained import load_pretrained, names_a_file
-from waypost.drilled import stand_in
+from waypost.cluster.groups import Ranks
+from waypost.convert.pretrained import PretrainedSource, names_a_file
 from waypost.errors import NotFoundError
-from waypost.events import LoadReport
+from waypost.events import EventStream, LoadReport
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.loading.load import LoadOptions, load_into
+from waypost.loading.sources import RunSource, Source
+from waypost.options import RunOptions, settled
 from waypost.run.names import check_step
+from waypost.run.stored import Stored
 from waypost.run.writer import RunWriter
+from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
 from waypost.saving.pending import await_writes
-from waypost.saving.save import SaveDetails, Saver
+from waypost.saving.save import Saver
+from waypost.saving.snapshot import SaveDetails
 from waypost.state.findings import Globs
 from waypost.state.markers import check_state
+from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
-from waypost.storage.prefixes import check_prefix_strategy
-from waypost.units import to_seconds
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_plans = PlanCache()
+"""For `save`, which has no object of the caller's to keep them on."""
 
 
 def save(
@@ -44,16 +50,13 @@ def save(
     Call on every rank of `group`. `step` must be higher than any that the run has. Tensors are written
     from where they lie, with no staging copy. The global RNGs are left out; a `Checkpointer` saves them.
     """
-    check_group(group)
-    check_prefix_strategy(prefix_strategy)
-    if drill := stand_in():
-        location = drill.side_run(location, storage_options)
-    store = open_store(location, storage_options)
-    writer = RunWriter(store, append=True)
-    saver = Saver(writer, staging=None, group=group, timeout_s=to_seconds(timeout, name="timeout"))
+    ranks, step = Ranks(group, timeout), check_step(step)
+    options = settled(RunOptions(client="function", location=location, storage_options=storage_options))
+    store = open_store(options.location or location, storage_options)
     await_writes(store.url)
-    details = SaveDetails(metrics=lambda: metrics)
-    return saver.start(state, check_step(step), details, RunLocation(writer, prefix_strategy)).wait()
+    saver = Saver(ranks, EventStream(store.url, lambda: ranks.rank), _plans)
+    destination = RunLocation(RunWriter(store, append=True), prefix_strategy)
+    return saver.save(state, step, destination, lambda: metrics, SaveDetails()).wait()
 
 
 def load(
@@ -76,41 +79,44 @@ def load(
 
     A Hugging Face folder or a safetensors file is loaded into each model of `state`, as step 0.
     """
-    check_group(group)
+    ranks = Ranks(group, timeout)
     check_state(state, to_load=True)
     options = LoadOptions(
         allow_missing=Globs(allow_missing, name="allow_missing"),
         allow_extra=Globs(allow_extra, name="allow_extra"),
-        group=group,
-        timeout_s=to_seconds(timeout, name="timeout"),
-        storage_options=storage_options,
         cast=cast,
     )
-    return load_from(location_or_checkpoint, state, None if step is None else check_step(step), options)
+    step = None if step is None else check_step(step)
+    return load_from(location_or_checkpoint, state, options, ranks, storage_options, step=step)
 
 
 def load_from(
-    source: Location | Checkpoint, state: MutableMapping[str, Any], step: int | None, options: LoadOptions
+    where: Location | Checkpoint,
+    state: MutableMapping[str, Any],
+    options: LoadOptions,
+    ranks: Ranks,
+    storage_options: StorageOptions | None,
+    *,
+    step: int | None = None,
 ) -> LoadReport:
-    if isinstance(source, Checkpoint):
-        report = load_into(state, stored_of(source), step, options).report
+    """From whatever `where` turns out to be: a checkpoint, a run, or another program's weights."""
+    place: Stored | Store
+    if isinstance(where, Checkpoint):
+        place = stored_of(where)
+        sources: list[Source] = [RunSource(place, storage_options, step=step)]
     else:
-        report = _load_location(state, source, step, options)
-    assert report is not None
-    return report
-
-
-def _load_location(
-    state: MutableMapping[str, Any], location: Location, step: int | None, options: LoadOptions
-) -> LoadReport | None:
-    store = open_store(location, options.storage_options)
-    is_file = names_a_file(location)
-    if is_file and (report := load_pretrained(state, location, step, options)):
-        return report
-    try:
-        return load_into(state, store, step, options).report
-    except NotFoundError as error:  # Every rank has the same error, so all go on together.
-        missing = error
-    if not is_file and (report := load_pretrained(state, location, step, options)):
-        return report
+        place = open_store(where, storage_options)
+        sources = [RunSource(place, storage_options, step=step)]
+        sources.insert(0 if names_a_file(where) else 1, PretrainedSource(where, storage_options, state, step))
+    await_writes(url := place.store.url if isinstance(place, Stored) else place.url)
+    events, missing = EventStream(url, lambda: ranks.rank), None
+    for source in sources:
+        try:
+            if report := load_into(state, source, options, ranks, events):
+                return report
+        except NotFoundError as error:  # Every rank has the same error, so all go on together.
+            if not isinstance(source, RunSource):
+                raise
+            missing = error
+    assert missing is not None
     raise missing

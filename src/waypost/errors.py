@@ -1,5 +1,9 @@
 """The errors that Waypost raises. Bad arguments raise `ValueError` or `TypeError` instead."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
 
 class CheckpointError(Exception):
     """Base of Waypost's errors. Raised itself for a checkpoint that needs a newer Waypost."""
@@ -18,6 +22,17 @@ class AlreadyExistsError(CheckpointError):
 
 class CorruptError(CheckpointError):
     """Stored bytes are damaged, malformed or missing."""
+
+    file: str | None = None
+    """The URL of the one file at fault, if there is one."""
+    problem = ""
+    """What is wrong with that file, as in "is missing"."""
+
+    @classmethod
+    def of_file(cls, file: str, problem: str, remedy: str = "") -> Self:
+        error = cls(f"{file} {problem}. {remedy}".rstrip())
+        error.file, error.problem = file, problem
+        return error
 
 
 class MismatchError(CheckpointError):
@@ -63,3 +78,14 @@ class Preempted(SystemExit):
 
     def __str__(self) -> str:
         return f"Preempted; step {self.step} is saved."
+
+
+@contextmanager
+def noted_on(error: BaseException | None) -> Iterator[None]:
+    """A failure in the block does not hide an `error` that is on its way, but becomes a note on it."""
+    try:
+        yield
+    except Exception as failure:
+        if error is None:
+            raise
+        error.add_note(f"Also: {failure}")

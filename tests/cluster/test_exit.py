@@ -6,7 +6,7 @@ import sys
 
 from jobs import needs_proc
 
-from waypost.drill.jobs import loopback
+from waypost.launch.agent import loopback
 from waypost.parallel import each
 
 pytestmark = needs_proc

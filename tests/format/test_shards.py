@@ -49,7 +49,7 @@ def test_any_ranges_of_a_shard_written_in_any_chunks_are_read_right(tmp_path_fac
     reader = ShardReader(store, "s", File("s", "state", 0, *written), BLOCK_BYTES)
     segments = [(min(ends), memoryview(bytearray(abs(ends[0] - ends[1])))) for ends in ranges]
     reader.read(segments)
-    reader.verify()
+    assert not any(map(reader.bad_blocks, reader.stretches()))
     assert all(view == data[start : start + len(view)] for start, view in segments)
 
 

@@ -8,7 +8,7 @@ from kit import Box, caught, mlp
 from ranks import run_alone, run_ranks
 
 import waypost
-from waypost.recovery import environment, hooks
+from waypost.recovery import environment
 
 
 @pytest.fixture(autouse=True)
@@ -74,27 +74,31 @@ def test_the_context_follows_the_process_group(set_environment):
     assert run_ranks(2, read, "rank", "world_size") == [(0, 2), (1, 2)]
 
 
-def commit(rank, run):
-    hooks.checkpoint_known(f"{run}/step_00000005-a0001", 5, 2, run)
+def commit(rank, run, *, ends_well=False):
+    checkpointer = waypost.Checkpointer(run, {"n": 1})
+    checkpointer.save(checkpointer.resume() + 5).wait()
+    if ends_well:
+        checkpointer.close()
 
 
-def test_the_checkpoint_path_is_remembered_by_the_same_job_only(set_environment, tmp_path):
+def test_the_checkpoint_path_is_remembered_by_the_same_job_only(set_environment, tmp_path, run):
     set_environment(WAYPOST_RECOVERY=1, WAYPOST_RECOVERY_PATH=tmp_path, TORCHELASTIC_RUN_ID="one")
-    run_ranks(2, commit, "s3://bucket/run")
+    run_ranks(2, commit, run)
     assert json.loads((tmp_path / "config.json").read_text())["waypost"]["world_size"] == 2
-    assert run_ranks(2, read, "checkpoint_path", "latest_step") == [("s3://bucket/run", None)] * 2
+    assert run_ranks(2, read, "checkpoint_path", "latest_step") == [(str(run), None)] * 2
     set_environment(TORCHELASTIC_RUN_ID="another")
     assert run_alone(read, "checkpoint_path") == (None,)
 
 
-def test_a_scheduler_remembers_nothing_and_a_users_file_stays(set_environment, tmp_path):
-    set_environment(WAYPOST_RECOVERY=1, WAYPOST_RECOVERY_PATH=tmp_path, ROLE_NAME="scheduler")
-    run_alone(commit, "/run")
-    assert list(tmp_path.iterdir()) == []
+def test_a_scheduler_remembers_nothing_and_a_users_file_stays(set_environment, tmp_path, run):
+    tier = tmp_path / "tier"
+    set_environment(WAYPOST_RECOVERY=1, WAYPOST_RECOVERY_PATH=tier, ROLE_NAME="scheduler")
+    run_alone(commit, run)
+    assert list(tier.glob("*.json")) == []
     set_environment(ROLE_NAME="default")
-    (tmp_path / "config.json").write_text('{"mine": 1}')
-    run_alone(lambda rank: (commit(rank, "/run"), hooks.job_done("/run")))
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"config.json": '{"mine": 1}'}
+    (tier / "config.json").write_text('{"mine": 1}')
+    run_alone(lambda rank: commit(rank, run, ends_well=True))
+    assert {path.name: path.read_text() for path in tier.iterdir()} == {"config.json": '{"mine": 1}'}
 
 
 def test_the_context_needs_no_torch():

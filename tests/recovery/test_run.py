@@ -15,8 +15,8 @@ from jobs import Command, needs_proc, until
 from ranks import run_ranks
 
 import waypost
+from waypost.device import bad_fork_checks
 from waypost.launch.launcher import launch
-from waypost.launch.preload import bad_fork_checks
 
 pytestmark = needs_proc
 SEED = int(os.environ.get("TEST_SEED", "0"))

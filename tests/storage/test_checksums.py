@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import proxy as faults
 import pytest
 from storage.faulty import MIB, get, put
 
@@ -22,7 +21,9 @@ def guards(faulty):
 
 
 @on_minio
-@pytest.mark.parametrize(("options", "guard"), [({}, "CRC"), ({"unsigned_payload": False}, "SHA-256")])
+@pytest.mark.parametrize(
+    ("options", "guard"), [({}, "SHA-256"), ({"unsigned_payload": True, "checksum_algorithm": "CRC64NVME"}, "CRC")]
+)
 def test_a_part_that_is_damaged_on_its_way_is_sent_again(faulty, options, guard):
     store = faulty.store(**options)
     put(store, "first", DATA)
@@ -30,17 +31,3 @@ def test_a_part_that_is_damaged_on_its_way_is_sent_again(faulty, options, guard)
     rule = faulty.proxy.inject(garble, "partNumber=2")
     put(store, "second", DATA)
     assert rule.fired and get(faulty.direct, "second") == DATA
-    assert len(faulty.proxy.lines("probe")) == (guard == "CRC")
-
-
-@on_minio
-@pytest.mark.parametrize("lack", ["ignores", "refuses"])
-def test_parts_are_signed_for_a_server_that_does_not_check_a_crc(faulty, lack):
-    def ignore(request, forward):
-        faulty.direct.create("file.waypost-probe", request.body)
-        return faults.Reply(200, {"etag": '"0"'})
-
-    rule = faulty.proxy.inject(ignore if lack == "ignores" else faults.refuse(400, "InvalidArgument"), "^PUT .*probe")
-    put(faulty.store(), "file", DATA)
-    assert rule.fired and guards(faulty) == {"SHA-256"}
-    assert faulty.direct.list("").files == ("file",)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 import ssl
-import sys
 import time
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -57,9 +56,8 @@ def who_writes(faulty, options=None):
     return signer(faulty.proxy.seen[-1])
 
 
-def test_an_endpoint_and_keys_in_the_environment_are_all_that_minio_needs(minio, set_env, monkeypatch):
+def test_an_endpoint_and_keys_in_the_environment_are_all_that_minio_needs(minio, set_env):
     set_env(AWS_ENDPOINT_URL=minio.endpoint, AWS_ACCESS_KEY_ID=ACCESS_KEY, AWS_SECRET_ACCESS_KEY=SECRET_KEY)
-    monkeypatch.setitem(sys.modules, "botocore", None)
     store = open_store(minio.new_url())
     put(store, "file", noise(9 * MIB))
     assert get(store, "file") == noise(9 * MIB)
@@ -246,27 +244,35 @@ def test_a_broken_credentials_file_is_named_but_not_quoted(faulty, aws_files, se
     assert "dummy-secret" not in whole_story(caught.value)
 
 
-@pytest.mark.parametrize("has_botocore", [True, False])
-def test_having_no_credentials_is_explained(faulty, set_env, monkeypatch, has_botocore):
+def test_having_no_credentials_is_explained(faulty, set_env):
     set_env(AWS_ENDPOINT_URL=faulty.proxy.url)
-    if not has_botocore:
-        monkeypatch.setitem(sys.modules, "botocore", None)
     with pytest.raises(StorageError, match=r"no AWS credentials were found\. Set AWS_ACCESS_KEY_ID"):
         open_store(faulty.url).list("")
     assert faulty.proxy.seen == []
 
 
-def test_a_profile_that_needs_the_extra_says_so(faulty, aws_files, set_env, monkeypatch):
-    set_env(AWS_ENDPOINT_URL=faulty.proxy.url)
-    aws_files("config", "[default]\nsso_session = work\n")
-    monkeypatch.setitem(sys.modules, "botocore", None)
-    with pytest.raises(StorageError, match="uses sso_session, which needs botocore"):
-        open_store(faulty.url)
-
-
 def test_an_unknown_profile_is_named(faulty):
     with pytest.raises(StorageError, match="profile 'absent' does not exist"):
         open_store(faulty.url, {"endpoint": faulty.proxy.url, "profile": "absent"})
+
+
+@pytest.mark.parametrize("profile", ["", "default"])
+def test_empty_variables_and_a_default_profile_without_a_file_do_no_harm(faulty, set_env, profile):
+    set_env(AWS_ENDPOINT_URL=faulty.proxy.url, AWS_ACCESS_KEY_ID="of-env", AWS_SECRET_ACCESS_KEY=SECRET_KEY)
+    set_env(AWS_PROFILE=profile, AWS_REGION="", AWS_DEFAULT_REGION="", AWS_CA_BUNDLE="", AWS_SESSION_TOKEN="")
+    assert who_writes(faulty) == ("of-env", "us-east-1")
+
+
+def test_keys_in_the_options_need_no_profile(faulty, set_env):
+    set_env(AWS_PROFILE="absent")
+    assert who_writes(faulty, faulty.options())[0] == ACCESS_KEY
+
+
+def test_half_a_key_pair_is_named(faulty, set_env):
+    set_env(AWS_ENDPOINT_URL=faulty.proxy.url, AWS_ACCESS_KEY_ID="of-env")
+    with pytest.raises(StorageError, match="AWS_SECRET_ACCESS_KEY") as caught:
+        open_store(faulty.url).list("")
+    assert not caught.value.is_outage and faulty.proxy.seen == []
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_the_staging_buffer_is_ready_before_the_first_save_and_is_reused(run):
     model = torch.nn.Linear(1000, 1000)
     optimizer = torch.optim.AdamW(model.parameters())
     with waypost.Checkpointer(run, {"model": model, "optim": optimizer}, every=2) as checkpointer:
-        memory = checkpointer._loop.saver.staging.memory
+        memory = checkpointer._core.staging.memory
         buffer, generation = memory.map, memory.generation
         for _ in checkpointer.steps(6):
             train(model, optimizer, inputs=1000)

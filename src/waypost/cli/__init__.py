@@ -1,5 +1,9 @@
 """The `waypost` command. Each command has a file, and imports torch only when it runs."""
 
+import io
+import sys
+from typing import cast
+
 import typer
 
 from waypost.cli import copy, demo, diff, drill, export, importing, listing, pin, prune, report, run, seal, show, verify
@@ -23,8 +27,8 @@ app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
 
 @app.callback()
-def _always_name_the_command() -> None:
-    pass
+def _before_any_command() -> None:
+    cast("io.TextIOWrapper", sys.stdout).reconfigure(errors="backslashreplace")  # As Python has it for stderr.
 
 
 def main() -> None:

@@ -8,14 +8,14 @@ import typer
 
 from waypost import tools
 from waypost.cli import terminal
-from waypost.cli.terminal import AsJson, DestOptions, Options, Source, emit, storage, table
+from waypost.cli.terminal import AsJson, DestOptions, Options, SourceArgument, emit, storage, table
 from waypost.units import format_bytes
 
 _OUTCOMES = {"present": "there already", "deleted": "deleted from the source meanwhile", "damaged": "NOT COPIED:"}
 
 
 def copy(
-    source: Source,
+    source: SourceArgument,
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A new run, or an earlier copy of this one.")],
     as_json: AsJson = False,
     option: Options = None,

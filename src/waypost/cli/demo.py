@@ -15,8 +15,8 @@ def demo() -> None:
     from rich.table import Table
 
     from waypost.drill.demo import Demo, DemoFailed
-    from waypost.drill.leftovers import scratch_folder
     from waypost.drill.messages import Message, Stepped
+    from waypost.launch.processes import scratch_folder
 
     console = Console(highlight=False)
     columns = "{task.description}", BarColumn(), "{task.fields[status]}", TimeElapsedColumn()

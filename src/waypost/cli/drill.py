@@ -33,8 +33,8 @@ _LEFT_OUT = (
 def drill(context: typer.Context) -> None:
     """Check that a script resumes exactly, by killing it in a scratch run."""
     from waypost.drill.drill import Drill, NoVerdict
-    from waypost.drill.leftovers import scratch_folder
     from waypost.drill.options import parse
+    from waypost.launch.processes import scratch_folder
 
     options = parse(context.args)
     _progress(f"Drilling {options.script} in a scratch run, with --steps {options.steps} --seed {options.seed}.")

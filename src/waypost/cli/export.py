@@ -9,13 +9,13 @@ import typer
 
 from waypost import tools
 from waypost.cli import terminal
-from waypost.cli.terminal import AsJson, DestOptions, Options, Overwrite, Source, emit, say, storage
+from waypost.cli.terminal import AsJson, DestOptions, Options, Overwrite, SourceArgument, emit, say, storage
 from waypost.tools.text import counted
 from waypost.units import format_bytes
 
 
 def export(
-    source: Source,
+    source: SourceArgument,
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A folder, a .safetensors file, or a .pt file.")],
     format: Annotated[
         str | None,

@@ -26,7 +26,7 @@ _CODES = (
 
 _WHERE = "A run, a checkpoint's folder, or RUN@STEP."
 Where = Annotated[str, typer.Argument(metavar="LOCATION", help=_WHERE, show_default=False)]
-Source = Annotated[str, typer.Argument(metavar="SRC", help=_WHERE, show_default=False)]
+SourceArgument = Annotated[str, typer.Argument(metavar="SRC", help=_WHERE, show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
 Options = Annotated[
@@ -85,9 +85,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def say(*lines: str, file: Any = None) -> None:
-    file = file or sys.stdout
-    encoding = file.encoding or "utf-8"
-    file.write("".join(f"{printable(line)}\n" for line in lines).encode(encoding, "backslashreplace").decode(encoding))
+    (file or sys.stdout).write("".join(f"{printable(line)}\n" for line in lines))
 
 
 def emit(result: Any) -> None:

@@ -10,18 +10,53 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from waypost import errors
 from waypost.cluster.board import Board, KeyValues, name_ranks, polling
-from waypost.cluster.failures import Failure
-from waypost.cluster.gate import Gate, StopGate
 from waypost.cluster.presence import Handshake, Welcome, has_exited
-from waypost.errors import RankError
+from waypost.errors import CheckpointError, RankError
 
+_KINDS: dict[str, type[CheckpointError]] = {
+    name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, CheckpointError)
+}
+_TRAITS = ("is_outage", "is_full", "may_have_committed")
 M = TypeVar("M")
 R = TypeVar("R")
 
 _WATCH_EVERY_S = 0.25
 _LINGER_S = 3.0
 _EVERY_RANK = "Call it on every rank, outside any `if rank == 0`; if ranks are just slow, raise timeout=."
+
+
+class Failure(msgspec.Struct, array_like=True):
+    """Why an operation ended, as text: an exception could not cross without pickle."""
+
+    label: str
+    kind: str
+    text: str
+    absent: int = 0
+    """How many ranks will not come to read this."""
+    labels: list[str] = []
+    """What the ranks were doing, if not all the same thing."""
+    skipped_round: int | None = None
+    """A round that a rank gave up before entering, so that it was certainly never decided."""
+    traits: dict[str, bool] = {}
+    """The error's attributes, such as `is_full`."""
+
+    @classmethod
+    def of(cls, error: BaseException, label: str, rank: int | None) -> Failure:
+        """`rank` is where it happened; None if it concerns all ranks alike."""
+        kind, text = type(error).__name__, str(error).encode(errors="replace").decode()[:1_000_000]
+        if _KINDS.get(kind) is not type(error):
+            kind, text = RankError.__name__, f"rank {rank or 0} raised {kind} during {label}: {text}"
+        elif rank is not None:
+            text = f"On rank {rank}: {text}"
+        traits = {name: getattr(error, name) for name in _TRAITS if hasattr(error, name)}
+        return cls(label, kind, text, traits=traits)
+
+    def error(self) -> CheckpointError:
+        error = _KINDS[self.kind](self.text)
+        vars(error).update(self.traits)
+        return error
 
 
 class _Outcome(msgspec.Struct, array_like=True):
@@ -40,7 +75,7 @@ class Channel:
         self._handshake = Handshake(self.board, rank, size) if self.board else None
         self.welcome: Welcome | None = None
         self.last_failed: str | None = None
-        self._numbers, self._gates = itertools.count(), itertools.count()
+        self._numbers, self._keys = itertools.count(), itertools.count()
         self._has_answered = False
 
     def operation(self, label: str, timeout_s: float) -> Operation:
@@ -56,10 +91,13 @@ class Channel:
             self.welcome = met
         return Operation(self, label, timeout_s, self.next_prefix())
 
-    def stop_gate(self) -> StopGate:
-        """Call on every rank, once they have met, and in one order."""
-        session = self.welcome.session if self.welcome else ""
-        return StopGate(self.board.values if self.board else None, f"{session}/stop/{next(self._gates)}")
+    def new_key(self) -> str:
+        """An unused key of the store. Call on every rank, once they have met, and in one order."""
+        return f"{self.welcome.session if self.welcome else ''}/key/{next(self._keys)}"
+
+    @property
+    def values(self) -> KeyValues | None:
+        return self.board.values if self.board else None
 
     @property
     def is_on_one_machine(self) -> bool:
@@ -162,6 +200,10 @@ class Operation:
         """What `decide` returns on the first rank, once all ranks are here."""
         return self.agree(None, lambda _: decide(), types=(None, kind))
 
+    def barrier(self) -> None:
+        """Wait for all ranks, or for the error of any."""
+        self.from_first(lambda: None, None)
+
     def sequel(self) -> Operation:
         """An operation that follows on this one's failure. Unlike a new one, it can be started on any thread."""
         return Operation(self._channel, self._label, self._timeout_s, f"{self._prefix}+")
@@ -170,9 +212,9 @@ class Operation:
     def is_on_one_machine(self) -> bool:
         return self._channel.is_on_one_machine
 
-    def gate(self) -> Gate:
-        """A gate that is the same on all ranks of this operation."""
-        return Gate(self._channel.board.values if self._channel.board else None, f"{self._prefix}/gate")
+    def own_key(self, name: str) -> str:
+        """A key of the store that is the same on all ranks of this operation, and no other's."""
+        return f"{self._prefix}/{name}"
 
     def _key(self, name: object) -> str:
         return f"{self._prefix}/{self.round}/{name}"

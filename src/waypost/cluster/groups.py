@@ -1,15 +1,20 @@
-"""The channel of a `torch.distributed` process group."""
+"""The ranks of a `torch.distributed` process group, and their channel."""
 
 from __future__ import annotations
 
 import os
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from waypost.cluster.channel import Channel
+from waypost.cluster.channel import Channel, Operation
 from waypost.cluster.gloo_exit import await_gloo_at_exit
+from waypost.units import to_seconds
+
+T = TypeVar("T")
 
 
 class Job(NamedTuple):
@@ -24,13 +29,53 @@ ALONE: Any = object()
 _jobs: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Job, object]] = weakref.WeakKeyDictionary()
 
 
-def check_group(group: object) -> None:
-    if group is not None and group is not ALONE and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(f"group={group!r} is not a process group that this rank belongs to.")
+class Ranks:
+    """The ranks that save and load together: those of `group` or the default group, or this process alone.
+
+    The group is looked up at each use, since a script may make it after its Checkpointer. Call the methods on every
+    rank, in one order.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, timeout: str | timedelta) -> None:
+        if (
+            group is not None
+            and group is not ALONE
+            and not (dist.is_available() and isinstance(group, dist.ProcessGroup))
+        ):
+            raise TypeError(f"group={group!r} is not a process group that this rank belongs to.")
+        self.group, self.timeout_s = group, to_seconds(timeout, name="timeout")
+        self.rank = 0
+        """As of the last use, so that it outlasts the group."""
+
+    def job(self) -> Job:
+        job = _job_of(self.group)
+        self.rank = job.channel.rank
+        return job
+
+    @property
+    def size(self) -> int:
+        """0 once the group has been destroyed."""
+        try:
+            return _job_of(self.group).channel.size
+        except ValueError:
+            return 0
+
+    def operation(self, label: str) -> Operation:
+        return self.job().channel.operation(label, self.timeout_s)
+
+    def from_first(self, label: str, work: Callable[[], T], kind: Any = None) -> T:
+        """What `work` returns on the first rank once all are here. If it raises, all do."""
+        with self.operation(label) as operation:
+            return operation.from_first(work, kind)
+
+    def together(self, label: str, work: Callable[[], object]) -> None:
+        """Do `work` on every rank, and raise on all if it raises on any."""
+        with self.operation(label) as operation:
+            work()
+            operation.barrier()
 
 
-def job_of(group: dist.ProcessGroup | None) -> Job:
-    """The ranks of `group`, or of the default group, or this process alone if there is none."""
+def _job_of(group: dist.ProcessGroup | None) -> Job:
     if not (dist.is_available() and dist.is_initialized()):
         if group is not None and group is not ALONE:
             raise ValueError("group= has been destroyed. Close the Checkpointer before the process group.")

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from waypost.convert.foreign import ForeignTensor, in_memory, is_optimizer
+from waypost.convert.foreign import ForeignReader, ForeignTensor, in_memory, is_optimizer
 from waypost.errors import NotFoundError
 from waypost.format import containers
 from waypost.format.keys import escape, item_of
@@ -87,12 +87,15 @@ class Arrangement(SmallEncoder):
         super().__init__()
         check_state(items, to_load=False)
         self.entries: dict[str, Entry] = {}
-        self.tensors: dict[str, ForeignTensor] = {}
+        self._tensors: dict[str, ForeignTensor] = {}
         self.notes: list[str] = []
         self._first: dict[ForeignTensor, str] = {}
         for name, value in items.items():
             if not (is_optimizer(value) and self._optimizer(escape(name), value, items)):
                 self._entry(value, escape(name))
+
+    def reader(self, url: str, *, threads: int) -> ForeignReader:
+        return ForeignReader(url, self.entries, self._tensors, threads=threads)
 
     def _entry(self, value: Any, key: str) -> None:
         if (tree := self.encode(value, key)) is not ENTRY:
@@ -113,7 +116,7 @@ class Arrangement(SmallEncoder):
         else:
             part = item_of(key) if item_of(key) in _OWN_SHARDS else DEFAULT_PART
             self.entries[key] = TensorEntry(value.dtype, value.shape, part, rank=0, form=form)
-            self.tensors[key] = value
+            self._tensors[key] = value
         return ENTRY
 
     def _optimizer(self, key: str, saved: dict[str, Any], items: dict[str, Any]) -> bool:

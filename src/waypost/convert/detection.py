@@ -6,6 +6,7 @@ import re
 
 from waypost.convert import dcp_files, hugging_face, llmq, megatron
 from waypost.convert.foreign import Extent, ForeignState, as_items
+from waypost.convert.json_files import read_json
 from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, refuse_pointer
 from waypost.convert.torch_reader import is_torch_file, read_saved
 from waypost.errors import CorruptError, MismatchError, NotFoundError
@@ -73,11 +74,12 @@ def _read_run(store: Store, step: int | None, options: StorageOptions | None) ->
         return found
     steps = {int(match[1]): match[0] for match in map(_NUMBERED.fullmatch, listing.folders) if match}
     if step is None and _TRACKER_NAME in listing.files:
-        latest = store.read(_TRACKER_NAME, 64).decode("utf-8-sig", "replace").strip()
-        if latest == "release":
-            steps = {0: latest}
-        elif latest.isdecimal():
-            step = int(latest)
+        try:
+            step = read_json(store, _TRACKER_NAME, int)
+        except CorruptError:  # In place of a number, it may name this folder.
+            if "release" not in listing.folders:
+                raise
+            steps = {0: "release"}
     if steps and (name := steps.get(max(steps) if step is None else step)):
         inner = open_store(f"{store.url}/{name}", options)
         if found := _read_folder(inner, inner.list("")):

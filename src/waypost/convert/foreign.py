@@ -14,11 +14,12 @@ import torch
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.layout import ITEM_BYTES, Box, Shape, strides_for
-from waypost.format.record import Entry, Holders, ValueEntry
+from waypost.format.record import Entry, ValueEntry
 from waypost.format.sealed import parse
+from waypost.format.shard_reader import Shortcut
 from waypost.format.values import Tree
 from waypost.parallel import each
-from waypost.run.reader import Found
+from waypost.run.reader import Found, StateReader
 from waypost.state import memory
 from waypost.storage.base import Store
 
@@ -146,19 +147,20 @@ def assembled(dtype: str, shape: Shape, pieces: Sequence[tuple[Box, Callable[[],
     return ForeignTensor(dtype, shape, fill)
 
 
-class ForeignReader:
-    """The `StateReader` of foreign tensors. Its values are all inline."""
+class ForeignReader(StateReader):
+    """Reads a state of foreign tensors. Its values are all inline."""
 
-    step = 0
-    world_size = 1
+    step, world_size = 0, 1
 
     def __init__(
         self, url: str, entries: Mapping[str, Entry], tensors: Mapping[str, ForeignTensor], *, threads: int
     ) -> None:
-        self.url, self.entries, self._tensors, self._threads = url, entries, tensors, threads
-        self.per_rank: dict[str, list[Holders]] = {}
-        self.bytes_read = 0
-        self._lock = threading.Lock()
+        self.url, self.entries, self.per_rank, self._tensors, self._threads = url, entries, {}, tensors, threads
+        self._bytes_read, self._lock = 0, threading.Lock()
+
+    @property
+    def bytes_read(self) -> int:
+        return self._bytes_read
 
     def value(self, found: Found) -> Tree:
         assert isinstance(found.entry, ValueEntry)
@@ -167,14 +169,18 @@ class ForeignReader:
     def prepare(self, found: Found, box: Box) -> tuple[ForeignTensor, Box]:
         return self._tensors[found.key], box
 
-    def read(self, reads: Sequence[tuple[tuple[ForeignTensor, Box], torch.Tensor]]) -> None:
+    def read(
+        self,
+        reads: Sequence[tuple[tuple[ForeignTensor, Box], torch.Tensor]],
+        shortcuts: Mapping[str, Shortcut] | None = None,
+    ) -> None:
         @torch.inference_mode()
         def read(job: tuple[tuple[ForeignTensor, Box], torch.Tensor]) -> None:
             (tensor, box), target = job
             if all(box.size):
                 tensor.fill(box, target)
             with self._lock:
-                self.bytes_read += math.prod(box.size) * ITEM_BYTES[tensor.dtype]
+                self._bytes_read += math.prod(box.size) * ITEM_BYTES[tensor.dtype]
 
         # Another thread would copy on another CUDA stream than the caller's.
         each(read, reads, threads=self._threads if all(target.is_cpu for _, target in reads) else 1)

@@ -14,21 +14,12 @@ from waypost.storage.base import Store
 T = TypeVar("T")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if found.setdefault(name, value) is not value and found[name] != value:
-            raise ValueError(f"it gives two values for {name!r}")
-    return found
-
-
-def parse_json(data: bytes, kind: type[T], url: str) -> T:
+def parse_json(data: bytes, kind: type[T], url: str, **options: Any) -> T:
     try:
-        # From bytes, so that the byte order marks and UTF-16 of Windows editors are understood.
-        return msgspec.convert(json.loads(data, object_pairs_hook=_without_repeats), kind)
+        return msgspec.convert(json.loads(data, **options), kind)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
-        raise CorruptError(f"{url} is truncated or malformed: {error}. Fetch or write it again.") from None
+        raise CorruptError.of_file(url, f"is truncated or malformed: {error}", "Fetch or write it again.") from None
 
 
-def read_json(store: Store, key: str, kind: type[T]) -> T:
-    return parse_json(sealed.fetch(store, key), kind, f"{store.url}/{key}")
+def read_json(store: Store, key: str, kind: type[T], **options: Any) -> T:
+    return parse_json(sealed.fetch(store, key), kind, f"{store.url}/{key}", **options)

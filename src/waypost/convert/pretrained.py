@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-import logging
 import re
-import time
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
+import torch
 from torch import nn
 
-from waypost.cluster.groups import job_of
+from waypost.cluster.channel import Operation
 from waypost.convert.foreign import ForeignReader, ForeignTensor
 from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, TensorPlace, find_weights, read_places
-from waypost.errors import MismatchError, NotFoundError, StorageError
-from waypost.events import LoadReport
+from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.format.keys import escape, unescape
-from waypost.format.record import RECORD_NAME, AliasEntry, Entry, Record, TensorEntry, ValueEntry
+from waypost.format.record import RECORD_NAME, AliasEntry, Entry, TensorEntry, ValueEntry
+from waypost.format.shard_reader import Shortcut
 from waypost.format.values import tagged
-from waypost.loading.fit import Fit, Match, judge
-from waypost.loading.load import LoadOptions
 from waypost.run.names import ATTEMPTS, INTENT_NAME, Folder
-from waypost.saving.snapshot import settle_overlaps
+from waypost.run.reader import StateReader, follow
 from waypost.state.modules import ModuleView, as_modules
-from waypost.state.restore import Restorer, Terms
 from waypost.storage.base import Store
-from waypost.storage.locations import Location, open_store, split_location
-from waypost.units import format_bytes
-
-log = logging.getLogger("waypost")
-
+from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 
 _MODULE = ValueEntry(json=msgspec.Raw(msgspec.json.encode(tagged("module", None))))
 
 
 class Naming:
-    """The conventions of one model. They are read from attributes, so a model without them has none."""
+    """Which name in a Hugging Face file stands for which of a live model's.
+
+    Files leave out tied weights, and a base model's file lacks the prefix that a model with a head gives it. These
+    conventions are read from attributes, so a model without them has none.
+    """
 
     def __init__(self, module: nn.Module | None) -> None:
         modules = [] if module is None else module.modules()
@@ -75,122 +71,91 @@ class Naming:
         return any(re.search(pattern, name) for pattern in self._ignored)
 
 
-class _Stored(NamedTuple):
-    """All that `judge` asks of a record."""
-
-    entries: dict[str, Entry]
-
-
 def names_a_file(location: Location) -> bool:
     return split_location(location)[1].endswith((SUFFIX, SUFFIX + INDEX_SUFFIX))
 
 
-def _find(location: Location, options: LoadOptions) -> tuple[bool, dict[str, TensorPlace]] | None:
-    """Whether the location is a file, and its tensors."""
-    if names_a_file(location):
-        folder, name = split_location(location)
-        store = open_store(folder, options.storage_options)
-        if name in store.list("").files:
-            return True, read_places(store, name)
-    store = open_store(location, options.storage_options)
-    listing = store.list("")
-    # A run may hold exported weights too, and the shards of a save that did not finish are safetensors files.
-    if ATTEMPTS in listing.folders or any(map(Folder.parse, listing.folders)):
-        return None
-    if {INTENT_NAME, RECORD_NAME} & set(listing.files) or (key := find_weights(store, listing)) is None:
-        if {"pytorch_model.bin", f"pytorch_model.bin{INDEX_SUFFIX}"} & set(listing.files):
-            raise NotFoundError(f"{store.url} has pickled weights and no safetensors. Use `waypost import` first.")
-        return None
-    return False, read_places(store, key)
+class PretrainedSource:
+    """The `Source` of the weights at a location. It has nothing if that is neither such a file nor such a folder."""
 
+    damage: Sequence[str] = ()
 
-def load_pretrained(
-    state: MutableMapping[str, Any], location: Location, step: int | None, options: LoadOptions
-) -> LoadReport | None:
-    """Call on every rank. None if the location holds no such weights."""
-    settle_overlaps()
-    started, job = time.monotonic(), job_of(options.group)
-    with job.channel.operation("load()", options.timeout_s) as operation:
-        found = operation.from_first(lambda: _find(location, options), tuple[bool, dict[str, TensorPlace]] | None)
-        if found is None:
+    def __init__(
+        self, location: Location, storage_options: StorageOptions | None, state: Mapping[str, Any], step: int | None
+    ) -> None:
+        self._location, self._storage_options, self._state, self.step = location, storage_options, state, step
+        self._store = open_store(location, storage_options)
+
+    def readers(self, operation: Operation) -> Generator[StateReader, None, None]:
+        if found := operation.from_first(self._find, tuple[bool, dict[str, TensorPlace]] | None):
+            (is_file, places), url = found, self._store.url
+            if self.step not in (None, 0):
+                raise NotFoundError(f"{url} holds weights, not a run, so it has no step {self.step}. Leave step= out.")
+            yield _WeightsReader(url, self._folder() if is_file else self._store, places, self._state)
+
+    def pass_over(self, damage: CorruptError) -> None:
+        raise damage
+
+    def _folder(self) -> Store:
+        return open_store(split_location(self._location)[0], self._storage_options)
+
+    def _find(self) -> tuple[bool, dict[str, TensorPlace]] | None:
+        """Whether the location is a file, and its tensors."""
+        name, store = split_location(self._location)[1], self._store
+        if names_a_file(self._location) and name in (folder := self._folder()).list("").files:
+            return True, read_places(folder, name)
+        listing = store.list("")
+        # A run may hold exported weights too, and the shards of a save that did not finish are safetensors files.
+        if ATTEMPTS in listing.folders or any(map(Folder.parse, listing.folders)):
             return None
-        url = open_store(location, options.storage_options).url
-        if step not in (None, 0):
-            raise NotFoundError(f"{url} holds weights, not a run, so it has no step {step}. Leave step= out.")
-        store = open_store(split_location(location)[0] if found[0] else location, options.storage_options)
-        stored, source, obsolete = _match_names(state, store, url, found[1])
-        terms = Terms(rank=operation.rank, members=job.members, allow_missing=options.allow_missing, cast=options.cast)
-        restorer = Restorer(source, terms)
-        restorer.plan(state, rng=False)
-        taken = {getattr(source.entries[key], "of", key) for key in restorer.taken if key in source.entries}
-        taken |= {key for key, entry in stored.entries.items() if getattr(entry, "of", None) in taken} | obsolete
-        record = cast("Record", stored)
+        if {INTENT_NAME, RECORD_NAME} & set(listing.files) or (key := find_weights(store, listing)) is None:
+            if {"pytorch_model.bin", f"pytorch_model.bin{INDEX_SUFFIX}"} & set(listing.files):
+                raise NotFoundError(f"{store.url} has pickled weights and no safetensors. Use `waypost import` first.")
+            return None
+        return False, read_places(store, key)
 
-        def decide(matches: list[Match]) -> Fit:
-            allowed = {"allow_missing": options.allow_missing, "allow_extra": options.allow_extra}
-            verdict = judge(record, matches, every_item=False, **allowed)
-            if problems := verdict.findings.problems:
-                raise MismatchError(
-                    f"{url} does not fit the state:\n"
-                    + "".join(f"  {problem}\n" for problem in problems)
-                    + "Nothing was overwritten. It holds weights only: give it models, built as it was saved, "
-                    "or name keys in allow_missing= and allow_extra=."
-                )
-            return verdict
 
-        match = Match.of(restorer.findings, [escape(name) for name in state], taken, record)
-        verdict = operation.agree(match, decide, types=(Match, Fit))
+class _WeightsReader(ForeignReader):
+    """Has the file's tensors below each model of a state, and also under the names that this rank's models use."""
+
+    advice = "It holds weights only: give it models, built as it was saved"
+
+    def __init__(self, url: str, store: Store, places: dict[str, TensorPlace], state: Mapping[str, Any]) -> None:
+        stored: dict[str, Entry] = {}
+        own: dict[str, Entry] = {}
+        tensors: dict[str, ForeignTensor] = {}
+        self._obsolete: set[str] = set()
+        for name, value in state.items():
+            item, modules = escape(name), as_modules(value)
+            if modules is None and not isinstance(value, dict):
+                continue
+            stored[item] = _MODULE
+            first_at: dict[TensorPlace, str] = {}
+            keys = {each: f"{item}/{escape(each)}" for each in places}
+            for each, place in places.items():
+                if (first := first_at.setdefault(place, keys[each])) == keys[each] or not all(place.shape):
+                    stored[keys[each]] = TensorEntry(place.dtype, place.shape, rank=0)
+                    tensors[keys[each]] = place.tensor(store)
+                else:
+                    stored[keys[each]] = AliasEntry(first)
+            for view in map(ModuleView, modules or ()):
+                naming = Naming(view.module)
+                naming.tie_shared({unescape(each): parameter for each, (_, parameter) in view.parameters.items()})
+                self._obsolete.update(key for each, key in keys.items() if naming.is_obsolete(each))
+                for live in map(view.name, view.state):
+                    if unescape(live) not in places and (twin := naming.stored_name(unescape(live), places)):
+                        own[f"{item}/{live}"] = AliasEntry(getattr(stored[keys[twin]], "of", keys[twin]))
+        super().__init__(url, stored | own, tensors, threads=store.hints.parallel)
+        self._stored_keys = list(stored)
+
+    def usage(self, taken: Collection[str]) -> dict[str, bool]:
+        """A tensor that is used under one of its names is used under all."""
+        used = {follow(self, key)[0] for key in taken if key in self.entries}
+        return {key: follow(self, key)[0] in used or key in self._obsolete for key in self._stored_keys}
+
+    def read(self, reads: Sequence[tuple[Any, torch.Tensor]], shortcuts: Mapping[str, Shortcut] | None = None) -> None:
         try:
-            restorer.tensors.read()
+            super().read(reads, shortcuts)
         except NotFoundError as error:
-            raise StorageError(
-                f"{error} Rank 0 found it. Give all ranks one location that they share.", is_outage=False
-            ) from None
-        bytes_read = operation.agree(source.bytes_read, lambda counts: sum(counts), types=(int, int))
-        restorer.finish()
-        operation.from_first(lambda: None, None)
-    seconds = time.monotonic() - started
-    if operation.rank == 0:
-        log.info("Loaded weights from %s: %s in %.3f s", url, format_bytes(bytes_read), seconds)
-    return LoadReport(
-        step=0,
-        url=url,
-        saved_world_size=1,
-        world_size=operation.size,
-        missing=tuple(verdict.findings.missing),
-        extra=tuple(verdict.extra),
-        cast=tuple(verdict.findings.cast),
-        bytes_read=bytes_read,
-        seconds=seconds,
-    )
-
-
-def _match_names(
-    state: Mapping[str, Any], store: Store, url: str, places: dict[str, TensorPlace]
-) -> tuple[_Stored, ForeignReader, set[str]]:
-    """The file's entries under each item, which all ranks agree on, and a source that adds this rank's names."""
-    stored: dict[str, Entry] = {}
-    own: dict[str, Entry] = {}
-    tensors: dict[str, ForeignTensor] = {}
-    obsolete: set[str] = set()
-    for name, value in state.items():
-        item, modules = escape(name), as_modules(value)
-        if modules is None and not isinstance(value, dict):
-            continue
-        stored[item] = _MODULE
-        first_at: dict[TensorPlace, str] = {}
-        keys = {each: f"{item}/{escape(each)}" for each in places}
-        for each, place in places.items():
-            if (first := first_at.setdefault(place, keys[each])) == keys[each] or not all(place.shape):
-                stored[keys[each]] = TensorEntry(place.dtype, place.shape, rank=0)
-                tensors[keys[each]] = place.tensor(store)
-            else:
-                stored[keys[each]] = AliasEntry(first)
-        for view in map(ModuleView, modules or ()):
-            naming = Naming(view.module)
-            naming.tie_shared({unescape(each): parameter for each, (_, parameter) in view.parameters.items()})
-            obsolete.update(key for each, key in keys.items() if naming.is_obsolete(each))
-            for live in map(view.name, view.state):
-                if unescape(live) not in places and (twin := naming.stored_name(unescape(live), places)):
-                    own[f"{item}/{live}"] = AliasEntry(getattr(stored[keys[twin]], "of", keys[twin]))
-    return _Stored(stored), ForeignReader(url, stored | own, tensors, threads=store.hints.parallel), obsolete
+            text = f"{error} Rank 0 found it. Give all ranks one location that they share."
+            raise StorageError(text, is_outage=False) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from waypost.loading.contents import Contents
 from waypost.loading.slabs import TensorStream
 from waypost.loading.tensors import CheckpointReader
 from waypost.run.names import Folder
-from waypost.run.reader import Found
+from waypost.run.reader import variants
 from waypost.run.stored import Stored
 from waypost.tools.text import brief, printable
 
@@ -28,21 +29,19 @@ class ScratchRun(FatalStore):
         created = super().create(key, data)
         folder = Folder.parse(key.partition("/")[0])
         if created and folder and key == folder.record_key:
-            contents = Contents(Stored(self, folder))
+            contents = Contents(reader := CheckpointReader(Stored(self, folder)))
             writers = sorted({file.rank for file in contents.record.files})
-            digests = _of_tensors(contents) | _of_values(contents)
+            digests = _of_tensors(reader, contents.tensors()) | _of_values(contents)
             self._messenger.tell(Saved(folder.step, contents.record.world_size, writers, digests))
         return created
 
 
-def _of_tensors(contents: Contents) -> dict[str, Digest]:
-    hashes = {key: xxhash.xxh3_128() for key in contents.tensor_keys()}
+def _of_tensors(reader: CheckpointReader, keys: Iterable[str]) -> dict[str, Digest]:
+    hashes = {key: xxhash.xxh3_128() for key in keys}
     copies = [
-        (key, rank, held) for key in hashes for rank, held in contents.held(key) if isinstance(held.entry, TensorEntry)
+        (key, *held) for key in hashes for held in variants(reader, key) if isinstance(held[1].entry, TensorEntry)
     ]
-    stream = TensorStream(
-        CheckpointReader(contents.stored, contents.record), [(Found(*held), None) for *_, held in copies]
-    )
+    stream = TensorStream(reader, [(held, None) for *_, held in copies])
     for key, rank, held in copies:
         assert isinstance(held.entry, TensorEntry)
         hashes[key].update(f"{rank} {held.entry.dtype} {held.entry.shape}".encode())

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import msgspec
 
+from waypost import plugins
 from waypost.cluster.presence import has_exited
-from waypost.drill.jobs import BAD_OPTIONS, Launch, Outcome, loopback, run_job
+from waypost.drill import plugin
+from waypost.drill.jobs import Launch, Outcome, run_job
 from waypost.drill.kills import choose_kills
 from waypost.drill.messages import (
     CutOff,
@@ -30,8 +32,8 @@ from waypost.drill.messages import (
 from waypost.drill.options import Options
 from waypost.drill.shield import twins_in
 from waypost.drill.verdict import History, Verdict, changing, first_difference, judge
-from waypost.drilled import ORDERS
 from waypost.format.keys import item_of
+from waypost.launch.agent import BAD_OPTIONS, loopback
 from waypost.loading.contents import matches
 from waypost.recovery import environment
 from waypost.tools.text import counted
@@ -119,8 +121,11 @@ class Drill:
 
     def _launch(self, kill: Kill | None, when: str, *, is_restart: bool = False) -> Outcome:
         options, events = self._options, self._scratch / "events.jsonl"
-        orders = Instructions(scratch=str(self._scratch), events=str(events), last_step=options.steps, kill=kill)
-        variables = self._environment | {ORDERS: msgspec.json.encode(orders).decode()}
+        orders = Instructions(scratch=str(self._scratch), messages=str(events), last_step=options.steps, kill=kill)
+        variables = self._environment | {
+            plugins.VARIABLE: plugin.__name__,
+            plugin.INSTRUCTIONS: msgspec.json.encode(orders).decode(),
+        }
         outcome = run_job(Launch(options.line, variables, events, silence_s=options.hang_timeout_s), until=_is_over)
         self._require_suited(outcome)
         if is_restart:

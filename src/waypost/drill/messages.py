@@ -32,7 +32,7 @@ class Instructions(msgspec.Struct, kw_only=True):
     """For Waypost inside a user's script."""
 
     scratch: str
-    events: str
+    messages: str
     last_step: int
     kill: Kill | None
 

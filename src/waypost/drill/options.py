@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import random
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch.distributed import run as torchrun
-
+from waypost.launch.agent import kind_of_target, new_parser
 from waypost.recovery.environment import parse_seconds
 
 _STEPS, _HANG_TIMEOUT = 12, "10m"
@@ -47,13 +44,12 @@ def _add_own(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 def parse(arguments: Sequence[str]) -> Options:
     """Exits with code 2 on a mistake, and with 0 after `--help`."""
-    parser = _add_own(torchrun.get_args_parser())
-    parser.prog, parser.usage = "waypost drill", "%(prog)s [options] train.py ..."
-    parser.description = (
+    description = (
         "Check that a script resumes exactly: run it unbroken and then with kills, in a scratch run, and compare the "
         "checkpoints. It takes torchrun's options, but runs on this machine alone, and overrules those for the "
         "rendezvous, restarts and logs."
     )
+    parser = _add_own(new_parser("drill", description))
     given = parser.parse_args(arguments)
     try:
         _check(given)
@@ -75,14 +71,7 @@ def parse(arguments: Sequence[str]) -> Options:
 
 
 def _check(given: argparse.Namespace) -> None:
-    script = given.training_script
-    if given.module and given.no_python:
-        raise ValueError("-m and --no-python do not go together.")
-    if given.run_path or not (given.module or given.no_python):
-        if not os.path.isfile(script):
-            raise ValueError(f"There is no script {script}. Put options before it, and name a module with -m.")
-    elif given.no_python and not shutil.which(script):
-        raise ValueError(f"There is no program {script}. Check its path, and that it may be executed.")
+    kind_of_target(given)
     if given.nnodes.partition(":")[0] != "1":
         raise ValueError(f"A drill runs on this machine alone, not on --nnodes={given.nnodes}. Leave that option out.")
     if given.steps < 2:

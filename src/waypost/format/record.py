@@ -205,7 +205,7 @@ def parse_record(data: bytes, url: str) -> Record:
     if record.hash != HASH:
         raise CheckpointError(f"{url} uses the hash {record.hash!r}, which needs a newer Waypost.")
     if fault := _fault_in_files(record) or _fault_in_entries(record, key_of.values()):
-        raise CorruptError(f"{url} is malformed: {fault}.")
+        raise CorruptError.of_file(url, f"is malformed: {fault}")
     return record
 
 

@@ -15,7 +15,7 @@ from waypost.storage.base import Readable
 VERSION = 1
 FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
-    | {"settings", "shared"}
+    | {"reach", "settings", "shared"}
 )
 """What `requires` may list."""
 MAX_BYTES = 64 << 20
@@ -69,18 +69,18 @@ def parse(data: bytes | memoryview | msgspec.Raw, kind: Any, url: str) -> Any:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, UnicodeError) as error:
-        raise CorruptError(f"{url} is malformed: {error}.") from None
+        raise CorruptError.of_file(url, f"is malformed: {error}") from None
     except RecursionError:
-        raise CorruptError(f"{url} is malformed: it is nested too deeply.") from None
+        raise CorruptError.of_file(url, "is malformed: it is nested too deeply") from None
 
 
 def unseal(data: bytes, kind: type[S], url: str) -> S:
     # The hash comes first, so that a flipped digit is damage and not a newer version.
     if data[:_BODY_START] != _opening(memoryview(data)[_BODY_START:]):
-        raise CorruptError(f"{url} is damaged: it does not match its own checksum.")
+        raise CorruptError.of_file(url, "is damaged: it does not match its own checksum")
     head: Sealed = parse(data, Sealed, url)
     if head.version < 1:
-        raise CorruptError(f"{url} is malformed: there is no format version {head.version}.")
+        raise CorruptError.of_file(url, f"is malformed: there is no format version {head.version}")
     unknown = [feature for feature in head.requires if feature not in FEATURES]
     if head.version > VERSION or unknown:
         needs = f"format version {head.version}" if head.version > VERSION else ", ".join(unknown)
@@ -100,7 +100,7 @@ def fetch(store: Readable, key: str) -> bytes:
     finally:
         blob.close()
     if size > MAX_BYTES:
-        raise CorruptError(f"{store.url}/{key} is malformed: {size} bytes is past the limit of {MAX_BYTES}.")
+        raise CorruptError.of_file(f"{store.url}/{key}", f"is malformed: {size} bytes is past the limit of {MAX_BYTES}")
     return store.read(key, MAX_BYTES)
 
 

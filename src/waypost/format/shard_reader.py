@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import logging
 import math
@@ -25,6 +26,7 @@ from waypost.storage.base import Blob, Readable
 log = logging.getLogger("waypost")
 T = TypeVar("T")
 _COPY_BYTES = 16 << 20
+_CACHED_BYTES = 512 << 10  # Read from a disk this much at a time, it is still in the CPU's cache to be hashed.
 
 Segment = tuple[int, memoryview]
 """Memory to fill with the bytes from an offset in the shard's data."""
@@ -73,7 +75,7 @@ class ShardReader:
         self.bytes_read = file.size - file.data_bytes
         header = self._from_any_copy(self._read_ends)
         if int.from_bytes(header[:8], "little") != len(header) - 8:
-            raise CorruptError(f"{self.url} is malformed: its header is not as long as it says.")
+            raise CorruptError.of_file(self.url, "is malformed: its header is not as long as it says")
         self._slots: dict[str, _Slot] = parse(memoryview(header)[8:], dict[str, _Slot], self.url)
         self._slots.pop(TABLE_NAME, None)
 
@@ -96,16 +98,14 @@ class ShardReader:
         file = self.file
         with self._open() as blob:
             if blob.size != file.size:
-                raise CorruptError(f"{self.url} is damaged: it has {blob.size} bytes, not {file.size}.")
+                raise CorruptError.of_file(self.url, f"has {blob.size} bytes, not {file.size}")
             header = bytearray(file.header_bytes)
             self._table = bytearray(file.size - file.header_bytes - file.data_bytes)
             self._fill(blob, 0, [memoryview(header)])
             self._fill(blob, file.header_bytes + file.data_bytes, [memoryview(self._table)])
         if file_hash(header, self._table) != file.hash:
-            raise CorruptError(
-                f"{self.url} is damaged, or belongs to another checkpoint: "
-                "its header and block hashes do not match the record."
-            )
+            problem = "has a damaged header or table of hashes, or belongs to another checkpoint"
+            raise CorruptError.of_file(self.url, problem)
         return header
 
     @contextmanager
@@ -114,21 +114,21 @@ class ShardReader:
             with closing(self._store.open(self._key)) as blob:
                 yield blob
         except NotFoundError:
-            raise CorruptError(f"{self.url} is missing.") from None
+            raise CorruptError.of_file(self.url, "is missing") from None
 
     def _fill(self, blob: Blob, offset: int, buffers: Sequence[memoryview]) -> None:
         size = sum(map(len, buffers))
         if size and blob.read_into(offset, buffers) != size:
-            raise CorruptError(f"{self.url} is damaged: it ends early.")
+            raise CorruptError.of_file(self.url, "is damaged: it ends early")
 
     def locate(self, name: str, spelled: tuple[str, tuple[int, ...]], size_bytes: int) -> int:
         """Where the tensor `name` starts, given the dtype, shape and size that it must have."""
         slot = self._slots.get(name)
         if slot is None or (slot.dtype, slot.shape) != spelled:
-            raise CorruptError(f"{self.url} is malformed: it does not hold {name!r} as the record says.")
+            raise CorruptError.of_file(self.url, f"is malformed: it does not hold {name!r} as the record says")
         start, stop = slot.data_offsets
         if not 0 <= start <= stop <= self.file.data_bytes or stop - start != size_bytes:
-            raise CorruptError(f"{self.url} is malformed: {name!r} lies outside its data.")
+            raise CorruptError.of_file(self.url, f"is malformed: {name!r} lies outside its data")
         return start
 
     def value(self, key: str) -> memoryview:
@@ -141,7 +141,7 @@ class ShardReader:
         small = {n: size for n, size in sizes.items() if size <= self._block_bytes and n not in self._values}
         wanted = {**small, name: sizes.get(name, 0)}
         if sum(max(0, size) for size in wanted.values()) > self.file.data_bytes:
-            raise CorruptError(f"{self.url} is malformed: its values are larger than its data.")
+            raise CorruptError.of_file(self.url, "is malformed: its values are larger than its data")
         segments = {
             n: (self.locate(n, ("U8", (size,)), size), memoryview(bytearray(size))) for n, size in wanted.items()
         }
@@ -166,10 +166,34 @@ class ShardReader:
             pending = overlapping
         self._run(requests, shortcut)
 
-    def verify(self) -> None:
-        """Read and check every byte."""
-        size, step = self.file.data_bytes, self._request_bytes()
-        self._run([_Request(start, [min(step, size - start)]) for start in range(0, size, step)])
+    def stretches(self) -> list[range]:
+        """The data, in parts that threads may give to `bad_blocks` at once."""
+        size, step = self.file.data_bytes, self._scan_bytes() * (1 if self._store.hints.gap_bytes else 32)
+        return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+    def bad_blocks(self, stretch: range) -> list[int]:
+        """Where each block of `stretch` starts that does not match its hash."""
+        buffer, hasher = memoryview(bytearray(min(self._scan_bytes(), len(stretch)))), BlockHasher(self._block_bytes)
+        with self._open() as blob:
+            for at in stretch[:: len(buffer)]:
+                self._fill(blob, self.file.header_bytes + at, [part := buffer[: stretch.stop - at]])
+                hasher.update(part)
+        return self._mismatches(stretch.start, hasher.table())
+
+    def names_in(self, blocks: Sequence[int]) -> list[str]:
+        """The tensors and values that have bytes in the blocks that start at `blocks`, which are sorted."""
+
+        def is_hit(start: int, stop: int) -> bool:
+            at = bisect.bisect_right(blocks, start - self._block_bytes)
+            return start < stop and at < len(blocks) and blocks[at] < stop
+
+        return [name for name, slot in self._slots.items() if is_hit(*slot.data_offsets)]
+
+    def _scan_bytes(self) -> int:
+        hints = self._store.hints
+        return (
+            max(1, (hints.request_bytes if hints.gap_bytes else _CACHED_BYTES) // self._block_bytes) * self._block_bytes
+        )
 
     def nonfinite(self, keys: Container[str]) -> set[str]:
         """Those of `keys` whose pieces here hold a NaN or an infinity."""
@@ -257,18 +281,18 @@ class ShardReader:
         hasher = BlockHasher(self._block_bytes)
         for buffer in buffers:
             hasher.update(buffer)
-        found = hasher.table()
-        first = request.start // self._block_bytes * 8
+        return next(iter(self._mismatches(request.start, hasher.table())), None)
+
+    def _mismatches(self, start: int, found: bytes | bytearray) -> list[int]:
+        first = start // self._block_bytes * 8
         if found == (expected := self._table[first : first + len(found)]):
-            return None
-        bad = next(at for at in range(0, len(found), 8) if found[at : at + 8] != expected[at : at + 8])
-        return (first + bad) // 8 * self._block_bytes
+            return []
+        bad = (at for at in range(0, len(found), 8) if found[at : at + 8] != expected[at : at + 8])
+        return [start + at // 8 * self._block_bytes for at in bad]
 
     def _damage(self, start: int) -> CorruptError:
-        stop = min(start + self._block_bytes, self.file.data_bytes)
-        names = [n for n, s in self._slots.items() if s.data_offsets[0] < stop and s.data_offsets[1] > start]
+        stop, names = min(start + self._block_bytes, self.file.data_bytes), self.names_in([start])
         holds = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         at = self.file.header_bytes
-        return CorruptError(
-            f"{self.url} is damaged: bytes {at + start}-{at + stop} ({holds}) do not match their checksum."
-        )
+        problem = f"is damaged: bytes {at + start}-{at + stop} ({holds}) do not match their checksum"
+        return CorruptError.of_file(self.url, problem)

@@ -24,18 +24,17 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from waypost.api import save
-from waypost.cluster.groups import ALONE, check_group
+from waypost.cluster.groups import ALONE, Ranks
 from waypost.errors import CorruptError, StorageError
 from waypost.format.layout import Box
 from waypost.interop.dcp_state import Leaves, RawBytes, StoredTensor, nested_state
 from waypost.loading.checkpoint import Checkpoint, stored_of
-from waypost.loading.sources import Candidates
+from waypost.loading.sources import RunSource
 from waypost.loading.tensors import CheckpointReader
 from waypost.run.names import check_step
+from waypost.saving.destination import check_prefix_strategy
 from waypost.saving.pending import await_writes
 from waypost.storage.locations import Location, StorageOptions, open_store
-from waypost.storage.prefixes import check_prefix_strategy
-from waypost.units import to_seconds
 
 __all__ = ["Reader", "Writer"]
 
@@ -59,9 +58,8 @@ class Writer(StorageWriter):
         group: dist.ProcessGroup | None = None,
         timeout: str | timedelta = "10m",
     ) -> None:
-        check_group(group)
+        Ranks(group, timeout)
         check_prefix_strategy(prefix_strategy)
-        to_seconds(timeout, name="timeout")
         self._location = open_store(location, storage_options).url
         self._group = group
         self._options: dict[str, Any] = {
@@ -168,14 +166,13 @@ class Reader(StorageReader):
 
     def _open(self) -> Metadata:
         await_writes(self._where.url)
-        candidates = Candidates(self._where, self._wanted_step, self._storage_options, to_resume=False)
-        found = candidates.next()
-        if candidates.damage:
-            raise CorruptError(f"{candidates.damage[0]} To load an earlier checkpoint, give the Reader its step=.")
-        assert found is not None
-        self._stored, _, record = found
-        self._source, self.step = CheckpointReader(self._stored, record), record.step
-        is_same_world = dist.is_initialized() and dist.get_world_size() == record.world_size
+        source = RunSource(self._where, self._storage_options, step=self._wanted_step)
+        self._stored = next(source.candidates())
+        if source.damage:
+            raise CorruptError(f"{source.damage[0]} To load an earlier checkpoint, give the Reader its step=.")
+        self._source = CheckpointReader(self._stored)
+        self.step = self._source.step
+        is_same_world = dist.is_initialized() and dist.get_world_size() == self._source.world_size
         self._leaves = Leaves(self._source, dist.get_rank() if is_same_world else 0)
         described: dict[str, Any] = {name: _describe(leaf) for name, leaf in self._leaves.values.items()}
         return Metadata(described, planner_data=self._leaves.paths)

@@ -11,14 +11,16 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem, WriteItemType
 
 from waypost.errors import MismatchError
-from waypost.format.keys import OWN_ITEM, item_of, unescape
+from waypost.format.keys import unescape
 from waypost.format.layout import Box, Shape
 from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY, Tree, type_of
-from waypost.run.reader import Found, StateReader, variants
+from waypost.run.merging import Merged, all_groups, fields_of, plain_optimizer
+from waypost.run.reader import Found, StateReader, first_held
 from waypost.state import memory
 from waypost.state.markers import Piece
-from waypost.state.restore import Restorer, Scope, Terms
+from waypost.state.restore import LoadPlan
+from waypost.state.restorer import Scope, Terms
 
 Path = tuple[str | int, ...]
 
@@ -95,13 +97,12 @@ class Leaves:
 
     def __init__(self, source: StateReader, rank: int) -> None:
         self._source, self._rank = source, rank
-        self._restorer = Restorer(source, Terms(), detached=True)
+        self._restorer = LoadPlan(source, Terms(), detached=True)
         self._restorer.scope = Scope(rank)
         self.values: dict[str, Any] = {}
         self.paths: dict[str, Path] = {}
-        for item in dict.fromkeys(map(item_of, source.entries)):
-            if item != OWN_ITEM:
-                self._flatten((unescape(item),), self._walk(ENTRY, item))
+        for item in source.items:
+            self._flatten((unescape(item),), self._walk(ENTRY, item))
         if problems := self._restorer.findings.problems:
             raise MismatchError(f"{source.url}: {'; '.join(dict.fromkeys(problems))}.")
 
@@ -135,27 +136,23 @@ class Leaves:
             return self._open(tree, key)
         if key not in self._source.entries:
             raise restorer.malformed(key, "it has no entry")
-        found = restorer.pick(key)
-        held = [found] if found else [next(variants(self._source, key))]
-        if isinstance(entry := held[0].entry, TensorEntry):
+        own = restorer.pick(key)
+        found = own or first_held(self._source, key)
+        if isinstance(entry := found.entry, TensorEntry):
             if entry.form.numpy:
-                return restorer.read_now(tree, key, as_rank=self._rank if found else held[0].rank, to_cpu=True)
-            return StoredTensor(held[0], entry.shape, memory.torch_dtype(entry.dtype, key))
-        value = self._open(self._source.value(held[0]), key)
-        if isinstance(value, dict) and _RAW not in value and _UNFLATTENED not in value:
-            # Ranks such as pipeline stages each saved some of a dict's keys, and any rank may want them now.
-            for other in variants(self._source, key):
-                if other != held[0] and not isinstance(other.entry, TensorEntry):
-                    value = _merged(value, self._open(self._source.value(other), key))
-        return value
+                return restorer.read_now(tree, key, as_rank=self._rank if own else found.rank, to_cpu=True)
+            return StoredTensor(found, entry.shape, memory.torch_dtype(entry.dtype, key))
+        tree = self._source.value(found)
+        if not {_RAW, _UNFLATTENED} & (fields_of(tree) or {}).keys():
+            tree = Merged(self._source, key, self._rank, past_conflicts=True).tree
+        return self._open(tree, key)
 
     def _open(self, tree: Tree, key: str) -> Any:
         restorer, kind = self._restorer, type_of(tree)
         if kind == "object" and "of" not in tree:
             return self._open(tree.get("value"), key)
         if kind == "module":
-            below = [each for each in self._source.entries if each.rpartition("/")[0] == key]
-            return {unescape(each.rpartition("/")[2]): self._walk(ENTRY, each) for each in below}
+            return {unescape(name): self._walk(ENTRY, f"{key}/{name}") for name in self._source.children.get(key, ())}
         if kind == "optimizer":
             return self._optimizer(key)
         branch = restorer.branch(tree, key) if kind in (None, "dict", "ordered_dict") else None
@@ -166,17 +163,15 @@ class Leaves:
 
     def _optimizer(self, key: str) -> dict[str, Any]:
         """One that Waypost saved itself, in the form of DCP's `get_optimizer_state_dict`."""
-        state, groups = {}, []
-        for group in self._walk(ENTRY, f"{key}/param_groups"):
-            names = {stored: unescape(stored.rpartition("/")[2]) for stored in group["params"]}
-            groups.append({**group["options"], "params": list(names.values())})
-            for stored, name in names.items():
-                if (each := self._walk(ENTRY, f"{key}/state/{stored}")) is not None:
-                    state[name] = each
-        return {"state": state, "param_groups": groups}
+        plain = plain_optimizer(
+            all_groups(self._source, key, self._rank),
+            lambda group: self._walk(group.options, group.key),
+            lambda name: self._walk(ENTRY, f"{key}/state/{name}"),
+        )
+        for group in plain["param_groups"]:
+            group["params"] = list(map(_parameter_name, group["params"]))
+        return plain | {"state": {_parameter_name(name): each for name, each in plain["state"].items()}}
 
 
-def _merged(own: Any, other: Any) -> Any:
-    if isinstance(own, dict) and isinstance(other, dict):
-        return {**other, **{name: _merged(child, other.get(name)) for name, child in own.items()}}
-    return own
+def _parameter_name(stored: str) -> str:
+    return unescape(stored.rpartition("/")[2])

@@ -237,10 +237,12 @@ class _Connector(_CheckpointConnector):
         elif checkpoint_path:
             saves.run.wait()
             path = os.fspath(checkpoint_path)
-            step, is_ours = saves.run.agreed("resume()", partial(self._look_up, path), tuple[int | None, bool])
+            step, is_ours = saves.run.ranks.from_first(
+                "resume()", partial(self._look_up, path), tuple[int | None, bool]
+            )
             if is_ours:
                 source = path if step is None else None
-                found = saves.run.read_newest(self._read, source=source, step=step, to_resume=fitting)
+                found = saves.run.read_newest(self._read, path=source, step=step, to_resume=fitting)
         if found is None:
             super().resume_start(checkpoint_path, weights_only)
             return
@@ -267,7 +269,7 @@ class _Connector(_CheckpointConnector):
         if not _is_sharded(trainer):
             dumped = lightning_state.from_items(checkpoint, optimizers=optimizers)
         else:
-            timeout = timedelta(seconds=trainer._waypost.run.timeout_s)
+            timeout = timedelta(seconds=trainer._waypost.run.ranks.timeout_s)
             wanted = trainer.optimizers if optimizers else []
             dumped = lightning_state.load_sharded(checkpoint, trainer.lightning_module, wanted, timeout)
         return dumped, checkpoint.read("names", rank=0)

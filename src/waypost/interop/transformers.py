@@ -9,15 +9,15 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
-
-from waypost.api import load
-from waypost.drilled import stand_in
+from waypost.api import load_from
+from waypost.device import Device
 from waypost.errors import MismatchError
 from waypost.interop import seams
-from waypost.interop.framework_run import FrameworkRun, items_of, verify_share
+from waypost.interop.framework_run import FrameworkRun, items_of
 from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
-from waypost.loading.load import LoadOptions, load_into
+from waypost.loading.load import LoadOptions
+from waypost.options import RunOptions, settled
+from waypost.run.damage import verify
 from waypost.state.findings import Globs
 from waypost.state.markers import Trainable
 from waypost.state.streams import global_streams
@@ -72,8 +72,7 @@ class WaypostMixin(_Base):
         timeout: str | timedelta = "10m",
         **kwargs: Any,
     ) -> None:
-        if drill := stand_in():  # Before the Trainer creates output_dir.
-            drill.refuse_framework()
+        settled(RunOptions(client="framework", location=location))  # Before the Trainer creates output_dir.
         seams.check("transformers", "5.27", transformers.Trainer, _SEAMS)
         super().__init__(*args, **kwargs)
         self._waypost_location = location
@@ -114,7 +113,7 @@ class WaypostMixin(_Base):
     def _find_checkpoint(self, wanted: Any, folder: str) -> bool:
         training, source = self._waypost, None if wanted is True else os.fspath(wanted)
         run = training.run
-        if source and not run.agreed("resume()", partial(run.recognises, source), bool):
+        if source and not run.ranks.from_first("resume()", partial(run.recognises, source), bool):
             return False
 
         def read(checkpoint: Checkpoint) -> Any:
@@ -124,10 +123,11 @@ class WaypostMixin(_Base):
                     "use waypost.load."
                 )
             # The Trainer acts on its state before there is an optimizer to load, and cannot fall back after that.
-            verify_share(checkpoint, self.args.process_index, self.args.world_size)
+            files = stored_of(checkpoint).record().files[self.args.process_index :: self.args.world_size]
+            verify(stored_of(checkpoint), only={file.path for file in files})
             return checkpoint.read("trainer_state", rank=0), checkpoint.read("best_step", rank=0)
 
-        if (found := run.read_newest(read, source=source, to_resume=True)) is None:
+        if (found := run.read_newest(read, path=source, to_resume=True)) is None:
             return False
         training.resumed, (fields, best_step) = found
         if best_step is not None:
@@ -194,18 +194,11 @@ class WaypostMixin(_Base):
             return
         stored = items_of(training.resumed)
         items = {name: item for name, item in self._items().items() if name == "model" or name in stored}
-        options = LoadOptions(
-            allow_missing=Globs((), name="allow_missing"),
-            allow_extra=Globs(stored - items.keys(), name="allow_extra"),
-            group=None,
-            timeout_s=training.run.timeout_s,
-            storage_options=training.run.storage_options,
-            to_resume=True,
-        )
+        options = LoadOptions(allow_extra=Globs(stored - items.keys(), name="allow_extra"), to_resume=True)
         # The Trainer wants its RNGs back only after it has skipped through the data.
-        streams = global_streams(cuda=torch.cuda.is_initialized())
+        streams = global_streams(Device.current(may_start=False))
         before = {key: stream.get() for key, stream in streams.items()}
-        load_into(items, stored_of(training.resumed), None, options)
+        load_from(training.resumed, items, options, training.run.ranks, training.run.storage_options)
         if "optim" in stored:
             training.rngs = {key: stream.get() for key, stream in streams.items()}
         for key, stream in streams.items():
@@ -215,7 +208,7 @@ class WaypostMixin(_Base):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._waypost.resumed is None:
             super()._load_rng_state(checkpoint)
-        streams = global_streams(cuda=torch.cuda.is_initialized())
+        streams = global_streams(Device.current(may_start=False))
         for key, state in self._waypost.rngs.items():
             streams[key].set(state)
 
@@ -230,7 +223,7 @@ class WaypostMixin(_Base):
         if (best := self._name_best()) is None:
             super()._load_best_model()
         else:
-            load(best, {"model": self._weights()}, timeout=timedelta(seconds=self._waypost.run.timeout_s))
+            load_from(best, {"model": self._weights()}, LoadOptions(), self._waypost.run.ranks, None)
 
 
 class Trainer(WaypostMixin, transformers.Trainer):

@@ -1,40 +1,33 @@
-"""A node's launcher: torchrun's own agent, in this process, with supervisors as its workers."""
+"""`waypost run` on one node: torchrun's agent, with supervisors as its workers."""
 
 from __future__ import annotations
 
 import argparse
-import logging
 import os
-import shutil
 import signal
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torch.distributed import DistError
-from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.utils.api import macros
 
-from waypost.launch.node import STOP_SIGNALS, USER_SIGNALS, Kind, LaunchSettings, Node, say, signal_name
-from waypost.launch.processes import Reaper
+from waypost.launch.agent import kind_of_target, new_parser, run_agent
+from waypost.launch.node import LaunchSettings, Node, say
+from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
 from waypost.recovery import environment
 
 _DEFAULT_MAX_RESTARTS = 10
-_SWEEP_S = 10.0
 _COPY_S = 1800
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = torchrun.get_args_parser()
-    parser.prog, parser.usage = "waypost run", "%(prog)s [options] train.py ..."
-    parser.description = (
+    parser = new_parser(
+        "run",
         "Launch a training script through torchrun, and replace its processes within about a second when one "
-        f"fails. It takes torchrun's options; --max-restarts defaults to {_DEFAULT_MAX_RESTARTS}."
+        f"fails. It takes torchrun's options; --max-restarts defaults to {_DEFAULT_MAX_RESTARTS}.",
     )
     if "PET_MAX_RESTARTS" not in os.environ:
         parser.set_defaults(max_restarts=_DEFAULT_MAX_RESTARTS)
@@ -55,16 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _settings(options: argparse.Namespace) -> LaunchSettings:
-    target = options.training_script
-    if options.module and options.no_python:
-        raise ValueError("-m and --no-python do not go together.")
-    kind: Kind = "script" if options.run_path else "module" if options.module else "script"
-    if options.no_python and not options.run_path:
-        kind = "program"
-    if kind == "script" and not os.path.isfile(target):
-        raise ValueError(f"There is no script {target}. Put options before it, and name a module with -m.")
-    if kind == "program" and not shutil.which(target):
-        raise ValueError(f"There is no program {target}. Check its path, and that it may be executed.")
+    kind = kind_of_target(options)
     if options.max_restarts < 0:
         raise ValueError(f"--max-restarts={options.max_restarts} must be 0 or more.")
     nodes = options.nnodes.split(":")
@@ -123,7 +107,7 @@ def launch(arguments: Sequence[str]) -> int:
         node = Node(folder)
         _aim_at_supervisors(options, node)
         with _signals_recorded(node, settings), _nothing_left():
-            code, why = _run_agent(options)
+            code, why = run_agent(options, _explain_supervisor)
         agreed = node.exit_code()
     if default_tier:
         with suppress(OSError):
@@ -145,25 +129,10 @@ def _aim_at_supervisors(options: argparse.Namespace, node: Node) -> None:
         options.log_dir = str(node.folder / "torchrun")  # It holds no log, and torchrun would leave it behind.
     # With a shared store, a node that joins later waits for an address that torchrun announces only once.
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    if "LOGLEVEL" not in os.environ:
-        # They would report the ends of supervisors, which are not the cause.
-        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-        logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
 
 
-def _run_agent(options: argparse.Namespace) -> tuple[int, str]:
-    try:
-        torchrun.run(options)
-    except SignalException as stop:
-        return 128 + stop.sigval, f"this node was stopped by {signal_name(stop.sigval)}."
-    except ChildFailedError as failed:
-        rank, failure = failed.get_first_failure()
-        return 1, f"the supervisor of rank {rank} ended with code {failure.exitcode}, and no restart is left."
-    except (RendezvousError, DistError) as error:
-        return 1, f"the nodes could not meet, or lost each other: {type(error).__name__}: {error}"
-    except ValueError as error:
-        return 2, f"torchrun refused its options: {error}"
-    return 0, ""
+def _explain_supervisor(rank: int, failure: ProcessFailure) -> str:
+    return f"the supervisor of rank {rank} ended with code {failure.exitcode}, and no restart is left."
 
 
 @contextmanager
@@ -190,6 +159,4 @@ def _nothing_left() -> Iterator[None]:
     finally:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        deadline = time.monotonic() + _SWEEP_S
-        while not orphans.clear() and time.monotonic() < deadline:
-            time.sleep(0.005)
+        orphans.end_all()

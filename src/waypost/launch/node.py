@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +11,6 @@ from typing import Literal
 import msgspec
 
 from waypost.recovery.status import TrainerStatus, read_json, replace_json
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 Kind = Literal["script", "module", "program"]
 
@@ -59,10 +55,3 @@ def say(text: str) -> None:
     with suppress(OSError):
         sys.stderr.write(f"waypost run: {text}\n")
         sys.stderr.flush()
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -6,49 +6,37 @@ import gc
 import importlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
-
+from waypost.device import bad_fork_checks, drivers_left_alone
 from waypost.parallel import thread_files
 
 # Any optimizer imports torch._dynamo, which takes as long as torch itself.
 _ALWAYS = (
+    "botocore.session",
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
     "waypost.data",
     "waypost.training.checkpointer",
 )
-_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def preload(modules: Sequence[str]) -> str | None:
     """Import them, and return why trainers cannot be forked from this process now, if they cannot."""
-    # Many libraries ask torch.cuda.is_available() on import. Asked this way, it does not start the driver.
-    was_set = _CUDA_CHECK in os.environ
-    os.environ.setdefault(_CUDA_CHECK, "1")
-    for name in _ALWAYS:
-        importlib.import_module(name)
-    _fork_loses_accelerator()
-    threads = _lasting_threads()
-    for name in modules:
-        importlib.import_module(name)
-    if not was_set:
-        del os.environ[_CUDA_CHECK]
+    with drivers_left_alone():
+        for name in _ALWAYS:
+            importlib.import_module(name)
+        _fork_loses_accelerator()
+        threads = _lasting_threads()
+        for name in modules:
+            importlib.import_module(name)
     gc.freeze()  # A trainer's collector then leaves the inherited pages alone, and shared.
     if _fork_loses_accelerator():
         return "has already used CUDA or another accelerator"
     if threading.active_count() > 1 or _lasting_threads() - threads:
         return "has started threads"
     return None
-
-
-def bad_fork_checks() -> list[Callable[[], bool]]:
-    """torch has no public way to ask whether a driver was started before this process was forked."""
-    return [
-        check for module in (torch.cuda, torch.xpu, torch.mps) if (check := getattr(module, "_is_in_bad_fork", None))
-    ]
 
 
 def _fork_loses_accelerator() -> bool:

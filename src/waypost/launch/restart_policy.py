@@ -10,7 +10,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from waypost.launch.node import LaunchSettings, signal_name
+from waypost.launch.node import LaunchSettings
+from waypost.launch.processes import signal_name
 from waypost.recovery.status import Progress
 
 PREEMPTED = 75

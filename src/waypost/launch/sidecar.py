@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection, Pipe
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from waypost.launch.node import STOP_SIGNALS, USER_SIGNALS, say
-from waypost.launch.processes import kill_group
+from waypost.launch.node import say
+from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, kill_group
 
 _LOOPBACK = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
 

@@ -17,14 +17,14 @@ from typing import Any
 
 from waypost.launch import restart_policy, script
 from waypost.launch.membership import BEAT_S, Membership, Regroup
-from waypost.launch.node import STOP_SIGNALS, USER_SIGNALS, Node, say, signal_name
+from waypost.launch.node import Node, say
 from waypost.launch.preload import preload
-from waypost.launch.processes import Reaper
+from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
 from waypost.launch.restart_policy import Directive, History, Report, TrainerFailure
 from waypost.launch.sidecar import Sidecar
 from waypost.launch.trainer import FIRST_STEP_ALLOWANCE, Starter, TrainerProcess
 from waypost.recovery import environment
-from waypost.recovery.status import Progress, Raised
+from waypost.recovery.status import Raised
 from waypost.run.line import JOB_VARIABLE
 
 _ECHO_GRACE_S = 2.0
@@ -228,7 +228,7 @@ class Supervisor:
             node=environment.whole_number(("GROUP_RANK",), 0),
             stop_signal=self._stop_signal,
             stops_by_default=bool(self._status.get("stops_by_default", bool)),
-            runs=self._status.get("runs", dict[str, Progress]) or {},
+            runs=self._status.runs(),
             time_s=time.time(),
             cold_restarts=environment.restart_count(),
             **fields,

@@ -9,13 +9,13 @@ from typing import Any
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.keys import OWN_ITEM, item_of, leaves
 from waypost.format.record import Summary
-from waypost.loading.sources import lone_checkpoint
 from waypost.parallel import each
 from waypost.run import marks
+from waypost.run.damage import verify
 from waypost.run.line import Run
-from waypost.run.names import Folder
 from waypost.run.pruning import metrics_of
-from waypost.run.stored import Stored
+from waypost.run.reader import StateReader
+from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.locations import Location, StorageOptions, open_store
 
 log = logging.getLogger("waypost")
@@ -30,13 +30,18 @@ class Checkpoint:
     def __init__(self, _stored: Stored) -> None:
         self._stored = _stored
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self._stored,)
+
+    @cached_property
+    def _reader(self) -> StateReader:
+        from waypost.loading.tensors import CheckpointReader
+
+        return CheckpointReader(self._stored)
+
     @cached_property
     def _summary(self) -> Summary:
         return self._stored.summary()
-
-    @property
-    def _folder(self) -> Folder:
-        return self._stored.folder or Folder(self._summary.step, self._summary.attempt)
 
     @property
     def url(self) -> str:
@@ -45,11 +50,11 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return self._folder.step
+        return self._stored.place.step
 
     @property
     def attempt(self) -> int:
-        return self._folder.attempt
+        return self._stored.place.attempt
 
     @property
     def epoch(self) -> int | None:
@@ -90,7 +95,6 @@ class Checkpoint:
         For something that differed between the ranks, `rank` says whose to read.
         """
         from waypost.loading.lookup import read_key
-        from waypost.loading.tensors import CheckpointReader
 
         if not isinstance(key, str):
             raise TypeError(f'A key is a string such as "model/head.weight", not {key!r}.')
@@ -98,24 +102,24 @@ class Checkpoint:
         if rank is not None and rank not in range(record.world_size):
             raise ValueError(f"{self.url} was saved by {record.world_size} ranks, so there is no rank {rank!r}.")
         try:
-            return read_key(CheckpointReader(self._stored, record), key, rank)
+            return read_key(self._reader, key, rank)
         except CorruptError as error:
             raise self._stored.explain(error) from None
 
     def verify(self) -> None:
         """Read every byte, and raise `CorruptError`, naming each bad file, unless all are as they were saved."""
-        self._stored.verify()
+        verify(self._stored)
 
     def pin(self) -> None:
         """Keep it whatever the retention policy says, until `unpin`."""
-        marks.put(self._stored.run, self._folder, marks.PIN)
+        marks.put(self._stored.run, self._stored.place, marks.PIN)
         # Looked for after pinning, so that a deletion that won the race is not missed.
         if not self._stored.exists():
             self.unpin()
             raise NotFoundError(f"{self.url} cannot be pinned, because it has been deleted.")
 
     def unpin(self) -> None:
-        marks.remove(self._stored.run, self._folder, marks.PIN)
+        marks.remove(self._stored.run, self._stored.place, marks.PIN)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and self.url == other.url

@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from waypost.errors import CorruptError
 from waypost.format import containers
 from waypost.format.containers import Branch
 from waypost.format.keys import OWN_ITEM, ancestors, item_of, unescape
-from waypost.format.layout import ITEM_BYTES, from_runs
-from waypost.format.record import DEFAULT_PART, AliasEntry, TensorEntry, ValueEntry, VariedEntry
-from waypost.format.sealed import parse
-from waypost.format.shard_reader import ShardReader
+from waypost.format.layout import ITEM_BYTES
+from waypost.format.record import TensorEntry, VariedEntry
 from waypost.format.values import ENTRY, Decoder, Tree, type_of
 from waypost.loading.checkpoint import Checkpoint
-from waypost.run.stored import Stored
+from waypost.run.merging import Merged, all_groups, plain_optimizer
+from waypost.run.reader import Found, ValueReader, first_held, follow, held_by
+from waypost.run.stored import RecordReader
 
 _AS_DICT = ("dataclass", "named_tuple", "namespace", "arguments", "default_dict", "instance")
-
-
-class Held(NamedTuple):
-    """One stored tensor or value. `key` is where its bytes are, which for a tied tensor is another key."""
-
-    key: str
-    entry: TensorEntry | ValueEntry
-    rank: int | None
 
 
 def size_of(entry: TensorEntry) -> int:
@@ -44,65 +34,16 @@ def matches(key: str, globs: list[str]) -> bool:
 
 
 class Contents:
-    def __init__(self, stored: Stored) -> None:
-        self.stored, self.record = stored, stored.record()
-        self._shards: dict[int, ShardReader] = {}
+    def __init__(self, reader: RecordReader) -> None:
+        self.reader, self.stored, self.record = reader, reader.stored, reader.record
 
-    @cached_property
-    def children(self) -> dict[str, list[str]]:
-        """The names directly below each key. The items are below ""."""
-        children: dict[str, list[str]] = {}
-        for key in self.record.entries:
-            parent, _, name = key.rpartition("/")
-            if item_of(key) != OWN_ITEM:
-                children.setdefault(parent, []).append(name)
-        return children
-
-    def tensor_keys(self) -> list[str]:
-        return [
-            key
-            for key in self.record.entries
-            if item_of(key) != OWN_ITEM and isinstance(next(self.held(key))[1].entry, TensorEntry)
-        ]
+    def tensors(self) -> dict[str, Found]:
+        """By key. Where the ranks differed, it is the first one's."""
+        found = ((key, first_held(self.reader, key)) for key in self.record.entries if item_of(key) != OWN_ITEM)
+        return {key: each for key, each in found if isinstance(each.entry, TensorEntry)}
 
     def is_varied(self, key: str) -> bool:
-        return isinstance(self._follow(key)[1], VariedEntry)
-
-    def _follow(self, key: str) -> tuple[str, TensorEntry | ValueEntry | VariedEntry]:
-        entry = self.record.entries.get(key)
-        if isinstance(entry, AliasEntry):
-            return self._follow(entry.of)
-        if entry is None:
-            raise CorruptError(f"{self.stored.record_url} is malformed: it lacks {key!r}.")
-        return key, entry
-
-    def held(self, key: str) -> Iterator[tuple[int, Held]]:
-        """Each different thing under `key`, with the first rank that had it, in the order of those ranks."""
-        key, entry = self._follow(key)
-        if not isinstance(entry, VariedEntry):
-            yield 0, Held(key, entry, entry.rank)
-            return
-        found = []
-        for copy in entry.copies:
-            ranks, one = list(from_runs(copy.ranks)), copy.entry
-            has_place = bool(one.json) if isinstance(one, ValueEntry) else one.layout is not None or not all(one.shape)
-            if has_place or one.rank is not None:
-                found.append((min(ranks), Held(key, one, one.rank)))
-            else:
-                found += [(rank, Held(key, one, rank)) for rank in ranks]
-        yield from sorted(found, key=lambda pair: pair[0])
-
-    def tree(self, held: Held) -> Tree:
-        assert isinstance(held.entry, ValueEntry)
-        if held.entry.json or held.rank is None:
-            return parse(held.entry.json, Tree, self.stored.record_url)
-        if held.rank not in self._shards:
-            file = next((f for f in self.record.files if (f.part, f.rank) == (DEFAULT_PART, held.rank)), None)
-            if file is None:
-                raise CorruptError(f"{self.stored.record_url} is malformed: rank {held.rank} has no shard of values.")
-            self._shards[held.rank] = self.stored.shard(self.record, file)
-        shard = self._shards[held.rank]
-        return parse(shard.value(held.key), Tree, shard.url)
+        return isinstance(follow(self.reader, key)[1], VariedEntry)
 
     def config(self) -> Any:
         return jsonable(Checkpoint(self.stored).config) if self.record.config else None
@@ -113,10 +54,10 @@ class Contents:
 
         def holds_tensor(value: Any) -> bool:
             branch = containers.split(value)
-            return isinstance(value, Held) or bool(branch and any(holds_tensor(c) for _, _, c in branch.named()))
+            return isinstance(value, Found) or bool(branch and any(holds_tensor(c) for _, _, c in branch.named()))
 
         def walk(value: Any, key: str) -> None:
-            if isinstance(value, Held):
+            if isinstance(value, Found):
                 return
             branch = containers.split(value)
             has_dicts = type(value) is list and any(isinstance(child, dict) for child in value)
@@ -126,8 +67,8 @@ class Contents:
             else:
                 found[key] = jsonable(value)
 
-        for item in self.children.get("", ()):
-            walk(PlainDecoder(self, rank).decode(ENTRY, item), item)
+        for item in self.reader.items:
+            walk(PlainDecoder(self.reader, rank).decode(ENTRY, item), item)
         return found
 
 
@@ -137,12 +78,12 @@ class PlainDecoder(Decoder):
     Where the ranks differed it takes what `rank` had, or else the first one's, and notes the key in `varied`.
     """
 
-    def __init__(self, contents: Contents, rank: int = 0) -> None:
+    def __init__(self, reader: ValueReader, rank: int = 0) -> None:
         super().__init__()
-        self.contents, self._rank = contents, rank
+        self.reader, self._rank = reader, rank
         self.varied: list[str] = []
 
-    def tensor(self, key: str, held: Held) -> Any:
+    def tensor(self, key: str, held: Found) -> Any:
         return held
 
     def small(self, tree: Tree, key: str | None) -> Any:
@@ -177,7 +118,7 @@ class PlainDecoder(Decoder):
                 state = self.decode(tree.get("value"), key)
                 return state.get("state") if tree.get("of") == "boxed" and isinstance(state, dict) else state
             case "module" | "subclass":
-                names = self.contents.children.get(key, ())
+                names = self.reader.children.get(key, ())
                 return {unescape(name): self.decode(ENTRY, f"{key}/{name}") for name in names}
             case "sparse":
                 return self.decode({**tree, "type": "dict"}, key)
@@ -188,43 +129,20 @@ class PlainDecoder(Decoder):
         return self.small(tree, key)
 
     def _entry(self, key: str) -> Any:
-        held = dict(self.contents.held(key))
-        mine = held.get(self._rank) or next(iter(held.values()))
-        if isinstance(mine.entry, TensorEntry):
-            self.varied += [key] * (len(held) > 1)
-            return self.tensor(key, mine)
-        tree = self.contents.tree(mine)
-        if len(held) > 1:
-            others = [self.contents.tree(each) for each in held.values() if isinstance(each.entry, ValueEntry)]
-            for other in others:
-                tree = self._merged(tree, other, key)
-        return self.decode(tree, key)
-
-    def _merged(self, tree: Tree, other: Tree, key: str) -> Tree:
-        """Pipeline stages each hold some of a dict's keys."""
-        if tree == other:
-            return tree
-        ours, theirs = (each.get("value") if type(each) is dict else None for each in (tree, other))
-        if type_of(tree) == type_of(other) == "object":
-            return {**tree, "value": self._merged(ours, theirs, key)}
-        if type_of(tree) in containers.KEYED and type(ours) is dict and type(theirs) is dict:
-            both = {name: self._merged(ours[name], theirs[name], key) for name in ours if name in theirs}
-            return {**tree, "value": {**ours, **theirs, **both}}
-        self.varied += [key] * (key not in self.varied[-1:])
-        return tree
+        merged = Merged(self.reader, key, self._rank, past_conflicts=True)
+        self.varied += [key] * merged.has_conflict
+        if merged.tree is ENTRY:
+            return self.tensor(key, held_by(self.reader, key, self._rank) or first_held(self.reader, key))
+        return self.decode(merged.tree, key)
 
     def _optimizer(self, key: str) -> Any:
-        groups_key, groups, state = f"{key}/param_groups", [], dict[str, Any]()
-        for _, held in self.contents.held(groups_key):
-            try:
-                for group in self.decode(self.contents.tree(held), groups_key):
-                    names = [name for name in group["params"] if name not in state]
-                    state |= {name: self.decode(ENTRY, f"{key}/state/{name}") for name in names}
-                    groups += [{**group["options"], "params": names}] if names or not group["params"] else []
-            except (TypeError, KeyError) as error:
-                raise self.malformed(groups_key, error) from None
-        plain = self.optimizer(groups, {name: each for name, each in state.items() if each is not None})
-        if f"{key}/other" in self.contents.record.entries:
+        named = plain_optimizer(
+            all_groups(self.reader, key, self._rank),
+            lambda group: self.decode(group.options, group.key),
+            lambda name: self.decode(ENTRY, f"{key}/state/{name}"),
+        )
+        plain = self.optimizer(named["param_groups"], named["state"])
+        if f"{key}/other" in self.reader.entries:
             plain["other"] = self.decode(ENTRY, f"{key}/other")
         return plain
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import numpy as np
 
 from waypost.format.keys import OWN_ITEM, item_of, leaves
-from waypost.format.record import Record
+from waypost.run.reader import StateReader
 from waypost.state.findings import Findings, Globs
 
 
@@ -18,12 +18,11 @@ class Match(msgspec.Struct, array_like=True):
     findings: Findings
     items: list[str]
     taken: bytes
-    """One bit for each entry of the record."""
+    """One bit for each stored key."""
 
     @classmethod
-    def of(cls, findings: Findings, items: list[str], taken: Collection[str], record: Record) -> Match:
-        bits = np.fromiter((key in taken for key in record.entries), bool, len(record.entries))
-        return cls(findings, items, np.packbits(bits).tobytes())
+    def of(cls, findings: Findings, items: list[str], usage: Mapping[str, bool]) -> Match:
+        return cls(findings, items, np.packbits(np.fromiter(usage.values(), bool, len(usage))).tobytes())
 
 
 class Fit(msgspec.Struct, array_like=True):
@@ -37,8 +36,8 @@ def _distinct(lists: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(each for items in lists for each in items))
 
 
-def judge(
-    record: Record, matches: Sequence[Match], *, every_item: bool, allow_missing: Globs, allow_extra: Globs
+def judge_fit(
+    reader: StateReader, matches: Sequence[Match], *, every_item: bool, allow_missing: Globs, allow_extra: Globs
 ) -> Fit:
     each = [match.findings for match in matches]
     lists = ("problems", "missing", "derived", "from_first_rank", "reset", "merged", "cast", "notes")
@@ -48,7 +47,7 @@ def judge(
 
     taken = np.bitwise_or.reduce([np.frombuffer(match.taken, np.uint8) for match in matches])
     wanted = {item for match in matches for item in match.items}
-    left = [key for key, bit in zip(record.entries, np.unpackbits(taken).tolist(), strict=False) if not bit]
+    left = [key for key, bit in zip(reader.usage(()), np.unpackbits(taken).tolist(), strict=False) if not bit]
     left = [key for key in left if item_of(key) != OWN_ITEM and (every_item or item_of(key) in wanted)]
     offered = set().union(*(f.offered for f in each)).difference(*(f.accepted for f in each))
     extra = leaves(_distinct([left, sorted(offered)]))
@@ -60,5 +59,5 @@ def judge(
     for findings in each:
         for key, label in findings.per_rank_keys.items():
             labels.setdefault(key, set()).add(label)
-    resized = [key for key, now in labels.items() if now != {holders.key for holders in record.per_rank[key]}]
+    resized = [key for key, now in labels.items() if now != {holders.key for holders in reader.per_rank[key]}]
     return Fit(total, extra, _distinct([resized, *(findings.split_anew for findings in each)]))

@@ -8,13 +8,13 @@ from waypost.errors import MismatchError, NotFoundError
 from waypost.format import containers
 from waypost.format.values import ENTRY, Tree, type_of
 from waypost.run.reader import Found, StateReader
-from waypost.state.restore import Restorer, Scope, Terms
-from waypost.state.restore_per_rank import ABSENT
+from waypost.state.restore import LoadPlan
+from waypost.state.restorer import ABSENT, Scope, Terms
 
 
 def read_key(source: StateReader, key: str, rank: int | None) -> Any:
     """What is stored at `key`, on the CPU: tensors whole, and objects as their state dicts."""
-    restorer = Restorer(source, Terms(), detached=True)
+    restorer = LoadPlan(source, Terms(), detached=True)
     restorer.scope = Scope(rank)
     missing = NotFoundError(f"{source.url} has no key {key!r}. Checkpoint.keys() lists those that it has.")
     owner, parts = key, list[str]()

@@ -1,91 +1,192 @@
-"""Which checkpoints a load tries, in what order, and what it says when none is left."""
+"""Where a load looks: which saved states it tries, in what order, and what it says when none is left."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Protocol
 
-from waypost.errors import CheckpointError, CorruptError, NotFoundError
-from waypost.format.record import Record, Rollback
+import msgspec
+
+from waypost.cluster.channel import Operation
+from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
+from waypost.format import sealed
+from waypost.format.record import Cut, Rollback, Summary
+from waypost.loading.tensors import CheckpointReader
 from waypost.run.line import Run
-from waypost.run.stored import Stored
+from waypost.run.names import Folder
+from waypost.run.reader import StateReader
+from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.base import Store
-from waypost.storage.locations import StorageOptions, parent_store
+from waypost.storage.locations import StorageOptions
 
 
-def lone_checkpoint(store: Store, storage_options: StorageOptions | None) -> Stored:
-    return Stored(store, None, lambda: parent_store(store.url, storage_options))
+class Source(Protocol):
+    """A run, a run with its local tier, or another program's weights."""
+
+    step: int | None
+    """The one that was asked for."""
+
+    @property
+    def damage(self) -> Sequence[str]:
+        """What was wrong with each state that has been passed over."""
+
+    def readers(self, operation: Operation) -> Generator[StateReader, None, None]:
+        """The states to try, the same on all ranks. It ends only if having none is an answer, and otherwise raises."""
+
+    def pass_over(self, damage: CorruptError) -> None:
+        """On the first rank: some rank has found the current state damaged."""
 
 
-class Candidates:
-    """The first rank's look at a location. Its choice is everyone's, whatever their own listings would say."""
+class Offer(msgspec.Struct, array_like=True):
+    """The first rank's choice, which is everyone's, whatever their own listings would say."""
+
+    next_attempt: int = 0
+    damage: list[str] = []
+    rollbacks: list[Rollback] = []
+    passed_over: int | None = None
+    """The newest step that was damaged or unhealthy."""
+    checksum: str | None = None
+    """Of the record to try; None for an empty run."""
+    folder: Folder | None = None
+    is_remote: bool = False
+
+
+class RunSource:
+    """The checkpoints on a run's line, newest first; or one checkpoint."""
 
     def __init__(
         self,
-        where: Store | Stored | Run,
-        step: int | None,
+        where: Store | Stored,
         storage_options: StorageOptions | None,
         *,
-        to_resume: bool,
+        step: int | None = None,
         before: int | None = None,
+        to_resume: bool = False,
     ) -> None:
-        self._step = step
-        self.damage: list[str] = []
-        self._spiked = 0
-        self.passed_over: int | None = None
-        self.next_attempt = 0
-        self.rollbacks: list[Rollback] = []
-        self._before = before
+        """`step` and `before` narrow the choice. `to_resume` wants a run, which may be empty."""
+        self.where, self._storage_options = where, storage_options
+        self.step, self._before, self._to_resume = step, before, to_resume
         self._run: Run | None = None
-        self._may_be_empty = to_resume and step is None and before is None
-        self._stored: Iterator[Stored]
-        if isinstance(where, Stored):
-            self._url, self._stored = where.url, iter([where])
-            return
-        run = where if isinstance(where, Run) else Run(where)
-        where = run.store
-        self._url = where.url
-        if not run.is_lone_checkpoint:
-            self._run, self.next_attempt, self._stored = run, run.next_attempt, run.line(replaced=True)
-            self.rollbacks = run.rollbacks() if to_resume else []
-            if before is not None:
-                self._stored = (each for each in self._stored if each.folder and each.folder.step < before)
-            if step is not None:
-                self._stored = (each for each in self._stored if each.folder and each.folder.step == step)
-        elif to_resume:
+        self._spiked = 0
+        self.offer = Offer()
+        self.stored: Stored | None = None
+        """The checkpoint that is being tried, and after a load the one that was loaded."""
+
+    @property
+    def damage(self) -> Sequence[str]:
+        return self.offer.damage
+
+    @property
+    def is_at_location(self) -> bool:
+        """Whether the run's location has `stored`."""
+        return True
+
+    @property
+    def newest_at_location(self) -> Summary | None:
+        """What the job would have gone on from without a local tier."""
+        return self.stored.record() if self.stored else None
+
+    @property
+    def cut(self) -> Cut | None:
+        return Cut(self.stored.place.attempt, self.stored.place.step) if self.stored else None
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        """Those that the run had made by `stored`, or since."""
+        return (self.offer.rollbacks or self.stored.record().rollbacks) if self.stored else []
+
+    def readers(self, operation: Operation) -> Generator[CheckpointReader, None, None]:
+        candidates = self.candidates()
+        while stored := self._agree(operation, candidates):
+            yield CheckpointReader(stored, is_remote=self.offer.is_remote)
+
+    def pass_over(self, damage: CorruptError) -> None:
+        assert self.stored is not None
+        if isinstance(explained := self.stored.explain(damage), NotFoundError):
+            raise explained
+        self._note(self.stored, str(explained))
+
+    def _agree(self, operation: Operation, candidates: Iterator[Stored]) -> Stored | None:
+        self.offer = operation.from_first(lambda: self._choose(candidates), Offer)
+        if operation.rank:
+            self.stored = self._open()
+        return self.stored
+
+    def _choose(self, candidates: Iterator[Stored]) -> Offer:
+        stored = self.stored = next(candidates, None)
+        if stored is None:
+            return msgspec.structs.replace(self.offer, checksum=None)
+        return msgspec.structs.replace(
+            self.offer, checksum=stored.checksum, folder=stored.folder, is_remote=stored.is_remote
+        )
+
+    def _open(self) -> Stored | None:
+        """On another rank, the checkpoint that the first has chosen."""
+        if self.offer.checksum is None:
+            return None
+        stored, folder = self.where, self.offer.folder
+        if not isinstance(stored, Stored):
+            stored = Stored(stored, folder) if folder else lone_checkpoint(stored, self._storage_options)
+        # Read here too: to a rank that looks at another disk, every shard would seem to be damaged.
+        remedy = "Give all ranks one location, on a shared filesystem or in a bucket."
+        try:
+            data = stored.fetch()
+        except NotFoundError:
+            raise NotFoundError(
+                f"{stored.url}, which rank 0 found, was just deleted or is not shared. {remedy}"
+            ) from None
+        if sealed.checksum_of(data) != self.offer.checksum:
+            raise StorageError(f"{stored.url} is not the checkpoint that rank 0 sees there. {remedy}", is_outage=False)
+        stored.record(data)
+        return stored
+
+    def candidates(self) -> Iterator[Stored]:
+        """For one rank alone: those whose records are whole. It ends only for a run to resume that is truly empty."""
+        for stored in self._listed():
+            try:
+                record = stored.record(stored.fetch())
+            except CorruptError as error:
+                self._note(stored, str(error))
+                continue
+            if not record.healthy and self.step is None and self._run is not None:
+                self._spiked += 1
+                self._note(stored, f"{stored.url} was saved after a spike; only step={record.step} loads it.")
+            elif self.step in (None, record.step):
+                yield stored
+            else:
+                raise NotFoundError(f"{stored.url} is the checkpoint of step {record.step}, not {self.step}.")
+        self._check_none_is_an_answer()
+
+    def _look(self, store: Store) -> Run:
+        return Run(store)
+
+    def _listed(self) -> Iterable[Stored]:
+        if isinstance(self.where, Stored):
+            return [self.where]
+        run = self._look(self.where)
+        if run.is_lone_checkpoint and self._to_resume:
             raise CheckpointError(
-                f"{where.url} is one checkpoint, not a run. Give the Checkpointer the folder above it, "
+                f"{self.where.url} is one checkpoint, not a run. Give the Checkpointer the folder above it, "
                 "and choose the step with resume(step=...)."
             )
-        else:
-            self._stored = iter([lone_checkpoint(where, storage_options)])
+        if run.is_lone_checkpoint:
+            return [lone_checkpoint(self.where, self._storage_options)]
+        self._run, self.offer.next_attempt = run, run.next_attempt
+        self.offer.rollbacks = run.rollbacks() if self._to_resume else []
+        return (each for each in run.line(replaced=True) if each.folder and self._wants(each.folder.step))
 
-    def pass_over(self, stored: Stored, why: str) -> None:
-        self.damage.append(why)
-        if self.passed_over is None and stored.folder:
-            self.passed_over = stored.folder.step
+    def _wants(self, step: int) -> bool:
+        return self.step in (None, step) and (self._before is None or step < self._before)
 
-    def next(self) -> tuple[Stored, bytes, Record] | None:
-        """The next checkpoint whose record is whole; None only for a run to resume that is truly empty."""
-        for stored in self._stored:
-            try:
-                data = stored.fetch()
-                record = stored.record(data)
-            except CorruptError as error:
-                self.pass_over(stored, str(error))
-                continue
-            if not record.healthy and self._step is None and self._run is not None:
-                self._spiked += 1
-                self.pass_over(stored, f"{stored.url} was saved after a spike; only step={record.step} loads it.")
-                continue
-            if self._step not in (None, record.step):
-                raise NotFoundError(f"{stored.url} is the checkpoint of step {record.step}, not {self._step}.")
-            return stored, data, record
+    def _note(self, stored: Stored, why: str) -> None:
+        self.offer.damage.append(why)
+        if self.offer.passed_over is None and stored.folder:
+            self.offer.passed_over = stored.folder.step
+
+    def _check_none_is_an_answer(self) -> None:
+        url, step = self.where.url, self.step
         if self.damage:
-            what = (
-                f"Step {self._step} of {self._url} cannot"
-                if self._step is not None
-                else f"No checkpoint of {self._url} can"
-            )
+            what = f"No checkpoint of {url} can" if step is None else f"Step {step} of {url} cannot"
             remedy = (
                 "Nothing was changed. To go on from one of these, name it with step=. Otherwise start another run."
                 if self._spiked == len(self.damage)
@@ -97,9 +198,9 @@ class Candidates:
         steps = [each.folder.step for each in self._run.line() if each.folder]
         if not steps:
             self._run.check_never_committed()
-        if self._may_be_empty:
-            return None
+        if self._to_resume and step is None and self._before is None:
+            return
         if not steps or self._before is not None:
-            raise NotFoundError(f"There is no checkpoint at {self._url}. Check the location.")
+            raise NotFoundError(f"There is no checkpoint at {url}. Check the location.")
         have = ", ".join(map(str, reversed(steps[:10])))
-        raise NotFoundError(f"{self._url} has no step {self._step}. It has {'..., ' * (len(steps) > 10)}{have}.")
+        raise NotFoundError(f"{url} has no step {step}. It has {'..., ' * (len(steps) > 10)}{have}.")

@@ -13,16 +13,13 @@ import msgspec
 import torch
 import xxhash
 
-from waypost.errors import CorruptError
+from waypost.device import Device
 from waypost.format.keys import piece_name
 from waypost.format.layout import ITEM_BYTES, Box, Shape, in_header, strides_for
-from waypost.format.record import DEFAULT_PART, Record, TensorEntry, ValueEntry
-from waypost.format.sealed import parse
+from waypost.format.record import TensorEntry
 from waypost.format.shard_reader import Segment, ShardReader, Shortcut
-from waypost.format.values import Tree
-from waypost.parallel import each
-from waypost.run.reader import Found
-from waypost.run.stored import Stored
+from waypost.run.reader import Found, StateReader
+from waypost.run.stored import RecordReader, Stored
 from waypost.state import memory
 
 _SCRATCH_BYTES = 16 << 20, 64 << 20
@@ -85,17 +82,12 @@ def _overlap(piece: Box, rank: int, wanted: Box, entry: TensorEntry) -> _Overlap
     )
 
 
-class CheckpointReader:
-    """The `StateReader` of a stored checkpoint. It opens a shard only when a piece of it is wanted."""
+class CheckpointReader(RecordReader, StateReader):
+    """Reads all of a checkpoint, wherever `stored` finds its files."""
 
-    def __init__(self, stored: Stored, record: Record) -> None:
-        self._stored, self._record = stored, record
-        self.url, self.step, self.world_size = stored.url, record.step, record.world_size
-        self.entries, self.per_rank = record.entries, record.per_rank
-        self._files = {(file.part, file.rank): file for file in record.files}
-        self._shards: dict[tuple[str, int], ShardReader] = {}
-        self.shortcuts: Mapping[str, Shortcut] = {}
-        """For the parts that `plans` has shown other ranks to read alike."""
+    def __init__(self, stored: Stored, *, is_remote: bool = False) -> None:
+        super().__init__(stored)
+        self.created, self.is_remote = self.record.created, is_remote
         self._overlaps: dict[Hashable, list[_Overlap]] = {}
         hints = stored.store.hints
         self._scratch_bytes = min(max(_SCRATCH_BYTES[0], hints.request_bytes * hints.parallel), _SCRATCH_BYTES[1])
@@ -103,26 +95,6 @@ class CheckpointReader:
     @property
     def bytes_read(self) -> int:
         return sum(shard.bytes_read for shard in self._shards.values())
-
-    def _open(self, part: str, ranks: Sequence[int]) -> None:
-        wanted = list({(part, rank) for rank in ranks} - self._shards.keys())
-        for _, rank in wanted:
-            if (part, rank) not in self._files:
-                raise CorruptError(f"{self._stored.record_url} is malformed: rank {rank} has no {part} shard.")
-        opened = each(
-            lambda which: self._stored.shard(self._record, self._files[which]),
-            wanted,
-            threads=self._stored.store.hints.parallel,
-        )
-        self._shards.update(zip(wanted, opened, strict=True))
-
-    def value(self, found: Found) -> Tree:
-        assert isinstance(found.entry, ValueEntry)
-        if found.entry.json or found.rank is None:
-            return parse(found.entry.json, Tree, self._stored.record_url)
-        self._open(DEFAULT_PART, [found.rank])
-        shard = self._shards[DEFAULT_PART, found.rank]
-        return parse(shard.value(found.key), Tree, shard.url)
 
     def prepare(self, found: Found, box: Box) -> _Prepared:
         key, entry, rank = found.key, found.entry, found.rank
@@ -142,7 +114,7 @@ class CheckpointReader:
         if not all(box.size):
             return
         if entry.layout is not None:
-            yield from self._record.layouts[entry.layout].pieces(box)
+            yield from self.record.layouts[entry.layout].pieces(box)
         elif rank is not None:
             yield Box.whole(entry.shape), rank
 
@@ -156,8 +128,7 @@ class CheckpointReader:
             sources.append((shard, start + overlap.start, overlap))
         return sources
 
-    def plans(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> dict[str, bytes]:
-        """For each part with much to read, a digest that is equal on the ranks that would make the same requests."""
+    def shared_reads(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> dict[str, bytes]:
         wanted: dict[str, list[tuple[int, int, Shape, bool]]] = {}
         sizes: Counter[str] = Counter()
         for (_, part, sources), target in reads:
@@ -171,13 +142,16 @@ class CheckpointReader:
         }
 
     @torch.inference_mode()
-    def read(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> None:
+    def read(
+        self, reads: Sequence[tuple[_Prepared, torch.Tensor]], shortcuts: Mapping[str, Shortcut] | None = None
+    ) -> None:
+        shortcuts = shortcuts or {}
         work: dict[tuple[str | None, ShardReader], list[tuple[int, memoryview | _Bounce]]] = {}
         for (dtype_name, part, sources), target in reads:
             dtype = memory.torch_dtype(dtype_name, self.url)
             raw = memory.bytes_of(target) if sources and target.dtype == dtype and memory.is_raw(target) else None
             for shard, start, overlap in sources:
-                jobs = work.setdefault((part if part in self.shortcuts else None, shard), [])
+                jobs = work.setdefault((part if part in shortcuts else None, shard), [])
                 if raw is not None and overlap.direct:
                     jobs.append((start, raw[overlap.direct[0] : overlap.direct[1]]))
                 else:
@@ -189,11 +163,11 @@ class CheckpointReader:
             min(self._scratch_bytes, sum(bounce.size_bytes + 15 & ~15 for bounce in bounces)),
             dtype=torch.uint8,
             device="cpu",
-            pin_memory=any(bounce.target.is_cuda for bounce in bounces),
+            pin_memory=bool(Device.holding(bounce.target for bounce in bounces)),
         )
         # What is shared comes first, and in one order on all ranks, so that none waits for long or in a circle.
         for part, shard in sorted(work, key=lambda each: (each[0] is None, each[1].file.part, each[1].file.rank)):
-            shortcut = None if part is None else self.shortcuts[part]
+            shortcut = None if part is None else shortcuts[part]
             _read_shard(shard, sorted(work[part, shard], key=itemgetter(0)), scratch, shortcut)
 
     def _bounces(
@@ -205,7 +179,7 @@ class CheckpointReader:
         dim = next((dim for dim, n in enumerate(size) if n > 1), None)
         if dim is not None:
             gap = (strides[dim] - _span(size[dim + 1 :], strides[dim + 1 :])) * item
-            if span > self._scratch_bytes or gap > 2 * self._record.block_bytes:
+            if span > self._scratch_bytes or gap > 2 * self.record.block_bytes:
                 half = size[dim] // 2
                 for first, count in ((0, half), (half, size[dim] - half)):
                     yield from self._bounces(
@@ -236,9 +210,9 @@ def _read_shard(
             source = scratch[at : at + size_bytes].view(dtype).as_strided(target.shape, strides)
             if target.dtype == dtype and not target.is_conj():
                 source, target = memory.copyable(source), memory.copyable(target)
-            target.copy_(source, non_blocking=target.is_cuda)
-        for device in {bounce.target.device for _, bounce in waiting if bounce.target.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()  # Before the scratch memory is used again.
+            target.copy_(source, non_blocking=Device.of(target) is not None)
+        for device in Device.holding(bounce.target for _, bounce in waiting):
+            device.synchronize()  # Before the scratch memory is used again.
         segments.clear()
         waiting.clear()
 

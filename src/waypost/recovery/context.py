@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from waypost.events import (
+    CheckpointAdopted,
+    Event,
+    RestoreBegan,
+    RestoreDone,
+    SaveDone,
+    TierCleared,
+    UploadDone,
+    WeightsRead,
+)
 from waypost.recovery import environment
 from waypost.recovery.environment import Role
 from waypost.recovery.status import read_json, replace_json
@@ -129,6 +140,37 @@ def context() -> RecoveryContext:
     return _context
 
 
+class ContextListener:
+    """Keeps the context up to date with one Checkpointer. None of it fails a save."""
+
+    def __init__(self, tier: tuple[str, float | None] | None) -> None:
+        """`tier` is the folder and the interval of its local tier."""
+        facts.tier = self._tier = tier
+        self._latest: Latest | None = None
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case RestoreBegan():
+                facts.need_reset = facts.need_sync = True
+            case WeightsRead():
+                facts.need_sync = False
+            case RestoreDone():
+                facts.need_reset = facts.need_sync = False
+            case SaveDone() | CheckpointAdopted() if event.url is not None and event.step is not None:
+                self._note(Latest(event.url, event.step, event.epoch, event.run))
+            case UploadDone(step, url) if self._latest and self._latest.step == step:
+                self._note(self._latest._replace(url=url))  # The local copy may not outlive the job.
+            case TierCleared():
+                with suppress(OSError):
+                    _forget()
+
+    def _note(self, latest: Latest) -> None:
+        facts.tier, facts.latest, self._latest = self._tier, latest, latest
+        if self._tier:
+            with suppress(OSError, ValueError):  # A full folder or a bad variable is reported by the tier.
+                _remember()
+
+
 def _job() -> str | None:
     return os.environ.get("TORCHELASTIC_RUN_ID")
 
@@ -137,7 +179,7 @@ def _memo_file(path: str) -> Path:
     return Path(path, f"{_context.role}_{_context.rank}.json")
 
 
-def remember() -> None:
+def _remember() -> None:
     """Note the cluster and the checkpoint path in the tier's folder, if either is new."""
     path, checkpoint_path = _context.path, _context.checkpoint_path
     if not path or not checkpoint_path or facts.remembered == (path, checkpoint_path) or _context.role == "scheduler":
@@ -150,8 +192,8 @@ def remember() -> None:
     facts.remembered = path, checkpoint_path
 
 
-def forget() -> None:
-    """Remove what `remember` wrote."""
+def _forget() -> None:
+    """Remove what `_remember` wrote."""
     if facts.remembered:
         path, facts.remembered = facts.remembered[0], None
         _memo_file(path).unlink(missing_ok=True)

@@ -94,6 +94,11 @@ def restart_count() -> int:
     return whole_number(("TORCHELASTIC_RESTART_COUNT",), 0)
 
 
+def is_rescue() -> bool:
+    """Whether this trainer was started only to copy the newest local checkpoints to their runs."""
+    return os.environ.get(RESCUE) == "1"
+
+
 def node_name() -> str:
     """A name that the ranks of one torchrun agent share, for as long as it lives; without one, the host's."""
     host = socket.gethostname()

@@ -1,19 +1,38 @@
-"""A folder in which a trainer leaves word for its supervisor, and which outlives both."""
+"""A folder in which a trainer leaves word of its progress for its supervisor, and which outlives both."""
 
 from __future__ import annotations
 
 import enum
+import functools
 import mmap
 import os
 import struct
+import threading
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+
+from waypost.events import (
+    CheckpointAdopted,
+    Event,
+    Rescued,
+    RestoreBegan,
+    RestoreDone,
+    SaveDone,
+    StepDone,
+    Stopping,
+    TierCleared,
+    UploadDone,
+    Waiting,
+)
+from waypost.recovery import environment
 
 T = TypeVar("T")
 
 _LAYOUT = struct.Struct("qqq")
+_updating = threading.Lock()
 
 
 class Phase(enum.IntEnum):
@@ -84,6 +103,64 @@ class TrainerStatus:
 
     def get(self, name: str, kind: type[T]) -> T | None:
         return read_json(self.folder / name, kind)
+
+    def runs(self) -> dict[str, Progress]:
+        return self.get("runs", dict[str, Progress]) or {}
+
+
+def own_status() -> TrainerStatus | None:
+    """This process's, if it has a supervisor."""
+    folder = os.environ.get(environment.STATUS)
+    return _open(folder) if folder else None
+
+
+@functools.cache
+def _open(folder: str) -> TrainerStatus | None:
+    try:
+        return TrainerStatus(folder)
+    except OSError:  # A program that a trainer started may outlive the job.
+        return None
+
+
+class StatusListener:
+    """Tells the supervisor of one Checkpointer's progress. None of it fails a save."""
+
+    def __init__(self, status: TrainerStatus, *, has_cache: bool) -> None:
+        """`has_cache`: it has a local tier beside its location."""
+        self._status, self._has_cache = status, has_cache
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case StepDone(step):
+                self._status.beat(Phase.STEPPING, step)
+            case Waiting() | RestoreBegan():
+                self._status.beat(Phase.UNTIMED)
+            case RestoreDone(step):
+                self._status.beat(Phase.FIRST_STEP, step)
+            case SaveDone(step, is_at_location=True):
+                self._note(event.run, local=step, stored=step)
+            case SaveDone(step):
+                self._note(event.run, local=step)
+            case UploadDone(step):
+                self._note(event.run, stored=step)
+            case CheckpointAdopted():
+                self._note(event.run, local=event.step, stored=event.step_at_location)
+            case Rescued():
+                self._note(event.run, is_rescued=True)
+            case TierCleared() if not environment.is_rescue():
+                with _updating, suppress(OSError):
+                    self._status.put(
+                        "runs", {run: each for run, each in self._status.runs().items() if run != event.run}
+                    )
+            case Stopping(is_asked_for=False):  # So an elastic job may go on.
+                with suppress(OSError):
+                    self._status.put("stops_by_default", True)
+
+    def _note(self, run: str, **changes: Any) -> None:
+        if self._has_cache:
+            with _updating, suppress(OSError):
+                runs = self._status.runs()
+                self._status.put("runs", runs | {run: msgspec.structs.replace(runs.get(run, Progress()), **changes)})
 
 
 def replace_json(path: Path, value: object) -> None:

@@ -6,15 +6,18 @@ A save writes its intent, then its shards, and its record last. A deletion takes
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError, UnsavableError
 from waypost.format import sealed
-from waypost.format.record import CONFIG_NAME, Cut, Record, parse_record, stays_inside
+from waypost.format.record import CONFIG_NAME, HASH, Attachment, Cut, File, Record, parse_record, stays_inside
+from waypost.format.shard_writer import BLOCK_BYTES
 from waypost.parallel import each
 from waypost.run import marks
-from waypost.run.line import Run
+from waypost.run.line import Attempt, Run
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
@@ -37,14 +40,35 @@ class Announcement(msgspec.Struct, array_like=True):
     config: bytes | None
 
 
-def announce(store: Store, announcement: Announcement) -> None:
-    """Name the save's files, so that they can be swept if it never commits."""
+def announce(store: Store, announcement: Announcement, *, is_copy: bool = False) -> None:
+    """Name the save's files, so that they can be swept if it never commits. For `is_copy`, see `create`."""
     folder, token, keys, config = msgspec.structs.astuple(announcement)
     config_key = f"{folder.name}/{CONFIG_NAME}"
     intent = Intent(**sealed.current(), token=token, files=keys if config is None else [*keys, config_key])
-    _create(store, folder.intent_key, sealed.seal(intent))
+    create(store, folder.intent_key, sealed.seal(intent), is_copy=is_copy)
     if config is not None:
-        _create(store, config_key, config)
+        create(store, config_key, config, is_copy=is_copy)
+
+
+def new_record(
+    attempt: Attempt, step: int, files: list[File], config: bytes | None, features: Iterable[str] = (), **fields: Any
+) -> Record:
+    """`fields` are those that depend on the state."""
+    return Record(
+        **sealed.current(features),
+        step=step,
+        attempt=attempt.attempt,
+        token=attempt.token,
+        parent=attempt.parent,
+        rollbacks=attempt.rollbacks,
+        created=sealed.timestamp(),
+        config=None if config is None else Attachment.of(config),
+        hash=HASH,
+        block_bytes=BLOCK_BYTES,
+        files=files,
+        size_bytes=sum(file.size for file in files),
+        **fields,
+    )
 
 
 def seal_record(record: Record) -> bytes:
@@ -59,21 +83,28 @@ def seal_record(record: Record) -> bytes:
     return data
 
 
-def commit(store: Store, folder: Folder, sealed_record: bytes) -> None:
+def commit(store: Store, folder: Folder, sealed_record: bytes, *, is_copy: bool = False) -> None:
     """Write the record. Every shard must be durable by now."""
     try:
-        _create(store, folder.record_key, sealed_record)
+        create(store, folder.record_key, sealed_record, is_copy=is_copy)
     except StorageError as error:
         error.may_have_committed = error.may_be_written
         raise
 
 
-def _create(store: Store, key: str, data: bytes) -> None:
+def create(store: Store, key: str, data: bytes, *, is_copy: bool) -> None:
+    """A small file. A copy may be repeated, so it replaces what an earlier one left, and reads the result back."""
     if not store.create(key, data):
+        if not is_copy:
+            raise StorageError(
+                f"{store.url}/{key} exists, though only this attempt may write it. "
+                "Check that no other program writes into the run.",
+                is_outage=False,
+            )
+        store.write(key, [memoryview(data)], len(data))
+    if is_copy and store.read(key, len(data) + 1) != data:
         raise StorageError(
-            f"{store.url}/{key} exists, though only this attempt may write it. "
-            "Check that no other program writes into the run.",
-            is_outage=False,
+            f"{store.url}/{key} does not read back as it was written. Check the destination.", is_outage=False
         )
 
 

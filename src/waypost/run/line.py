@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+import math
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
 
 from waypost.errors import CorruptError, NotFoundError, SupersededError
 from waypost.format import sealed
@@ -18,6 +24,7 @@ from waypost.storage.base import Listing, Store
 JOB_VARIABLE = "WAYPOST_JOB"
 """Set by a launcher that restarts its job: 16 hex digits, with which the tokens of all that job's claims begin."""
 _MOST_SINCE_A_RESTART = 64
+_LINKS_WORTH_A_REACH = 8
 
 
 class Attempt(sealed.Sealed, kw_only=True):
@@ -31,6 +38,8 @@ class Attempt(sealed.Sealed, kw_only=True):
     """All of the run's, so far."""
     local_only: bool = False
     """When it began, the line had checkpoints only in a local tier, whose loss is no damage to the run."""
+    reach: dict[Count, Count | None] | msgspec.UnsetType = msgspec.UNSET
+    """For each earlier attempt that had folders, its last step on the line, or None. It spares reading all claims."""
 
 
 def claimed_numbers(store: Store) -> list[int]:
@@ -96,31 +105,15 @@ def check_job_still_newest(store: Store) -> None:
             return
 
 
-class Unknown:
-    """Nothing readable says what an attempt continued from."""
+class Link(NamedTuple):
+    """What an attempt says of the line before it."""
 
+    parent: Cut | None
+    reach: Mapping[int, int | None] = {}
 
-def walk_line(
-    folders: Iterable[Folder], attempts: Iterable[int], parent_of: Callable[[int], Cut | Unknown | None]
-) -> Iterator[Folder]:
-    """The folders on the line, newest first. Parents are asked for only as far as the caller goes."""
-    by_attempt: dict[int, list[Folder]] = {number: [] for number in attempts}
-    for folder in sorted(folders, reverse=True):
-        by_attempt.setdefault(folder.attempt, []).append(folder)
-    last_step = last_attempt = float("inf")
-    oldest = min((number for number, held in by_attempt.items() if held), default=last_attempt)
-    for number in sorted(by_attempt, reverse=True):
-        if number > last_attempt:
-            continue
-        yield from (folder for folder in by_attempt[number] if folder.step <= last_step)
-        if number <= oldest:
-            return
-        parent = parent_of(number)
-        if parent is None:
-            return
-        # Where a link is lost, the attempt before it is the best guess, and hides nothing.
-        if isinstance(parent, Cut):
-            last_attempt, last_step = parent.attempt, min(last_step, parent.step)
+    @classmethod
+    def of(cls, claim: Attempt) -> Link:
+        return cls(claim.parent, claim.reach or {})
 
 
 def _folders_in(listing: Listing) -> list[Folder]:
@@ -130,39 +123,74 @@ def _folders_in(listing: Listing) -> list[Folder]:
 class Run:
     """One look at a run. A store that cannot be listed raises; it never looks empty."""
 
-    def __init__(self, store: Store, cuts: dict[int, Cut] | None = None) -> None:
-        """`cuts` has what earlier looks read from claims, which never change. This look adds to it."""
-        self.store, self._cuts = store, {} if cuts is None else cuts
+    def __init__(self, store: Store, links: dict[int, Link] | None = None) -> None:
+        """`links` has what earlier looks read from claims, which never change. This look adds to it."""
+        self.store, self._lasting_links = store, {} if links is None else links
         listing = store.list("")
         self.is_lone_checkpoint = RECORD_NAME in listing.files
         self.folders = _folders_in(listing)
         # Listed second: a writer claims before it makes a folder, so no folder's claim is missed.
         self.claimed = claimed_numbers(store) if ATTEMPTS in listing.folders else []
-        self._parents: dict[int, Cut | Unknown | None] = {}
+        self._links: dict[int, Link | None] = {}
 
     @property
     def next_attempt(self) -> int:
         return 1 + max([*self.claimed, *(folder.attempt for folder in self.folders)], default=0)
 
-    def parent_of(self, number: int) -> Cut | Unknown | None:
-        if number not in self._parents:
-            self._parents[number] = self._read_parent(number)
-        return self._parents[number]
+    def _link_of(self, number: int) -> Link | None:
+        """None if nothing readable says what the attempt continued from."""
+        if number not in self._links:
+            self._links[number] = self._lasting_links.get(number) or self._read_link(number)
+        return self._links[number]
 
-    def _read_parent(self, number: int) -> Cut | Unknown | None:
-        if number in self._cuts:
-            return self._cuts[number]
+    def _read_link(self, number: int) -> Link | None:
         if attempt := read_attempt(self.store, number):
-            return attempt.parent and self._cuts.setdefault(number, attempt.parent)
+            return self._lasting_links.setdefault(number, Link.of(attempt))
         # Records repeat the cut, for runs that were put together from checkpoint folders. Such a run
         # may mix the first attempts of several, so "no parent" ends the line only when a claim says it.
         for folder in self.folders:
             if folder.attempt == number:
-                try:
-                    return Stored(self.store, folder).summary().parent or Unknown()
-                except (NotFoundError, CorruptError):
-                    continue
-        return Unknown()
+                with suppress(NotFoundError, CorruptError):
+                    parent = Stored(self.store, folder).summary().parent
+                    return Link(parent) if parent else None
+        return None
+
+    def _walk(self, held: Collection[int], start: Cut | None = None) -> Iterator[tuple[int, float]]:
+        """The attempts on the line, newest first, each with its last step there.
+
+        Claims are read only as far as the caller goes, and as it takes to place the attempts in `held`.
+        """
+        last_attempt, last_step = (start.attempt, start.step) if start else (math.inf, math.inf)
+        earlier = sorted(held)
+        for number in sorted({*self.claimed, *held}, reverse=True):
+            if number > last_attempt:
+                continue
+            yield number, last_step
+            del earlier[bisect.bisect_left(earlier, number) :]
+            if not earlier:
+                return
+            # Where a link is lost, the attempt before it is the best guess, and hides nothing.
+            if (link := self._link_of(number)) is None:
+                continue
+            if link.parent is None:
+                return
+            if all(each in link.reach for each in earlier):
+                reached = ((each, link.reach[each]) for each in reversed(earlier))
+                yield from ((each, min(step, last_step)) for each, step in reached if step is not None)
+                return
+            last_attempt, last_step = link.parent.attempt, min(last_step, link.parent.step)
+
+    def reach_from(self, head: Cut) -> dict[int, int | None] | None:
+        """For the claim that continues from `head`, if the walk to the oldest folder has become long."""
+        held = {folder.attempt for folder in self.folders}
+        steps = {number: int(step) for number, step in self._walk(held, head)}
+        is_certain = self._links.keys() <= self._lasting_links.keys() and all(
+            link is None or link.parent is None or link.parent.attempt in self.claimed
+            for link in [Link(head), *self._links.values()]
+        )
+        if not is_certain or len(self._links) < _LINKS_WORTH_A_REACH:
+            return None
+        return {number: steps.get(number) for number in sorted(held)}
 
     def rollbacks(self) -> list[Rollback]:
         """Those of the newest attempt that says. Each attempt repeats its predecessor's."""
@@ -171,9 +199,13 @@ class Run:
                 return attempt.rollbacks
         return []
 
-    def line_folders(self) -> Iterator[Folder]:
-        """The folders on the line, newest first, whether or not they hold a record."""
-        return walk_line(self.folders, self.claimed, self.parent_of)
+    def line_folders(self, elsewhere: Iterable[Folder] = ()) -> Iterator[Folder]:
+        """Of the run's folders and those `elsewhere`, the ones on the line, newest first, with or without a record."""
+        by_attempt: dict[int, list[Folder]] = {}
+        for folder in sorted({*self.folders, *elsewhere}, reverse=True):
+            by_attempt.setdefault(folder.attempt, []).append(folder)
+        for number, last_step in self._walk(by_attempt):
+            yield from (folder for folder in by_attempt.get(number, ()) if folder.step <= last_step)
 
     def line(self, *, replaced: bool = False) -> Iterator[Stored]:
         """The committed checkpoints on the line, newest first, damaged ones included.

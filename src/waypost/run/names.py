@@ -73,3 +73,8 @@ def check_step(step: Any, *, name: str = "step") -> int:
     if not 0 <= number < 10**18:
         raise ValueError(f"{name} is a count, so it cannot be {number}.")
     return number
+
+
+def shard_key(folder: Folder, name: str, prefix: str | None) -> str:
+    """Where a shard lies, from the root of the run."""
+    return f"{folder.name}/{name}" if prefix is None else folder.spread_key(prefix, name)

@@ -14,7 +14,8 @@ from waypost.format.values import Decoder
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.commit import delete_checkpoint
-from waypost.run.line import Run
+from waypost.run.damage import verify
+from waypost.run.line import Link, Run
 from waypost.run.names import Folder
 from waypost.run.retention import LAST_FINITE, Candidate, Keep, reasons_to_keep
 from waypost.run.stored import Stored
@@ -57,9 +58,12 @@ class Pruner:
         self.also_keep: Callable[[list[int]], Collection[int]] = lambda steps: ()
         """A framework's rule: of the line's steps, oldest first, those that it wants kept."""
         self._known: dict[Folder, tuple[Candidate, int]] = {}
-        self._cuts: dict[int, Cut] = {}
+        self._links: dict[int, Link] = {}
         self._read_back: Folder | None = None
         self._warned_of: Folder | None = None
+
+    def look(self) -> Run:
+        return Run(self._store, self._links)
 
     def _look_at(self, folder: Folder) -> tuple[Candidate, int] | None:
         if folder not in self._known:
@@ -77,7 +81,7 @@ class Pruner:
 
     def line(self) -> list[Decision]:
         """The checkpoints on the line, newest first and undecided. Of a step that was saved again, all are there."""
-        folders = list(Run(self._store, self._cuts).line_folders())
+        folders = list(self.look().line_folders())
         self._known = {folder: self._known[folder] for folder in folders if folder in self._known}
         seen = each(self._look_at, folders, threads=self._store.hints.parallel)
         marked = marks.read_all(self._store)
@@ -122,7 +126,7 @@ class Pruner:
             return True
         try:
             held = self._store.list(left[0].name).files if self._is_partial else None
-            Stored(self._store, left[0]).verify(only=held)
+            verify(Stored(self._store, left[0]), only=held)
         except CorruptError as error:
             log.warning("Step %d does not read back as it was saved, so an older one stays: %s", left[0].step, error)
             marks.put(self._store, left[0], marks.DAMAGED)

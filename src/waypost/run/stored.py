@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Sequence
 from functools import cached_property
+
+import xxhash
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import finite, sealed
-from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record, Summary, parse_record
+from waypost.format.record import (
+    CONFIG_NAME,
+    DEFAULT_PART,
+    RECORD_NAME,
+    Attachment,
+    File,
+    Record,
+    Summary,
+    ValueEntry,
+    parse_record,
+)
 from waypost.format.shard_reader import ShardReader
+from waypost.format.values import Tree
+from waypost.parallel import each
 from waypost.run.names import Folder
+from waypost.run.reader import Found, ValueReader
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
+from waypost.storage.locations import StorageOptions, parent_store
 
 
 class Stored:
@@ -25,10 +41,21 @@ class Stored:
         self._prefix = f"{folder.name}/" if folder else ""
         self.url = f"{store.url}/{folder.name}" if folder else store.url
         self.record_url = f"{self.url}/{RECORD_NAME}"
+        self._parsed: tuple[bytes, Record] | None = None
+        self.checksum = ""
+        """Of the record, once that has been parsed."""
 
     @cached_property
     def run(self) -> Store:
         return self._open_run() if self._open_run else self.store
+
+    @cached_property
+    def place(self) -> Folder:
+        """Its step and attempt, which a folder that lies in no run has only in its record."""
+        if self.folder:
+            return self.folder
+        summary = self.summary()
+        return Folder(summary.step, summary.attempt)
 
     @property
     def is_remote(self) -> bool:
@@ -55,19 +82,26 @@ class Stored:
         return summary
 
     def record(self, data: bytes | None = None) -> Record:
-        record = parse_record(self.fetch() if data is None else data, self.record_url)
-        self._check_place(record)
-        return record
+        """It is fetched and parsed once. `data`, as from a new `fetch`, is parsed only if it is another record."""
+        if data is None and self._parsed:
+            return self._parsed[1]
+        digest = xxhash.xxh3_128_digest(data := self.fetch() if data is None else data)
+        if self._parsed is None or self._parsed[0] != digest:
+            self._check_place(record := parse_record(data, self.record_url))
+            self._parsed, self.checksum = (digest, record), sealed.checksum_of(data)
+        return self._parsed[1]
 
     def _check_place(self, summary: Summary) -> None:
         belongs = Folder(summary.step, summary.attempt)
         if self.folder not in (None, belongs):
-            raise CorruptError(f"{self.record_url} is misplaced: it is the record of {belongs.name}.")
+            raise CorruptError.of_file(self.record_url, f"is misplaced: it is the record of {belongs.name}")
 
-    def shard(self, record: Record, file: File) -> ShardReader:
-        if file.spread:
-            return ShardReader(self.run, file.path, file, record.block_bytes)
-        return ShardReader(self.store, self._prefix + file.path, file, record.block_bytes)
+    def place_of(self, file: File) -> tuple[Store, str]:
+        """The store and the key of a shard."""
+        return (self.run, file.path) if file.spread else (self.store, self._prefix + file.path)
+
+    def shard(self, file: File) -> ShardReader:
+        return ShardReader(*self.place_of(file), file, self.record().block_bytes)
 
     def config(self, summary: Summary) -> bytes | None:
         """The bytes of `config.yaml`, verified, if the checkpoint has one."""
@@ -77,9 +111,9 @@ class Stored:
         try:
             data = self.store.read(self._prefix + CONFIG_NAME, summary.config.size + 1)
         except NotFoundError:
-            raise CorruptError(f"{url} is missing.") from None
+            raise CorruptError.of_file(url, "is missing") from None
         if Attachment.of(data) != summary.config:
-            raise CorruptError(f"{url} is damaged: it does not match its checksum in the record.")
+            raise CorruptError.of_file(url, "is damaged: it does not match its checksum in the record")
         return data
 
     def explain(self, damage: CorruptError) -> CorruptError | NotFoundError:
@@ -92,16 +126,37 @@ class Stored:
         """Read the weights, and count those that hold a NaN or an infinity."""
         record = self.record()
         keys = finite.weight_keys(record.entries)
-        return len({key for file in record.files for key in self.shard(record, file).nonfinite(keys)})
+        return len({key for file in record.files for key in self.shard(file).nonfinite(keys)})
 
-    def verify(self, *, only: Container[str] | None = None) -> None:
-        """Read every byte, or `only` the shards of these names, and raise one `CorruptError` with each bad file."""
-        record = self.record()
-        faults = []
-        for file in [*(file for file in record.files if only is None or file.path in only), None]:
-            try:
-                self.shard(record, file).verify() if file else self.config(record)
-            except CorruptError as error:
-                faults.append(str(error))
-        if faults:
-            raise self.explain(CorruptError("\n".join(faults)))
+
+def lone_checkpoint(store: Store, storage_options: StorageOptions | None) -> Stored:
+    return Stored(store, None, lambda: parent_store(store.url, storage_options))
+
+
+class RecordReader(ValueReader):
+    """Reads a checkpoint's record and values. It opens a shard only when something in it is wanted."""
+
+    def __init__(self, stored: Stored) -> None:
+        record = self.record = stored.record()
+        self.stored, self.url, self.step, self.world_size = stored, stored.url, record.step, record.world_size
+        self.entries, self.per_rank = record.entries, record.per_rank
+        self._files = {(file.part, file.rank): file for file in record.files}
+        self._shards: dict[tuple[str, int], ShardReader] = {}
+
+    def _open(self, part: str, ranks: Sequence[int]) -> None:
+        wanted = list({(part, rank) for rank in ranks} - self._shards.keys())
+        for _, rank in wanted:
+            if (part, rank) not in self._files:
+                raise CorruptError.of_file(self.stored.record_url, f"is malformed: rank {rank} has no {part} shard")
+        opened = each(
+            lambda which: self.stored.shard(self._files[which]), wanted, threads=self.stored.store.hints.parallel
+        )
+        self._shards.update(zip(wanted, opened, strict=True))
+
+    def value(self, found: Found) -> Tree:
+        assert isinstance(found.entry, ValueEntry)
+        if found.entry.json or found.rank is None:
+            return sealed.parse(found.entry.json, Tree, self.stored.record_url)
+        self._open(DEFAULT_PART, [found.rank])
+        shard = self._shards[DEFAULT_PART, found.rank]
+        return sealed.parse(shard.value(found.key), Tree, shard.url)

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from waypost.errors import AlreadyExistsError, CheckpointError, CorruptError, StorageError
+from waypost.errors import AlreadyExistsError, CheckpointError, StorageError
 from waypost.format.record import Cut, Rollback
 from waypost.run.commit import commit, sweep
+from waypost.run.damage import find_faults
 from waypost.run.line import Attempt, Run, check_still_newest, claim_attempt, new_attempt, read_attempt, superseded
 from waypost.run.names import Folder
 from waypost.run.pruning import Pruner
@@ -34,6 +35,7 @@ class RunWriter:
         self._head: Cut | None = None  # The checkpoint that the live state descends from.
         self._next: Attempt | None = None  # Noted, but not known to be claimed.
         self._attempt: Attempt | None = None
+        self._reached: Attempt | None = None
         self._saving = False
         self.swept = False
         self.is_stored = True
@@ -58,6 +60,11 @@ class RunWriter:
     def _claim(self) -> None:
         assert self._next is not None
         self._next.local_only = not self.is_stored
+        # Worked out once, since claiming again must write the same bytes.
+        if self.pruner and self._next.parent and self._reached is not self._next:
+            if reach := self.pruner.look().reach_from(self._next.parent):
+                self._next.reach, self._next.requires = reach, ["reach"]
+            self._reached = self._next
         with self._claiming:
             claim_attempt(self.store, self._next)
             self._attempt, self._next, self.swept, self._saving = self._next, None, False, False
@@ -77,9 +84,8 @@ class RunWriter:
             reason = "retry" if self._saving else "append"
             self.resumed(head, self._attempt.attempt + 1, self._attempt.rollbacks, reason)
         if self._next is not None:
-            if self._attempt is None and head is None and not self._append:
-                self._refuse_to_bury(Run(self.store))
-            elif head is not None and self._next.reason == "resume":
+            self.refuse_to_bury()
+            if head is not None and self._next.reason == "resume":
                 self._refuse_to_cut_at_a_gap(self._next.parent or head)
             self._claim()
         assert self._attempt is not None
@@ -106,10 +112,9 @@ class RunWriter:
     def _look(self, step: int) -> None:
         run = Run(self.store)
         self._refuse_lone_checkpoint(run)
-        if not self._append:
-            self._refuse_to_bury(run)
         line = run.line()
-        newest = next(line, None)
+        newest = next(line, None) if self._append else None
+        self.refuse_to_bury()
         if newest is None:
             run.check_never_committed()
         elif newest.folder and newest.folder.step == step and _is_damaged(newest):
@@ -123,11 +128,17 @@ class RunWriter:
                 f"{self.store.url} is one checkpoint, which never changes. Save into the run that holds it."
             )
 
-    def _refuse_to_bury(self, run: Run) -> None:
-        if newest := next(run.line(), None):
+    def refuse_to_bury(self, remedy: str = "Call resume() or steps() first") -> None:
+        """Raise if this writer has neither resumed nor saved, and the run has checkpoints."""
+        if (
+            self._attempt is None
+            and self._head is None
+            and not self._append
+            and (newest := next(Run(self.store).line(), None))
+        ):
             raise AlreadyExistsError(
                 f"{self.store.url} already has checkpoints, up to {newest.url}, and this job did not resume "
-                "from them. Nothing was written. Call resume() or steps() first, or use a new location."
+                f"from them. Nothing was written. {remedy}, or use a new location."
             )
 
     def _refuse_to_cut_at_a_gap(self, head: Cut) -> None:
@@ -189,7 +200,4 @@ class RunWriter:
 
 
 def _is_damaged(stored: Stored) -> bool:
-    with suppress(CorruptError):
-        stored.verify()
-        return False
-    return True
+    return bool(find_faults(stored))

@@ -1,23 +1,24 @@
-"""The first rank's side of a save: what it decides in each round."""
+"""The rounds in which the ranks agree on who writes what, and the first rank's decisions in them."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
+import xxhash
 
+from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError
-from waypost.format import sealed
-from waypost.format.record import DEFAULT_PART, HASH, Attachment, File, Record
-from waypost.format.shard_writer import BLOCK_BYTES
-from waypost.run.commit import Announcement
+from waypost.format.record import DEFAULT_PART, File, Record
+from waypost.run.commit import Announcement, new_record
 from waypost.run.line import Attempt
-from waypost.run.names import Folder, shard_name
-from waypost.saving.plan import Assignments, Planner
-from waypost.saving.structure import Digests, Hashes, Outline, Structure, Team
-from waypost.state.capture_tensors import Personal
+from waypost.run.names import Folder, shard_key, shard_name
+from waypost.saving.plan import Assignments, Planner, SavePlan
+from waypost.saving.snapshot import Snapshot
+from waypost.saving.structure import NO_DIGEST, Digests, Hashes, Outline, Structure, Team, abridge, digest_keys
+from waypost.state.capturer import Captured, Personal
 
 
 class Hello(msgspec.Struct, array_like=True):
@@ -49,24 +50,11 @@ class Inventory(msgspec.Struct, array_like=True):
     stall_seconds: float = 0.0
 
 
-class Past(NamedTuple):
-    """What the first rank alone says about the run."""
-
-    config: bytes | None = None
-    trained_seconds: float = 0.0
-    restarts: int = 0
-
-
 class Receipt(msgspec.Struct, array_like=True):
     files: list[File]
     tensor_bytes: int
     nonfinite: list[str] | None = None
     """The weights in these files that hold a NaN or an infinity, if the rank has looked."""
-
-
-def shard_key(folder: Folder, name: str, prefix: str | None) -> str:
-    """Where a shard lies, from the root of the run."""
-    return f"{folder.name}/{name}" if prefix is None else folder.spread_key(prefix, name)
 
 
 class _Known:
@@ -83,14 +71,25 @@ class _Known:
         ]
 
 
-class Coordinator:
-    """Its methods are called in their order here, once for each save."""
-
-    _latest: ClassVar[_Known | None] = None
-    """For `waypost.save`, each call of which has a coordinator of its own. It holds no tensor and no value."""
+class PlanCache:
+    """The plans of the last structure that its owner saved. They hold no tensor and no value."""
 
     def __init__(self) -> None:
-        self._known = Coordinator._latest
+        self._own: SavePlan | None = None
+        self.job: _Known | None = None
+        """On the first rank."""
+
+    def plan_for(self, captured: Captured) -> SavePlan:
+        if (plan := self._own) is None or not plan.fits(captured):
+            plan = self._own = SavePlan(captured)
+        return plan
+
+
+class Coordinator:
+    """The first rank's side of one save. Its methods are called in their order here."""
+
+    def __init__(self, plans: PlanCache) -> None:
+        self._plans, self._known = plans, plans.job
 
     def begin(self, step: int, attempt: Attempt, hellos: list[Hello]) -> Begin:
         self._began, self._attempt, self._folder = time.monotonic(), attempt, Folder(step, attempt.attempt)
@@ -114,14 +113,13 @@ class Coordinator:
             for ranks in self._teams.values()
         ]
         structure = Structure(teams, [description.personal for description in descriptions])
-        self._known = Coordinator._latest = _Known(self._hellos, structure)
+        self._known = self._plans.job = _Known(self._hellos, structure)
         return structure.compared
 
     def order(
         self,
         contents: list[Inventory],
-        first_values: Mapping[str, bytes],
-        past: Past,
+        own: Snapshot,
         announce: Callable[[Announcement], None],
     ) -> Assignments | None:
         """None if the ranks differ in a key that was no suspect, so that they must list all their hashes."""
@@ -131,15 +129,15 @@ class Coordinator:
         if hashes is None:
             return None
         known.suspects = sorted(hashes.varied.union(known.suspects or ()))
-        self._plan = known.planner.plan(hashes, first_values)
+        self._plan = known.planner.plan(hashes, own.values)
         self._metrics = {name: value for each in reversed(contents) for name, value in each.metrics.items()}
         self._epoch = next((each.epoch for each in contents if each.epoch is not None), None)
         self._healthy = all(each.healthy for each in contents)
         self._stall_seconds = max(each.stall_seconds for each in contents)
-        self._past = past
+        self._details = own.details
         starts = {prefix: shard_key(self._folder, "", prefix) for prefix in {each.prefix for each in contents}}
         keys = [starts[contents[rank].prefix] + name for name, rank in known.shards]
-        announce(Announcement(self._folder, self._attempt.token, keys, past.config))
+        announce(Announcement(self._folder, self._attempt.token, keys, own.details.config))
         return self._plan.assignments
 
     def record(self, receipts: list[Receipt]) -> Record:
@@ -155,29 +153,81 @@ class Coordinator:
         if receipts[0].nonfinite is not None:
             nonfinite = len({key for receipt in receipts for key in receipt.nonfinite or ()})
             features.add("nonfinite")
-        return Record(
-            **sealed.current(features),
+        return new_record(
+            self._attempt,
+            self._folder.step,
+            [file for receipt in receipts for file in receipt.files],
+            self._details.config,
+            features,
             nonfinite=nonfinite,
-            step=self._folder.step,
             epoch=self._epoch,
-            attempt=self._attempt.attempt,
-            token=self._attempt.token,
-            parent=self._attempt.parent,
-            created=sealed.timestamp(),
-            size_bytes=sum(file.size for receipt in receipts for file in receipt.files),
             world_size=len(receipts),
             metrics=self._metrics,
             healthy=self._healthy,
-            config=None if self._past.config is None else Attachment.of(self._past.config),
-            rollbacks=self._attempt.rollbacks,
             stall_seconds=round(self._stall_seconds, 6),
             write_seconds=round(time.monotonic() - self._began, 6),
-            trained_seconds=round(self._past.trained_seconds, 3),
-            restarts=self._past.restarts,
-            hash=HASH,
-            block_bytes=BLOCK_BYTES,
-            files=[file for receipt in receipts for file in receipt.files],
+            trained_seconds=round(self._details.trained_seconds, 3),
+            restarts=self._details.restarts,
             layouts=self._plan.layouts,
             per_rank=self._known.structure.per_rank,
             entries=self._plan.entries,
         )
+
+
+def agree_on_writers(
+    operation: Operation,
+    snapshot: Snapshot,
+    coordinator: Coordinator,
+    prefix: str | None,
+    begin: Callable[[int], Attempt],
+    announce: Callable[[Announcement], None],
+) -> tuple[Attempt, Assignments]:
+    """Every rank's side. The first calls `begin` for the attempt, and `announce` once the files are known."""
+    plan, step = snapshot.plan, snapshot.step
+    begun = operation.agree(
+        Hello(plan.outline_digest, plan.personal_digest),
+        lambda hellos: coordinator.begin(step, begin(step), hellos),
+        types=(Hello, Begin),
+    )
+    compared = _describe(operation, plan, begun.describers, coordinator) if begun.compared is None else begun.compared
+    whole = sent = Digests(_digests(snapshot, compared))
+    if operation.rank not in begun.describers:
+        sent = abridge(whole.listed, plan.manifest, compared, begun.suspects)
+    assignments: Assignments | None = None
+    while assignments is None:  # A second time, and in full, if ranks differ where that was not expected.
+        assignments = operation.agree(
+            Inventory(sent, prefix, snapshot.metrics, snapshot.epoch, snapshot.details.healthy, snapshot.stall_seconds),
+            lambda contents: coordinator.order(contents, snapshot, announce),
+            types=(Inventory, Assignments | None),
+        )
+        sent = whole
+    return begun.attempt, assignments
+
+
+def check_structure(operation: Operation, plan: SavePlan, coordinator: Coordinator) -> None:
+    """Raise what a save would find wrong with the ranks' states together. Nothing is written."""
+    hello = Hello(plan.outline_digest, plan.personal_digest)
+    kind = tuple[list[str] | None, list[int], list[str] | None]
+    compared, describers, _ = operation.agree(hello, coordinator.recognise, types=(Hello, kind))
+    if compared is None:
+        _describe(operation, plan, describers, coordinator)
+
+
+def _describe(operation: Operation, plan: SavePlan, describers: list[int], coordinator: Coordinator) -> list[str]:
+    description = Description(plan.outline if operation.rank in describers else b"", plan.personal)
+    return operation.agree(description, coordinator.learn, types=(Description, list[str]))
+
+
+def _digests(snapshot: Snapshot, compared: Sequence[str]) -> bytes:
+    digests = []
+    for key in digest_keys(snapshot.plan.manifest, compared):
+        if key in snapshot.values:
+            digests.append(xxhash.xxh3_128_digest(snapshot.values[key]))
+        elif stretches := snapshot.plan.stretches(key):
+            digest = xxhash.xxh3_128()
+            for buffer in snapshot.tensors.bytes_of(stretches):
+                digest.update(buffer)
+            digests.append(digest.digest())
+        else:
+            digests.append(NO_DIGEST)
+    return b"".join(digests)

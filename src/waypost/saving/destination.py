@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from waypost.cluster.channel import Operation
 from waypost.errors import StorageError
@@ -17,10 +17,8 @@ from waypost.run.stored import Stored
 from waypost.run.writer import RunWriter
 from waypost.saving.coordinator import Receipt
 from waypost.saving.plan import Assignments
+from waypost.saving.snapshot import Snapshot
 from waypost.storage.base import Store
-
-if TYPE_CHECKING:
-    from waypost.saving.snapshot import Snapshot
 
 log = logging.getLogger("waypost")
 
@@ -28,8 +26,16 @@ log = logging.getLogger("waypost")
 _VISIBLE_WITHIN_S = 5.0
 
 
+class Committed(NamedTuple):
+    stored: Stored
+    size_bytes: int
+
+
 class Destination(Protocol):
     """A save calls these in their order here: `begin` and `announce` on the first rank, the others on every rank."""
+
+    is_location: bool
+    """False for a cache, from which a checkpoint has yet to be uploaded."""
 
     def join(self, rank: int) -> str | None:
         """Returns the prefix under which this rank's shards are spread, if they are."""
@@ -43,8 +49,7 @@ class Destination(Protocol):
 
     def commit(
         self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]
-    ) -> tuple[Stored, int]:
-        """The checkpoint, and the size of its shards."""
+    ) -> Committed: ...
 
     def tidy(self, operation: Operation, folder: Folder) -> None:
         """After a save that went well."""
@@ -56,7 +61,10 @@ class Destination(Protocol):
 class RunLocation:
     """The folder or bucket that all ranks share."""
 
+    is_location = True
+
     def __init__(self, writer: RunWriter, prefix_strategy: Callable[[int], str] | None) -> None:
+        check_prefix_strategy(prefix_strategy)
         self.writer, self.store, self._prefix_strategy = writer, writer.store, prefix_strategy
         self._seen_token: str | None = None
 
@@ -78,14 +86,14 @@ class RunLocation:
 
     def commit(
         self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]
-    ) -> tuple[Stored, int]:
+    ) -> Committed:
         def write(receipts: list[Receipt]) -> int:
             self.writer.commit(folder, seal_record(made := record(receipts)))
             return made.size_bytes
 
         size_bytes = operation.agree(receipt, write, types=(Receipt, int))
         self.writer.committed(folder)
-        return Stored(self.store, folder), size_bytes
+        return Committed(Stored(self.store, folder), size_bytes)
 
     def tidy(self, operation: Operation, folder: Folder) -> None:
         if operation.rank == 0:
@@ -126,3 +134,10 @@ def prefix_for(strategy: Callable[[int], str] | None, rank: int) -> str | None:
             f"prefix_strategy gave {prefix!r} for rank {rank}. A prefix is a short relative path inside the run."
         )
     return prefix
+
+
+def check_prefix_strategy(strategy: Any) -> None:
+    if strategy is not None and (not callable(strategy) or isinstance(strategy, type)):
+        raise TypeError(
+            f"prefix_strategy must be an instance such as waypost.storage.HexPrefixStrategy(), not {strategy!r}."
+        )

@@ -1,10 +1,9 @@
-"""The staging buffer's memory: mapped once, faulted in ahead of time, and pinned for a GPU."""
+"""The staging buffer's memory: sized from the state, mapped once, faulted in ahead of time, and pinned for a GPU."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import re
 import sys
 import threading
@@ -16,6 +15,7 @@ from typing import Any
 
 import torch
 
+from waypost.device import Device
 from waypost.errors import CheckpointError
 from waypost.format import containers
 from waypost.parallel import Latch, Task
@@ -26,7 +26,6 @@ _ROUNDING_BYTES = 2 << 20
 _SLACK_BYTES = 32 << 20
 _FAULT_BYTES = 32 << 20
 _MADV_WIPEONFORK = 18
-_HOST_REGISTER_PORTABLE = 1
 
 
 def _available_bytes() -> float:
@@ -47,7 +46,7 @@ class HostMemory:
         self.generation = 0
         """Goes up whenever the memory may have moved, which makes views of it void."""
         self._faulted = 0
-        self._unpin: weakref.finalize[[int], HostMemory] | None = None
+        self._unpin: weakref.finalize[[], HostMemory] | None = None
         self._warming: tuple[Task, Latch] | None = None
         """The task that is faulting the memory in, and what tells it to stop."""
         self._giving = threading.Lock()
@@ -62,7 +61,7 @@ class HostMemory:
     def is_pinned(self) -> bool:
         return self._unpin is not None and self._unpin.alive
 
-    def warm(self, size: int, *, pin: bool) -> None:
+    def warm(self, size: int, *, pin: Device | None) -> None:
         """Make `size` bytes ready in the background. Nobody may be using the memory."""
         if size <= max(self._faulted, _ROUNDING_BYTES) or size - self._faulted > _available_bytes() / 2:
             return
@@ -75,9 +74,9 @@ class HostMemory:
             task.start()
             if pin:
                 task.wait()
-                self._pin()
+                self._pin(pin)
 
-    def reserve(self, size: int, *, pin: bool) -> mmap.mmap:
+    def reserve(self, size: int, *, pin: Device | None) -> mmap.mmap:
         """At least `size` bytes, and not much more."""
         self.settle()
         if self.map is None or not size <= self.size <= size + _SLACK_BYTES:
@@ -86,7 +85,7 @@ class HostMemory:
             self._resize(size)
         self._faulted = max(self._faulted, size)
         if pin:
-            self._pin()
+            self._pin(pin)
         assert self.map is not None
         return self.map
 
@@ -156,17 +155,9 @@ class HostMemory:
                 ctypes.memset(_address(held) + done, 0, count)  # Releases the GIL, unlike madvise.
                 self._faulted = done + count
 
-    def _pin(self) -> None:
-        # Registered in place, because torch's pinned allocator rounds up to a power of two.
+    def _pin(self, device: Device) -> None:
         if self.map is not None and not self.is_pinned:
-            runtime, address = torch.cuda.cudart(), _address(self.map)
-            status = runtime.cudaHostRegister(address, self.size, _HOST_REGISTER_PORTABLE)
-            if int(status) != 0:
-                raise CheckpointError(
-                    f"Could not pin {self.size >> 20} MiB of host memory for staging (CUDA error {int(status)}). "
-                    "Free some host memory, or use waypost.save, which needs no staging."
-                )
-            self._unpin = weakref.finalize(self, runtime.cudaHostUnregister, address)
+            self._unpin = weakref.finalize(self, device.pin(_address(self.map), self.size))
             self._unpin.atexit = False
 
 
@@ -221,9 +212,9 @@ def _tensors(value: Any, depth: int = 0) -> Iterator[tuple[torch.Tensor, int]]:
                 yield from _tensors(child, depth + 1)
 
 
-def staging_needs(state: Mapping[str, Any]) -> tuple[int, bool]:
-    """About how many bytes a save will stage, and whether any come from a GPU."""
-    total, on_gpu = 0, False
+def staging_needs(state: Mapping[str, Any]) -> tuple[int, Device | None]:
+    """About how many bytes a save will stage, and a device that any come from. It calls no `state_dict()`."""
+    total, device = 0, None
     for tensor, count in _tensors(dict(state)):
         replicas = 1
         if torch_private.is_dtensor(tensor):
@@ -233,32 +224,5 @@ def staging_needs(state: Mapping[str, Any]) -> tuple[int, bool]:
             tensor = torch_private.local_tensor(tensor)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
             total += 0 if tensor.is_meta else tensor.nbytes * count // replicas
-            on_gpu |= tensor.is_cuda
-    return total, on_gpu
-
-
-class Loan:
-    """The parts of one snapshot that are in files instead. The files stay open, so that none can be lost."""
-
-    def __init__(self, memory: HostMemory) -> None:
-        self._memory = memory
-        self._files: dict[str, tuple[int, list[memoryview]]] = {}
-
-    def on_written(self, path: str, chunks: Sequence[memoryview]) -> None:
-        if path not in self._files:
-            self._files[path] = os.open(path, os.O_RDONLY), []
-        self._files[path][1].extend(chunks)
-        self._memory.give_back(chunks)
-
-    def recall(self) -> None:
-        """Make the snapshot whole again, for a save that has to go elsewhere."""
-        for fd, chunks in self._files.values():
-            offset = 0
-            for chunk in chunks:
-                if chunk.obj is self._memory.map and os.preadv(fd, [chunk], offset) != len(chunk):
-                    raise OSError("a file of the local tier was cut short while it was being written")
-                offset += len(chunk)
-
-    def end(self) -> None:
-        while self._files:
-            os.close(self._files.popitem()[1][0])
+            device = device or Device.of(tensor)
+    return total, device

@@ -1,15 +1,22 @@
-"""A save that may still be running."""
+"""Saves that may still be running: the handle that users get, and the thread behind it."""
 
 from __future__ import annotations
 
 import traceback
 import weakref
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
+from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError
+from waypost.events import Event, EventStream, SaveFailed
 from waypost.loading.checkpoint import Checkpoint
 from waypost.parallel import Latch, Task
+from waypost.run.stored import Stored
 from waypost.saving.snapshot import settle_overlaps
+
+T = TypeVar("T")
 
 
 class PendingSave:
@@ -91,10 +98,36 @@ def explain(error: BaseException, step: int, last_good: int | None) -> None:
 _writing: weakref.WeakKeyDictionary[Task, str] = weakref.WeakKeyDictionary()
 
 
+class SaveOutcome(NamedTuple):
+    """Of a save that has been committed."""
+
+    stored: Stored
+    event: Event | None
+    tidy: Callable[[], None] = lambda: None
+    """What is left to do once those who wait have been let go."""
+
+
+def retrying(
+    operation: Operation, work: Callable[[Operation], T], recover: Callable[[Operation, CheckpointError], bool]
+) -> tuple[T, Operation]:
+    """Repeat `work` for as long as `recover` says so of the error that all ranks agreed on.
+
+    Each failure ends an operation, so this also returns the one that did not fail.
+    """
+    while True:
+        try:
+            return work(operation), operation
+        except CheckpointError:
+            failure, operation = operation.failure, operation.sequel()
+            if not (failure and recover(operation, failure.error())):
+                raise
+
+
 class Background:
     """One save at a time, on a thread of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, events: EventStream, *, is_blocking: bool = False) -> None:
+        self._events, self._is_blocking = events, is_blocking
         self.last: PendingSave | None = None
         """The last save, or what stands for the checkpoint that was resumed."""
         self.last_good: int | None = None
@@ -117,13 +150,37 @@ class Background:
             self.last_good = checkpoint.step
         self.last = save
 
-    def _launch(self, save: PendingSave, name: str, url: str, work: Callable[[], None]) -> None:
+    def _start(self, save: PendingSave, name: str, work: Callable[[], SaveOutcome | BaseException]) -> PendingSave:
+        """`work` raises its own error, and returns one that has been reported already."""
+        if self._is_blocking:
+            self._run(save, work)
+            return save
         # Not a daemon: a script that ends right after save() still gets its checkpoint.
-        task = save._task = Task(name, work)
+        task = save._task = Task(name, partial(self._run, save, work))
         # This one assignment hands over the snapshot. Before it the save never runs, and after it the save does.
         self.last = save
-        _writing[task] = url
+        _writing[task] = self._events.run
         task.start()
+        return save
+
+    def _run(self, save: PendingSave, work: Callable[[], SaveOutcome | BaseException]) -> None:
+        try:
+            outcome = work()
+        except BaseException as error:
+            explain(outcome := error, save.step, self.last_good)
+            if not self._is_blocking:
+                self._events.emit(SaveFailed(save.step, str(error)))
+        del work  # An error's traceback holds this frame.
+        if isinstance(outcome, BaseException):
+            end(save, outcome)
+            return
+        self.last_good = save.step
+        try:
+            if outcome.event:
+                self._events.emit(outcome.event)
+        finally:
+            end(save, Checkpoint(outcome.stored))
+        outcome.tidy()
 
 
 def await_writes(url: str) -> None:

@@ -21,7 +21,7 @@ from waypost.format.record import AliasEntry, Copy, Entry, TensorEntry, ValueEnt
 from waypost.format.shard_writer import Content
 from waypost.saving.structure import NO_DIGEST, SAME, Hashes, Holding, Outline, Structure, choose_replicas
 from waypost.state import memory
-from waypost.state.capture_tensors import Captured, Spec
+from waypost.state.capturer import Captured, Spec
 
 _INLINE_BYTES = 4 << 10
 _ALL_INLINE_BYTES = 8 << 20

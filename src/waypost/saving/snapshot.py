@@ -1,4 +1,4 @@
-"""Snapshots: the bytes that a save writes, either staged or straight from the live tensors."""
+"""Snapshots: what a save writes. Its tensors are staged at once, staged beside training, or read where they lie."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
@@ -15,14 +15,14 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from waypost.device import Device
 from waypost.errors import CheckpointError
 from waypost.format.layout import strides_for
 from waypost.parallel import Latch, Task
-from waypost.saving.coordinator import Past
-from waypost.saving.host_memory import HostMemory
+from waypost.saving.host_memory import HostMemory, staging_needs
 from waypost.saving.plan import SavePlan, Stretch
 from waypost.state import memory, torch_private
-from waypost.state.capture_tensors import Captured
+from waypost.state.capturer import Captured
 
 _Pairs: TypeAlias = tuple[list[torch.Tensor], list[torch.Tensor]]
 """Targets, and their sources."""
@@ -32,6 +32,34 @@ _GRACE_S = 1.0
 
 _unsettled: list[Overlap] = []
 os.register_at_fork(after_in_child=_unsettled.clear)
+
+
+@dataclass
+class Snapshot:
+    """All that a rank saves at one step. It shares nothing with the live state but what `tensors` does."""
+
+    step: int
+    plan: SavePlan
+    tensors: TensorBytes
+    values: dict[str, bytes]
+    metrics: dict[str, Any]
+    epoch: int | None
+    details: SaveDetails
+    stall_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveDetails:
+    """What the caller says of a save, besides its state."""
+
+    healthy: bool = True
+    config: bytes | None = None
+    trained_seconds: float = 0.0
+    restarts: int = 0
+    is_durable: bool = True
+    """False for a save that is due in the local tier only."""
+    called: float = field(default_factory=time.monotonic)
+    """When training began to stand still."""
 
 
 class TensorBytes(Protocol):
@@ -48,11 +76,11 @@ class LiveBytes:
 
     chunk_bytes = 8 << 20  # Still in the processor's cache when it is written.
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, plan: SavePlan, captured: Captured) -> None:
+        self._tensors = plan.tensors(captured)
         self.overlap: Overlap | None = None
-        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()  # Other threads will read them, on other streams.
+        for device in Device.holding(self._tensors) if plan.has_accelerator else ():
+            device.synchronize()  # Other threads will read them, on other streams.
 
     def bytes_of(self, stretches: Iterable[Stretch]) -> Iterator[memoryview]:
         for item, start, stop in stretches:
@@ -87,9 +115,13 @@ class Staging:
         self._laid_out: tuple[SavePlan, int] | None = None
         self._offsets: list[int] = []
         self._targets: list[torch.Tensor] = []
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         # On all optimizers, since one outside the state may hold the same parameters.
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(before_step)) if overlap else None
+
+    def warm(self, state: Mapping[str, Any]) -> None:
+        """Get the buffer ready for `state` in the background. No snapshot may be in it."""
+        size, device = staging_needs(state)
+        self.memory.warm(size, pin=device)
 
     def release(self) -> None:
         self._laid_out, self._targets = None, []
@@ -98,8 +130,8 @@ class Staging:
             self._hook.remove()
             self._hook = None
 
-    def snapshot(self, plan: SavePlan, captured: Captured) -> StagedBytes:
-        """Copy the items of `share`. The copy is complete on return, but for the snapshot's `overlap`."""
+    def stage(self, plan: SavePlan, captured: Captured) -> StagedBytes:
+        """Copy the items of `plan`. The copy is complete on return, but for its `overlap`."""
         sources = plan.tensors(captured)
         if not plan.is_copyable:
             sources = [memory.copyable(tensor.detach()) for tensor in sources]
@@ -108,12 +140,10 @@ class Staging:
             self._lay_out(plan, sources)
         assert self.memory.map is not None
         self.memory.forget_given()
-        gpus = {source.device for source in sources if source.is_cuda} if plan.has_accelerator else set()
-        for gpu in gpus:
-            if gpu not in self._streams:
-                self._streams[gpu] = torch.cuda.Stream(gpu)
-            self._streams[gpu].wait_stream(torch.cuda.current_stream(gpu))
-        copy = self._copy_from_devices if plan.has_accelerator else _copy_on_host
+        devices = Device.holding(sources) if plan.has_accelerator else []
+        for device in devices:
+            device.order_copies()
+        copy = _copy_from_devices if plan.has_accelerator else _copy_on_host
         if not (self._hook and captured.optimizers):
             copy(self._targets, sources)
             return StagedBytes(self.memory.map, self._offsets, None)
@@ -137,7 +167,7 @@ class Staging:
                 end, part = end + -end % 4096, item.spec.part
             self._offsets.append(end)
             end += item.size_bytes
-        buffer = self.memory.reserve(end, pin=any(source.is_cuda for source in sources))
+        buffer = self.memory.reserve(end, pin=next(iter(Device.holding(sources)), None))
         bases = {dtype: torch.frombuffer(buffer, dtype=dtype) for dtype in {source.dtype for source in sources}}
         self._targets = [
             bases[source.dtype].as_strided(
@@ -147,44 +177,24 @@ class Staging:
         ]
         self._laid_out = plan, self.memory.generation
 
-    @torch.inference_mode()
-    def _copy_from_devices(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        by_device: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        for target, source in zip(targets, sources, strict=True):
-            by_device.setdefault(source.device, []).append((target, source))
-        gpus = [device for device in by_device if device.type == "cuda"]
-        for device in gpus:
-            with torch.cuda.device(device), torch.cuda.stream(self._streams[device]):
-                for target, source in by_device.pop(device):
-                    target.copy_(source, non_blocking=True)
-        for pairs in by_device.values():  # While the GPUs' copies run.
-            torch_private.copy_all([target for target, _ in pairs], [source for _, source in pairs])
-        for device in gpus:
-            # Making the current stream wait would not hold back writes from the program's other streams.
-            self._streams[device].synchronize()
-
 
 @torch.inference_mode()
 def _copy_on_host(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch_private.copy_all(targets, sources)
 
 
-@dataclass(kw_only=True)
-class Snapshot:
-    """All that a rank saves at one step. It shares nothing with the live state but what `tensors` does."""
-
-    step: int
-    plan: SavePlan
-    tensors: TensorBytes
-    values: dict[str, bytes]
-    metrics: dict[str, Any]
-    epoch: int | None
-    is_durable: bool = True
-    """False for a save that is due in the local tier only."""
-    counts_nonfinite: bool = False
-    healthy: bool = True
-    stall_seconds: float = 0.0
-    past: Past = Past()  # noqa: RUF009
+@torch.inference_mode()
+def _copy_from_devices(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    by_place: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        by_place.setdefault(source.device, []).append((target, source))
+    devices = Device.holding(sources)
+    for device in devices:
+        device.start_copies(by_place.pop(device.place))
+    for pairs in by_place.values():  # While the devices' copies run.
+        torch_private.copy_all([target for target, _ in pairs], [source for _, source in pairs])
+    for device in devices:
+        device.finish_copies()
 
 
 class Overlap:

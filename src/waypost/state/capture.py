@@ -5,28 +5,31 @@ from __future__ import annotations
 import enum
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from waypost.device import Device
 from waypost.errors import UnsavableError
 from waypost.format import containers
 from waypost.format.containers import name_of
 from waypost.format.keys import OWN_ITEM, escape, item_of
 from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
-from waypost.state import buffers, ddp, gradients, memory, metrics, ownership, settings, torch_private
-from waypost.state.capture_tensors import Captured, TensorCapture
+from waypost.state import ddp, gradients, memory, metrics, settings, torch_private
+from waypost.state.capturer import Captured, Capturer, Within
 from waypost.state.markers import PerRank, Trainable, as_pieces, is_stateful, refuse_plain_loader
 from waypost.state.modules import ModuleView, as_modules
 from waypost.state.optimizers import (
     OptimizerView,
     as_optimizers,
+    handed_out,
     inner_optimizers,
     is_optimizer_like,
     only_forwards,
@@ -38,6 +41,7 @@ from waypost.state.tracker import Tracker
 
 # Lower case only, because two file names must differ on every filesystem.
 _PART_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
+
 _MAX_PARTS = 8
 
 
@@ -62,13 +66,16 @@ def capture(
     walk.finish_optimizers()
     walk.part = DEFAULT_PART
     walk.keep_sole_parameters()
-    for key, view in walk.names.views.copy():
-        for kind in (buffers, metrics, ddp):
-            kind.save(walk, key, view)
-    held = Held(state)
-    for key, view in held.views:
-        for kind in (metrics, ddp):
-            kind.save(walk, key, view)
+    views, held = walk.names.views.copy(), Held(state)
+    for key, view in views:
+        for name, buffer in view.unsaved_buffers(key):
+            with suppress(UnsavableError):  # Its module makes it anew, and did not ask for it to be saved.
+                walk.own("buffers", name, buffer.detach())
+    for key, view in views + held.views:
+        if "torchmetrics" in sys.modules:
+            metrics.save(walk, key, view)
+        if len(members) > 1:
+            ddp.save(walk, key, view)
     if tracker and not early:
         gradients.save(walk, held, tracker.behind_masters)
         settings.save(walk, tracker.constructed)
@@ -77,7 +84,7 @@ def capture(
     for name, value in (own or {}).items():
         walk.entry(value, f"{OWN_ITEM}/{name}")
     if rng:
-        for key, stream in global_streams(cuda=torch.cuda.is_initialized()).items():
+        for key, stream in global_streams(Device.current(may_start=False)).items():
             walk.stream(stream, key)
     walk.out.manifest.values, walk.out.manifest.features = list(walk.out.values), sorted(walk.features)
     return walk.out
@@ -88,51 +95,13 @@ def _has_own_shards(name: str, value: Any) -> bool:
     return bool(_PART_NAME.fullmatch(name) and (as_modules(value) or as_optimizers(value)))
 
 
-class _Within(enum.Enum):
-    """Where the walk is. An object's own state may hold what `torch.save` would pickle, if that can come back."""
-
-    STATE = enum.auto()
-    CONSTRUCTED = enum.auto()
-    """In what a new object has too, so that a function there need not be stored."""
-    GROWN = enum.auto()
-    """In what training makes, where there is nothing live to load into."""
-
-
-class Capture(TensorCapture):
+class Capture(Capturer):
     def __init__(self, members: Sequence[int]) -> None:
         super().__init__(members)
-        self.members = members
-        self.rank = dist.get_rank() if len(members) > 1 else 0
-        """For values that must say whose they are."""
-        self.optimizers: dict[str, list[Any]] = {}
         self.shared: dict[str, str] = {}
         """For a container that is under several keys, the first of them."""
         self._containers: dict[int, tuple[str, Any]] = {}
-        self._within = _Within.STATE
         self._optimizers: list[tuple[str, str, list[OptimizerView]]] = []
-
-    def entry(self, value: Any, key: str) -> Tree:
-        """Store `value` under a key of its own."""
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value, key)
-        tree = self.encode(value, key)
-        return tree if tree is ENTRY else self._value(tree, key)
-
-    def own(self, feature: str, name: str | None, value: Any, *, like: Any = None) -> None:
-        """Store something of Waypost's own. `like` is the parameter that it is placed as."""
-        key = f"{OWN_ITEM}/{feature}" + ("" if name is None else f"/{name}")
-        if key not in self.out.manifest.tensors:
-            self._like = like
-            self._inside(_Within.GROWN, self.entry, value, key)
-            self._like = None
-            self.features.add(feature)
-
-    def _inside(self, within: _Within, walk: Callable[[Any, str], Tree], value: Any, key: str) -> Tree:
-        before, self._within = self._within, within
-        try:
-            return walk(value, key)
-        finally:
-            self._within = before
 
     def encode(self, value: Any, key: str | None) -> Tree:
         if isinstance(value, torch.Tensor) and key is not None and self._depth < MAX_DEPTH:
@@ -143,7 +112,7 @@ class Capture(TensorCapture):
         if key is None:
             return super().special(value, key)
         if type(value) is dict:
-            if self._within is _Within.STATE:
+            if self._within is Within.STATE:
                 self._note_container(value, key)
             return None
         if type(value) in (np.ndarray, np.memmap):
@@ -165,10 +134,10 @@ class Capture(TensorCapture):
             return self._stateful(value, key)
         refuse_plain_loader(value, key)
         if branch := containers.split(value):
-            if self._within is _Within.STATE and branch.kind in containers.MUTABLE:
+            if self._within is Within.STATE and branch.kind in containers.MUTABLE:
                 self._note_container(value, key)
             return self._encode_branch(branch, key)
-        return None if self._within is _Within.STATE or isinstance(value, enum.Enum) else self._pickled(value, key)
+        return None if self._within is Within.STATE or isinstance(value, enum.Enum) else self._pickled(value, key)
 
     def _note_container(self, value: Any, key: str) -> None:
         if (first := self._containers.setdefault(id(value), (key, value))[0]) != key:
@@ -183,8 +152,8 @@ class Capture(TensorCapture):
                 )
             self.features.add("instances")
             self._note_container(value, key)
-            return self._inside(_Within.GROWN, self._encode_branch, branch, key)
-        if self._within is _Within.CONSTRUCTED and callable(value):
+            return self._inside(Within.GROWN, self._encode_branch, branch, key)
+        if self._within is Within.CONSTRUCTED and callable(value):
             self.features.add("instances")
             return tagged("function", getattr(value, "__qualname__", type(value).__qualname__))
         return None
@@ -198,7 +167,7 @@ class Capture(TensorCapture):
         if is_optimizer_like(value):
             self.optimizers[key] = [value]
             self._keep_inner(value, state, key)
-        return self._inside(_Within.CONSTRUCTED, self._object, state, key)
+        return self._inside(Within.CONSTRUCTED, self._object, state, key)
 
     def _standard_optimizers(self, value: Any, optimizers: Sequence[Optimizer], key: str) -> Tree | None:
         given = list(value) if type(value) in (list, tuple) else [value]
@@ -266,7 +235,7 @@ class Capture(TensorCapture):
                     if type(value) is torch.Tensor:
                         self._tensor(value, f"{key}/{name}")
                     else:
-                        self._inside(_Within.CONSTRUCTED, self.entry, value, f"{key}/{name}")
+                        self._inside(Within.CONSTRUCTED, self.entry, value, f"{key}/{name}")
                 elif not _same_memory(seen[name], value):
                     raise UnsavableError(
                         f"{key} holds two different values called {name}. A list of modules is merged by "
@@ -275,7 +244,7 @@ class Capture(TensorCapture):
         return self._value(tagged("module", None), key)
 
     def finish_optimizers(self) -> None:
-        self._within = _Within.GROWN
+        self._within = Within.GROWN
         for key, self.part, views in self._optimizers:  # noqa: B020
             groups, numbers, seen = [], itertools.count(), set[str]()
             for view in views:
@@ -295,10 +264,11 @@ class Capture(TensorCapture):
                         self._like = member.like
                         self.entry(view.packed["state"].get(member.index), f"{key}/state/{name}")
                 self._like = None
-            self._inside(_Within.CONSTRUCTED, self.entry, groups, f"{key}/param_groups")
+            self._inside(Within.CONSTRUCTED, self.entry, groups, f"{key}/param_groups")
             if any(other := [view.other() for view in views]):
-                self._inside(_Within.CONSTRUCTED, self.entry, other, f"{key}/other")
-            ownership.save(self, key, views)
+                self._inside(Within.CONSTRUCTED, self.entry, other, f"{key}/other")
+            if hashes := {path: each for view in views for path, each in handed_out.get(view.holder, {}).items()}:
+                self.own("handed_out", key, hashes)
 
 
 class _Look(Capture):

@@ -11,7 +11,7 @@ import gc
 import weakref
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -21,11 +21,9 @@ from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.run.reader import holders
 from waypost.state import torch_private
+from waypost.state.capturer import Capturer
 from waypost.state.modules import ModuleView
-
-if TYPE_CHECKING:
-    from waypost.state.capture import Capture
-    from waypost.state.restore import Restorer
+from waypost.state.restorer import Restorer
 
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 _awaited: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -74,7 +72,7 @@ def _order(ddp: Any) -> list[int] | None:
     return order
 
 
-def save(walk: Capture, key: str, view: ModuleView) -> None:
+def save(walk: Capturer, key: str, view: ModuleView) -> None:
     for prefix, _, ddp in _wrapped(view, len(walk.members)):
         if ddp is None or (ddp.process_group.size() < 3 and ddp.require_forward_param_sync):
             continue

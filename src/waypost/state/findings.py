@@ -30,6 +30,9 @@ class Globs:
         return False
 
 
+NO_KEYS = Globs((), name="keys")
+
+
 class Findings(msgspec.Struct, array_like=True):
     problems: list[str] = []
     missing: list[str] = []

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,14 +17,12 @@ from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
 from waypost.state import torch_private
+from waypost.state.capturer import Capturer
 from waypost.state.modules import ParameterNames
 from waypost.state.optimizers import parameters_of
 from waypost.state.restore_tensors import LoadMode
+from waypost.state.restorer import Restorer
 from waypost.state.survey import Held
-
-if TYPE_CHECKING:
-    from waypost.state.capture import Capture
-    from waypost.state.restore import Restorer
 
 _KEY = f"{OWN_ITEM}/gradients"
 _APPLIED = "_waypost_applied"
@@ -92,7 +90,7 @@ def _places(
                     yield f"{kind}/{known[id(parameter)][0]}", _Place(parameter, None, gradient, put)
 
 
-def save(walk: Capture, held: Held, others: Iterable[torch.Tensor]) -> None:
+def save(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> None:
     """`others` are the parameters whose gradients reach an optimizer by way of master weights."""
     for key, accelerator in accelerators(walk.optimizers | held.optimizers):
         walk.own("gradients", f"batches/{key}", accelerator.step)
@@ -124,7 +122,7 @@ def restore(restorer: Restorer, held: Held, others: Iterable[torch.Tensor]) -> N
     index: dict[str, Any] = {}
     if _KEY in restorer.source.entries:
         own = restorer.pick(_KEY)
-        for found in [own] if own else variants(restorer.source, _KEY):
+        for found in [own] if own else (each for _, each in variants(restorer.source, _KEY)):
             listed = restorer.decode(restorer.source.value(found), None)
             if not isinstance(listed, dict):
                 raise restorer.malformed(_KEY, "it is not a dict")

@@ -129,3 +129,9 @@ def check_state(state: Any, *, to_load: bool) -> None:
         if not name or name in _RESERVED:
             raise ValueError(f"An item cannot be called {name!r}. Give it another name.")
         refuse_plain_loader(value, name)
+
+
+def epoch_of(state: Mapping[str, Any]) -> int | None:
+    """The item called "epoch", or else the `.epoch` of the first object that has one."""
+    candidates = [state.get("epoch"), *(getattr(v, "epoch", None) for v in state.values() if is_stateful(v))]
+    return next((epoch for epoch in candidates if type(epoch) is int and 0 <= epoch < 1 << 53), None)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import json
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from waypost.format.layout import ITEM_BYTES, Shape
 from waypost.state import torch_private
 
 T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
@@ -205,17 +208,23 @@ def become(meta: torch.Tensor, real: torch.Tensor) -> None:
     torch.utils.swap_tensors(meta, made)
 
 
-def without_collector(work: Callable[[], T]) -> T:
-    """The short-lived objects of thousands of tensors would set off a pass over all of torch's own.
+def without_collector(work: Callable[P, R]) -> Callable[P, R]:
+    """Keeps Python's garbage collector out of a call for which training stands still.
 
-    The collector is the whole process's, so work on another thread, beside which training goes on, leaves it on.
+    The short-lived objects of thousands of tensors would set off a pass over all of torch's own. The collector is the
+    whole process's, so a call on another thread, beside which training goes on, leaves it on.
     """
-    if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
-        return work()
-    try:
-        gc.disable()
-        result = work()
-        gc.enable()  # Here too, since an interrupt can strike inside the `finally`.
-        return result
-    finally:
-        gc.enable()
+
+    @functools.wraps(work)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
+            return work(*args, **kwargs)
+        try:
+            gc.disable()
+            result = work(*args, **kwargs)
+            gc.enable()  # Here too, since an interrupt can strike inside the `finally`.
+            return result
+        finally:
+            gc.enable()
+
+    return call

@@ -6,19 +6,16 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.run.reader import holders
+from waypost.state.capturer import Capturer
 from waypost.state.modules import ModuleView
-
-if TYPE_CHECKING:
-    from waypost.state.capture import Capture
-    from waypost.state.restore import Restorer
-
+from waypost.state.restorer import Restorer
 
 _BESIDE_STATES = ("_num_vals_seen", "min_val", "max_val")
 """What wrappers such as `Running` and `MinMaxMetric` keep without declaring it."""
@@ -47,7 +44,7 @@ def _each(state: Any, function: Any) -> Any:
     return function(state) if isinstance(state, torch.Tensor) else state
 
 
-def save(walk: Capture, key: str, view: ModuleView) -> None:
+def save(walk: Capturer, key: str, view: ModuleView) -> None:
     for name, _, tracker in _trackers(key, view):
         walk.own("metrics", name, tracker.n_steps)
     for name, metric in _metrics(key, view, view.submodules):

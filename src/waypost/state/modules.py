@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -62,6 +62,14 @@ class ModuleView:
             assert module is not None
             module = torch_private.children(module)[inner]
         return module
+
+    def unsaved_buffers(self, key: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those that `state_dict()` leaves out, by key. They are saved for a model that is built without values."""
+        for prefix, module in self.submodules:
+            if names := torch_private.unsaved_buffers(module):
+                for name in sorted(names):
+                    if isinstance(buffer := getattr(module, name, None), torch.Tensor):
+                        yield f"{key}/{self.name(prefix + name)}", buffer
 
     def refuse_if_partitioned(self, key: str) -> None:
         for raw in [raw for raw, value in self.state.items() if type(value) is torch.Tensor and not value.numel()]:

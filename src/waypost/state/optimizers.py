@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -16,6 +17,10 @@ from waypost.state.markers import is_stateful
 from waypost.state.modules import ParameterNames
 
 _NOT_OPTIONS = ("params", "param_names")
+
+
+handed_out: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
+"""By optimizer, hashes of the state that a load gave to all ranks though only one keeps it up to date."""
 
 
 class Member(NamedTuple):

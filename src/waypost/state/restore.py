@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import bisect
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping, MutableMapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +13,13 @@ from waypost.errors import CorruptError
 from waypost.format import containers
 from waypost.format.containers import Branch
 from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, unescape
-from waypost.format.layout import in_runs
-from waypost.format.record import TensorEntry, ValueEntry, VariedEntry
+from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
-from waypost.run.reader import Found, StateReader, follow, found_in, is_shared, variants
+from waypost.run.reader import Found, StateReader, first_held
 from waypost.state import (
     ddp,
     gradients,
     loaders,
-    memory,
     metrics,
     restore_modules,
     restore_optimizers,
@@ -35,74 +29,28 @@ from waypost.state import (
     settings,
     torch_private,
 )
-from waypost.state.findings import Findings, Globs
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
-from waypost.state.modules import ParameterNames, as_modules
+from waypost.state.modules import as_modules
 from waypost.state.optimizers import as_optimizers, is_optimizer_like
-from waypost.state.restore_per_rank import ABSENT
-from waypost.state.restore_tensors import LoadMode, TensorRestorer
-from waypost.state.sharding import Locator
-from waypost.state.small_values import SmallDecoder
+from waypost.state.restore_tensors import LoadMode
+from waypost.state.restorer import ABSENT, Restorer, Terms
 from waypost.state.streams import stream_of
-from waypost.state.survey import MARK, Held
+from waypost.state.survey import Held
 from waypost.state.tracker import Tracker
 
 _NEVER_SPECIAL = frozenset({type(None), bool, int, float, str, bytes, dict})
 
 
-@dataclass(frozen=True, kw_only=True)
-class Terms:
-    """Who is loading, and what it puts up with."""
-
-    rank: int = 0
-    members: Sequence[int] = (0,)
-    allow_missing: Globs = Globs((), name="allow_missing")  # noqa: RUF009
-    allow_extra: Globs = Globs((), name="allow_extra")  # noqa: RUF009
-    cast: bool = False
-    weights_only: bool = False
-    rewind: bool = False
-    """This process has run past the checkpoint, so its containers may have grown since."""
-    resized: Collection[str] = ()
-    """The keys of `PerRank`s whose set of keys has changed, and of dicts that are split anew among the ranks."""
-
-
-class Scope(NamedTuple):
-    """What applies to the part of the state that is being walked."""
-
-    as_rank: int | None
-    """The saved rank whose values this rank takes, if there is one."""
-    peers: Sequence[int] = ()
-    """The saved ranks that must agree with it."""
-    mode: LoadMode = LoadMode()
-    is_buffer: bool = False
-
-
-class Restorer(SmallDecoder):
-    """One rank's plan for loading one checkpoint. The `restore_*` modules each add one kind of object."""
+class LoadPlan(Restorer):
+    """One rank's plan for loading one checkpoint."""
 
     def __init__(self, source: StateReader, terms: Terms, *, detached: bool = False) -> None:
-        super().__init__()
-        self.source, self.terms = source, terms
-        self.same_world = source.world_size == len(terms.members)
-        self.detached = detached
-        """It reads for someone who has no live state, and is none of the job's ranks."""
-        self.scope = Scope(terms.rank if self.same_world else None)
-        self.findings = Findings()
-        self.taken: set[str] = set()
-        self.locator = Locator(terms.members)
-        self.names = ParameterNames()
-        self.tensors = TensorRestorer(source, self.locator, self.findings, cast=terms.cast)
-        self._later: list[deque[Any]] = [deque(), deque(), deque()]
-        self.optimizers: dict[str, list[Any]] = {}
-        self.group_origins: dict[int, int] = {}
-        """By the id of a live parameter group, the number of the stored one that it takes its options from."""
+        super().__init__(source, terms, detached=detached)
         self._shared: dict[str, str] = {}
         self._twins: dict[str, Any] = {}
-        self.assign = containers.Assigner()
         self._were_objects: set[str] = set()
-        self._actions: list[tuple[int, Callable[[], object]]] = []
 
-    def plan(
+    def match(
         self,
         state: MutableMapping[str, Any],
         *,
@@ -148,21 +96,9 @@ class Restorer(SmallDecoder):
         if damage:
             raise damage
 
-    def finish(self) -> None:
-        """Once the tensors are read: modules, optimizers, other objects, plain values, and RNGs last."""
-        for _, action in sorted(self._actions, key=lambda pair: pair[0]):
-            action()
-
-    def then(self, action: Callable[[], object], *, turn: int) -> None:
-        self._actions.append((turn, action))
-
-    def later(self, work: Callable[[], object], *, turn: int = 0) -> None:
-        """Plan `work` after all of a lower turn: 1 once every parameter has its name, 2 after the optimizers."""
-        self._later[turn].append((self.scope, work))
-
     def _learn_sharing(self) -> None:
         if knows := SHARED_KEY in self.source.entries:
-            found = self.pick(SHARED_KEY) or next(variants(self.source, SHARED_KEY))
+            found = self.pick(SHARED_KEY) or first_held(self.source, SHARED_KEY)
             shared = self.decode(self.source.value(found), None) if isinstance(found.entry, ValueEntry) else None
             if not isinstance(shared, dict) or not all(type(first) is str for first in shared.values()):
                 raise self.malformed(SHARED_KEY, "it is not a dict of keys")
@@ -174,110 +110,6 @@ class Restorer(SmallDecoder):
         if self._shared and key in self._shared and type_of(tree) != "entry":
             return self._twins.setdefault(self._shared[key], value)
         return value
-
-    def entry_at(self, key: str) -> TensorEntry | ValueEntry | None:
-        """What this rank would load from `key`, or else the first rank's."""
-        found = self._found_at(key)
-        return found.entry if found else None
-
-    def _found_at(self, key: str) -> Found | None:
-        return (self.pick(key) or next(variants(self.source, key))) if key in self.source.entries else None
-
-    def tree_at(self, key: str) -> Tree:
-        found = self._found_at(key)
-        return self.source.value(found) if found and isinstance(found.entry, ValueEntry) else None
-
-    def stored_fields(self, key: str) -> set[str]:
-        """The names in the `state_dict()` of the object that was saved at `key`."""
-        tree = self.tree_at(key)
-        branch = self.branch(tree.get("value"), key) if type_of(tree) == "object" else None
-        return {part for part, _, _ in branch.named()} if branch else set()
-
-    def is_stored(self, key: str) -> bool:
-        """Whether `key` has an entry, is a member of a list that is stored as one optimizer, or is held by either."""
-        key = key.partition(MARK)[0]
-        return key in self.source.entries or f"{key.rpartition('/')[0]}/param_groups" in self.source.entries
-
-    def keys_at(self, key: str) -> list[str]:
-        """`key` and the keys below it, of those that are stored."""
-        start, stop = (bisect.bisect_left(self._sorted_keys, key + end) for end in "/0")
-        return [key] * (key in self.source.entries) + self._sorted_keys[start:stop]
-
-    @cached_property
-    def _sorted_keys(self) -> list[str]:
-        return sorted(self.source.entries)
-
-    def materialize(self, live: torch.Tensor, key: str) -> torch.Tensor:
-        """Memory to load into, for a parameter or buffer on the meta device, whose own it then becomes."""
-        if id(live) not in self.tensors.stand_ins:
-            entry = self.entry_at(key)
-            made = self.tensors.stand_in(live, entry if isinstance(entry, TensorEntry) else None)
-            self.then(partial(memory.become, live, made), turn=-1)
-        return self.tensors.stand_ins[id(live)]
-
-    @contextmanager
-    def within(self, **changes: Any) -> Iterator[None]:
-        before, self.scope = self.scope, self.scope._replace(**changes)
-        try:
-            yield
-        finally:
-            self.scope = before
-
-    def read_now(self, tree: Tree, key: str, *, as_rank: int | None, to_cpu: bool = False) -> Any:
-        """What is stored at `key`, in new memory, with objects as their state dicts."""
-        reader = Restorer(self.source, Terms(), detached=True)
-        reader.scope = Scope(as_rank)
-        reader.tensors.to_cpu = to_cpu
-        reader._depth = self._depth
-        value = reader.decode(tree, key)
-        reader.tensors.read()
-        reader.finish()
-        self.taken |= reader.taken
-        self.findings.problems += reader.findings.problems
-        self.findings.missing += reader.findings.missing
-        return value
-
-    def take_all(self, key: str) -> None:
-        self.taken.update(self.keys_at(key))
-
-    def pick(self, key: str) -> Found | None:
-        """What this rank is to load from `key`; None if the ranks differed and it was none of them."""
-        self.taken.add(key)
-        key, entry = follow(self.source, key)
-        if not isinstance(entry, VariedEntry):
-            return Found(key, entry, entry.rank)
-        rank, peers = self.scope.as_rank, self.scope.peers
-        for copy in entry.copies if rank is not None else ():
-            if rank is not None and in_runs(rank, copy.ranks):
-                agree = len(peers) < 2 or (is_shared(copy.entry) and all(in_runs(p, copy.ranks) for p in peers))
-                return found_in(key, copy.entry, rank) if agree else None
-        return None
-
-    def differs(self, key: str) -> None:
-        if self.detached:
-            remedy = "say whose to read with rank="
-        else:
-            remedy = (
-                f"this rank is none of those {self.source.world_size}; wrap it in "
-                "waypost.PerRank(..., on_resize=...) to say what it should get"
-            )
-        self.findings.problems.append(f"{key} differed between the ranks that saved it: {remedy}")
-        self.take_all(key)
-
-    def open(self, tree: Tree, key: str, live: Any) -> Tree | Found:
-        """`tree` itself or, where it stands for an entry, that entry: a `Found` tensor, or a value's tree."""
-        if type_of(tree) != "entry":
-            return tree
-        if key not in self.source.entries:
-            self.findings.missing.append(key)
-            return ABSENT
-        found = self.pick(key)
-        if found is None and self.scope.is_buffer:
-            self.findings.from_first_rank.append(key)
-            found = next(variants(self.source, key))
-        if found is not None and isinstance(found.entry, TensorEntry):
-            return found
-        return restore_per_rank.value_for(self, found, key, live)
 
     def decode(self, tree: Tree, key: str | None, live: Any = None) -> Any:
         if key is None or type(live) in _NEVER_SPECIAL:
@@ -367,16 +199,8 @@ class Restorer(SmallDecoder):
             return restore_streams.make(self, key)
         return super().special(tree, key, live)
 
-    @cached_property
-    def _children(self) -> dict[str, list[str]]:
-        children: dict[str, list[str]] = {}
-        for key in self.source.entries:
-            parent, _, name = key.rpartition("/")
-            children.setdefault(parent, []).append(name)
-        return children
-
     def _module_as_dict(self, key: str, live: Any) -> Tree:
-        names = [unescape(name) for name in self._children.get(key, ())]
+        names = [unescape(name) for name in self.source.children.get(key, ())]
         if isinstance(live, dict) and live:
             names = [name for name in live if f"{key}/{escape(str(name))}" in self.source.entries]
         kind = "dict" if type(live) is dict else "ordered_dict"
@@ -406,10 +230,6 @@ class Restorer(SmallDecoder):
             children.update(kept)
         else:
             children += [child for _, child in kept]
-
-    def malformed(self, key: str | None, why: object) -> Any:
-        error = super().malformed(key, why)
-        return type(error)(f"{self.source.url}: {error}")
 
 
 def _load_object(live: Any, state: Any) -> None:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from waypost.errors import MismatchError
-from waypost.format.keys import unescape
+from waypost.format.keys import OWN_ITEM, unescape
 from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, type_of
-from waypost.state import buffers, ddp, metrics, torch_private
+from waypost.state import ddp, memory, metrics, torch_private
 from waypost.state.markers import Trainable
 from waypost.state.modules import EXTRA_STATE, ModuleView
 from waypost.state.restore_tensors import LoadMode
+from waypost.state.restorer import Restorer
 
-if TYPE_CHECKING:
-    from waypost.state.restore import Restorer
+log = logging.getLogger("waypost")
 
 _IN_PLACE, _LOOSE = LoadMode(keeps_ties=True), LoadMode(loose=True)
 
@@ -92,7 +93,7 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
             with restorer.within(mode=_LOOSE, is_buffer=True):
                 view.state[raw] = restorer.decode(ENTRY, below)
         restorer.then(partial(_load, key, view, loaded_frozen, adapted), turn=0)
-        buffers.restore(restorer, key, view)
+        _restore_unsaved_buffers(restorer, key, view)
         if not restorer.terms.weights_only:
             metrics.restore(restorer, key, view)
             ddp.restore(restorer, key, view)
@@ -153,3 +154,35 @@ def _misfit(key: str, live: torch.Tensor, loaded: Any) -> str:
     if loaded.shape != live.shape:
         return f"{key} has shape {tuple(live.shape)}, but was saved with {tuple(loaded.shape)}"
     return f"{key} cannot hold what was saved: its dtype differs, or its elements share memory"
+
+
+def _restore_unsaved_buffers(restorer: Restorer, key: str, view: ModuleView) -> None:
+    """A buffer that the script has computed stays, since that may follow from a setting that has changed."""
+    for name, buffer in view.unsaved_buffers(key):
+        stored = f"{OWN_ITEM}/buffers/{name}"
+        entry = restorer.entry_at(stored)
+        fits = isinstance(entry, TensorEntry) and entry.shape == buffer.shape
+        if buffer.is_meta and fits:
+            with restorer.within(is_buffer=True), restorer.tensors.casting():
+                restorer.decode(ENTRY, stored, restorer.materialize(buffer, stored))
+        elif buffer.is_meta and not restorer.terms.allow_missing.covers(name):
+            restorer.findings.problems.append(
+                f"{name} is a non-persistent buffer on the meta device, and none of its shape is stored; "
+                "give it its values first, or build the model on a real device"
+            )
+        elif fits and type(buffer) is torch.Tensor and _was_left_empty(buffer, view):
+            with restorer.within(is_buffer=True):
+                restorer.then(partial(_fill, restorer, name, buffer, restorer.decode(ENTRY, stored)), turn=0)
+
+
+def _was_left_empty(buffer: torch.Tensor, view: ModuleView) -> bool:
+    """As `to_empty` leaves a model: neither the buffer nor most of the parameters have ever been written to."""
+    return torch_private.changes(buffer) == 0 and view.is_unwritten
+
+
+def _fill(restorer: Restorer, name: str, buffer: torch.Tensor, stored: torch.Tensor) -> None:
+    if not memory.same_bits(buffer, stored := stored.to(buffer)):
+        if restorer.terms.rank == 0:
+            log.warning("%s takes its stored values, since the model looks uninitialised, as after to_empty().", name)
+        with torch.no_grad():
+            buffer.copy_(stored)

@@ -5,36 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from torch.optim import Optimizer
 
 from waypost.format.keys import OWN_ITEM, item_of
-from waypost.format.record import ValueEntry
-from waypost.format.values import ENTRY, Tree, tagged, type_of
-from waypost.run.reader import Found, lowest, variants
+from waypost.format.values import ENTRY, tagged, type_of
+from waypost.run.merging import StoredGroup, all_groups, groups_in, plain_optimizer
 from waypost.state.modules import ParameterNames
 from waypost.state.optimizers import Member, OptimizerView, inner_optimizers, loading_exactly, parameters_of
-from waypost.state.ownership import Owners
+from waypost.state.restore_owners import Owners
 from waypost.state.restore_tensors import LoadMode
-
-if TYPE_CHECKING:
-    from waypost.state.restore import Restorer
+from waypost.state.restorer import Restorer
 
 _IMPORTED = ""
-_NO_OPTIONS = tagged("dict", {})
 """The kind of an optimizer that came from another format."""
-
-
-class _Group(NamedTuple):
-    """One stored parameter group."""
-
-    kind: str
-    params: list[str]
-    options: Tree
-    key: str
-    rank: int | None
-    """A rank that saved it, for options that are tensors."""
+_NO_OPTIONS = tagged("dict", {})
 
 
 def restore(restorer: Restorer, key: str, given: Any, optimizers: Sequence[Optimizer]) -> bool:
@@ -81,33 +67,6 @@ def restore_sole_parameters(restorer: Restorer) -> None:
                         restorer.decode(ENTRY, f"{start}/{number}", parameter.detach())
 
 
-def _groups_in(restorer: Restorer, found: Found, rank: int | None) -> list[_Group]:
-    key = found.key
-    try:
-        if not isinstance(found.entry, ValueEntry):
-            raise TypeError("it is a tensor")
-        fields = [group["value"] for group in restorer.source.value(found)]
-        groups = [
-            _Group(group["optimizer"], group["params"], group["options"], f"{key}/{index}/options", rank)
-            for index, group in enumerate(fields)
-        ]
-        if not all(type(name) is str for group in groups for name in [group.kind, *group.params]):
-            raise TypeError("a name is not a string")
-    except (TypeError, KeyError) as error:
-        raise restorer.malformed(key, error) from None
-    return groups
-
-
-def _all_groups(restorer: Restorer, key: str) -> list[_Group]:
-    """The groups of every stage."""
-    copies = getattr(restorer.source.entries[key], "copies", ())
-    groups = []
-    for found in variants(restorer.source, key):
-        rank = next((lowest(c.ranks) for c in copies if c.entry is found.entry), None)
-        groups += _groups_in(restorer, found, found.rank if found.entry.rank is None and copies else rank)
-    return groups
-
-
 def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
     groups_key = f"{key}/param_groups"
     if groups_key not in restorer.source.entries:
@@ -123,7 +82,7 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
     restorer.taken.add(key)
     numbers = itertools.count()
     found = restorer.pick(groups_key)
-    stored = _groups_in(restorer, found, restorer.scope.as_rank) if found else []
+    stored = groups_in(restorer.source, found, restorer.scope.as_rank) if found else []
     # A file that torch.save wrote knows its parameters only by position, and so does its import.
     by_position = bool(stored) and all(g.kind == _IMPORTED and all(n[:2] == "%#" for n in g.params) for g in stored)
     for view in views:
@@ -135,8 +94,8 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
         )
     wanted = {member.name for view in views for members in view.groups for member in members}
     if not wanted <= {name for group in stored for name in group.params}:
-        stored = _all_groups(restorer, groups_key)
-    by_name: dict[str, list[_Group]] = {}
+        stored = all_groups(restorer.source, key)
+    by_name: dict[str, list[StoredGroup]] = {}
     for group in stored:
         for name in group.params:
             by_name.setdefault(name, []).append(group)
@@ -190,7 +149,7 @@ def _drop_later_groups(restorer: Restorer, view: OptimizerView, count: int, stor
 
 
 def _added_groups(
-    restorer: Restorer, view: OptimizerView, stored: list[_Group], wanted: set[str]
+    restorer: Restorer, view: OptimizerView, stored: list[StoredGroup], wanted: set[str]
 ) -> list[list[Member]]:
     """The groups that training added with `add_param_group`, as when it unfreezes layers one by one."""
     trailing = stored[len(view.groups) :]
@@ -207,7 +166,7 @@ def _added_groups(
 
 
 def _options(
-    restorer: Restorer, key: str, view: OptimizerView, sources: Iterable[_Group], live: dict[str, Any]
+    restorer: Restorer, key: str, view: OptimizerView, sources: Iterable[StoredGroup], live: dict[str, Any]
 ) -> dict[str, Any]:
     distinct = list({id(group): group for group in sources}.values())
     if not distinct:
@@ -266,19 +225,13 @@ def as_plain_data(restorer: Restorer, key: str, live: Any) -> Any:
         restorer.take_all(key)
         return live
     found = restorer.pick(groups_key)
-    stored = _groups_in(restorer, found, restorer.scope.as_rank) if found else _all_groups(restorer, groups_key)
-    groups, state = [], {}
-    for group in stored:
+    stored = groups_in(restorer.source, found, restorer.scope.as_rank) if found else all_groups(restorer.source, key)
+
+    def options_of(group: StoredGroup) -> Any:
         with restorer.within(as_rank=restorer.scope.as_rank if group.rank is None else group.rank):
-            options = restorer.decode(group.options, group.key)
-        if not isinstance(options, dict):
-            raise restorer.malformed(group.key, "it is not a dict")
-        groups.append({**options, "params": group.params})
-        state.update({name: restorer.decode(ENTRY, f"{key}/state/{name}") for name in group.params})
-    plain = {
-        "state": {name: each for name, each in state.items() if each is not None},
-        "param_groups": groups,
-    }
+            return restorer.decode(group.options, group.key)
+
+    plain = plain_optimizer(stored, options_of, lambda name: restorer.decode(ENTRY, f"{key}/state/{name}"))
     if f"{key}/other" in restorer.source.entries:
         plain["other"] = restorer.decode(ENTRY, f"{key}/other")
     return plain

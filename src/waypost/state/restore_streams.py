@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
-import torch
 import xxhash
 
+from waypost.device import Device
 from waypost.format.record import ValueEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, type_of
-from waypost.run.reader import Found, variants
+from waypost.run.reader import Found, first_held
+from waypost.state.restorer import Restorer
 from waypost.state.streams import GLOBAL_PREFIX, Stream, global_streams, new_generator, stream_of
-
-if TYPE_CHECKING:
-    from waypost.state.restore import Restorer
 
 _LAST = 4
 
@@ -37,7 +35,7 @@ def restore(restorer: Restorer, tree: Tree, key: str, stream: Stream, *, is_glob
         # A stream that several ranks shared stays shared. One process's global streams say nothing of
         # the kind, and handing them to every rank would give all the same dropout masks.
         derive = found is None or (is_global and source.world_size == 1 and not restorer.same_world)
-        tree = _tree(restorer, found or next(variants(source, key)))
+        tree = _tree(restorer, found or first_held(source, key))
     if type_of(tree) != "generator" or tree.get("of") != stream.kind:
         restorer.findings.problems.append(f"{key} is a {stream.kind} generator, but was not saved as one")
     elif derive:
@@ -65,8 +63,8 @@ def _refusal(kind: str, state: Any) -> str | None:
 
 def restore_globals(restorer: Restorer) -> None:
     entries = restorer.source.entries
-    cuda = f"{GLOBAL_PREFIX}cuda+0" in entries and torch.cuda.is_available()
-    for key, stream in global_streams(cuda=cuda).items():
+    device = Device.current(may_start=True) if f"{GLOBAL_PREFIX}{Device.kind}+0" in entries else None
+    for key, stream in global_streams(device).items():
         if key in entries:
             restore(restorer, ENTRY, key, stream, is_global=True)
 
@@ -75,13 +73,13 @@ def is_stream(restorer: Restorer, key: str) -> bool:
     """Whether `key` holds generators that differed, none of which is this rank's."""
     if not isinstance(restorer.source.entries.get(key), VariedEntry) or restorer.pick(key):
         return False
-    return type_of(_tree(restorer, next(variants(restorer.source, key)))) == "generator"
+    return type_of(_tree(restorer, first_held(restorer.source, key))) == "generator"
 
 
 def make(restorer: Restorer, key: str) -> Any:
     """A new generator for a stored one that has no live one."""
     stored = key in restorer.source.entries
-    tree: Tree = _tree(restorer, restorer.pick(key) or next(variants(restorer.source, key))) if stored else None
+    tree: Tree = _tree(restorer, restorer.pick(key) or first_held(restorer.source, key)) if stored else None
     if type_of(tree) != "generator":
         raise restorer.malformed(key, "a generator without an entry of its own")
     generator = new_generator(str(tree.get("of")))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch
@@ -13,11 +13,9 @@ from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.reader import Found
 from waypost.state import sparse, torch_private
 from waypost.state.restore_tensors import LoadMode, TensorRestorer
+from waypost.state.restorer import Restorer
 from waypost.state.sharding import MeshShare
 from waypost.state.small_values import SmallEncoder
-
-if TYPE_CHECKING:
-    from waypost.state.restore import Restorer
 
 
 class _Described(msgspec.Struct):

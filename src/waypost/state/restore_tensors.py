@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from waypost.device import Device
 from waypost.errors import CorruptError, MismatchError
 from waypost.format.layout import Box, Shape, strides_for
 from waypost.format.record import TensorEntry
+from waypost.format.shard_reader import Shortcut
 from waypost.run.reader import Found, StateReader
 from waypost.state import memory, torch_private
 from waypost.state.findings import Findings
@@ -60,8 +62,8 @@ class TensorRestorer:
         self._arrays: dict[int, str] = {}
         self._loaded: dict[Hashable, torch.Tensor] = {}
 
-    def read(self) -> None:
-        self._source.read(self.reads)
+    def read(self, shortcuts: Mapping[str, Shortcut] | None = None) -> None:
+        self._source.read(self.reads, shortcuts)
         with torch.no_grad():
             for copy in self._copies:
                 copy()
@@ -285,8 +287,8 @@ class TensorRestorer:
             like = mode.like.tensor if isinstance(mode.like, Piece) else mode.like
             device: torch.device = self.stand_ins.get(id(like), like).device
             return device
-        if entry.form.accelerator and not self.to_cpu and torch.cuda.is_available():
-            return torch.device("cuda", torch.cuda.current_device())
+        if entry.form.accelerator and not self.to_cpu and (current := Device.current(may_start=True)):
+            return current.place
         return torch.device("cpu")
 
     def _mesh_for(self, entry: TensorEntry, like: Any) -> Any:

@@ -11,7 +11,7 @@ import logging
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch
@@ -19,13 +19,11 @@ import torch
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.state import schedulers
+from waypost.state.capturer import Capturer
 from waypost.state.optimizers import is_optimizer_like, options_of, put_option
+from waypost.state.restorer import Restorer
 from waypost.state.schedulers import Settings, plain_settings
 from waypost.state.survey import MARK
-
-if TYPE_CHECKING:
-    from waypost.state.capture import Capture
-    from waypost.state.restore import Restorer
 
 log = logging.getLogger("waypost")
 
@@ -84,11 +82,12 @@ class Constructed:
                 weakref.finalize(value, _first_seen.pop, id(value), None).atexit = False
 
 
-def save(walk: Capture, constructed: Constructed) -> None:
+def save(walk: Capturer, constructed: Constructed) -> None:
     constructed.settle()
     if constructed.built:
         each_now = {
-            key: msgspec.structs.asdict(built) | {"steps": schedulers.steps_of(constructed.live[key])}
+            key: msgspec.structs.asdict(built)
+            | {"steps": None if built.groups else schedulers.steps_of(constructed.live[key])}
             for key, built in constructed.built.items()
         }
         walk.own("settings", None, each_now)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from waypost.device import Device
 from waypost.format.keys import OWN_ITEM
 
 GLOBAL_PREFIX = f"{OWN_ITEM}/rng/"
@@ -88,7 +88,7 @@ def new_generator(kind: str) -> Any:
     family, _, detail = kind.partition(":")
     if family == "python":
         return random.Random()
-    if family == "torch" and (detail == "cpu" or (detail == "cuda" and torch.cuda.is_available())):
+    if family == "torch" and (detail == "cpu" or (detail == Device.kind and Device.current(may_start=True))):
         return torch.Generator(detail)
     if detail not in _BIT_GENERATORS:
         return None
@@ -100,24 +100,11 @@ def new_generator(kind: str) -> Any:
     return makers[family](bits) if family in makers else bits
 
 
-def _seed_cuda(index: int, number: int) -> None:
-    torch.cuda.default_generators[index].manual_seed(number)
-
-
-def global_streams(*, cuda: bool) -> dict[str, Stream]:
+def global_streams(device: Device | None) -> dict[str, Stream]:
     """The process's own streams, by key."""
     cpu = stream_of(torch.default_generator)
     assert cpu is not None
     streams = {"python": _python(random), "numpy": _numpy_legacy(np.random), "torch": cpu}
-    if cuda:
-        # Counted from the current device, because a rank may come back on another GPU.
-        current, count = torch.cuda.current_device(), torch.cuda.device_count()
-        for distance in range(count):
-            index = (current + distance) % count
-            streams[f"cuda+{distance}"] = _torch(
-                "cuda",
-                partial(torch.cuda.get_rng_state, index),
-                partial(torch.cuda.set_rng_state, device=index),
-                partial(_seed_cuda, index),
-            )
+    for distance, generator in enumerate(device.generators() if device else ()):
+        streams[f"{Device.kind}+{distance}"] = _torch(Device.kind, *generator)
     return {GLOBAL_PREFIX + name: stream for name, stream in streams.items()}

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from waypost.drilled import stand_in
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
 
@@ -38,6 +37,7 @@ _factories: dict[str, Callable[..., Store]] = {
     "az": _open_bucket,
     "msc": _open_msc,
 }
+_wrappers: list[Callable[[Store], Store]] = []
 
 
 def register_store(scheme: str, factory: Callable[..., Store]) -> None:
@@ -50,6 +50,11 @@ def register_store(scheme: str, factory: Callable[..., Store]) -> None:
     if not callable(factory):
         raise TypeError(f"A factory is a function from a URL to a Store, not {type(factory).__name__}.")
     _factories[scheme.lower()] = factory
+
+
+def wrap_stores(wrap: Callable[[Store], Store]) -> None:
+    """For a plugin: from now on, open every location as what `wrap` makes of its store."""
+    _wrappers.append(wrap)
 
 
 def _resolve(location: Location) -> str:
@@ -90,7 +95,9 @@ def open_store(location: Location, storage_options: StorageOptions | None = None
         raise TypeError("storage_options must be a dict whose keys are strings.")
     url = _URL.fullmatch(resolved)
     store = _factories[url[1]](resolved, **options) if url else LocalStore(resolved)
-    return drill.shielded(store) if (drill := stand_in()) else store
+    for wrap in _wrappers:
+        store = wrap(store)
+    return store
 
 
 def split_location(location: Location) -> tuple[str, str]:

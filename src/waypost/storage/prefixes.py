@@ -8,7 +8,6 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
 
 
 def _is_int(value: object) -> bool:
@@ -141,10 +140,3 @@ class RoundRobinPrefixStrategy(S3PrefixStrategyBase):
     def generate_prefix(self, rank: int) -> str:
         folders = self.user_prefixes[rank % len(self.user_prefixes)].split("/")
         return "/".join([*filter(None, folders), _ending(self.epoch_num, rank)])
-
-
-def check_prefix_strategy(strategy: Any) -> None:
-    if strategy is not None and (not callable(strategy) or isinstance(strategy, type)):
-        raise TypeError(
-            f"prefix_strategy must be an instance such as waypost.storage.HexPrefixStrategy(), not {strategy!r}."
-        )

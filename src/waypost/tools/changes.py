@@ -10,7 +10,7 @@ import torch
 
 from waypost.format.layout import ITEM_BYTES
 from waypost.format.record import TensorEntry
-from waypost.loading.contents import Contents, Held
+from waypost.loading.contents import Contents
 from waypost.loading.slabs import read_slabs, slabs
 from waypost.loading.tensors import CheckpointReader
 from waypost.run.reader import Found
@@ -28,7 +28,7 @@ class Change(NamedTuple):
     relative: float | None
 
 
-def measure(old: Contents, new: Contents, pairs: Sequence[tuple[Held, Held]], meter: Meter) -> Iterator[Change]:
+def measure(old: Contents, new: Contents, pairs: Sequence[tuple[Found, Found]], meter: Meter) -> Iterator[Change]:
     """The change of each pair of tensors, which have one shape."""
     boxes = []
     for held, _ in pairs:
@@ -36,8 +36,8 @@ def measure(old: Contents, new: Contents, pairs: Sequence[tuple[Held, Held]], me
         boxes.append(list(slabs(held.entry.shape, _SLAB_ELEMENTS)))
     first, second = (
         read_slabs(
-            CheckpointReader(contents.stored, contents.record),
-            [(Found(*pair[side]), box, None) for pair, cut in zip(pairs, boxes, strict=True) for box in cut],
+            CheckpointReader(contents.stored),
+            [(pair[side], box, None) for pair, cut in zip(pairs, boxes, strict=True) for box in cut],
         )
         for side, contents in enumerate((old, new))
     )

@@ -8,8 +8,11 @@ from typing import Any, Literal
 import msgspec
 
 from waypost.errors import CorruptError, NotFoundError
+from waypost.format.keys import OWN_ITEM, item_of
 from waypost.format.record import TensorEntry
-from waypost.loading.contents import Contents, Held, matches, size_of
+from waypost.loading.contents import Contents, matches, size_of
+from waypost.run.reader import Found, first_held, held_by
+from waypost.run.stored import RecordReader
 from waypost.storage.locations import StorageOptions
 from waypost.tools.progress import Meter, Progress
 from waypost.tools.targets import Where, options_for_dest, resolve
@@ -53,7 +56,7 @@ def diff(
     second_options = options_for_dest(first, second, storage_options, None)
     stored = resolve(first, storage_options).one(), resolve(second, second_options).one()
     try:
-        old, new = map(Contents, stored)
+        old, new = (Contents(RecordReader(each)) for each in stored)
         found = [] if patterns else list(_configs(old.config(), new.config(), ""))
         before, after = (
             {key: each for key, each in _everything(contents).items() if matches(key, patterns)}
@@ -70,11 +73,11 @@ def diff(
 
 
 def _everything(contents: Contents) -> dict[str, Any]:
-    return {key: next(contents.held(key))[1] for key in contents.tensor_keys()} | contents.values()
+    return contents.tensors() | contents.values()
 
 
 def _brief(value: Any) -> Any:
-    if isinstance(value, Held) and isinstance(value.entry, TensorEntry):
+    if isinstance(value, Found) and isinstance(value.entry, TensorEntry):
         return f"{value.entry.dtype} {list(value.entry.shape)}"
     return value
 
@@ -99,9 +102,9 @@ def _structure(before: dict[str, Any], after: dict[str, Any]) -> Iterator[Differ
             yield Difference(key=key, kind="removed", before=_brief(old))
         elif key not in before:
             yield Difference(key=key, kind="added", after=_brief(new))
-        elif isinstance(old, Held) != isinstance(new, Held):
+        elif isinstance(old, Found) != isinstance(new, Found):
             yield Difference(key=key, kind="dtype", before=_brief(old), after=_brief(new))
-        elif isinstance(old, Held) and isinstance(new, Held):
+        elif isinstance(old, Found) and isinstance(new, Found):
             for field in ("shape", "dtype"):
                 if (was := getattr(old.entry, field)) != (now := getattr(new.entry, field)):
                     yield Difference(key=key, kind=field, before=was, after=now)
@@ -113,9 +116,9 @@ def _values(old: Contents, new: Contents, before: dict[str, Any], after: dict[st
     found, pairs = [], []
     same_ranks = old.record.world_size == new.record.world_size
     for key in [key for key in before if key in after]:
-        if isinstance(before[key], Held) and isinstance(after[key], Held):
+        if isinstance(before[key], Found) and isinstance(after[key], Found):
             pairs += _tensor_pairs(old, new, key, same_ranks=same_ranks)
-        elif not isinstance(before[key], Held) and not isinstance(after[key], Held) and before[key] != after[key]:
+        elif not isinstance(before[key], Found) and not isinstance(after[key], Found) and before[key] != after[key]:
             found.append(Difference(key=key, kind="value", before=before[key], after=after[key]))
     if same_ranks and any(map(old.is_varied, _value_keys(old))) | any(map(new.is_varied, _value_keys(new))):
         named = {difference.key for difference in found}
@@ -134,17 +137,19 @@ def _values(old: Contents, new: Contents, before: dict[str, Any], after: dict[st
 
 
 def _value_keys(contents: Contents) -> set[str]:
-    below = {f"{parent}/{name}".removeprefix("/") for parent, names in contents.children.items() for name in names}
-    return below - set(contents.tensor_keys())
+    return {key for key in contents.record.entries if item_of(key) != OWN_ITEM} - contents.tensors().keys()
 
 
 def _tensor_pairs(old: Contents, new: Contents, key: str, *, same_ranks: bool) -> list[tuple[str, Any, Any]]:
     """What each rank had is compared with what it has now, if the ranks are the same; otherwise the first's."""
-    was, now = dict(old.held(key)), dict(new.held(key))
-    ranks = sorted(was | now) if same_ranks else [min(was)]
-    pairs = []
-    for rank in ranks:
-        one, other = (held.get(rank) or next(iter(held.values())) for held in (was, now))
-        if isinstance(one.entry, TensorEntry) and one.entry.shape == getattr(other.entry, "shape", None):
-            pairs.append((f"{key}@{rank}" if len(ranks) > 1 else key, one, other))
-    return pairs
+    was, now = first_held(old.reader, key), first_held(new.reader, key)
+    first_ranks: dict[tuple[Found, Found], int] = {}
+    for rank in range(old.record.world_size if same_ranks and (old.is_varied(key) or new.is_varied(key)) else 1):
+        pair = held_by(old.reader, key, rank) or was, held_by(new.reader, key, rank) or now
+        if isinstance(pair[0].entry, TensorEntry) and isinstance(pair[1].entry, TensorEntry):
+            first_ranks.setdefault(pair, rank)
+    return [
+        (f"{key}@{rank}" if len(first_ranks) > 1 else key, one, other)
+        for (one, other), rank in first_ranks.items()
+        if getattr(one.entry, "shape", None) == getattr(other.entry, "shape", None)
+    ]

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
-from waypost.format.record import CONFIG_NAME, Record
+from waypost.format.record import File
 from waypost.parallel import each
 from waypost.run import marks
-from waypost.run.commit import Intent, delete_remains
+from waypost.run.commit import Announcement, announce, commit, create, delete_remains
+from waypost.run.damage import check_shards, find_faults
 from waypost.run.line import Run, read_attempt
 from waypost.run.names import Folder, attempt_key
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.tools.progress import Meter, Progress
-from waypost.tools.shards import Shard, check_checkpoint, check_shards, shards_of
-from waypost.tools.targets import Target, Where, folder_of, key_in, options_for_dest, resolve
+from waypost.tools.targets import Target, Where, options_for_dest, resolve
 
 _FILES_AT_ONCE = 4
 
@@ -62,7 +61,7 @@ def copy(
     _copy_claims(target, store)
     results = []
     for stored in checkpoints:
-        folder = folder_of(stored)
+        folder = stored.place
         result = Copied(step=folder.step, source=stored.url, url=Stored(store, folder).url, outcome="present")
         try:
             if (written := _copy_checkpoint(stored, Stored(store, folder), meter)) is not None:
@@ -117,20 +116,10 @@ def _check_dest(target: Target, dest: Run) -> None:
 def _copy_claims(target: Target, dest: Store) -> None:
     if (run := target.run) is None:
         return
-    last = folder_of(target.chosen).attempt if target.chosen else run.next_attempt
+    last = target.chosen.place.attempt if target.chosen else run.next_attempt
     for number in run.claimed:
         if number <= last and read_attempt(dest, number) is None and read_attempt(run.store, number):
-            _put(dest, attempt_key(number), sealed.fetch(run.store, attempt_key(number)))
-
-
-def _put(store: Store, key: str, data: bytes) -> None:
-    """Write a small file of ours, over what a killed copy may have left of it, and read it back."""
-    if not store.create(key, data):
-        store.write(key, [memoryview(data)], len(data))
-    if store.read(key, len(data) + 1) != data:
-        raise StorageError(
-            f"{store.url}/{key} does not read back as it was written. Check the destination.", is_outage=False
-        )
+            create(dest, attempt_key(number), sealed.fetch(run.store, attempt_key(number)), is_copy=True)
 
 
 def _copy_checkpoint(source: Stored, dest: Stored, meter: Meter) -> int | None:
@@ -143,27 +132,22 @@ def _copy_checkpoint(source: Stored, dest: Stored, meter: Meter) -> int | None:
             with suppress(CorruptError):
                 dest.summary()
                 raise AlreadyExistsError(f"{dest.url} is another checkpoint than {source.url}. Copy to a new location.")
-        elif not _is_marked(store, folder) and not check_checkpoint(dest, meter, quick=True):
-            _put(store, folder.record_key, data)  # A copy that was killed may not have synced it.
+        elif not _is_marked(store, folder) and not find_faults(dest, quick=True):
+            commit(store, folder, data, is_copy=True)  # A copy that was killed may not have synced it.
             meter.add(record.size_bytes)
             return None
-    pairs = list(zip(shards_of(source, record), shards_of(dest, record), strict=True))
-    if stray := next((shard.key for _, shard in pairs if not folder.owns(shard.key)), None):
-        raise CorruptError(f"{source.record_url} is malformed: {stray} is not a file of this checkpoint.")
-    config_keys = [key_in(dest, CONFIG_NAME)] if record.config else []
-    intent = Intent(**sealed.current(), token=record.token, files=[shard.key for _, shard in pairs] + config_keys)
-    _put(store, folder.intent_key, sealed.seal(intent))
+    keys = [dest.place_of(file)[1] for file in record.files]
+    if stray := next((key for key in keys if not folder.owns(key)), None):
+        raise CorruptError.of_file(source.record_url, f"is malformed: {stray} is not a file of this checkpoint")
+    dest.record(data)  # Its shards are checked against this, before it is stored.
+    announce(store, Announcement(folder, record.token, keys, source.config(record)), is_copy=True)
     threads = min(_FILES_AT_ONCE, max(store.hints.parallel, source.store.hints.parallel))
-    written = each(lambda pair: _copy_shard(*pair, record, meter), pairs, threads=threads)
-    if (config := source.config(record)) is not None:
-        _put(store, key_in(dest, CONFIG_NAME), config)
-    _put(store, folder.record_key, data)
+    written = each(lambda file: _copy_shard(source, dest, file, meter), record.files, threads=threads)
+    commit(store, folder, data, is_copy=True)
     marks.remove(store, folder, marks.DAMAGED)
-    if faults := check_checkpoint(dest, meter, quick=True):
+    if faults := find_faults(dest, quick=True):
         store.delete(folder.record_key)
-        raise StorageError(
-            f"{faults[0].file} {faults[0].problem}: another program changed it. Copy again.", is_outage=False
-        )
+        raise StorageError(f"{faults[0]} Another program changed it. Copy again.", is_outage=False)
     return sum(written)
 
 
@@ -171,36 +155,14 @@ def _is_marked(store: Store, folder: Folder) -> bool:
     return marks.DAMAGED in marks.read_all(store).get(folder, ())
 
 
-def _copy_shard(source: Shard, dest: Shard, record: Record, meter: Meter) -> int:
-    def check(shard: Shard, *, quick: bool = False) -> str | None:
-        fault = check_shards([shard], record.block_bytes, Meter(None), quick=quick)[0]
-        return f"{fault.file} {fault.problem}." if fault else None
-
-    if not check(dest):
-        meter.add(source.file.size)
+def _copy_shard(source: Stored, dest: Stored, file: File, meter: Meter) -> int:
+    if not check_shards(dest, [file])[0]:
+        meter.add(file.size)
         return 0
-    if problem := check(source, quick=True):
-        raise CorruptError(problem)
-    dest.store.write(dest.key, meter.counting(_chunks(source)), source.file.size)
-    if problem := check(dest):
-        if at_source := check(source):
-            raise CorruptError(at_source)
+    store, key = dest.place_of(file)
+    store.write(key, meter.counting(source.shard(file).chunks()), file.size)
+    if fault := check_shards(dest, [file])[0]:
         raise StorageError(
-            f"{problem} The source is whole, and this copy was not committed. Check the destination.", is_outage=False
+            f"{fault} The source is whole, and this copy was not committed. Check the destination.", is_outage=False
         )
-    return source.file.size
-
-
-def _chunks(shard: Shard) -> Iterator[memoryview]:
-    size, hints = shard.file.size, shard.store.hints
-    step, at_once = hints.request_bytes, min(4, hints.parallel) if hints.gap_bytes else 1
-
-    def read(start: int) -> memoryview:
-        chunk = memoryview(bytearray(min(step, size - start)))
-        if blob.read_into(start, [chunk]) != len(chunk):
-            raise CorruptError(f"{shard.url} is damaged: it ends early.")
-        return chunk
-
-    with closing(shard.store.open(shard.key)) as blob:
-        for first in range(0, size, step * at_once):
-            yield from each(read, range(first, min(size, first + step * at_once), step), threads=at_once)
+    return file.size

@@ -9,7 +9,6 @@ import msgspec
 
 from waypost.errors import AlreadyExistsError, CorruptError
 from waypost.format.record import RECORD_NAME
-from waypost.loading.contents import Contents
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.storage.replacing import replace_files
 from waypost.tools.progress import Meter, Progress
@@ -87,7 +86,7 @@ def export(
     from waypost.tools.outputs import ExportPlan
 
     try:
-        plan = ExportPlan(Contents(stored), [only] if isinstance(only, str) else list(only), cast, format)
+        plan = ExportPlan(stored, [only] if isinstance(only, str) else list(only), cast, format)
         outputs = plan.outputs(name if is_file else None, max_shard_bytes)
         if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
             plan.notes.append(f"{kept[0]} was there already, and was left as it is.")

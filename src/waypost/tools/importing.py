@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from waypost.errors import AlreadyExistsError, CheckpointError, MismatchError
-from waypost.format import sealed
-from waypost.format.record import HASH, Attachment, File, Record, TensorEntry
-from waypost.format.shard_writer import BLOCK_BYTES, Content, write_shard
+from waypost.format.record import File, Record, TensorEntry
+from waypost.format.shard_writer import Content, write_shard
 from waypost.loading.contents import size_of
-from waypost.run.commit import Announcement, announce, delete_remains, seal_record
+from waypost.run.commit import Announcement, announce, delete_remains, new_record, seal_record
 from waypost.run.line import Run
 from waypost.run.names import Folder, shard_name
 from waypost.run.stored import Stored
@@ -95,10 +94,10 @@ def import_checkpoint(
 
 
 def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement, meter: Meter) -> Record:
-    from waypost.convert.foreign import ForeignReader
     from waypost.format.config import to_yaml
     from waypost.loading.slabs import TensorStream
     from waypost.run.reader import Found
+    from waypost.state.markers import epoch_of
 
     started, config = time.monotonic(), None if found.config is None else to_yaml(found.config)
     parts: dict[str, dict[str, TensorEntry]] = {}
@@ -106,7 +105,7 @@ def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement
         if isinstance(entry, TensorEntry) and all(entry.shape):
             parts.setdefault(entry.part, {})[key] = entry
             meter.total += size_of(entry)
-    source = ForeignReader(found.url, arrangement.entries, arrangement.tensors, threads=store.hints.parallel)
+    source = arrangement.reader(found.url, threads=store.hints.parallel)
     writer = RunWriter(store, append=True)
     attempt = writer.begin(step)
     writer.check()
@@ -130,24 +129,15 @@ def _save(store: Store, step: int, found: ForeignState, arrangement: Arrangement
         with suppress(CheckpointError):
             delete_remains(store, folder)
         raise
-    epoch = found.items.get("epoch")
-    record = Record(
-        **sealed.current(),
-        step=step,
-        epoch=epoch if type(epoch) is int and 0 <= epoch < 1 << 53 else None,
-        attempt=attempt.attempt,
-        token=attempt.token,
-        parent=attempt.parent,
-        created=sealed.timestamp(),
+    record = new_record(
+        attempt,
+        step,
+        files,
+        config,
+        epoch=epoch_of(found.items),
         world_size=1,
         metrics={},
-        size_bytes=sum(file.size for file in files),
-        config=None if config is None else Attachment.of(config),
-        rollbacks=attempt.rollbacks,
         write_seconds=round(time.monotonic() - started, 6),
-        hash=HASH,
-        block_bytes=BLOCK_BYTES,
-        files=files,
         layouts=[],
         per_rank={},
         entries=arrangement.entries,

@@ -8,16 +8,17 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import msgspec
 
 from waypost.convert.json_files import read_json
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError
 from waypost.parallel import each
+from waypost.run.damage import Fault
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.tools.progress import Meter, Progress
-from waypost.tools.shards import Fault
 from waypost.tools.targets import resolve
 
 NAME = "integrity.json"
@@ -92,19 +93,27 @@ def _sha256(store: Store, key: str, meter: Meter) -> str:
     return digest.hexdigest()
 
 
+def _one_value_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two hashes for one file, checking only the last would prove nothing."""
+    found = dict(pairs)
+    if twice := [name for name, value in pairs if found[name] != value]:
+        raise ValueError(f"it gives two values for {twice[0]!r}")
+    return found
+
+
 def _read_manifest(store: Store) -> dict[str, str]:
-    manifest, url = read_json(store, NAME, _Manifest), f"{store.url}/{NAME}"
+    manifest, url = read_json(store, NAME, _Manifest, object_pairs_hook=_one_value_each), f"{store.url}/{NAME}"
     if manifest.algorithm.lower().replace("-", "") != "sha256":
-        raise CorruptError(f"{url} uses the algorithm {manifest.algorithm!r}. Only sha256 can be checked.")
+        raise CorruptError.of_file(url, f"uses the algorithm {manifest.algorithm!r}. Only sha256 can be checked")
     if not manifest.files:
-        raise CorruptError(f"{url} lists no files, so it proves nothing. Seal the folder anew.")
+        raise CorruptError.of_file(url, "lists no files, so it proves nothing. Seal the folder anew")
     files = {}
     for name, digest in manifest.files.items():
         key = name.removeprefix("./")
         if "\0" in key or not {"", ".", ".."}.isdisjoint(key.split("/")):
-            raise CorruptError(f"{url} is malformed: {name!r} is not a path inside the folder.")
+            raise CorruptError.of_file(url, f"is malformed: {name!r} is not a path inside the folder")
         if not re.fullmatch("[0-9a-fA-F]{64}", digest):
-            raise CorruptError(f"{url} is malformed: the hash of {name!r} is not 64 hex digits.")
+            raise CorruptError.of_file(url, f"is malformed: the hash of {name!r} is not 64 hex digits")
         files[key] = digest.lower()
     return files
 
@@ -115,7 +124,7 @@ def check(store: Store, meter: Meter, *, quick: bool) -> list[Fault]:
         files = _read_manifest(store)
     except CorruptError as error:
         url = f"{store.url}/{NAME}"
-        return [Fault(url, str(error).removeprefix(f"{url} ").removesuffix("."))]
+        return [Fault.of(error, url)]
 
     def size(key: str) -> int | None:
         try:

@@ -15,7 +15,7 @@ from waypost.run.names import Folder
 from waypost.run.pruning import metrics_of
 from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
-from waypost.tools.targets import Target, Where, folder_of, resolve
+from waypost.tools.targets import Target, Where, resolve
 
 
 class Listed(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,9 +58,9 @@ def survey(target: Target) -> list[tuple[Listed, Summary | None]]:
     run = target.run
     if run is None:
         stored = target.one()
-        return [_look(stored, folder_of(stored), set(), on_line=True)]
+        return [_look(stored, stored.place, set(), on_line=True)]
     marked, line = marks.read_all(run.store), set(run.line_folders())
-    folders = [folder_of(target.chosen)] if target.chosen else run.folders
+    folders = [target.chosen.place] if target.chosen else run.folders
 
     def look(folder: Folder) -> tuple[Listed, Summary | None]:
         return _look(Stored(run.store, folder), folder, marked.get(folder, set()), on_line=folder in line)

@@ -17,10 +17,11 @@ from waypost.format.keys import item_of, unescape
 from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY, Tree, type_of
 from waypost.loading.checkpoint import Checkpoint
-from waypost.loading.contents import Contents, Held, PlainDecoder
+from waypost.loading.contents import PlainDecoder
 from waypost.loading.slabs import TensorStream
 from waypost.loading.tensors import CheckpointReader
 from waypost.run.reader import Found
+from waypost.run.stored import Stored
 from waypost.state import memory
 from waypost.state.small_values import SmallDecoder
 from waypost.storage.replacing import NewFile
@@ -35,13 +36,13 @@ def _small(name: str, data: bytes) -> NewFile:
 class ExportPlan(PlainDecoder):
     """The chosen items as plain data, with a tensor on the meta device in place of each stored one."""
 
-    def __init__(self, contents: Contents, only: list[str], dtype: str | None, format: str) -> None:
-        super().__init__(contents)
+    def __init__(self, stored: Stored, only: list[str], dtype: str | None, format: str) -> None:
+        self._source = CheckpointReader(stored)
+        super().__init__(self._source)
         self._dtype, self._format, self._is_one = dtype, format, len(only) == 1
-        self._source = CheckpointReader(contents.stored, contents.record)
         self._stand_ins: dict[tuple[str, int | None], torch.Tensor] = {}
         self._origins: dict[int, Found] = {}
-        names, url = contents.children.get("", []), contents.stored.url
+        names, url = self._source.items, stored.url
         wanted = {item_of(key.strip("/")) for key in only}
         items = {unescape(n): self.decode(ENTRY, n) if not only or n in wanted else None for n in names}
         self._state = {unescape(key.strip("/")): take(items, key, url) for key in only} if only else items
@@ -52,14 +53,14 @@ class ExportPlan(PlainDecoder):
                 "the first rank's were taken."
             )
 
-    def tensor(self, key: str, held: Held) -> torch.Tensor:
+    def tensor(self, key: str, held: Found) -> torch.Tensor:
         entry = held.entry
         assert isinstance(entry, TensorEntry)
         if (held.key, held.rank) not in self._stand_ins:
             # Scalars are left alone: in bfloat16, Adam's step count would be rounded.
             dtype = self._dtype if self._dtype and entry.dtype in _CASTABLE and entry.shape else entry.dtype
             stand_in = torch.empty(entry.shape, dtype=memory.torch_dtype(dtype, key), device="meta")
-            self._stand_ins[held.key, held.rank], self._origins[id(stand_in)] = stand_in, Found(*held)
+            self._stand_ins[held.key, held.rank], self._origins[id(stand_in)] = stand_in, held
         return self._stand_ins[held.key, held.rank]
 
     def small(self, tree: Tree, key: str | None) -> Any:
@@ -124,7 +125,7 @@ class ExportPlan(PlainDecoder):
             for file in files
         ]
         if not file_name and len(by_item) == 1:
-            config = hugging_face.model_config(Checkpoint(self.contents.stored).config, self._dtype)
+            config = hugging_face.model_config(Checkpoint(self._source.stored).config, self._dtype)
             outputs += [_small(hugging_face.CONFIG_NAME, config)] if config else []
         return outputs + ([_small(hugging_face.INDEX_NAME, index)] if index else [])
 

@@ -9,6 +9,7 @@ from waypost.format.record import Cut
 from waypost.loading.checkpoint import Checkpoint
 from waypost.run import marks
 from waypost.run.commit import delete_checkpoint, sweep
+from waypost.run.damage import find_faults
 from waypost.run.line import Run, claimed_numbers
 from waypost.run.names import Folder
 from waypost.run.pruning import count_nonfinite, metrics_of
@@ -16,9 +17,7 @@ from waypost.run.retention import Candidate, Keep, rankings, reasons_to_keep
 from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.listing import Listed, survey
-from waypost.tools.progress import Meter
-from waypost.tools.shards import check_checkpoint
-from waypost.tools.targets import Target, Where, folder_of, resolve
+from waypost.tools.targets import Target, Where, resolve
 
 
 class Pruned(msgspec.Struct, frozen=True, kw_only=True):
@@ -76,7 +75,7 @@ def prune(
     results = []
     for listed, why in reasons:
         folder = Folder(listed.step, listed.attempt)
-        if target.chosen and folder != folder_of(target.chosen):
+        if target.chosen and folder != target.chosen.place:
             continue
         if not why and not dry_run:
             why = _delete(run, folder)
@@ -135,7 +134,7 @@ def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[lis
 
 def _is_whole(stored: Stored) -> bool:
     try:
-        return not check_checkpoint(stored, Meter(None), quick=False)
+        return not find_faults(stored)
     except NotFoundError:
         raise SupersededError(
             f"{stored.url} was deleted while the run was being judged. Nothing else was deleted; prune again."

@@ -20,7 +20,7 @@ from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.charts import Marker, Point, chart
 from waypost.tools.listing import Listed, survey
-from waypost.tools.targets import Target, Where, folder_of, resolve
+from waypost.tools.targets import Target, Where, resolve
 from waypost.tools.text import brief, number, printable, settings
 from waypost.units import format_bytes
 
@@ -39,7 +39,7 @@ _LEGEND = {
 def report(where: Where, *, storage_options: StorageOptions | None = None) -> str:
     """The HTML of a page about a run; given one checkpoint, about the run up to it. Only records are read."""
     target = resolve(where, storage_options)
-    run, last = target.run, folder_of(target.chosen) if target.chosen else None
+    run, last = target.run, target.chosen.place if target.chosen else None
     saves = survey(Target(target.url, run, None) if run else target)
     claims = each(lambda n: read_attempt(run.store, n), run.claimed, threads=run.store.hints.parallel) if run else []
     attempts = [claim for claim in claims if claim and (last is None or claim.attempt <= last.attempt)]

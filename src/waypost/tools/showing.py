@@ -13,6 +13,8 @@ from waypost.format.layout import Grid
 from waypost.format.record import TensorEntry
 from waypost.loading.contents import Contents, jsonable, matches, size_of
 from waypost.run.pruning import metrics_of
+from waypost.run.reader import Found
+from waypost.run.stored import RecordReader
 from waypost.storage.locations import StorageOptions
 from waypost.tools.targets import Where, resolve
 
@@ -54,7 +56,7 @@ def show(where: Where, *, keys: str | Iterable[str] = (), storage_options: Stora
     patterns = [keys] if isinstance(keys, str) else list(keys)
     stored = resolve(where, storage_options).one()
     try:
-        contents = Contents(stored)
+        contents = Contents(RecordReader(stored))
         values, config = contents.values(), contents.config()
     except CorruptError as error:
         raise stored.explain(error) from None
@@ -70,17 +72,16 @@ def show(where: Where, *, keys: str | Iterable[str] = (), storage_options: Stora
         metrics=jsonable(metrics_of(record)),
         config=config,
         data=_positions(values),
-        tensors=[describe(contents, key) for key in contents.tensor_keys() if matches(key, patterns)],
+        tensors=[describe(contents, key, held) for key, held in contents.tensors().items() if matches(key, patterns)],
         values={key: value for key, value in values.items() if matches(key, patterns)},
     )
     if patterns and not overview.tensors and not overview.values:
-        example = next(iter(leaves([*contents.tensor_keys(), *values])), "model/weight")
+        example = next(iter(leaves([*contents.tensors(), *values])), "model/weight")
         raise NotFoundError(f"No key of {stored.url} matches {' or '.join(patterns)}. Keys look like {example}.")
     return overview
 
 
-def describe(contents: Contents, key: str) -> TensorInfo:
-    _, held = next(contents.held(key))
+def describe(contents: Contents, key: str, held: Found) -> TensorInfo:
     entry = held.entry
     assert isinstance(entry, TensorEntry)
     split: tuple[int, ...] | None = (1,) * len(entry.shape)

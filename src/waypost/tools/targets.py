@@ -9,10 +9,9 @@ from typing import NamedTuple, TypeAlias
 from waypost.errors import NotFoundError
 from waypost.format.record import RECORD_NAME
 from waypost.loading.checkpoint import Checkpoint, stored_of
-from waypost.loading.sources import lone_checkpoint
 from waypost.run.line import Run
 from waypost.run.names import INTENT_NAME, Folder
-from waypost.run.stored import Stored
+from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 
@@ -59,7 +58,7 @@ def resolve(where: Where, options: StorageOptions | None) -> Target:
     if at_step is None or _has_files(text, options):
         return _open(open_store(text, options), options)
     target, step = _open(open_store(at_step[1], options), options), int(at_step[2])
-    found = {folder_of(stored).step: stored for stored in target.checkpoints()}
+    found = {stored.place.step: stored for stored in target.checkpoints()}
     if step not in found:
         have = ", ".join(map(str, list(found)[-10:]))
         raise NotFoundError(f"{target.url} has no step {step}. It has {'..., ' * (len(found) > 10)}{have}.")
@@ -97,18 +96,6 @@ def _open(store: Store, options: StorageOptions | None) -> Target:
 def _is_ours(store: Store) -> bool:
     """llmq also calls a file `checkpoint.json`. One of ours that is damaged still has its intent beside it."""
     return INTENT_NAME in store.list("").files or b'"checksum"' in store.read(RECORD_NAME, 64)
-
-
-def folder_of(stored: Stored) -> Folder:
-    if stored.folder:
-        return stored.folder
-    summary = stored.summary()
-    return Folder(summary.step, summary.attempt)
-
-
-def key_in(stored: Stored, name: str) -> str:
-    """The key, in `stored.store`, of a file in the checkpoint's folder."""
-    return f"{stored.folder.name}/{name}" if stored.folder else name
 
 
 def options_for_dest(

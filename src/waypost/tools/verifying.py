@@ -10,12 +10,12 @@ import msgspec
 from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.loading.checkpoint import Checkpoint
 from waypost.run import marks
+from waypost.run.damage import Fault, find_faults
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, open_store, split_location
 from waypost.tools import integrity
 from waypost.tools.progress import Meter, Progress
-from waypost.tools.shards import Fault, check_checkpoint
 from waypost.tools.targets import Target, Where, resolve
 
 
@@ -54,7 +54,7 @@ def verify(
     for stored in checkpoints:
         before = meter.done
         try:
-            faults = check_checkpoint(stored, meter, quick=quick)
+            faults = find_faults(stored, quick=quick, on_read=meter.add)
         except NotFoundError:
             if target.chosen:
                 raise

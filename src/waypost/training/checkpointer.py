@@ -9,40 +9,32 @@ from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from waypost.cluster.groups import check_group
-from waypost.drilled import stand_in
-from waypost.errors import Preempted
+from waypost.cluster.groups import Ranks
+from waypost.errors import Preempted, noted_on
+from waypost.events import Waiting
 from waypost.format.config import to_yaml
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions
-from waypost.recovery import hooks
-from waypost.recovery.tier.disk import Disk
-from waypost.recovery.tier.settings import Local, chosen, folder_of
-from waypost.recovery.tier.tier import Tier
+from waypost.options import RunOptions, settled
+from waypost.recovery.context import ContextListener
+from waypost.recovery.status import StatusListener, own_status
+from waypost.recovery.tier.settings import Local, chosen
 from waypost.run.names import check_step
-from waypost.run.pruning import Pruner
 from waypost.run.retention import Keep, rankings
-from waypost.run.writer import RunWriter
-from waypost.saving.destination import RunLocation
 from waypost.saving.pending import PendingSave
-from waypost.saving.save import Saver
 from waypost.saving.schedule import Schedule
-from waypost.saving.snapshot import Staging
 from waypost.state.findings import Globs
 from waypost.state.markers import check_state
 from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
-from waypost.storage.locations import Location, StorageOptions, open_store
-from waypost.storage.prefixes import check_prefix_strategy
-from waypost.training.core import Saves
+from waypost.storage.locations import Location, StorageOptions
+from waypost.training.core import Core
 from waypost.training.guard import Guard
 from waypost.training.loop import Loop
-from waypost.training.meeting import Meetings
 from waypost.training.observer import Best, Observer
-from waypost.training.restoring import Hooks, RestoreEvent, Restoring
+from waypost.training.restoring import RestoreEvent, Restoring
 from waypost.training.signals import DEFAULT, StopSignals
 from waypost.training.step_saver import StepSaver
-from waypost.units import to_seconds
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -81,72 +73,65 @@ class Checkpointer:
         group: ProcessGroup | None = None,
         timeout: str | timedelta = "10m",
     ) -> None:
-        check_group(group)
+        ranks = Ranks(group, timeout)
         check_state(state, to_load=True)
-        check_prefix_strategy(prefix_strategy)
-        check_optional(keep, Keep, name="keep")
-        check_optional(guard, Guard, name="guard")
+        if not isinstance(guard, Guard | None):
+            raise TypeError(f"guard must be a waypost.Guard(...) or None, not {guard!r}.")
         if check_step(max_failed_saves, name="max_failed_saves") < 1:
             raise ValueError("max_failed_saves must be at least 1, which raises the first failure.")
         if not isinstance(overlap, bool):
             raise TypeError(f"overlap must be True or False, not {overlap!r}.")
-        check_optional(local, Local, name="local")
         if location is None and local is None:  # The environment's folder is every job's.
             raise ValueError("location=None leaves nowhere to save. Give a location, or local=waypost.Local(path).")
-        schedule, signals, observer = Schedule(every, mtbf), StopSignals(stop_on), Observer(state, guard)
-        if drill := stand_in():
-            location, schedule, keep = drill.adopt(location, storage_options, every, local, signals, keep)
-            local = None
+        signals, observer, tracker = StopSignals(stop_on), Observer(state, guard), Tracker(state)
         config = None if config is None else to_yaml(config)
-        tracker = Tracker(state)
-        options = LoadOptions(
+        to_resume = LoadOptions(
             allow_missing=Globs(allow_missing, name="allow_missing"),
             allow_extra=Globs(allow_extra, name="allow_extra"),
-            group=group,
-            timeout_s=to_seconds(timeout, name="timeout"),
-            storage_options=storage_options,
             to_resume=True,
             own=observer.own_state,
             tracker=tracker,
-            on_read=hooks.weights_read,
         )
-        store = None if location is None else open_store(location, storage_options)
-        disk = Disk(folder_of(local), store.url if store else None) if (local := chosen(local)) else None
-        if is_partial := store is None:
-            assert disk is not None
-            store, keep = disk.store, keep or Keep(last=1)  # A node's memory has no room for them all.
-        assert store is not None
-        pruner = Pruner(store, keep, spare=guard is not None, is_partial=is_partial) if keep else None
-        writer, timeout_s = RunWriter(store, pruner=pruner), options.timeout_s
-        staging, meetings, shared = (
-            Staging(overlap=overlap),
-            Meetings(group, timeout_s),
-            RunLocation(writer, prefix_strategy),
+        run = settled(
+            RunOptions(
+                client="checkpointer",
+                location=location,
+                storage_options=storage_options,
+                keep=keep,
+                local=chosen(local),
+                schedule=Schedule(every, mtbf),
+                stops_on_signals=bool(signals.signals),
+            )
         )
-        saver, tier = Saver(writer, staging=staging, group=group, timeout_s=timeout_s), None
-        if local and disk:
-            tier = Tier(local, disk, shared, staging, timeout_s=timeout_s, storage_options=storage_options)
-        hooks.tier_in_use(tier.described if tier else None)
-        restoring = Restoring(
-            state, writer, options, meetings, Hooks(init_from, on_restore, config), tier.load if tier else None
+        core = self._core = Core(
+            run,
+            ranks,
+            prefix_strategy=prefix_strategy,
+            overlap=overlap,
+            spare=guard is not None,
+            max_failed=max_failed_saves,
         )
-        both: dict[str, Any] = {
+        core.saver.own, core.saver.tracker = observer.own_state, tracker
+        core.events.listeners.append(ContextListener(core.tier.described if core.tier else None))
+        if status := own_status():
+            core.events.listeners.append(StatusListener(status, has_cache=bool(core.tier and core.tier.uploader)))
+        shared: dict[str, Any] = {
             "state": state,
-            "schedule": schedule,
-            "local_schedule": Schedule(local.every if local else None),
+            "core": core,
+            "schedule": run.schedule,
+            "local_schedule": Schedule(run.local.every if run.local else None),
             "observer": observer,
-            "best": Best(writer.store, keep) if keep and rankings(keep) else None,
-            "tracker": tracker,
-            "saves": Saves(saver, shared, tier, meetings.operation, max_failed_saves),
+            "best": Best(core.store, run.keep) if run.keep and rankings(run.keep) else None,
         }
-        self._loop = (drill.loop if drill else Loop)(
-            saver=StepSaver(config=config, staging=staging, **both),
+        self._loop = Loop(
+            saver=StepSaver(config=config, **shared),
+            restoring=Restoring(
+                state=state, core=core, options=to_resume, init_from=init_from, on_restore=on_restore, config=config
+            ),
             guard=guard,
             signals=signals,
-            meetings=meetings,
-            restoring=restoring,
-            tier=tier,
-            **both,
+            tracker=tracker,
+            **shared,
         )
         self._generator: object = None
         """Stands for the call of `steps()` that is under way."""
@@ -219,7 +204,7 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
-        self._loop.wait()
+        self._core.wait()
 
     def close(self) -> None:
         """`wait`, and give back the staging memory, the signals and the local tier. Leaving `with` does so too.
@@ -237,12 +222,8 @@ class Checkpointer:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        try:
+        with noted_on(error):
             self.close()
-        except Exception as failure:
-            if error is None:
-                raise
-            error.add_note(f"Also: {failure}")
 
     def _steps(self, total: int | None) -> Iterator[int]:
         loop = self._loop
@@ -269,13 +250,8 @@ class Checkpointer:
         finally:
             if self._generator is this:
                 loop.sibling.is_in_steps = False
-                hooks.pause()
+                self._core.events.emit(Waiting())
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("This Checkpointer is closed. Make a new one.")
-
-
-def check_optional(value: Any, kind: type, *, name: str) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")

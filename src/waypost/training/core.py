@@ -1,21 +1,36 @@
-"""A Checkpointer's saves, and what becomes of those that fail."""
+"""One job's hold on a run: its saves, what becomes of those that fail, and what it goes on from.
+
+A `Checkpointer` decides when to call it, and so does each framework's adapter.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
-from waypost.cluster.channel import Operation
+from waypost.cluster.groups import Ranks
 from waypost.errors import StorageError
+from waypost.events import CheckpointAdopted, EventStream, LoadReport, Waiting
 from waypost.loading.checkpoint import Checkpoint
-from waypost.recovery import hooks
+from waypost.loading.load import LoadOptions, load_into
+from waypost.loading.sources import RunSource
+from waypost.options import RunOptions
+from waypost.recovery.tier.disk import Disk
+from waypost.recovery.tier.settings import folder_of
+from waypost.recovery.tier.source import TierSource
 from waypost.recovery.tier.tier import Tier
+from waypost.run.pruning import Pruner
+from waypost.run.retention import Keep
 from waypost.run.stored import Stored
+from waypost.run.writer import RunWriter
 from waypost.saving import pending
+from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
-from waypost.saving.pending import PendingSave
-from waypost.saving.save import SaveDetails, Saver
+from waypost.saving.pending import PendingSave, await_writes
+from waypost.saving.save import Saver
+from waypost.saving.snapshot import SaveDetails, Staging
+from waypost.storage.locations import open_store
 
 _LONGEST_REST = 16
 
@@ -76,27 +91,45 @@ class Outcomes:
         return failure
 
 
-class Saves:
-    """Saves through `saver`. With a tier beside the location, those are local, and some are uploaded from there."""
+class Core:
+    """Call its methods on every rank, unless they say otherwise.
+
+    With a tier beside the location, all saves are local, and some are uploaded from there.
+    """
 
     def __init__(
         self,
-        saver: Saver,
-        location: RunLocation,
-        tier: Tier | None,
-        operation: Callable[[str], Operation],
-        max_failed: int,
+        options: RunOptions,
+        ranks: Ranks,
+        *,
+        prefix_strategy: Callable[[int], str] | None,
+        overlap: bool = False,
+        spare: bool = False,
+        max_failed: int = 1,
     ) -> None:
-        self.saver, self._location, self._tier, self._operation = saver, location, tier, operation
-        self._uploader = tier.uploader if tier else None
-        self.staged = Outcomes(saver, None if self._uploader else max_failed)
+        """`spare` keeps the checkpoint before the newest. The `max_failed`th scheduled save in a row to fail raises."""
+        location, local, keep = options.location, options.local, options.keep
+        self.ranks, self.storage_options = ranks, options.storage_options
+        store = None if location is None else open_store(location, self.storage_options)
+        disk = Disk(folder_of(local), store.url if store else None) if local else None
+        if store is None:
+            assert disk is not None
+            store, keep = disk.store, keep or Keep(last=1)  # A node's memory has no room for them all.
+        self.store, self.events = store, EventStream(store.url, lambda: ranks.rank)
+        pruner = Pruner(store, keep, spare=spare, is_partial=location is None) if keep else None
+        self.writer = RunWriter(store, pruner=pruner)
+        self._location, self.tier = RunLocation(self.writer, prefix_strategy), None
+        self.staging = Staging(overlap=overlap)
+        self.saver = Saver(ranks, self.events, PlanCache(), staging=self.staging, counts_nonfinite=keep is not None)
+        if local and disk:
+            reach: dict[str, Any] = {"timeout_s": ranks.timeout_s, "storage_options": self.storage_options}
+            self.tier = Tier(local, disk, self._location, self.staging, self.events, **reach)
+        self._uploader = self.tier.uploader if self.tier else None
+        self.staged = Outcomes(self.saver, None if self._uploader else max_failed)
         self.durable = Outcomes(self._uploader, max_failed) if self._uploader else self.staged
-        self._epoch: int | None = None
+        self.has_staged = False
         self._rest, self._rested_after = 0, 0
         """How many local saves to leave out, and after how many of the tier's failures that was decided."""
-        saver.on_commit = self._committed
-        if self._uploader:
-            self._uploader.on_commit = self._uploaded
 
     @property
     def busy(self) -> bool:
@@ -107,28 +140,72 @@ class Saves:
         """Whether the tier has lost a checkpoint that was to be uploaded."""
         return self._uploader is not None and self._uploader.lost_its_source and not self._uploader.busy
 
-    def resumed(self, checkpoint: Checkpoint | None, epoch: int | None, *, local_only: bool) -> None:
-        self.durable.resumed(None if local_only else checkpoint)
+    def source(self, *, step: int | None = None, before: int | None = None) -> RunSource:
+        """The run's checkpoints, once this process's own saves into it have ended."""
+        await_writes(self.store.url)
+        if self.tier:
+            return TierSource(self.store, self.tier.disk, self.ranks.timeout_s, step=step, before=before)
+        return RunSource(self.store, self.storage_options, step=step, before=before, to_resume=True)
+
+    def load(self, state: MutableMapping[str, Any], source: RunSource, options: LoadOptions) -> LoadReport | None:
+        return load_into(state, source, options, self.ranks, self.events)
+
+    def adopt(self, source: RunSource) -> None:
+        """The state is now what was loaded from `source`, so that counts as its last save."""
+        stored, shared = source.stored, source.newest_at_location
+        checkpoint = Checkpoint(stored) if stored else None
+        if self.tier:
+            self.tier.adopt(source)
+        self.durable.resumed(checkpoint if source.is_at_location else None)
         self.staged.resumed(checkpoint)
-        if checkpoint:
-            self._committed(checkpoint, epoch)
-        if self._uploader:
-            self._note(local=checkpoint.step if checkpoint else None, stored=self._uploader.last_good)
+        url, step, epoch = (stored.url, stored.place.step, stored.record().epoch) if stored else (None, None, None)
+        self.events.emit(CheckpointAdopted(url, step, epoch, shared.step if shared else None))
+
+    def continue_from(self, source: RunSource) -> None:
+        """`adopt`, and have the next save claim an attempt that continues from there."""
+        self.adopt(source)
+        self.writer.resumed(source.cut, source.offer.next_attempt, source.rollbacks)
+
+    def warm(self, state: Mapping[str, Any]) -> None:
+        """Get staging memory ready for the first save. Any rank may call this alone."""
+        if not self.has_staged:
+            self.staging.warm(state)
 
     def settle(self, *, forgive: bool) -> BaseException | None:
         failure = self.staged.settle(forgive=forgive)
         return (self.durable.settle(forgive=forgive) if self._uploader else None) or failure
 
+    def wait(self) -> None:
+        """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
+        self.events.emit(Waiting())
+        if failure := self.settle(forgive=False):
+            raise failure
+
+    def release(self) -> None:
+        """Give back the staging memory and the tier, unless a save still needs them. Any rank may call this alone."""
+        if not self.busy:
+            self.staging.release()
+            self.has_staged = False
+            if self.tier:
+                self.tier.nodes.close()
+
     def start(
-        self, state: Mapping[str, Any], step: int, details: SaveDetails, *, scheduled: bool
+        self,
+        state: Mapping[str, Any],
+        step: int,
+        metrics: Callable[[], Mapping[str, Any] | None],
+        details: SaveDetails,
+        *,
+        scheduled: bool,
     ) -> PendingSave | None:
         """None for a local save that is left out, because the tier has been failing."""
         failures: list[BaseException | None] = []
+        self.has_staged = True  # First, since warming would write over a snapshot.
 
         def stage() -> PendingSave:
             is_bypassed = details.is_durable and self.owes_the_location
-            destination = self._tier.nodes if self._tier and not is_bypassed else self._location
-            start = partial(self.saver.start, state, step, details, destination)
+            destination = self.tier.nodes if self.tier and not is_bypassed else self._location
+            start = partial(self.saver.save, state, step, destination, metrics, details)
             failures.append(self.staged.follow(start, scheduled=scheduled))
             assert self.staged.last is not None
             return self.staged.last
@@ -144,8 +221,8 @@ class Saves:
 
     def upload_newest(self, *, scheduled: bool) -> None:
         """If the tier has a checkpoint that the location lacks. No save may be running."""
-        if self._tier and self._tier.is_ahead and (folder := self._tier.nodes.newest):
-            pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self._tier.disk.store, folder)))
+        if self.tier and self.tier.is_ahead and (folder := self.tier.nodes.newest):
+            pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.tier.disk.store, folder)))
             if failure := self._upload(folder.step, lambda: local, scheduled=scheduled):
                 raise failure
 
@@ -153,31 +230,16 @@ class Saves:
         def start() -> None:
             assert self._uploader is not None
             # Started first, so that the ranks' operations stay in step if one of them fails to stage.
-            operation = self._operation(f"upload(step={step})")
+            operation = self.ranks.operation(f"upload(step={step})")
             self._uploader.start(operation, local())
 
         return self.durable.follow(start, scheduled=scheduled)
 
     def _is_resting(self) -> bool:
         """A tier that fails is tried less and less often, since each try costs training a copy of the state."""
-        if self._tier and not self._rest:
+        if self.tier and not self._rest:
             self.saver.join()  # So that all ranks count the same failures.
-            if (failures := self._tier.nodes.failures) != self._rested_after:
+            if (failures := self.tier.nodes.failures) != self._rested_after:
                 self._rest, self._rested_after = min(2**failures // 2, _LONGEST_REST), failures
         is_resting, self._rest = self._rest > 0, max(0, self._rest - 1)
         return is_resting
-
-    def _committed(self, checkpoint: Checkpoint, epoch: int | None) -> None:
-        self._epoch = epoch
-        hooks.tier_in_use(self._tier.described if self._tier else None)
-        hooks.checkpoint_known(checkpoint.url, checkpoint.step, epoch, self._location.store.url)
-        if self._uploader:
-            self._note(local=checkpoint.step)
-
-    def _uploaded(self, checkpoint: Checkpoint) -> None:
-        self._note(stored=checkpoint.step)
-        if self.saver.last_good == checkpoint.step:  # The local copy may not outlive the job.
-            self._committed(checkpoint, self._epoch)
-
-    def _note(self, **steps: int | None) -> None:
-        hooks.note_progress(self._location.store.url, **steps)

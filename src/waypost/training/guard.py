@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 import torch
 
+from waypost.device import Arrival, Device
 from waypost.state import torch_private
 from waypost.state.small_values import metric_value
 
@@ -22,12 +23,11 @@ class Reading:
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
-        self._arrival: torch.cuda.Event | None = None
+        self._arrival: Arrival | None = None
         if torch_private.is_dtensor(value):
             value = torch_private.local_tensor(value)  # Gathering it would need the ranks that do not observe.
-        if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
-            self._value = value.detach().to("cpu", non_blocking=True)
-            self._arrival = torch.cuda.current_stream(value.device).record_event()
+        if isinstance(value, torch.Tensor) and (device := Device.of(value)) and value.numel() == 1:
+            self._value, self._arrival = device.fetch(value)
         else:
             self._value = metric_value(name, value)
 

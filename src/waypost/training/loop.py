@@ -4,31 +4,85 @@ from __future__ import annotations
 
 import logging
 from collections.abc import MutableMapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from waypost.errors import NotFoundError, Preempted, SpikeError, StorageError
+from waypost.errors import CheckpointError, NotFoundError, Preempted, SpikeError, StorageError
+from waypost.events import Rescued, RestoreBegan, RestoreDone, SaveRequested, StepDone, StepSettled, Stopping, Waiting
 from waypost.format import sealed
-from waypost.loading.checkpoint import Checkpoint
-from waypost.loading.load import Loaded
-from waypost.recovery import hooks
-from waypost.recovery.tier.tier import Tier
+from waypost.format.record import Summary
+from waypost.recovery import environment
+from waypost.recovery.status import own_status
 from waypost.saving.pending import PendingSave
 from waypost.saving.schedule import Schedule
 from waypost.state.markers import Trainable, trained_names
 from waypost.state.survey import find
 from waypost.state.tracker import Tracker
-from waypost.training.core import Saves
+from waypost.training.core import Core
 from waypost.training.guard import Alarm, Guard
 from waypost.training.meeting import Meetings, News, Sibling
 from waypost.training.observer import Best, Observer
-from waypost.training.position import Position
 from waypost.training.restoring import Restoring
 from waypost.training.signals import StopSignals
 from waypost.training.step_saver import Metrics, StepSaver
 
 log = logging.getLogger("waypost")
+
+
+class Position:
+    def __init__(self) -> None:
+        self.completed: int | None = None
+        """The step that `steps()` goes on from; None until something is resumed."""
+        self.unfinished: int | None = None
+        """The step that `steps()` has handed out, until the loop comes back for the next."""
+        self.is_torn = False
+        """A load has begun to overwrite the state, and has not ended."""
+        self.restores = 0
+        self._reported: int | None = None
+
+    def overwriting(self) -> None:
+        self.is_torn = True
+
+    def loaded(self, step: int) -> None:
+        self.completed = step
+        self.restores += 1
+
+    def restored(self) -> None:
+        """All that follows a load is done too."""
+        self.unfinished, self.is_torn, self._reported = None, False, None
+
+    def reach(self, step: int, *, is_whole: bool) -> None:
+        """`is_whole`: the caller says that the state stands between two steps."""
+        if self.is_torn:
+            raise CheckpointError(
+                f"Step {step} was not saved, because a load failed or was interrupted, and has left the state partly "
+                "overwritten. The run is unchanged. Call resume() or steps() again first."
+            )
+        if self.completed is not None:
+            self.completed = step
+        if is_whole:
+            self.unfinished = None
+        self._reported = step
+
+    def nowhere_to_go_back(self) -> NotFoundError:
+        assert self.unfinished is not None
+        return NotFoundError(
+            f"Step {self.unfinished} was cut short, and there is no checkpoint to go back to. Build the state and "
+            f"the Checkpointer anew. Or, if the state is whole, call save({self.unfinished}) where that step's "
+            f"update was made, or save({self.unfinished - 1}) where it was not. To leave a loop, use stop()."
+        )
+
+    def left(self, saved: int | None) -> str | None:
+        """What to say of a loop that has been left, if `saved` is not its last step."""
+        step, self._reported = self.unfinished or self._reported, None
+        if step is None or (count := step - (saved or 0)) <= 0:
+            return None
+        last = "there is no checkpoint" if saved is None else f"the last checkpoint is of step {saved}"
+        remedy = "stop() instead of break" if self.unfinished else "save() before close()"
+        return (
+            f"The loop was left at step {step}, with {count} step{'s' * (count > 1)} unsaved: {last}. "
+            f"To end early with a save, call {remedy}."
+        )
 
 
 @dataclass(kw_only=True)
@@ -40,21 +94,20 @@ class Loop:
     signals: StopSignals
     observer: Observer
     best: Best | None
-    meetings: Meetings
     restoring: Restoring
     saver: StepSaver
-    saves: Saves
-    tier: Tier | None
+    core: Core
     tracker: Tracker
 
     def __post_init__(self) -> None:
-        self.position = Position()
+        self.position, self.meetings = Position(), Meetings(self.core.ranks)
+        self._ranks, self._emit = self.core.ranks, self.core.events.emit
         self.wants_stop = self.has_stopped = False
-        self._size = self._rank = 0
+        self._size, self._is_rescue = 0, environment.is_rescue()
         self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = False
-        self.sibling = Sibling(self.meetings.group, self._rescue)
+        self.sibling = Sibling(self._ranks.group, self._rescue)
         self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self.position.overwriting
-        self.saver.warm()
+        self.core.warm(self.state)
 
     def begin_loop(self, total: int | None) -> int:
         """The step that `steps()` goes on from."""
@@ -79,7 +132,7 @@ class Loop:
         return done
 
     def end_loop(self) -> None:
-        if self.position.completed and not self.saves.staged.holding(
+        if self.position.completed and not self.core.staged.holding(
             self.position.completed
         ):  # An earlier loop's last save broke off.
             self._save_for_good(self.position.completed, None)
@@ -88,10 +141,11 @@ class Loop:
         self.signals.dealt_with()
 
     def resume(self, step: int | None, *, before: int | None = None) -> int:
-        if hooks.is_rescue():
+        if self._is_rescue:
             for each in [self.sibling, *self.sibling.others()]:
                 each.rescue()
-            if hooks.is_all_rescued():  # Otherwise the script has yet to open the other runs.
+            # Unless the script has yet to open the other runs.
+            if (status := own_status()) is None or all(run.is_rescued for run in status.runs().values()):
                 self._end_if_rescuing()
         else:
             self._resume(step, before)
@@ -99,60 +153,58 @@ class Loop:
         return self.position.completed
 
     def _resume(self, step: int | None, before: int | None) -> None:
-        failure = self.saves.settle(forgive=True)
+        failure = self.core.settle(forgive=True)
         is_first = self.position.completed is None
         self._join()
-        hooks.restoring()
+        self._emit(RestoreBegan("resume"))
         if is_first and not self._has_stepped and not self.position.is_torn:
             self.tracker.start()
         newer = max((each.resumed_from for each in self.sibling.others()), default="") if is_first else ""
         try:
-            loaded = self.restoring.resume(
+            source = self.restoring.resume(
                 step,
                 at=self.position.completed,
                 before=before,
                 may_be_empty=self.position.unfinished is None,
-                initialise=not hooks.is_rescue(),
                 rngs_since=newer,
             )
         except NotFoundError:
             if self.position.unfinished is None or step is not None:
                 raise
             raise self.position.nowhere_to_go_back() from None
-        if summary := loaded.summary:
-            # With a tier, the location's schedule counts from the location's last commit.
-            behind = 0.0
-            if self.tier and self.tier.is_ahead:
-                behind = summary.trained_seconds - (loaded.shared.trained_seconds if loaded.shared else 0.0)
-                self._owes_upload = self.schedule.was_due_between(
-                    loaded.shared.step if loaded.shared else 0, summary.step
-                )
-            age_s = sealed.seconds_since(summary.created) + behind
-            self.schedule.resumed(age_s=age_s, trained_s=summary.trained_seconds, restarts=summary.restarts + is_first)
-            self.schedule.cost_s = self.schedule.cost_s or summary.stall_seconds or None
-            self.sibling.resumed_from = summary.created
+        if source.stored:
+            self._go_on_counting(source.stored.record(), source.newest_at_location, is_restart=is_first)
         self.observer.begin_step()
         self._restored()
-        self.saver.warm()
+        self.core.warm(self.state)
         if failure:
             raise failure
-        if summary is None and not hooks.is_rescue():
-            self.saver.rehearse(has_trained=False)
+        if source.stored is None and not self._is_rescue:
+            self.core.saver.rehearse(self.state, has_trained=False)
+
+    def _go_on_counting(self, resumed: Summary, at_location: Summary | None, *, is_restart: bool) -> None:
+        behind_s = 0.0
+        if self.core.tier and self.core.tier.is_ahead:  # The location's schedule counts from its own last commit.
+            behind_s = resumed.trained_seconds - (at_location.trained_seconds if at_location else 0.0)
+            self._owes_upload = self.schedule.was_due_between(at_location.step if at_location else 0, resumed.step)
+        age_s = sealed.seconds_since(resumed.created) + behind_s
+        self.schedule.resumed(age_s=age_s, trained_s=resumed.trained_seconds, restarts=resumed.restarts + is_restart)
+        self.schedule.cost_s = self.schedule.cost_s or resumed.stall_seconds or None
+        self.sibling.resumed_from = resumed.created
 
     def _join(self) -> None:
-        self._size, self._rank, self.signals.channel = self.meetings.size, self.meetings.rank, self.meetings.channel
+        self._size, self.signals.channel = self._ranks.size, self._ranks.job().channel
 
     def _rescue(self) -> None:
         if self.position.completed is None:
             self._resume(None, None)
             self.finish()
-            if self.tier and self.tier.uploader:
-                hooks.note_progress(self.restoring.url, is_rescued=True)
-                with suppress(StorageError):
-                    self.tier.clear()
+            if self.core.tier and self.core.tier.uploader:
+                self._emit(Rescued())
+                self.core.tier.clear()
 
     def _end_if_rescuing(self) -> None:
-        if hooks.is_rescue():
+        if self._is_rescue:
             raise SystemExit(0)
 
     def _restored(self) -> None:
@@ -160,20 +212,16 @@ class Loop:
         self.meetings.start_over()
         self.saver.provisional = None
         self.position.restored()
-        hooks.restored(self.position.completed)
+        self._emit(RestoreDone(self.position.completed))
 
-    def _loaded(self, loaded: Loaded) -> None:
-        self.position.overwriting()
-        local_only = self.tier.restored(loaded) if self.tier else False
-        checkpoint = Checkpoint(loaded.stored) if loaded.stored else None
-        self.saves.resumed(checkpoint, loaded.summary.epoch if loaded.summary else None, local_only=local_only)
+    def _loaded(self, step: int) -> None:
         self.observer.restored()
         if self.best:
             self.best.forget()
-        self.position.loaded(loaded.summary.step if loaded.summary else 0)
+        self.position.loaded(step)
 
     def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
-        self._reached(step, metrics, is_whole=not in_steps)
+        self._reached(SaveRequested(step), metrics, is_whole=not in_steps)
         try:
             save = self.saver.start(step, metrics, scheduled=False)
             assert save is not None
@@ -182,20 +230,25 @@ class Loop:
                 received = self.signals.received or self.sibling.stop_signal
                 if self.meetings.must_stop_at_save(step, wanted=received is not None):
                     self._stop(step, metrics, received or "another rank's signal")
+            self._emit(StepSettled(step))
             return save
         finally:
             if not in_steps:
                 self.observer.begin_step()
 
     def between_steps(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
-        hooks.step_done(step)
-        self._reached(step, metrics, is_whole=True)
+        self._reached(StepDone(step), metrics, is_whole=True)
+        save = self._act(step, metrics, in_steps=in_steps, is_last=is_last)
+        self._emit(StepSettled(step if self.position.completed is None else self.position.completed))
+        return save
+
+    def _act(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
         is_first, self._has_stepped = not self._has_stepped, True
         if is_first:
-            self.saver.warm()  # The optimizers have their state now.
+            self.core.warm(self.state)  # The optimizers have their state now.
         if self._owes_upload:  # The job failed between a local save and its upload.
             self._owes_upload = False
-            self.saves.upload_newest(scheduled=True)
+            self.core.upload_newest(scheduled=True)
         due, due_locally = is_last or self.schedule.is_due_at(step), self.local_schedule.is_due_at(step)
         agreed = News()
         # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
@@ -219,24 +272,25 @@ class Loop:
             elif due_locally or agreed.save_locally:
                 save = self.saver.start(step, metrics, scheduled=True, durable=False)
             else:
-                if is_first and not self.saver.has_staged:
-                    self.saver.rehearse(has_trained=True)
+                if is_first and not self.core.has_staged:
+                    self.core.saver.rehearse(self.state, has_trained=True)
                 return None
             self.saver.provisional = None if due else step
             return save
         finally:
             self.observer.begin_step()
 
-    def _reached(self, step: int, metrics: Metrics, *, is_whole: bool) -> None:
+    def _reached(self, event: StepDone | SaveRequested, metrics: Metrics, *, is_whole: bool) -> None:
         self._end_if_rescuing()
         if not self._size:
             self._join()
-        if self.meetings.size != self._size:
+        if self._ranks.size != self._size:
             raise ValueError(
                 f"This Checkpointer resumed or saved as one of {self._size} ranks, and the process group has changed "
                 "since. Resume after init_process_group(), and save before destroy_process_group()."
             )
-        self.position.reach(step, is_whole=is_whole)
+        self._emit(event)
+        self.position.reach(step := event.step, is_whole=is_whole)
         self.signals.is_idle = False
         self.sibling.at_boundary()
         self.observer.end_step(step, metrics)
@@ -245,12 +299,12 @@ class Loop:
 
     def _timers(self) -> tuple[bool, bool]:
         """Whether it is time to save, and to save locally. A timed save waits for its turn rather than stall."""
-        saver = self.saves.saver
-        if saver.busy or self._rank != 0:
+        saver = self.core.saver
+        if saver.busy or self._ranks.rank != 0:
             return False, False
         self.schedule.cost_s = saver.cost_s or self.schedule.cost_s
-        is_time = self.schedule.is_time() or self.saves.owes_the_location
-        return is_time and not self.saves.busy, self.local_schedule.is_time()
+        is_time = self.schedule.is_time() or self.core.owes_the_location
+        return is_time and not self.core.busy, self.local_schedule.is_time()
 
     def _has_news(self) -> bool:
         return bool(self.signals.received or self.wants_stop or self.observer.alarm(wait=False) or any(self._timers()))
@@ -268,11 +322,11 @@ class Loop:
             )
 
         def decide(agreed: News) -> None:
-            if self.guard and not agreed.has_watched and self.saver.has_staged and not self._has_warned:
+            if self.guard and not agreed.has_watched and self.core.has_staged and not self._has_warned:
                 self._has_warned = True
                 log.warning("The guard watches %s, but no rank has observed any.", " and ".join(self.guard.metrics))
             if self.best and not agreed.alarm:
-                if self.saves.durable.has_failed:
+                if self.core.durable.has_failed:
                     self.best.forget()
                 agreed.save |= self.best.is_new(agreed.metrics)
 
@@ -287,11 +341,11 @@ class Loop:
             log.warning("%s", what)
             return False
         self.observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
-        hooks.pause()
-        if failure := self.saves.settle(forgive=True):
+        self._emit(Waiting())
+        if failure := self.core.settle(forgive=True):
             raise failure
-        last = self.saves.staged.last
-        if last and last.step >= alarm.step > 0 and self.saves.staged.holding(last.step):
+        last = self.core.staged.last
+        if last and last.step >= alarm.step > 0 and self.core.staged.holding(last.step):
             self.restoring.disown(last.wait(), alarm)
         if self.guard.action == "stop":
             raise SpikeError(
@@ -300,7 +354,7 @@ class Loop:
             )
         if not may_roll_back:
             raise SpikeError(f"{what} A rollback needs the loop of steps(). Nothing was deleted.")
-        hooks.restoring()
+        self._emit(RestoreBegan("rollback"))
         self.restoring.roll_back(alarm, self.guard.max_rollbacks)
         self._restored()
         return True
@@ -311,47 +365,40 @@ class Loop:
         if not self.sibling.may_exit(step, signal_name):
             return save
         self.signals.all_dealt_with()
-        self._warn("Stopping on %s; step %d is saved.", signal_name, step)
-        if self.signals.is_default:
-            hooks.stops_by_default()
+        self._emit(Stopping(step, signal_name, is_asked_for=not self.signals.is_default))
         raise Preempted(step)
 
     def _save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
         save = self.saver.save_for_good(step, metrics, despite_earlier=despite_earlier)
         self.signals.dealt_with()  # From here on, a rank that exits is no sign of a crash.
-        self.wait()
+        self.core.wait()
         return save
 
     def warn_of_unsaved_steps(self) -> None:
         """For a loop that has been left."""
-        last = self.saves.staged.last
-        saved = last.step if last and not self.saves.staged.has_failed else self.saves.saver.last_good
+        last = self.core.staged.last
+        saved = last.step if last and not self.core.staged.has_failed else self.core.saver.last_good
         if text := self.position.left(saved):
             self._warn("%s", text)
 
     def _warn(self, text: str, *arguments: object) -> None:
-        if self._rank == 0:
+        if self._ranks.rank == 0:
             log.warning(text, *arguments)
-
-    def wait(self) -> None:
-        hooks.pause()
-        if failure := self.saves.settle(forgive=False):
-            raise failure
 
     def finish(self) -> None:
         """Training is done, perhaps already in a local checkpoint that this process only resumed from."""
-        self.wait()
-        if self.best and self.best.unseen and self._has_stepped and self.meetings.rank == 0:
+        self.core.wait()
+        if self.best and self.best.unseen and self._has_stepped and self._ranks.rank == 0:
             log.warning("Keep ranks by %s, which no rank has given.", " and ".join(sorted(self.best.unseen)))
             self.best.unseen.clear()
         self._has_finished = True
         try:
-            self.saves.upload_newest(scheduled=False)
-            self.wait()
+            self.core.upload_newest(scheduled=False)
+            self.core.wait()
         except StorageError:
-            lost = self.saves.durable.last
+            lost = self.core.durable.last
             if not (
-                self.saves.owes_the_location
+                self.core.owes_the_location
                 and lost
                 and lost.step == self.position.completed
                 and self.position.unfinished is None
@@ -361,21 +408,17 @@ class Loop:
 
     def close(self, *, ended_well: bool) -> None:
         try:
-            self.wait()
+            self.core.wait()
             if ended_well and self.position.unfinished is None:
                 self.warn_of_unsaved_steps()
             # Without its process group, as after destroy_process_group(), a rank must not upload alone.
-            if self.tier and ended_well and (self.saver.has_staged or self._has_finished):
-                if self._size == self.meetings.size:
+            if self.core.tier and ended_well and (self.core.has_staged or self._has_finished):
+                if self._size == self._ranks.size:
                     self.finish()
-                with suppress(StorageError):
-                    self.tier.clear()
+                self.core.tier.clear()
         finally:
             self.let_go()
-            if not self.saves.busy:
-                self.saver.staging.release()
-                if self.tier:
-                    self.tier.nodes.close()
+            self.core.release()
 
     def let_go(self) -> None:
         """Give back what is the whole process's."""

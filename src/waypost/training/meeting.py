@@ -5,21 +5,74 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from waypost.cluster.channel import Channel, Operation, connected
-from waypost.cluster.gate import Gate, StopGate
-from waypost.cluster.groups import job_of
+from waypost.cluster.board import KeyValues
+from waypost.cluster.channel import connected
+from waypost.cluster.groups import Ranks
 from waypost.training.guard import Alarm
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _open: list[Sibling] = []
 _clock = itertools.count(1)
 os.register_at_fork(after_in_child=_open.clear)
+
+
+class Gate:
+    """Lets any rank call all of them to a meeting between two steps, at one request a step and no waiting.
+
+    One key holds the furthest boundary that any rank has reached, and "!" if all must meet there.
+
+    The first rank to reach a boundary decides it, in one compare-and-set. A rank that comes later
+    and wants a meeting books the next boundary that nobody has passed. A gate serves until its meeting.
+    """
+
+    def __init__(self, values: KeyValues | None, key: str) -> None:
+        self._values, self._key = values, key
+        self._reached = 0
+        self._meeting: int | None = None
+
+    def must_meet(self, *, wanted: bool) -> bool:
+        """Call on every rank at every boundary. It is True at the same one on all."""
+        if self._values is None:
+            return wanted
+        self._reached += 1
+        if self._meeting is None:
+            before = b"%d" % (self._reached - 1) if self._reached > 1 else b""
+            now = self._values.compare_set(self._key, before, b"%d%s" % (self._reached, b"!" * wanted))
+            while wanted and not now.endswith(b"!"):
+                now = self._values.compare_set(self._key, now, b"%d!" % (int(now) + 1))
+            if now.endswith(b"!"):
+                self._meeting = int(now[:-1])
+        return self._meeting == self._reached
+
+    def remove(self) -> None:
+        """For one rank, once all have left the gate behind."""
+        if self._values is not None:
+            self._values.delete_key(self._key)
+
+
+class StopGate:
+    """Letting any rank stop all of them at a save, where saves are the only boundaries, and again with no waiting.
+
+    One key holds the furthest step that any rank has passed, and "!" if all must stop at the next. It goes by steps,
+    so a rank that skips a save stays in agreement.
+    """
+
+    def __init__(self, values: KeyValues | None, key: str) -> None:
+        self._values, self._key = values, key
+
+    def must_stop(self, step: int, *, wanted: bool) -> bool:
+        if self._values is None:
+            return wanted
+        now = b""
+        while not now.endswith(b"!"):
+            passed = int(now or -1)
+            if passed >= step and not wanted:
+                return False
+            now = self._values.compare_set(self._key, now, b"%d!" % passed if wanted else b"%d" % step)
+        return step > int(now[:-1])
 
 
 class News(msgspec.Struct, array_like=True):
@@ -54,28 +107,10 @@ def pool(each: list[News]) -> News:
 
 
 class Meetings:
-    def __init__(self, group: ProcessGroup | None, timeout_s: float) -> None:
-        self.group, self._timeout_s = group, timeout_s
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._gate: Gate | None = None
         self._stop_gate: StopGate | None = None
-
-    @property
-    def channel(self) -> Channel:
-        return job_of(self.group).channel
-
-    @property
-    def rank(self) -> int:
-        return job_of(self.group).channel.rank
-
-    @property
-    def size(self) -> int:
-        try:
-            return job_of(self.group).channel.size
-        except ValueError:  # The group has been destroyed.
-            return 0
-
-    def operation(self, label: str) -> Operation:
-        return job_of(self.group).channel.operation(label, self._timeout_s)
 
     def is_called(self, *, wanted: bool) -> bool:
         """Call on every rank after every step. It is True after the same step on all, and never waits."""
@@ -86,7 +121,9 @@ class Meetings:
 
     def must_stop_at_save(self, step: int, *, wanted: bool) -> bool:
         """Call on every rank after starting a save. It is True for the same step on all, and never waits."""
-        self._stop_gate = self._stop_gate or self.channel.stop_gate()
+        if self._stop_gate is None:
+            channel = self._ranks.job().channel
+            self._stop_gate = StopGate(channel.values, channel.new_key())
         with connected("save()"):
             return self._stop_gate.must_stop(step, wanted=wanted)
 
@@ -104,21 +141,10 @@ class Meetings:
             decide(pooled := pool(each))
             return pooled
 
-        with self.operation(f"maybe_save(step={step})") as operation:
+        with self._ranks.operation(f"maybe_save(step={step})") as operation:
             agreed = operation.agree(news(), settle, types=(News, News))
-        self._gate = operation.gate()
+        self._gate = Gate(self._ranks.job().channel.values, operation.own_key("gate"))
         return agreed
-
-    def on_first(self, label: str, work: Callable[[], None]) -> None:
-        """Do `work` on the first rank once all are here, and raise on all if it raises."""
-        with self.operation(label) as operation:
-            operation.from_first(work, None)
-
-    def together(self, label: str, work: Callable[[], object]) -> None:
-        """Do `work` on every rank, and raise on all if it raises on any."""
-        with self.operation(label) as operation:
-            work()
-            operation.from_first(lambda: None, None)
 
 
 class Sibling:

@@ -6,28 +6,29 @@ import dataclasses
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any, Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, Literal
 
 import yaml
 from torch import nn
 
-from waypost import api
+from waypost.api import load_from
 from waypost.data import Batches
 from waypost.errors import CheckpointError, NotFoundError, SpikeError
-from waypost.events import LoadReport
+from waypost.events import LoadReport, RolledBack, WeightsRead
 from waypost.format import config as configs
 from waypost.format.record import Cut, Rollback
 from waypost.loading.checkpoint import Checkpoint
-from waypost.loading.load import Load, Loaded, LoadOptions, load_into
+from waypost.loading.load import LoadOptions
+from waypost.loading.sources import RunSource
 from waypost.recovery import environment
 from waypost.run.line import check_job_still_newest
-from waypost.run.writer import RunWriter
 from waypost.state.markers import Trainable
 from waypost.state.modules import as_modules
 from waypost.state.survey import find
 from waypost.storage.locations import Location, open_store
+from waypost.training.core import Core
 from waypost.training.guard import Alarm
-from waypost.training.meeting import Meetings
 
 log = logging.getLogger("waypost")
 
@@ -44,173 +45,141 @@ class RestoreEvent:
     """None after an `init_from` function."""
 
 
-class Hooks(NamedTuple):
+@dataclasses.dataclass(kw_only=True)
+class Restoring:
+    state: MutableMapping[str, Any]
+    core: Core
+    options: LoadOptions
     init_from: Location | Checkpoint | Callable[..., object] | None
     on_restore: Callable[[RestoreEvent], object] | None
     config: bytes | None
 
-
-class Restoring:
-    def __init__(
-        self,
-        state: MutableMapping[str, Any],
-        writer: RunWriter,
-        options: LoadOptions,
-        meetings: Meetings,
-        hooks: Hooks,
-        how: Callable[..., Load] | None,
-    ) -> None:
-        if hooks.on_restore is not None and not callable(hooks.on_restore):
-            raise TypeError(f"on_restore must be a function of one event, not {hooks.on_restore!r}.")
-        if not (hooks.init_from is None or callable(hooks.init_from) or isinstance(hooks.init_from, Checkpoint)):
-            open_store(hooks.init_from, options.storage_options)
-        if not (hooks.init_from is None or callable(hooks.init_from) or _models(state)):
+    def __post_init__(self) -> None:
+        if self.on_restore is not None and not callable(self.on_restore):
+            raise TypeError(f"on_restore must be a function of one event, not {self.on_restore!r}.")
+        if not (self.init_from is None or callable(self.init_from) or isinstance(self.init_from, Checkpoint)):
+            open_store(self.init_from, self.core.storage_options)
+        if not (self.init_from is None or callable(self.init_from) or _models(self.state)):
             raise ValueError("init_from loads the state's models, but it has none. Give a function instead.")
-        self._state, self._writer, self._options, self._meetings, self._hooks = state, writer, options, meetings, hooks
-        self._how = how
-        warn_of_mistakes(state, hooks.init_from)
-        self.rollbacks: list[Rollback] = []
-        self.on_loaded: Callable[[Loaded], None] = lambda loaded: None
+        _warn_of_mistakes(self.state, self.init_from)
+        self._ranks, self._writer = self.core.ranks, self.core.writer
+        self._rollbacks: list[Rollback] = []
+        self.on_loaded: Callable[[int], None] = lambda step: None
         """Called as soon as the state is back, before the run or the user's hooks are touched."""
         self.on_overwrite: Callable[[], None] = lambda: None
-        self.url = writer.store.url
 
     def resume(
-        self,
-        step: int | None,
-        *,
-        at: int | None,
-        before: int | None,
-        may_be_empty: bool,
-        initialise: bool,
-        rngs_since: str,
-    ) -> Loaded:
+        self, step: int | None, *, at: int | None, before: int | None, may_be_empty: bool, rngs_since: str
+    ) -> RunSource:
         """`at` is the step that this process has come to, if it has trained or resumed before."""
         if at is None and environment.restart_count():
-            self._meetings.on_first("resume()", lambda: check_job_still_newest(self._writer.store))
-        options = dataclasses.replace(
-            self._options, rewind=at is not None, before=before, on_overwrite=self.on_overwrite, rngs_since=rngs_since
-        )
-        loaded = load_into(self._state, self._writer.store, step, options, self._how)
-        if loaded.report is None and not may_be_empty:
-            raise NotFoundError(f"There is no checkpoint at {self.url}.")
-        self.on_loaded(loaded)
-        self.rollbacks = loaded.rollbacks
-        self._writer.resumed(_cut(loaded), loaded.next_attempt, self.rollbacks)
-        if loaded.report is None:
-            if initialise:
+            self._ranks.from_first("resume()", lambda: check_job_still_newest(self.core.store))
+        source = self.core.source(step=step, before=before)
+        report = self._load(source, rewind=at is not None, rngs_since=rngs_since)
+        if report is None and not may_be_empty:
+            raise NotFoundError(f"There is no checkpoint at {self.core.store.url}.")
+        self.on_overwrite()
+        self.core.continue_from(source)
+        self.on_loaded(report.step if report else 0)
+        self._rollbacks = source.rollbacks
+        if report is None or source.stored is None:
+            if not environment.is_rescue():
                 self._initialise()
-            return loaded
-        self._skip(self.rollbacks)
-        if self._meetings.rank == 0:
-            self._log_config_changes(loaded)
-        if loaded.passed_over is None:
-            self._tell(RestoreEvent(reason="resume", from_step=at, to_step=loaded.report.step, report=loaded.report))
+            return source
+        self._skip(self._rollbacks)
+        if self._ranks.rank == 0:
+            self._log_config_changes(Checkpoint(source.stored))
+        if (passed_over := source.offer.passed_over) is None:
+            self._tell(RestoreEvent(reason="resume", from_step=at, to_step=report.step, report=report))
         else:
-            event = RestoreEvent(
-                reason="fallback", from_step=loaded.passed_over, to_step=loaded.report.step, report=loaded.report
-            )
-            self._tell(event)
-        return loaded
+            self._tell(RestoreEvent(reason="fallback", from_step=passed_over, to_step=report.step, report=report))
+        return source
 
-    def roll_back(self, alarm: Alarm, limit: int) -> Loaded:
+    def roll_back(self, alarm: Alarm, limit: int) -> None:
         what = f"At step {alarm.step}, {alarm.cause}."
-        if len(self.rollbacks) >= limit:
+        if len(self._rollbacks) >= limit:
             raise SpikeError(
                 f"{what} The run has used its {limit} rollbacks, and nothing was deleted. "
                 "Mend the cause, or raise max_rollbacks."
             )
         # If leaving out one step's batches did not help, the cause came earlier: leave out all since the
         # checkpoint, and where there is nothing between, the checkpoint itself is suspect.
-        last = self.rollbacks[-1] if self.rollbacks else None
+        last = self._rollbacks[-1] if self._rollbacks else None
         again = last is not None and alarm.step <= last.step
         suspect = again and last is not None and alarm.step == last.to_step + 1
-        loaded = self._load_before([alarm.step - 1] * suspect + [alarm.step], what)
-        self.on_loaded(loaded)
-        cut, report = _cut(loaded), loaded.report
-        assert cut is not None and report is not None
-        streams = find(self._state, Batches)
+        source, report = self._load_before([alarm.step - 1] * suspect + [alarm.step], what)
+        cut = source.cut
+        assert cut is not None
+        self.core.adopt(source)
+        self.on_loaded(cut.step)
+        streams = find(self.state, Batches)
         skips = {
             name: (min(start, streams[name].position) if again else start, stop)
             for name, (start, stop) in alarm.skips.items()
             if name in streams and start < stop
         }
-        rollbacks = [*self.rollbacks, Rollback(alarm.step, cut.step, alarm.cause, skips)]
-        self._meetings.on_first("rollback", lambda: self._writer.roll_back(cut, rollbacks))
-        self.rollbacks = rollbacks
+        rollbacks = [*self._rollbacks, Rollback(alarm.step, cut.step, alarm.cause, skips)]
+        self._ranks.from_first("rollback", lambda: self._writer.roll_back(cut, rollbacks))
+        self._rollbacks = rollbacks
         self._skip(rollbacks)
-        if self._meetings.rank == 0:
-            skipped = ", ".join(f"samples {start}-{stop} of {name}" for name, (start, stop) in skips.items())
-            log.warning(
-                "%s Rolled back to step %d (%d of %d), skipping %s.",
-                *(
-                    what,
-                    cut.step,
-                    len(rollbacks),
-                    limit,
-                    skipped or "nothing, as the state has no waypost.data.Batches",
-                ),
-            )
+        self.core.events.emit(RolledBack(alarm.step, cut.step, alarm.cause, skips, len(rollbacks), limit))
         self._tell(RestoreEvent(reason="rollback", from_step=alarm.step, to_step=cut.step, report=report))
-        return loaded
 
     def disown(self, checkpoint: Checkpoint, alarm: Alarm) -> None:
         """Cut the line before the spike, past a checkpoint that was saved before the alarm was known."""
         cut = Cut(checkpoint.attempt, alarm.step - 1)
-        self._meetings.on_first("rollback", lambda: self._writer.roll_back(cut, self.rollbacks))
+        self._ranks.from_first("rollback", lambda: self._writer.roll_back(cut, self._rollbacks))
 
-    def _load_before(self, limits: Sequence[int], what: str) -> Loaded:
+    def _load(self, source: RunSource, **changes: Any) -> LoadReport | None:
+        options = dataclasses.replace(self.options, on_overwrite=self.on_overwrite, **changes)
+        return self.core.load(self.state, source, options)
+
+    def _load_before(self, limits: Sequence[int], what: str) -> tuple[RunSource, LoadReport | None]:
         for limit in limits:
-            try:
-                options = dataclasses.replace(self._options, rewind=True, before=limit, on_overwrite=self.on_overwrite)
-                return load_into(self._state, self._writer.store, None, options, self._how)
-            except NotFoundError:
-                continue
+            with suppress(NotFoundError):
+                return (source := self.core.source(before=limit)), self._load(source, rewind=True)
         raise SpikeError(
             f"{what} There is no healthy checkpoint before it to roll back to. Mend the cause, or save sooner."
         )
 
     def _skip(self, rollbacks: Iterable[Rollback]) -> None:
-        streams = find(self._state, Batches)
+        streams = find(self.state, Batches)
         for rollback in rollbacks:
             for name, (start, stop) in rollback.skips.items():
                 if name in streams:
                     streams[name].skip(start, stop)
 
     def _initialise(self) -> None:
-        source, report = self._hooks.init_from, None
+        source, report = self.init_from, None
         if source is None:
             return
         if callable(source):
-            arguments = () if _takes_nothing(source) else (self._state,)
-            self._meetings.together("init_from", lambda: source(*arguments))
+            arguments = () if _takes_nothing(source) else (self.state,)
+            self._ranks.together("init_from", lambda: source(*arguments))
         else:
             options = dataclasses.replace(
-                self._options, cast=True, to_resume=False, weights_only=True, own=None, tracker=None
+                self.options, cast=True, to_resume=False, weights_only=True, own=None, tracker=None
             )
-            report = api.load_from(source, _models(self._state), None, options)
+            report = load_from(source, _models(self.state), options, self._ranks, self.core.storage_options)
+            self.core.events.emit(WeightsRead())
         self._tell(RestoreEvent(reason="init", from_step=None, to_step=0, report=report))
 
     def _tell(self, event: RestoreEvent) -> None:
         # Called on every rank, whether or not it has a hook, so that some may have none.
-        self._meetings.together("on_restore", lambda: self._hooks.on_restore and self._hooks.on_restore(event))
+        self._ranks.together("on_restore", lambda: self.on_restore and self.on_restore(event))
 
-    def _log_config_changes(self, loaded: Loaded) -> None:
-        if self._hooks.config is None or loaded.stored is None:
+    def _log_config_changes(self, checkpoint: Checkpoint) -> None:
+        if self.config is None:
             return
         try:
-            before = Checkpoint(loaded.stored).config
+            before = checkpoint.config
         except CheckpointError as error:
             log.warning("The config could not be compared with the saved one: %s", error)
             return
         if before is not None and (
-            changed := list(configs.changes(configs.as_plain(before), yaml.safe_load(self._hooks.config)))
+            changed := list(configs.changes(configs.as_plain(before), yaml.safe_load(self.config)))
         ):
-            log.warning("The config has changed since %s: %s", loaded.stored.url, "; ".join(changed))
-
-
-def _cut(loaded: Loaded) -> Cut | None:
-    return Cut(loaded.summary.attempt, loaded.summary.step) if loaded.summary else None
+            log.warning("The config has changed since %s: %s", checkpoint.url, "; ".join(changed))
 
 
 def _models(state: MutableMapping[str, Any]) -> dict[str, Any]:
@@ -227,7 +196,8 @@ def _takes_nothing(function: Callable[..., object]) -> bool:
     return True
 
 
-def warn_of_mistakes(state: Mapping[str, Any], init_from: object) -> None:
+def _warn_of_mistakes(state: Mapping[str, Any], init_from: object) -> None:
+    """Those in a state that no save would show."""
     for name, item in state.items():
         if type(item) is dict and item.keys() == {"state", "param_groups"}:
             log.warning(

@@ -21,7 +21,7 @@ import xxhash
 from waypost.cluster.channel import Operation
 from waypost.cluster.peers import FileServer, own_host
 from waypost.errors import CorruptError, StorageError
-from waypost.recovery import hooks
+from waypost.recovery.environment import node_name
 from waypost.recovery.status import read_json, replace_json
 from waypost.run.line import Attempt, claimed_numbers, read_attempt
 from waypost.run.names import Folder
@@ -71,7 +71,7 @@ class Disk:
     @property
     def node(self) -> str:
         """Equal for ranks that have one folder between them."""
-        return f"{hooks.node_name()}:{self.path}"
+        return f"{node_name()}:{self.path}"
 
     def filed_under(self, token: str) -> str:
         return token if self.is_cache else ""

@@ -11,7 +11,7 @@ from pathlib import Path
 from waypost.errors import CheckpointError
 from waypost.recovery.status import read_json
 from waypost.recovery.tier.disk import ORIGIN_NAME, Disk, Origin
-from waypost.run.line import Run, read_attempt, walk_line
+from waypost.run.line import Run, read_attempt
 from waypost.run.names import Folder
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, open_store
@@ -57,7 +57,7 @@ def _thin(disk: Disk, location: Store, is_same_place: bool) -> None:
 def _judge(location: Store, held: list[Folder]) -> Callable[[Folder], bool]:
     """Whether a resume might want a folder: it is on the line, and ahead of the location's newest good checkpoint."""
     run = Run(location)
-    on_line = set(walk_line([*run.folders, *held], run.claimed, run.parent_of))
+    on_line = set(run.line_folders(held))
     safe = next((stored.folder for stored in run.line() if stored.summary().healthy), None)
     return lambda folder: folder in on_line and (safe is None or folder > safe)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,8 +23,8 @@ from waypost.run.line import Attempt, check_still_newest, claim_attempt
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.saving.coordinator import Receipt
-from waypost.saving.destination import Destination, RunLocation
-from waypost.saving.host_memory import Loan
+from waypost.saving.destination import Committed, Destination, RunLocation
+from waypost.saving.host_memory import HostMemory
 from waypost.saving.plan import Assignments
 from waypost.saving.snapshot import Snapshot, StagedBytes, Staging
 from waypost.storage.base import Store
@@ -31,6 +32,7 @@ from waypost.storage.local import LocalStore
 from waypost.storage.locations import StorageOptions
 
 log = logging.getLogger("waypost")
+
 
 _SMALL_FILES_BYTES = 256 << 10
 
@@ -64,6 +66,36 @@ def place_replicas(nodes: Sequence[str], replicas: int) -> dict[int, list[int]]:
     return copies
 
 
+class Loan:
+    """Frees the staging buffer as a RAM disk takes its bytes, so that the two together hold the state only once.
+
+    The files stay open, so that no part of the snapshot can be lost.
+    """
+
+    def __init__(self, memory: HostMemory) -> None:
+        self._memory = memory
+        self._files: dict[str, tuple[int, list[memoryview]]] = {}
+
+    def on_written(self, path: str, chunks: Sequence[memoryview]) -> None:
+        if path not in self._files:
+            self._files[path] = os.open(path, os.O_RDONLY), []
+        self._files[path][1].extend(chunks)
+        self._memory.give_back(chunks)
+
+    def recall(self) -> None:
+        """Make the snapshot whole again, for a save that has to go elsewhere."""
+        for fd, chunks in self._files.values():
+            offset = 0
+            for chunk in chunks:
+                if chunk.obj is self._memory.map and os.preadv(fd, [chunk], offset) != len(chunk):
+                    raise OSError("a file of the local tier was cut short while it was being written")
+                offset += len(chunk)
+
+    def end(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1][0])
+
+
 class TierDestination:
     """The `Destination` that is the nodes' own disks. Beside a location it is a cache, which may fail at no cost."""
 
@@ -80,6 +112,7 @@ class TierDestination:
         """`location` is where attempts are claimed. Where the tier is the whole run, it is `disk` itself."""
         self._location, self._writer, self._disk, self._memory = location, location.writer, disk, staging.memory
         self._replicas, self._timeout_s, self._storage_options = replicas, timeout_s, storage_options
+        self.is_location = not disk.is_cache
         self._server: FileServer | None = None
         self._loan = Loan(staging.memory)
         self._is_leader = self._has_warned = self._is_open = False
@@ -134,7 +167,7 @@ class TierDestination:
             size_bytes = self._duties.leaders[operation.rank]
             self._make_room(attempt, snapshot.step, size_bytes, is_new_attempt=is_new_attempt)
             announce(store, self._duties.announcement)
-        operation.from_first(lambda: None, None)
+        operation.barrier()
         written_once = len({stretch for _, stretch in pieces}) == len(pieces) and not any(
             key in assignments.divided for key in snapshot.plan.manifest.aliases
         )
@@ -185,7 +218,7 @@ class TierDestination:
 
     def commit(
         self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]
-    ) -> tuple[Stored, int]:
+    ) -> Committed:
         assert self._attempt is not None
         token = self._disk.filed_under(self._attempt.token)
         store = self._disk.run_of(token)
@@ -193,15 +226,15 @@ class TierDestination:
         if owners := self._duties.replicas.get(operation.rank):
             self._replicate(store, parse_record(data, folder.name), token, dict(owners))
         if self._duties.replicas:
-            operation.from_first(lambda: None, None)
+            operation.barrier()
         if self._is_leader:
             commit(store, folder, data)
-        operation.from_first(lambda: None, None)
+        operation.barrier()
         self._loan.end()
         self._writer.committed(folder)
         facts = msgspec.json.decode(data, type=_Facts)
         self.newest, self.healthy, self.failures = folder, folder if facts.healthy else self.healthy, 0
-        return Stored(store, folder), facts.size_bytes
+        return Committed(Stored(store, folder), facts.size_bytes)
 
     def _replicate(self, store: Store, record: Record, token: str, owners: dict[int, Address]) -> None:
         folder = Folder(record.step, record.attempt)
@@ -223,14 +256,14 @@ class TierDestination:
         if not self._is_open:  # It was the claim that failed, at the location.
             return self if self._location.make_room(operation, error, snapshot.step) else None
         self.failures += 1
-        if not snapshot.is_durable:
+        if not snapshot.details.is_durable:
             self._loan.end()
             return None
         self._loan.recall()
         self._loan.end()
         if operation.rank == 0:
             log.warning("Step %d goes straight to %s. %s", snapshot.step, self._location.store.url, error)
-        operation.from_first(lambda: None, None)
+        operation.barrier()
         return self._location
 
     def tidy(self, operation: Operation, folder: Folder) -> None:
@@ -252,7 +285,7 @@ class TierDestination:
             disk.reserve(self._duties.leaders[operation.rank] * 101 // 100 + _SMALL_FILES_BYTES)
         # Only when the node's old checkpoint has gone is there room to make the buffer ready again.
         with suppress(CheckpointError), operation:
-            operation.from_first(lambda: None, None)
+            operation.barrier()
         self._memory.take_back()
 
 

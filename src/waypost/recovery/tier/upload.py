@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import logging
 import time
-from collections.abc import Callable
 from functools import partial
 
 import msgspec
 
 from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
+from waypost.events import EventStream, UploadDone
 from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record
 from waypost.format.shard_reader import ShardReader
-from waypost.loading.checkpoint import Checkpoint, stored_of
+from waypost.loading.checkpoint import stored_of
 from waypost.parallel import each
 from waypost.recovery.tier.disk import Disk, Dispensable, key_of
 from waypost.recovery.tier.saving import TierDestination
 from waypost.run.commit import Announcement, delete_remains, seal_record
 from waypost.run.line import read_attempt
-from waypost.run.names import Folder
+from waypost.run.names import Folder, shard_key
 from waypost.run.stored import Stored
 from waypost.saving import pending
-from waypost.saving.coordinator import shard_key
 from waypost.saving.destination import RunLocation
-from waypost.saving.pending import PendingSave
-from waypost.units import format_bytes
-
-log = logging.getLogger("waypost")
+from waypost.saving.pending import PendingSave, SaveOutcome, retrying
 
 
 class _Has(msgspec.Struct, array_like=True):
@@ -45,14 +40,13 @@ class _Task(msgspec.Struct, array_like=True):
 class Uploader(pending.Background):
     """One upload at a time, on a thread of its own, so that local saves go on beside it."""
 
-    def __init__(self, location: RunLocation, nodes: TierDestination, disk: Disk) -> None:
-        super().__init__()
+    def __init__(self, location: RunLocation, nodes: TierDestination, disk: Disk, events: EventStream) -> None:
+        super().__init__(events)
         self._location, self._writer, self._store = location, location.writer, location.store
         self._nodes, self._disk = nodes, disk
         self.uploaded: Folder | None = None
         self.lost_its_source = False
         """Whether the last upload failed because the tier no longer had the checkpoint whole."""
-        self.on_commit: Callable[[Checkpoint], None] = lambda checkpoint: None
 
     def start(self, operation: Operation, local: PendingSave) -> PendingSave:
         """Upload the checkpoint of `local` once that is done. `operation` was started on every rank."""
@@ -60,66 +54,46 @@ class Uploader(pending.Background):
         save.stall_seconds = local.stall_seconds
         pending.hand_over(local)
         self._nodes.uploading, self.lost_its_source = local.step, False
-        self._launch(save, "waypost-upload", self._store.url, partial(self._run, operation, local, save))
-        return save
+        return self._start(save, "waypost-upload", partial(self._follow, operation, local, save))
 
-    def _run(self, operation: Operation, local: PendingSave, save: PendingSave) -> None:
+    def _follow(self, operation: Operation, local: PendingSave, save: PendingSave) -> SaveOutcome | BaseException:
         started = time.monotonic()
         try:
-            source = stored_of(local.wait())
-        except BaseException as error:
-            self._nodes.uploading = None
-            pending.end(save, error)
-            return
-        folder, save.stall_seconds, save.size_bytes = source.folder, local.stall_seconds, local.size_bytes
-        assert folder is not None
-        went_straight = source.store is self._store
-        try:
-            if went_straight:
+            try:
+                source = stored_of(local.wait())
+            except BaseException as error:
+                return error
+            folder, save.stall_seconds, save.size_bytes = source.place, local.stall_seconds, local.size_bytes
+            outcome = SaveOutcome(stored := Stored(self._store, folder), None)
+            if source.store is self._store:  # The tier had failed it, so it went straight there.
                 self._nodes.newest = folder
             else:
-                save.size_bytes = self._upload_with_room(operation, folder)
-        except BaseException as error:
-            pending.explain(error, save.step, self.last_good)
-            if operation.rank == 0:
-                self._writer.swept = False
-                log.warning("%s", error)
-            pending.end(save, error)
-            return
+                save.size_bytes, last = retrying(
+                    operation, partial(self._upload, folder), partial(self._recover, folder)
+                )
+                done = UploadDone(save.step, stored.url, save.size_bytes, time.monotonic() - started)
+                outcome = SaveOutcome(stored, done, partial(self._location.tidy, last, folder))
         finally:
             self._nodes.uploading = None
-        save.write_seconds = time.monotonic() - started
-        self.last_good, self.uploaded = save.step, folder
-        checkpoint = Checkpoint(Stored(self._store, folder))
-        try:
-            self.on_commit(checkpoint)
-            if operation.rank == 0 and not went_straight:
-                size = format_bytes(save.size_bytes or 0)
-                log.info("Uploaded step %d to %s: %s in %.3f s", save.step, checkpoint.url, size, save.write_seconds)
-        finally:
-            pending.end(save, checkpoint)
-        if not went_straight:
-            self._location.tidy(operation, folder)
+        save.write_seconds, self.uploaded = time.monotonic() - started, folder
+        return outcome
 
-    def _upload_with_room(self, operation: Operation, folder: Folder) -> int:
-        while True:
-            try:
-                with operation:
-                    return self._upload(operation, folder)
-            except CheckpointError:
-                agreed, operation = operation.failure and operation.failure.error(), operation.sequel()
-                if isinstance(agreed, CorruptError | NotFoundError):
-                    self.lost_its_source = True
-                    text = f"The local tier lost it before its upload: {agreed} The next save bypasses the tier."
-                    raise StorageError(text) from None
-                if not isinstance(agreed, StorageError):
-                    raise
-                with operation:
-                    has_room = self._location.make_room(operation, agreed, *folder)
-                if not has_room:
-                    raise
+    def _recover(self, folder: Folder, operation: Operation, error: CheckpointError) -> bool:
+        self._writer.swept = False
+        if isinstance(error, CorruptError | NotFoundError):
+            self.lost_its_source = True
+            text = f"The local tier lost it before its upload: {error} The next save bypasses the tier."
+            raise StorageError(text) from None
+        if not isinstance(error, StorageError):
+            return False
+        with operation:
+            return self._location.make_room(operation, error, *folder)
 
-    def _upload(self, operation: Operation, folder: Folder) -> int:
+    def _upload(self, folder: Folder, operation: Operation) -> int:
+        with operation:
+            return self._copy(operation, folder)
+
+    def _copy(self, operation: Operation, folder: Folder) -> int:
         token = operation.from_first(lambda: self._begin(folder), str)
         self._location.await_claim(operation, folder.attempt, token)
         has = _Has(list(self._disk.names(token, folder)), self._location.join(operation.rank))

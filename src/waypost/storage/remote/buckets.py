@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore, S3Store
@@ -16,7 +16,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from waypost.storage.base import Listing
 from waypost.storage.remote import aws, faults
 from waypost.storage.remote.chunks import Chunks
-from waypost.storage.remote.diagnosis import Garbled, PastTheEnd, Rejected, Unexplained404, WrongRegion, diagnose
+from waypost.storage.remote.diagnosis import PastTheEnd, Rejected, Unexplained404, WrongRegion, diagnose
 from waypost.storage.remote.faults import Missing, RequestFault, passing
 from waypost.storage.remote.settings import (
     BucketSettings,
@@ -31,11 +31,9 @@ _MIB = 1 << 20
 _PART_BYTES = 8 * _MIB
 _MAX_PARTS = 10_000
 _WINDOW_BYTES = 64 * _MIB
-_CRC_FROM_BYTES = 32 * _MIB
 _PIECE_BYTES = 256 << 10  # Stays in cache on its way to the caller, and is too small for malloc to map anew.
 _MAX_DRIVERS = 32
 _UPLOAD_MARK = "waypostupload"
-_Body = Literal["as configured", "with a CRC", "with a wrong CRC"]
 _CLOUDS: dict[str, tuple[Any, Any]] = {
     "s3": (S3Store, aws.configure_s3),
     "gs": (GCSStore, configure_gcs),
@@ -57,23 +55,15 @@ class BucketDriver:
         self._settings = settings
         self._reached = False
         self._lock = threading.Lock()
-        self._checks_crc: bool | None = None if settings.may_use_crc else False
         # Built now, so that a bad option is refused early.
-        self._clients = {(0, "as configured"): self._build(0, "as configured")}
+        self._clients = {0: self._build(0)}
 
-    def _build(self, windows: int, body: _Body) -> Any:
+    def _build(self, windows: int) -> Any:
         """A client for single requests (0), or for uploads with `windows` times the usual bytes in flight."""
         settings = self._settings
         # obstore's clock for a silent server also runs while a request's body is being sent.
         stall = timedelta(seconds=settings.stall_seconds * max(1, windows))
         options: dict[str, Any] = {"read_timeout": stall, "timeout": 20 * stall} | settings.client_options
-        config = settings.config
-        if body == "with a CRC":
-            config = config | {"unsigned_payload": True, "checksum_algorithm": "CRC64NVME"}
-        elif body == "with a wrong CRC":
-            wrong = {"x-amz-checksum-crc64nvme": "AAAAAAAAAAA="}
-            config = config | {"unsigned_payload": True}
-            options["default_headers"] = {**options.get("default_headers", {}), **wrong}
         # Single requests are repeated by the store. The parts of an upload are out of its reach.
         retries = {
             "max_retries": 10_000 if windows else 0,
@@ -90,7 +80,7 @@ class BucketDriver:
                     options.setdefault("root_certificate", bundle.read())
             return _CLOUDS[settings.scheme][0](
                 settings.bucket,
-                config=config,
+                config=settings.config,
                 client_options=options,
                 retry_config=retries,
                 credential_provider=settings.credential_provider,
@@ -103,14 +93,14 @@ class BucketDriver:
         )
 
     @contextmanager
-    def _client(self, windows: int = 0, body: _Body = "as configured") -> Iterator[Any]:
+    def _client(self, windows: int = 0) -> Iterator[Any]:
         faults.refuse_after_fork()
         region = self._settings.config.get("region")
         if isinstance(credentials := self._settings.credential_provider, aws.Credentials):
             credentials()  # Here its faults keep their words, which they lose on the way through obstore.
         with self._lock:
-            client = self._clients.get((windows, body)) or self._build(windows, body)
-            self._clients[windows, body] = client
+            client = self._clients.get(windows) or self._build(windows)
+            self._clients[windows] = client
         try:
             yield client
         except (BaseError, FileNotFoundError, NotImplementedError) as error:
@@ -181,9 +171,8 @@ class BucketDriver:
         parts_in_flight = max(2, _WINDOW_BYTES // part)
         mark = secrets.token_hex(16)
         windows = -(-parts_in_flight * part // _WINDOW_BYTES)
-        use_crc = chunks.size >= _CRC_FROM_BYTES and self._server_checks_crc(path)
         try:
-            with self._client(windows, "with a CRC" if use_crc else "as configured") as client:
+            with self._client(windows) as client:
                 client.put(
                     path,
                     iter(chunks),
@@ -195,28 +184,8 @@ class BucketDriver:
         except RequestFault:
             # When the reply to its last request is lost, a finished upload looks like one that never began.
             if not (chunks.exhausted and self._bears_mark(path, mark)):
-                if use_crc:
-                    self._checks_crc = False  # The server may take a CRC only on a file that comes in one piece.
                 raise
         return None
-
-    def _server_checks_crc(self, path: str) -> bool:
-        """Whether the server turns down a wrong CRC. One that ignores it would store damaged parts."""
-        if self._checks_crc is None:
-            probe = f"{path}.waypost-probe"
-            try:
-                with self._client(0, "with a wrong CRC") as client:
-                    client.put(probe, b"probe")
-            except Garbled:
-                self._checks_crc = True
-                return True
-            except RequestFault as fault:
-                self._checks_crc = None if fault.tries is None else False
-            else:
-                self._checks_crc = False
-            with suppress(RequestFault):
-                self.delete(probe)
-        return bool(self._checks_crc)
 
     def _bears_mark(self, path: str, mark: str) -> bool:
         for _ in range(3):

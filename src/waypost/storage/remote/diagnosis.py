@@ -48,10 +48,6 @@ class Unexplained404(RequestFault):
     """Something was not found: the file, the bucket, or a gateway's way to the server."""
 
 
-class Garbled(RequestFault):
-    """A request's body did not match its checksum."""
-
-
 class PastTheEnd(RequestFault):
     """A range starts after the file's last byte."""
 
@@ -129,7 +125,7 @@ def diagnose(error: Exception, settings: BucketSettings, *, reached: bool) -> Re
     if status == 416:
         return PastTheEnd("the file is shorter than it was", "Do not replace a file that is being read.")
     if code in _GARBLED:
-        return Garbled(f"the data was damaged on its way ({said})", "Check the network.", tries=None)
+        return RequestFault(f"the data was damaged on its way ({said})", "Check the network.", tries=None)
     if code == "SlowDown" or status == 429:
         return passing(f"the server is throttling requests ({said})", "Spread the files with prefix_strategy=")
     if status >= 500 or status == 408 or code in _PASSING_CODES or (code and not status):

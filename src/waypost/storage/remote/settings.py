@@ -40,8 +40,6 @@ class BucketSettings:
     endpoint: str | None = None
     ca_bundle: str | None = None
     region_is_fixed: bool = False
-    may_use_crc: bool = False
-    """Whether bodies are signed only so that damage on the way is noticed, which a CRC does for less."""
     secrets: set[str] = field(default_factory=set)
 
     @property

@@ -6,10 +6,9 @@ are saved from then on: at the next change, they tell the copies that nobody has
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import xxhash
@@ -20,18 +19,8 @@ from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
 from waypost.state import memory
-from waypost.state.optimizers import Member, OptimizerView
-
-if TYPE_CHECKING:
-    from waypost.state.capture import Capture
-    from waypost.state.restore import Restorer
-
-_handed_out: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
-
-
-def save(walk: Capture, key: str, views: list[OptimizerView]) -> None:
-    if hashes := {path: each for view in views for path, each in _handed_out.get(view.holder, {}).items()}:
-        walk.own("handed_out", key, hashes)
+from waypost.state.optimizers import Member, OptimizerView, handed_out
+from waypost.state.restorer import Restorer
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
@@ -54,7 +43,7 @@ class Owners:
         self._restorer, self._key, self._holder = restorer, key, view.holder
         self._stale: dict[str, str] = {}
         if (stored := f"{OWN_ITEM}/handed_out/{key}") in restorer.source.entries:
-            for found in variants(restorer.source, stored):
+            for _, found in variants(restorer.source, stored):
                 self._stale |= restorer.decode(restorer.source.value(found), None)
 
     def rank_for(self, member: Member) -> int | None:
@@ -86,5 +75,5 @@ class Owners:
             # torch's own optimizers keep all state on all ranks.
             may_own = len(restorer.terms.members) > 1 and not type(self._holder).__module__.startswith("torch.")
             hashes = {path: each for member, state in states if may_own for path, each in _leaves(state, member.name)}
-        if hashes or self._holder in _handed_out:
-            _handed_out[self._holder] = hashes
+        if hashes or self._holder in handed_out:
+            handed_out[self._holder] = hashes

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
 
 import msgspec
 
+from waypost.cluster.channel import Operation
 from waypost.cluster.peers import Address, PeerStore
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
-from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, Cut, File, Record, Rollback, Summary
+from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Rollback, Summary
 from waypost.format.shard_reader import ShardReader
-from waypost.loading.load import Load, Loaded, Offer
-from waypost.loading.sources import Candidates
+from waypost.loading.sources import Offer, RunSource
+from waypost.loading.tensors import CheckpointReader
 from waypost.recovery.tier.disk import Disk, Dispensable, LocalCopy, key_of
-from waypost.run.line import Attempt, Run, Unknown, read_attempt
+from waypost.run.line import Attempt, Link, Run, read_attempt
 from waypost.run.names import Folder, shard_name
 from waypost.run.stored import Stored
 from waypost.storage.base import Readable, Store
@@ -71,13 +72,17 @@ class PooledCheckpoint(Stored):
         return None
 
     def fetch(self) -> bytes:
+        return self._whole_record
+
+    @cached_property
+    def _whole_record(self) -> bytes:
         if self.places.at_location:
             with suppress(CorruptError, NotFoundError):
                 sealed.unseal(data := super().fetch(), Summary, self.record_url)
                 return data
         if local := self._first_whole(RECORD_NAME, lambda data: sealed.unseal(data, Summary, self.record_url)):
             return local
-        raise CorruptError(f"{self.record_url} is damaged wherever it is held.")
+        raise CorruptError.of_file(self.record_url, "is damaged wherever it is held")
 
     def exists(self) -> bool:
         return True
@@ -86,10 +91,11 @@ class PooledCheckpoint(Stored):
         local = self._first_whole(CONFIG_NAME, lambda data: Attachment.of(data) == summary.config)
         return local or super().config(summary)
 
-    def shard(self, record: Record, file: File) -> ShardReader:
+    def shard(self, file: File) -> ShardReader:
+        record = self.record()
         copies = self._copies(shard_name(file.part, file.rank, record.world_size))
         if self.places.at_location or not copies:
-            copies.append((self.store, file.path if file.spread else f"{self._folder.name}/{file.path}"))
+            copies.append(self.place_of(file))
         return ShardReader(*copies[0], file, record.block_bytes, spares=copies[1:])
 
 
@@ -125,9 +131,9 @@ class Pool(Run):
             self._claims[number] = read_attempt(self.store, number)
         return self._claims[number]
 
-    def _read_parent(self, number: int) -> Cut | Unknown | None:
+    def _read_link(self, number: int) -> Link | None:
         claim = self._claim(number)
-        return claim.parent if claim else super()._read_parent(number)
+        return Link.of(claim) if claim else super()._read_link(number)
 
     def rollbacks(self) -> list[Rollback]:
         return next((claim.rollbacks for number in reversed(self.claimed) if (claim := self._claim(number))), [])
@@ -172,56 +178,62 @@ class Pool(Run):
         return any(RECORD_NAME in places.holders for places in self._local.values())
 
 
-class _Where(msgspec.Struct, array_like=True):
-    """What an offer adds for the local tier."""
-
-    record: bytes
+class _Choice(msgspec.Struct, array_like=True):
+    offer: Offer
     places: Places | None
-    shared: Summary | None
-    """The newest checkpoint at the location."""
+    """None if only the location has the checkpoint."""
+    record: bytes
+    newest_at_location: Summary | None
 
 
-class PooledLoad(Load):
-    def __init__(self, *arguments: Any, disk: Disk) -> None:
-        super().__init__(*arguments)
-        self._disk = disk
-        self._shared: Summary | None = None
+class TierSource(RunSource):
+    """A run's checkpoints, wherever their files are. While it is read, each rank serves its node's to the others."""
 
-    def run(self) -> Loaded:
-        operation, held = self._operation, self._disk.holdings()
-        server = self._disk.serve(operation, self._options.timeout_s) if held else None
+    def __init__(self, store: Store, disk: Disk, timeout_s: float, *, step: int | None, before: int | None) -> None:
+        super().__init__(store, None, step=step, before=before, to_resume=True)
+        self._store, self._disk, self._timeout_s = store, disk, timeout_s
+        self._newest_at_location: Summary | None = None
+
+    @property
+    def is_at_location(self) -> bool:
+        return not (self._disk.is_cache and isinstance(self.stored, PooledCheckpoint)) or self.stored.places.at_location
+
+    @property
+    def newest_at_location(self) -> Summary | None:
+        return self._newest_at_location
+
+    def readers(self, operation: Operation) -> Generator[CheckpointReader, None, None]:
+        def pool(holdings: list[Holdings]) -> None:
+            self._pool = Pool(self._store, self._disk, holdings, self._timeout_s)
+
+        held = self._disk.holdings()
+        server = self._disk.serve(operation, self._timeout_s) if held else None
         try:
             mine = Holdings(self._disk.node, held, self._disk.claims(), server.address if server else None)
-            operation.agree(mine, self._pool, types=(Holdings, None))
-            return super().run()._replace(shared=self._shared)
+            operation.agree(mine, pool, types=(Holdings, None))
+            yield from super().readers(operation)
         finally:
             if server:
                 server.close()
 
-    def _pool(self, holdings: list[Holdings]) -> None:
-        assert not isinstance(self._where, Stored)
-        options = self._options
-        pool = Pool(self._where, self._disk, holdings, options.timeout_s)
-        self._candidates = Candidates(pool, self._step, options.storage_options, to_resume=True, before=options.before)
-        self._newest_shared = pool.newest_shared
+    def _look(self, store: Store) -> Run:
+        return self._pool
 
-    def _offer(self) -> Offer:
-        offer = super()._offer()
-        if self._chosen:
-            stored, data, _ = self._chosen
-            shared = None
-            if self._newest_shared:
+    def _agree(self, operation: Operation, candidates: Iterator[Stored]) -> Stored | None:
+        def choose() -> _Choice:
+            choice = _Choice(self._choose(candidates), None, b"", None)
+            if isinstance(self.stored, PooledCheckpoint):
+                choice.places, choice.record = self.stored.places, self.stored.fetch()
+            if self.stored and self._pool.newest_shared:
                 with suppress(CorruptError, NotFoundError):
-                    shared = self._newest_shared.summary()
-            places = stored.places if isinstance(stored, PooledCheckpoint) else None
-            offer.more = msgspec.msgpack.encode(_Where(data if places else b"", places, shared))
-        return offer
+                    choice.newest_at_location = self._pool.newest_shared.summary()
+            return choice
 
-    def _open(self, offer: Offer) -> tuple[Stored, Record]:
-        where = msgspec.msgpack.decode(offer.more, type=_Where)
-        self._shared = where.shared
-        if where.places is None or self._chosen:
-            return super()._open(offer)
-        assert offer.folder is not None and not isinstance(self._where, Stored)
-        stored = PooledCheckpoint(self._where, offer.folder, where.places, self._disk, self._options.timeout_s)
-        return stored, stored.record(where.record)
+        choice = operation.from_first(choose, _Choice)
+        self.offer, self._newest_at_location = choice.offer, choice.newest_at_location
+        if operation.rank and choice.places and self.offer.folder:
+            self.stored = PooledCheckpoint(self._store, self.offer.folder, choice.places, self._disk, self._timeout_s)
+            self.stored.record(choice.record)
+        elif operation.rank:
+            self.stored = self._open()
+        return self.stored

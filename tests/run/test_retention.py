@@ -109,19 +109,14 @@ def test_a_deletion_that_fails_costs_only_space(run, caplog):
 
 
 @pytest.mark.parametrize("has_milestone", [False, True])
-def test_a_pruning_save_costs_the_same_however_often_the_job_has_restarted(tmp_path, has_milestone):
-    def claims_read(restarts):
-        reads, keep = [], waypost.Keep(last=2, every=1000 if has_milestone else None)
-        location = scripted(tmp_path / str(restarts), lambda _, key: key.startswith("attempts/") and reads.append(key))
-        for step in range(1000, 1001 + restarts):
-            with waypost.Checkpointer(location, {}, keep=keep) as checkpointer:
-                checkpointer.resume()
-                reads.clear()
-                checkpointer.save(step)
-                if step == 1000 + restarts and has_milestone:  # The first has to trace the line back to that.
-                    checkpointer.wait()
-                    reads.clear()
-                    checkpointer.save(step + 1)
-        return len(reads)
-
-    assert claims_read(30) == claims_read(5)
+def test_a_pruning_save_costs_the_same_however_often_the_job_has_restarted(run, has_milestone):
+    reads, counts, keep = [], [], waypost.Keep(last=2, every=1000 if has_milestone else None)
+    location = scripted(run, lambda _, key: key.startswith("attempts/") and reads.append(key))
+    for step in range(1000, 1100):
+        reads.clear()
+        with waypost.Checkpointer(location, {}, keep=keep) as checkpointer:
+            checkpointer.resume()
+            checkpointer.save(step)
+        counts.append(len(reads))
+    assert max(counts[-20:]) <= max(counts[:20])
+    assert [each.step for each in waypost.checkpoints(run)] == [1000] * has_milestone + [1098, 1099]

@@ -1,21 +1,24 @@
-"""Listing the tensors of a state for a save: the kind of each, and the boxes of it that this rank holds."""
+"""What every kind of object needs at a save: a place for its values, and a list of its tensors with their boxes."""
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from waypost.errors import UnsavableError
 from waypost.format.containers import name_of
-from waypost.format.keys import escape
+from waypost.format.keys import OWN_ITEM, escape
 from waypost.format.layout import ITEM_BYTES, Box, Shape
 from waypost.format.record import DEFAULT_PART, Form
 from waypost.format.values import ENTRY, Tree, tagged
@@ -82,15 +85,58 @@ class _Kind(NamedTuple):
     """The one box that each holds, if it holds exactly one."""
 
 
-class TensorCapture(SmallEncoder):
+class Within(enum.Enum):
+    """Where the walk is. An object's own state may hold what `torch.save` would pickle, if that can come back."""
+
+    STATE = enum.auto()
+    CONSTRUCTED = enum.auto()
+    """In what a new object has too, so that a function there need not be stored."""
+    GROWN = enum.auto()
+    """In what training makes, where there is nothing live to load into."""
+
+
+class Capturer(SmallEncoder):
+    """One rank's walk through a state. `Capture` adds how each kind of object is taken apart."""
+
     def __init__(self, members: Sequence[int]) -> None:
         super().__init__()
         self.out, self.names, self.part = Captured(), ParameterNames(), DEFAULT_PART
-        self._locator = Locator(members)
+        self.members = members
+        self.rank = dist.get_rank() if len(members) > 1 else 0
+        """For values that must say whose they are."""
+        self.optimizers: dict[str, list[Any]] = {}
+        self._within = Within.STATE
         self._like: Any = None  # The parameter whose optimizer state is being walked.
         self._specs: dict[Spec, int] = {}
         self._kinds: dict[Hashable, _Kind] = {}
         self._ties = memory.Ties()
+
+    @cached_property
+    def _locator(self) -> Locator:
+        return Locator(self.members)
+
+    def entry(self, value: Any, key: str) -> Tree:
+        """Store `value` under a key of its own."""
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, key)
+        tree = self.encode(value, key)
+        return tree if tree is ENTRY else self._value(tree, key)
+
+    def own(self, feature: str, name: str | None, value: Any, *, like: Any = None) -> None:
+        """Store something of Waypost's own. `like` is the parameter that it is placed as."""
+        key = f"{OWN_ITEM}/{feature}" + ("" if name is None else f"/{name}")
+        if key not in self.out.manifest.tensors:
+            self._like = like
+            self._inside(Within.GROWN, self.entry, value, key)
+            self._like = None
+            self.features.add(feature)
+
+    def _inside(self, within: Within, walk: Callable[[Any, str], Tree], value: Any, key: str) -> Tree:
+        before, self._within = self._within, within
+        try:
+            return walk(value, key)
+        finally:
+            self._within = before
 
     def _value(self, tree: Tree, key: str) -> Tree:
         self.out.values[key] = msgspec.json.encode(tree)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -179,3 +180,29 @@ def test_a_resume_with_a_local_tier_that_is_overtaken_at_any_moment_never_starts
             return "deleted"
 
     assert {resume(tmp_path / str(moment), moment) for moment in range(20)} == {1, 2, "deleted"}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_history_has_the_line_that_its_claims_spell_out(run, seed):
+    chance, line, keep = random.Random(seed), [], waypost.Keep(last=2, every=10)
+    for attempt in range(1, 60):
+        at = chance.choice(line)[0] if line and chance.random() < 0.1 else line[-1][0] if line else 0
+        steps = list(range(at + 1, at + chance.randint(2, 5)))
+        job(run, steps, resume_at=at or None, keep=keep)
+        line = [each for each in line if each[0] <= at] + [(step, attempt) for step in steps]
+        line = [each for each in line if each[0] % 10 == 0 or each in [e for e in line if e[0] % 10][-2:]]
+        assert history(run) == line
+    assert any(b'"reach"' in path.read_bytes() for path in (run / "attempts").iterdir())
+
+
+def test_an_old_checkpoint_that_is_put_back_is_on_the_line_again(run, tmp_path):
+    job(run, [100])
+    job(run, [101])
+    shutil.move(run / "step_00000101-a0002", tmp_path / "aside")
+    job(run, [101])
+    shutil.copytree(run / "step_00000101-a0003", tmp_path / "backup")
+    for step in range(102, 125):
+        job(run, [step], keep=waypost.Keep(last=1, every=100))
+    shutil.copytree(tmp_path / "backup", run / "step_00000101-a0003")
+    shutil.move(tmp_path / "aside", run / "step_00000101-a0002")
+    assert history(run) == [(100, 1), (101, 3), (124, 26)]

@@ -1,0 +1,126 @@
+"""torchrun's agent, run inside our own process. `waypost run` and the drill start every job through here."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from torch.distributed import DistError
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+from torch.distributed.elastic.rendezvous import RendezvousError
+
+from waypost import plugins
+from waypost.launch.node import Kind
+from waypost.launch.processes import STOP_SIGNALS, end_with_parent, signal_name, uninterrupted
+
+BAD_OPTIONS = 2
+"""A job's exit code if torchrun did not start it."""
+
+
+def new_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """torchrun's own, for `waypost COMMAND`."""
+    parser: argparse.ArgumentParser = torchrun.get_args_parser()
+    parser.prog, parser.usage, parser.description = f"waypost {command}", "%(prog)s [options] train.py ...", description
+    return parser
+
+
+def kind_of_target(options: argparse.Namespace) -> Kind:
+    """What the job is to run. Raises `ValueError` if that is not there."""
+    target = options.training_script
+    if options.module and options.no_python:
+        raise ValueError("-m and --no-python do not go together.")
+    kind: Kind = "script"
+    if not options.run_path:
+        kind = "module" if options.module else "program" if options.no_python else "script"
+    if kind == "script" and not os.path.isfile(target):
+        raise ValueError(f"There is no script {target}. Put options before it, and name a module with -m.")
+    if kind == "program" and not shutil.which(target):
+        raise ValueError(f"There is no program {target}. Check its path, and that it may be executed.")
+    return kind
+
+
+def run_agent(options: argparse.Namespace, explain: Callable[[int, ProcessFailure], str]) -> tuple[int, str]:
+    """The job's exit code, and why if it is not 0. `explain` says that of the first worker to fail, given its rank."""
+    if "LOGLEVEL" not in os.environ:  # Their reports of a failure would bury its cause.
+        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+        logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
+    try:
+        torchrun.run(options)
+    except SignalException as stop:
+        return 128 + stop.sigval, f"this node was stopped by {signal_name(stop.sigval)}."
+    except ChildFailedError as failed:
+        return 1, explain(*failed.get_first_failure())
+    except (RendezvousError, DistError) as error:
+        return 1, f"the nodes could not meet, or lost each other: {type(error).__name__}: {error}"
+    except ValueError as error:
+        return BAD_OPTIONS, f"torchrun refused its options: {error}"
+    return 0, ""
+
+
+def start_alone(line: Sequence[str], environment: Mapping[str, str], folder: Path | None, output: Path) -> int:
+    """Start a job on this machine alone and with no restart, and return the process id of its agent.
+
+    The options in `line` for the rendezvous, restarts and logs are overruled, and torchrun's files go beside `output`.
+    The agent is a fork, which spares it an import of torch. It is to be ended with a `Reaper`.
+    """
+    sys.stdout.flush()
+    with uninterrupted():
+        if pid := os.fork():
+            return pid
+        code = 1
+        try:
+            _detach(environment, output)
+            os.chdir(folder or ".")
+            code, why = run_agent(_options_alone(line, output.with_name("torchrun")), _explain_rank)
+            print(why, end="\n" * bool(why))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+
+
+def _detach(environment: Mapping[str, str], output: Path) -> None:
+    os.setsid()  # Ctrl-C then reaches the job only through its parent.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    end_with_parent()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), 1)
+    os.dup2(1, 2)
+    sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    logging.getLogger("torch.distributed.run").setLevel(logging.CRITICAL)
+    plugins.install()  # With --start-method=fork, the ranks do not import Waypost anew.
+
+
+def _options_alone(line: Sequence[str], log_folder: Path) -> argparse.Namespace:
+    options: argparse.Namespace = torchrun.get_args_parser().parse_args(line)
+    # With a real job's rendezvous or log folder, this one would join it or write among its files.
+    vars(options).update(standalone=True, nnodes="1", node_rank=0, rdzv_conf="", local_addr="127.0.0.1", max_restarts=0)
+    vars(options).update(log_dir=str(log_folder), logs_specs=None, redirects="0", tee="0", local_ranks_filter="")
+    return options
+
+
+def _explain_rank(rank: int, failure: ProcessFailure) -> str:
+    # Under --run-path, the rank has left its traceback to torchrun.
+    stack = failure.message["extraInfo"]["py_callstack"].rstrip() + "\n" if isinstance(failure.message, dict) else ""
+    how = failure.signal_name() if failure.exitcode < 0 else f"code {failure.exitcode}"
+    return f"{stack}Rank {rank} ended with {how}."
+
+
+def loopback() -> dict[str, str]:
+    """The variables that keep a job's ranks off the network."""
+    return {"GLOO_SOCKET_IFNAME": next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")}
