@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 SLOW := test_examples.py frameworks proof drill/test_demo.py drill/test_drill.py recovery/test_nodes.py \
 	recovery/test_run.py cli/test_copying.py cluster/test_exit.py convert/test_hugging_face.py data/test_workers.py \
 	checkpoints/test_failures.py checkpoints/test_layouts.py state/test_exact_resume.py training/test_interrupts.py \
-	training/test_sigterm.py $(patsubst %,storage/test_%.py,checksums conformance credentials faults jobs msc processes \
+	training/test_sigterm.py tier/test_local_tier.py $(patsubst %,storage/test_%.py,checksums conformance credentials faults jobs msc processes \
 	relay runs spreading)
 
 .PHONY: demo test quick lint bench soak frameworks

@@ -1,4 +1,4 @@
-"""Work on other threads, which an exception on the waiting thread cannot lose track of.
+"""Threads: work on others that an exception on the waiting one cannot lose track of, and keeping the main one free.
 
 Ctrl-C raises between any two bytecodes. It can leave the lock inside a `threading.Event` taken, and before Python 3.13
 a thread whose `join()` it interrupted claims to have ended. So neither is relied on here.
@@ -6,6 +6,8 @@ a thread whose `join()` it interrupted claims to have ended. So neither is relie
 
 from __future__ import annotations
 
+import functools
+import gc
 import glob
 import os
 import threading
@@ -13,10 +15,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+P = ParamSpec("P")
 
 _RECHECK_S = 0.25
 
@@ -121,9 +124,31 @@ def each(function: Callable[[T], R], items: Sequence[T], *, threads: int) -> lis
 
 
 def thread_files(name: str) -> dict[str, bytes]:
-    """Each thread's file `name`, by thread id. One that ends meanwhile is left out, and without /proc all are."""
+    """Each thread's file `name` in /proc, by thread id, for native threads too. One that ends meanwhile is left out."""
     found = {}
     for path in map(Path, glob.glob(f"/proc/self/task/*/{name}")):
         with suppress(OSError):
             found[path.parent.name] = path.read_bytes()
     return found
+
+
+def without_collector(work: Callable[P, R]) -> Callable[P, R]:
+    """Keeps Python's garbage collector out of a call for which training stands still.
+
+    The short-lived objects of thousands of tensors would set off a pass over all of torch's own. The collector is the
+    whole process's, so a call on another thread, beside which training goes on, leaves it on.
+    """
+
+    @functools.wraps(work)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
+            return work(*args, **kwargs)
+        try:
+            gc.disable()
+            result = work(*args, **kwargs)
+            gc.enable()  # Here too, since an interrupt can strike inside the `finally`.
+            return result
+        finally:
+            gc.enable()
+
+    return call

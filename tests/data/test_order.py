@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from waypost.data.cursor import Cursor
-from waypost.data.order import Permutation
+from waypost.data.order import Cursor, Permutation
 
 
 @pytest.mark.parametrize("size", [*range(1, 19), 1023, 1024, 1025, 1026, 4099])

@@ -136,7 +136,7 @@ def test_nothing_outlives_a_killed_launcher(tmp_path):
     (tmp_path / "sleeper.py").write_text(SLEEPER)
     with one_node(tmp_path, "sleeper.py") as job:
         job.reach((tmp_path / "asleep").exists)
-        assert len(job.pids()) == 5, "the launcher, a supervisor, its keeper, the trainer and its child"
+        assert len(job.pids()) == 5, "the launcher, a supervisor, its sidecar, the trainer and its child"
         job.process.kill()
         until(lambda: not job.pids(), "the others to end")
         assert_nothing_left(job)

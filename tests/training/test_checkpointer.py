@@ -357,3 +357,16 @@ def test_a_bad_argument_is_refused_at_construction(run, arguments, message):
 def test_a_bad_step_is_refused(run, step):
     with pytest.raises((TypeError, ValueError), match="step"):
         waypost.save(run, {}, step=step)
+
+
+def test_the_handle_of_a_failed_save_does_not_keep_the_staging_buffer(run):
+    def refuse(operation, key):
+        if operation == "write":
+            raise waypost.StorageError("The disk has gone.")
+
+    with waypost.Checkpointer(scripted(run, refuse), {"t": torch.ones(4)}) as checkpointer:
+        pending, buffer = checkpointer.save(1), weakref.ref(checkpointer._core.staging.memory.map)
+        with pytest.raises(waypost.StorageError, match="The disk has gone"):
+            pending.wait()
+    gc.collect()
+    assert buffer() is None and pending.done()

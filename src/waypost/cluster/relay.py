@@ -30,7 +30,7 @@ _SILENCE_S = 60.0
 _SECRET_BYTES = 16
 
 
-class _Wish(msgspec.Struct, array_like=True):
+class _Wants(msgspec.Struct, array_like=True):
     plans: dict[str, bytes]
     address: tuple[str, int] | None
 
@@ -117,13 +117,13 @@ def _hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def _plant(wishes: list[_Wish]) -> _Trees:
+def _plant(by_rank: list[_Wants]) -> _Trees:
     alike: dict[tuple[str, bytes], list[int]] = {}
-    for rank, wish in enumerate(wishes):
-        for plan in wish.plans.items() if wish.address else ():
+    for rank, wants in enumerate(by_rank):
+        for plan in wants.plans.items() if wants.address else ():
             alike.setdefault(plan, []).append(rank)
     trees = [(name, ranks) for (name, _), ranks in alike.items() if len(ranks) > 1]
-    addresses = {rank: address for _, ranks in trees for rank in ranks[1:] if (address := wishes[rank].address)}
+    addresses = {rank: address for _, ranks in trees for rank in ranks[1:] if (address := by_rank[rank].address)}
     return _Trees(secrets.token_bytes(_SECRET_BYTES), trees, addresses)
 
 
@@ -167,8 +167,8 @@ def relays(operation: Operation, plans: Mapping[str, bytes]) -> Iterator[dict[st
     """Call on every rank. Ranks with equal digests under a name in `plans` get a relay of that name."""
     with ExitStack() as stack:
         listener = _listen(operation, stack) if _is_on() and plans else None
-        wish = _Wish(dict(plans), listener.getsockname()[:2] if listener else None)
-        secret, trees, addresses = msgspec.structs.astuple(operation.agree(wish, _plant, types=(_Wish, _Trees)))
+        wants = _Wants(dict(plans), listener.getsockname()[:2] if listener else None)
+        secret, trees, addresses = msgspec.structs.astuple(operation.agree(wants, _plant, types=(_Wants, _Trees)))
         found, awaited = {}, {}
         for number, (name, ranks) in enumerate(trees):
             if operation.rank in ranks:

@@ -10,11 +10,9 @@ from typing import Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from waypost.data.arguments import whole_number
-from waypost.data.cursor import Cursor
+from waypost.data.arguments import default_share, given_share, whole_number
 from waypost.data.feed import Feed, LoaderOptions
-from waypost.data.order import SampleOrder, derive_key
-from waypost.data.ranks import default_share, given_share
+from waypost.data.order import Cursor, SampleOrder, derive_key
 from waypost.data.reader import BatchReader
 from waypost.data.saved import StateCodec
 from waypost.data.tokens import TokenFiles

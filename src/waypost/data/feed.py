@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
 from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
-from waypost.data import worker
-from waypost.data.cursor import Cursor
-from waypost.data.ranks import DataShare
+from waypost.data.arguments import DataShare
+from waypost.data.order import Cursor
 from waypost.data.reader import BatchReader
+from waypost.loader_workers import silence_broken_handovers
 
 _GRACE_SECONDS = 2.0
+_JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Feed:
                 "num_workers": options.num_workers,
                 "prefetch_factor": options.prefetch_factor,
                 "multiprocessing_context": options.multiprocessing_context,
-                "worker_init_fn": partial(worker.set_up, dismissal=self._running.pipe[0], then=options.worker_init_fn),
+                "worker_init_fn": partial(_set_up_worker, dismissal=self._running.pipe[0], then=options.worker_init_fn),
                 "persistent_workers": True,
             }
         self._loader = DataLoader(
@@ -136,3 +139,36 @@ class _Running:
 
 def _as_it_is(batch: Any) -> Any:
     return batch
+
+
+def _set_up_worker(worker_id: int, *, dismissal: Connection, then: Callable[[int], object] | None) -> None:
+    """Tie this worker's life to the training process, and run the user's `worker_init_fn`."""
+    # torchrun and Slurm signal every process of a job. If a worker died of that, torch would
+    # raise in the training process, in the middle of the save that the signal asked for.
+    for name in _JOB_SIGNALS:
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), _carry_on)
+    threading.Thread(target=_exit_when_unwanted, args=(dismissal, os.getppid()), daemon=True).start()
+    silence_broken_handovers()
+
+    info: Any = get_worker_info()
+    reader: BatchReader = info.dataset
+    reader.in_worker = True
+    # Users reach their own dataset through this frozen record, to open files in each worker.
+    object.__setattr__(info, "dataset", reader.dataset)
+    if then is not None:
+        then(worker_id)
+
+
+def _carry_on(number: int, frame: object) -> None:
+    """Do nothing. Unlike SIG_IGN, this is not inherited by programs that a dataset runs."""
+
+
+def _exit_when_unwanted(dismissal: Connection, parent_id: int) -> None:
+    # torch's own watchdog lets an orphan hang for good, on a batch that nobody will read.
+    parent = multiprocessing.parent_process()
+    alarms: list[Connection | int] = [dismissal] if parent is None else [dismissal, parent.sentinel]
+    # Other forks of the parent can hold both pipes open after its death, hence the polling.
+    while not wait(alarms, timeout=0.5) and os.getppid() == parent_id:
+        pass
+    os._exit(0)

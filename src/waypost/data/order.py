@@ -1,4 +1,4 @@
-"""Which sample stands at each position of the endless stream of epochs.
+"""Which sample stands at each position of the endless stream of epochs, and how far that has been consumed.
 
 Saved positions point into these orders, so their results must never change.
 """
@@ -6,7 +6,8 @@ Saved positions point into these orders, so their results must never change.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from math import isqrt
 from typing import NamedTuple
@@ -89,3 +90,47 @@ class SampleOrder:
             key = derive_key("samples", self.seed, epoch, group)
             self._mix = ((epoch, group), Permutation(self._sizes[group], key))
         return self._first_index[group] + self._mix[1][offset]
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The next position to serve. `skips` are sorted, do not touch, and start after `position`."""
+
+    position: int = 0
+    skips: tuple[tuple[int, int], ...] = ()
+
+    def without(self, ranges: Iterable[tuple[int, int]]) -> Cursor:
+        """This cursor, with the half-open `ranges` left out as well."""
+        position = self.position
+        merged: list[tuple[int, int]] = []
+        for start, stop in sorted([*self.skips, *ranges]):
+            if start <= position:
+                position = max(position, stop)
+            elif merged and start <= merged[-1][1]:
+                merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
+            elif start < stop:
+                merged.append((start, stop))
+        return Cursor(position, tuple(merged))
+
+    def advance(self, count: int) -> Cursor:
+        """The cursor after `count` more samples have been served."""
+        position = self.position + count
+        passed = 0
+        for start, stop in self.skips:
+            if start > position:
+                break
+            position += stop - start
+            passed += 1
+        return Cursor(position, self.skips[passed:])
+
+    def peek(self, count: int) -> list[range]:
+        """The positions of the next `count` samples."""
+        spans = []
+        position = self.position
+        for start, stop in self.skips:
+            if start >= position + count:
+                break
+            spans.append(range(position, start))
+            count -= start - position
+            position = stop
+        return [*spans, range(position, position + count)]

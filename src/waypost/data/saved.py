@@ -11,8 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from waypost.data.arguments import listing
-from waypost.data.cursor import Cursor
-from waypost.data.order import SampleOrder
+from waypost.data.order import Cursor, SampleOrder
 from waypost.data.tokens import TokenFiles
 from waypost.errors import CheckpointError, MismatchError
 

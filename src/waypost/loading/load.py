@@ -22,9 +22,9 @@ from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.fit import Fit, Match, judge_fit
 from waypost.loading.sources import RunSource, Source
 from waypost.loading.tensors import CheckpointReader
+from waypost.parallel import without_collector
 from waypost.run.reader import StateReader
 from waypost.state.findings import NO_KEYS, Globs
-from waypost.state.memory import without_collector
 from waypost.state.restore import LoadPlan
 from waypost.state.restorer import Terms
 from waypost.state.tracker import Tracker

@@ -170,7 +170,6 @@ class Background:
             explain(outcome := error, save.step, self.last_good)
             if not self._is_blocking:
                 self._events.emit(SaveFailed(save.step, str(error)))
-        del work  # An error's traceback holds this frame.
         if isinstance(outcome, BaseException):
             end(save, outcome)
             return

@@ -19,7 +19,7 @@ from waypost.format.layout import in_runs
 from waypost.format.record import DEFAULT_PART, File
 from waypost.format.shard_writer import Content, write_shard
 from waypost.format.values import Encoder
-from waypost.parallel import each
+from waypost.parallel import each, without_collector
 from waypost.run.line import Attempt
 from waypost.run.names import Folder, shard_key, shard_name
 from waypost.saving.coordinator import Coordinator, PlanCache, Receipt, agree_on_writers, check_structure
@@ -30,7 +30,6 @@ from waypost.saving.snapshot import LiveBytes, SaveDetails, Snapshot, Staging
 from waypost.state.capture import capture
 from waypost.state.capturer import Captured
 from waypost.state.markers import check_state, epoch_of
-from waypost.state.memory import without_collector
 from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
 from waypost.storage.base import Store
@@ -148,9 +147,13 @@ class Saver(Background):
             return another is not None
 
         def work() -> SaveOutcome:
-            started, cpu_before, waited = time.monotonic(), time.thread_time(), _finish_copy(operation, snapshot)
-            save.stall_seconds = snapshot.stall_seconds = snapshot.stall_seconds + waited
-            (stored, size), last = retrying(operation, lambda each: write(each, destination), recover)
+            started, cpu_before = time.monotonic(), time.thread_time()
+            try:
+                waited = _finish_copy(operation, snapshot)
+                save.stall_seconds = snapshot.stall_seconds = snapshot.stall_seconds + waited
+                (stored, size), last = retrying(operation, lambda each: write(each, destination), recover)
+            finally:
+                del snapshot.tensors, snapshot.values  # An error's traceback would keep them, through these closures.
             save.size_bytes, save.write_seconds = size, (seconds := time.monotonic() - started)
             self.cost_s = copy_s + waited + time.thread_time() - cpu_before
             done = SaveDone(

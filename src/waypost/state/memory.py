@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import gc
 import json
-import threading
-from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +15,6 @@ from waypost.format.layout import ITEM_BYTES, Shape
 from waypost.state import torch_private
 
 T = TypeVar("T")
-R = TypeVar("R")
-P = ParamSpec("P")
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES if hasattr(torch, name)}
@@ -206,25 +201,3 @@ def become(meta: torch.Tensor, real: torch.Tensor) -> None:
         made.__class__ = type(meta)
     vars(made).update({name: value for name, value in vars(meta).items() if name not in vars(made)})
     torch.utils.swap_tensors(meta, made)
-
-
-def without_collector(work: Callable[P, R]) -> Callable[P, R]:
-    """Keeps Python's garbage collector out of a call for which training stands still.
-
-    The short-lived objects of thousands of tensors would set off a pass over all of torch's own. The collector is the
-    whole process's, so a call on another thread, beside which training goes on, leaves it on.
-    """
-
-    @functools.wraps(work)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
-            return work(*args, **kwargs)
-        try:
-            gc.disable()
-            result = work(*args, **kwargs)
-            gc.enable()  # Here too, since an interrupt can strike inside the `finally`.
-            return result
-        finally:
-            gc.enable()
-
-    return call

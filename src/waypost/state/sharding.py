@@ -1,4 +1,4 @@
-"""Which boxes of a tensor each place on a device mesh holds. Arithmetic only."""
+"""Which boxes of a tensor each place on a device mesh holds, and so where a live DTensor lies."""
 
 from __future__ import annotations
 

@@ -136,8 +136,9 @@ class Restoring:
 
     def _load_before(self, limits: Sequence[int], what: str) -> tuple[RunSource, LoadReport | None]:
         for limit in limits:
+            source = self.core.source(before=limit)
             with suppress(NotFoundError):
-                return (source := self.core.source(before=limit)), self._load(source, rewind=True)
+                return source, self._load(source, rewind=True)
         raise SpikeError(
             f"{what} There is no healthy checkpoint before it to roll back to. Mend the cause, or save sooner."
         )
