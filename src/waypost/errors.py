@@ -10,6 +10,8 @@ class CheckpointError(Exception):
 
     may_have_committed = False
     """Of a save's error: whether the checkpoint may exist all the same."""
+    is_mixed = False
+    """Of a save's error: whether it was given up because the state changed under an overlapped copy."""
 
 
 class NotFoundError(CheckpointError):

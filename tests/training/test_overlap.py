@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from jobs import until
 from kit import assert_same, caught, mlp, train, whole
 from ranks import run_alone, run_ranks
 from torch import nn
@@ -12,8 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import waypost
-from waypost.saving import snapshot
+from waypost.saving import snapshot, watching
 from waypost.state import torch_private
+from waypost.state.memory import DTYPES
 
 
 @contextmanager
@@ -138,6 +140,74 @@ def test_a_change_to_one_ranks_shard_fails_the_save_on_all(run, through_local):
     assert waypost.checkpoints(run) == []
 
 
+def wide():
+    return trained(nn.Sequential(nn.Linear(5, 400), nn.Linear(400, 1)))
+
+
+@pytest.mark.parametrize(
+    ("earlier_saves", "write"), [(0, lambda data: data[7, 3].add_(1)), (0, torch.Tensor.neg_), (2, torch.Tensor.neg_)]
+)
+def test_a_write_that_torch_does_not_count_is_not_committed(run, earlier_saves, write):
+    state = wide()
+    with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
+        for step in range(earlier_saves):
+            checkpointer.save(step)
+            train(state["model"], state["optim"])
+        checkpointer.wait()
+        with late_copy() as waiters:
+            pending = checkpointer.save(5)
+            write(state["model"][0].weight.data)
+            state["optim"].step()
+        assert waiters[-1] == "step"
+        with pytest.raises(waypost.CheckpointError, match="Step 5 was not saved: model/0.weight changed"):
+            pending.wait()
+    assert [each.step for each in waypost.checkpoints(run)] == list(range(earlier_saves))
+
+
+def test_a_write_that_the_first_copy_escaped_by_luck_turns_overlap_off(run, caplog):
+    state = wide()
+    with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
+        pending = checkpointer.save(1)
+        until(pending.done, "the save")
+        state["model"][0].weight.data[7, 3] += 1
+        state["optim"].step()
+        assert "model/0.weight was written between a save and the next optimizer step" in caplog.text
+        with late_copy() as waiters:
+            checkpointer.save(2).wait()
+        assert waiters == []
+
+
+@pytest.mark.parametrize("tier", [False, True])
+def test_a_loop_whose_save_is_mixed_on_one_rank_saves_again_and_goes_on(tmp_path, tier):
+    def work(rank):
+        state, held = wide(), {}
+        options = {"local": waypost.Local(tmp_path / "tier", every=100)} if tier else {}
+        with (
+            waypost.Checkpointer(tmp_path / "run", state, every=10, overlap=True, **options) as checkpointer,
+            late_copy(),
+        ):
+            for step in checkpointer.steps(19):
+                if rank == 1:
+                    state["model"][0].weight.data.neg_()
+                train(state["model"], state["optim"])
+                until(lambda: not checkpointer._core.busy, "the save")
+                held[step] = whole(state["model"][0].weight)
+        saved = {each.step: each.read("model/0.weight", rank=rank) for each in waypost.checkpoints(tmp_path / "run")}
+        assert_same({step: weight.data for step, weight in saved.items()}, {step: held[step].data for step in saved})
+        return list(saved)
+
+    assert run_ranks(2, work)[0] in ([11, 19], [12, 19])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64, torch.uint8])
+def test_a_devices_fingerprint_sees_one_changed_element_whatever_the_strides(dtype):
+    source = (torch.rand(5, 301) * 100).to(dtype).t()
+    copy = source.contiguous()
+    assert torch.equal(watching._word_sum(source), watching._word_sum(copy))
+    copy[100, 2] += 3
+    assert not torch.equal(watching._word_sum(source), watching._word_sum(copy))
+
+
 def test_what_no_optimizer_holds_may_change_at_once(run):
     state = trained() | {"average": mlp(1), "tokens": torch.zeros(3)}
     before = whole(state["average"][0].weight)
@@ -237,3 +307,15 @@ def test_closing_takes_the_hook_away_and_a_bad_value_is_refused(run):
     assert len(hooks) == before
     with pytest.raises(TypeError, match="overlap must be True or False"):
         waypost.Checkpointer(run, {}, overlap="false")
+
+
+def test_optimizer_state_of_any_dtype_and_size_is_watched(run):
+    state = trained()
+    kinds = {name: dtype for name, dtype in DTYPES.items() if "bit" not in name}
+    odd = {name: torch.zeros(1600, dtype=torch.uint8).view(dtype) for name, dtype in kinds.items()}
+    state["optim"].state[state["model"][0].weight] |= odd | {"empty": torch.zeros(0), "turned": torch.rand(20, 30).t()}
+    with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
+        for step in range(3):
+            checkpointer.save(step)
+            torch.optim.SGD(state["model"].parameters()).step()
+    assert len(waypost.checkpoints(run)) == 3

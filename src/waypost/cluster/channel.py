@@ -18,7 +18,7 @@ from waypost.errors import CheckpointError, RankError
 _KINDS: dict[str, type[CheckpointError]] = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, CheckpointError)
 }
-_TRAITS = ("is_outage", "is_full", "may_have_committed")
+_TRAITS = ("is_outage", "is_full", "is_mixed", "may_have_committed")
 M = TypeVar("M")
 R = TypeVar("R")
 

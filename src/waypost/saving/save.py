@@ -52,6 +52,8 @@ class Saver(Background):
         self.own: Mapping[str, Any] = {}
         """Waypost's own state, by name."""
         self.tracker: Tracker | None = None
+        self.owes_a_save = False
+        """Whether the last one was given up as mixed, so that another should follow soon."""
         self.cost_s: float | None = None
         """What the last save took from training: its snapshot, and the processor time of its thread."""
 
@@ -69,6 +71,7 @@ class Saver(Background):
         `metrics` is called once the save has begun, so that a bad one on one rank fails it on all.
         """
         self.join()
+        self.owes_a_save = False
         with self._beginning(step) as operation:
             began, encoded = time.monotonic(), _encoded(metrics())
             captured = self._capture(state)
@@ -139,6 +142,9 @@ class Saver(Background):
 
         def recover(sequel: Operation, error: CheckpointError) -> bool:
             nonlocal destination
+            if error.is_mixed and self._staging:
+                self._staging.stop_overlapping()
+                self.owes_a_save = True
             if not isinstance(error, StorageError):
                 return False
             with sequel:

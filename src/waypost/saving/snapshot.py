@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
-from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from waypost.device import Device
@@ -21,8 +22,11 @@ from waypost.format.layout import strides_for
 from waypost.parallel import Latch, Task
 from waypost.saving.host_memory import HostMemory, staging_needs
 from waypost.saving.plan import SavePlan, Stretch
+from waypost.saving.watching import Fingerprints, SteppedMemory
 from waypost.state import memory, torch_private
 from waypost.state.capturer import Captured
+
+log = logging.getLogger("waypost")
 
 _Pairs: TypeAlias = tuple[list[torch.Tensor], list[torch.Tensor]]
 """Targets, and their sources."""
@@ -107,6 +111,16 @@ class StagedBytes:
             yield view[first:last]
 
 
+class _Watch(NamedTuple):
+    """Over the tensors whose copy waits."""
+
+    changed: Callable[[], list[str]]
+    """The keys of those that torch has counted a change to."""
+    miscopied: Callable[[], list[str]]
+    """Once the copy is made, the keys of those that it does not hold as they were."""
+    at_step: Callable[[], None]
+
+
 class Staging:
     """One reused buffer. A snapshot is void once the next is taken."""
 
@@ -115,6 +129,7 @@ class Staging:
         self._laid_out: tuple[SavePlan, int] | None = None
         self._offsets: list[int] = []
         self._targets: list[torch.Tensor] = []
+        self._overlaps, self._has_checked_in_full = overlap, False
         # On all optimizers, since one outside the state may hold the same parameters.
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(before_step)) if overlap else None
 
@@ -126,9 +141,14 @@ class Staging:
     def release(self) -> None:
         self._laid_out, self._targets = None, []
         self.memory.release()
+        self.stop_overlapping()
         if self._hook:
             self._hook.remove()
             self._hook = None
+
+    def stop_overlapping(self) -> None:
+        """Any thread may call this."""
+        self._overlaps = False
 
     def stage(self, plan: SavePlan, captured: Captured) -> StagedBytes:
         """Copy the items of `plan`. The copy is complete on return, but for its `overlap`."""
@@ -140,23 +160,46 @@ class Staging:
             self._lay_out(plan, sources)
         assert self.memory.map is not None
         self.memory.forget_given()
-        devices = Device.holding(sources) if plan.has_accelerator else []
-        for device in devices:
-            device.order_copies()
         copy = _copy_from_devices if plan.has_accelerator else _copy_on_host
-        if not (self._hook and captured.optimizers):
-            copy(self._targets, sources)
-            return StagedBytes(self.memory.map, self._offsets, None)
-        stepped = SteppedMemory(captured.optimizers)
+        stepped = SteppedMemory(captured.optimizers) if self._overlaps and captured.optimizers else None
+        now, later, watch = (
+            self._split(plan, sources, stepped) if stepped else ((self._targets, sources), ([], []), None)
+        )
+        for device in Device.holding(sources) if plan.has_accelerator else ():
+            device.order_copies()  # After the fingerprints, so that those are done when the copies are.
+        copy(*now)
+        return StagedBytes(self.memory.map, self._offsets, watch and Overlap(partial(copy, *later), watch))
+
+    def _split(
+        self, plan: SavePlan, sources: list[torch.Tensor], stepped: SteppedMemory
+    ) -> tuple[_Pairs, _Pairs, _Watch]:
+        """What must be copied now, what can wait, and how to tell whether that has changed meanwhile."""
         now: _Pairs = [], []
         later: _Pairs = [], []
+        fingerprints = Fingerprints(in_full=not self._has_checked_in_full)
         for item, target, source in zip(plan.items, self._targets, sources, strict=True):
-            targets, chosen = later if stepped.watch(item.key, source) else now
-            targets.append(target)
             # An alias keeps the values of this moment, also if the tensor is given other memory, as by `.to()`.
-            chosen.append(source.detach())
-        copy(*now)
-        return StagedBytes(self.memory.map, self._offsets, Overlap(partial(copy, *later), stepped.changed))
+            alias, can_wait = source.detach(), stepped.watch(item.key, source)
+            targets, chosen = later if can_wait else now
+            targets.append(target)
+            chosen.append(alias)
+            if can_wait:
+                fingerprints.take(item.key, alias)
+        return (
+            now,
+            later,
+            _Watch(stepped.changed, partial(fingerprints.unlike, later[0]), partial(self._vet, fingerprints)),
+        )
+
+    def _vet(self, fingerprints: Fingerprints) -> None:
+        """At the step after the first save, whose copy may have won its race by luck. Later ones are only sampled."""
+        if fingerprints.in_full and self._overlaps:
+            self._has_checked_in_full = True
+            if written := fingerprints.written_since():
+                self.stop_overlapping()
+                log.warning(
+                    "%s was written between a save and the next optimizer step, so overlap is now off.", written[0]
+                )
 
     @torch.inference_mode()
     def _lay_out(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> None:
@@ -203,11 +246,13 @@ class Overlap:
     From the moment that it is made, an optimizer's step waits for the copy.
     """
 
-    def __init__(self, copy: Callable[[], None], changed: Callable[[], list[str]]) -> None:
-        """`changed` gives the keys of the tensors that are not what they were when the save began."""
+    def __init__(self, copy: Callable[[], None], watch: _Watch) -> None:
         self._copying = Task("waypost-copy", lambda: self._timed(copy))
         self._error: BaseException | None = None
-        self._find_changed: Callable[[], list[str]] | None = changed
+        self._find_changed: Callable[[], list[str]] | None = watch.changed
+        self._find_miscopied, self._at_step = [watch.miscopied], [watch.at_step]
+        """Each is called once, and then lets go of its tensors."""
+        self._miscopied: list[str] = []
         self._verdicts: list[list[str]] = []
         """Both threads may look for changes. The first to finish counts."""
         self._trainer = threading.current_thread()
@@ -229,17 +274,20 @@ class Overlap:
         self._copying.wait()
         if self._error:
             raise self._error
+        self._miscopied = self._find_miscopied.pop()()
         return 0.0 if self._held_up_at is None else max(0.0, self._copied_at - self._held_up_at)
 
     def confirm(self) -> None:
         self._judged.wait(self._copied_at + _GRACE_S - time.monotonic())
         self._judge()
-        if changed := self._verdicts[0]:
+        if changed := self._verdicts[0] or self._miscopied:
             more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
-            raise CheckpointError(
-                f"{changed[0]}{more} changed before the next optimizer step, which overlap=True does not "
-                "allow. Call wait() before you change parameters or optimizer state yourself, or turn overlap off."
+            error = CheckpointError(
+                f"{changed[0]}{more} changed before the next optimizer step, while overlap=True was still copying. "
+                "Overlap is now off, so the next save is safe."
             )
+            error.is_mixed = True
+            raise error
 
     def _judge(self) -> None:
         if find_changed := self._find_changed:
@@ -250,6 +298,10 @@ class Overlap:
     def _settle(self) -> None:
         self._copying.wait()
         self._judge()
+        with suppress(IndexError):
+            at_step = self._at_step.pop()
+            if self._held_up_at is not None:
+                at_step()
         _unsettled[:] = [other for other in _unsettled if other is not self]
 
 
@@ -265,49 +317,3 @@ def settle_overlaps() -> None:
     for overlap in _unsettled.copy():
         if overlap._trainer is threading.current_thread():
             overlap._settle()
-
-
-class SteppedMemory:
-    """The parameters and the state of some optimizers."""
-
-    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        self._owners: dict[tuple[int, int], tuple[torch.Tensor, ...]] = {}
-        self._watched: list[tuple[str, tuple[torch.Tensor, ...], int]] = []
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    self._add(parameter, ())
-            for state in optimizer.state.values():
-                for value in state.values() if isinstance(state, dict) else ():
-                    self._add(value, ())
-
-    def _add(self, tensor: Any, around: tuple[torch.Tensor, ...]) -> None:
-        # A wrapper and what it wraps each count their own changes. An inference tensor counts none.
-        if not isinstance(tensor, torch.Tensor) or torch_private.changes(tensor) is None:
-            return
-        owners = (*around, tensor)
-        is_plain = type(tensor) in memory.PLAIN_TENSORS
-        if not is_plain and torch_private.is_dtensor(tensor):
-            self._add(torch_private.local_tensor(tensor), owners)
-        elif not is_plain and (inner := torch_private.inner_tensors(tensor)):
-            for each in inner[0].values():
-                self._add(each, owners)
-        elif tensor.layout is not torch.strided or tensor.is_nested:
-            return
-        elif is_plain or memory.without_subclass(tensor) is not None:
-            place = tensor.data_ptr(), tensor.nbytes
-            self._owners[place] = self._owners.get(place, ()) + owners
-
-    def watch(self, key: str, tensor: torch.Tensor) -> bool:
-        """Whether `tensor` is such memory. If it is, `changed` will name it should it change from now on."""
-        owners = self._owners.get((tensor.data_ptr(), tensor.nbytes))
-        if owners:
-            self._watched.append((key, owners, _changes(owners)))
-        return bool(owners)
-
-    def changed(self) -> list[str]:
-        return [key for key, owners, count in self._watched if _changes(owners) != count]
-
-
-def _changes(tensors: tuple[torch.Tensor, ...]) -> int:
-    return sum([torch_private.changes(tensor) or 0 for tensor in tensors])

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from waypost.cluster.groups import Ranks
-from waypost.errors import StorageError
+from waypost.errors import CheckpointError, StorageError
 from waypost.events import CheckpointAdopted, EventStream, LoadReport, Waiting
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions, load_into
@@ -70,6 +70,8 @@ class Outcomes:
             self._failed_in_a_row = 0
             return None
         error = pending.take_error(self.last)
+        if isinstance(error, CheckpointError) and error.is_mixed:  # The next save makes up for it.
+            return None if forgive or self._max_failed is None else error
         if not (self._last_was_scheduled and isinstance(error, StorageError)):
             return error
         if self._max_failed is None:

@@ -303,7 +303,7 @@ class Loop:
         if saver.busy or self._ranks.rank != 0:
             return False, False
         self.schedule.cost_s = saver.cost_s or self.schedule.cost_s
-        is_time = self.schedule.is_time() or self.core.owes_the_location
+        is_time = self.schedule.is_time() or self.core.owes_the_location or saver.owes_a_save
         return is_time and not self.core.busy, self.local_schedule.is_time()
 
     def _has_news(self) -> bool:
