@@ -71,6 +71,10 @@ class Waiting(Event):
     """No step is to be expected for now: the job waits for a save, or its loop has ended."""
 
 
+class WaitDone(Event):
+    """The script has waited in the middle of a step, and that step goes on."""
+
+
 class SaveDone(Event):
     step: int
     url: str

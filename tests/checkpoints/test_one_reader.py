@@ -72,3 +72,12 @@ def test_an_open_checkpoint_reads_its_record_once_but_verifies_it_anew(run):
 def test_a_checkpoint_that_has_been_read_can_be_sent_to_another_process(run):
     checkpoint = waypost.save(run, {"t": torch.ones(2), "text": "x" * 10_000})
     assert checkpoint.read("text") == pickle.loads(pickle.dumps(checkpoint)).read("text") == "x" * 10_000
+
+
+def test_a_dict_by_rank_that_no_rank_takes_is_refused_with_a_remedy_that_keeps_it(run):
+    run_ranks(2, lambda rank: waypost.save(run, {"seen": {rank: 10 + rank}}) and None)
+    with pytest.raises(waypost.MismatchError, match=r"seen/0 was saved, but no rank wants it.*waypost\.PerRank"):
+        waypost.load(run, {"seen": {}})
+    seen = waypost.PerRank({}, on_resize=lambda saved: saved[0] | saved[1])
+    waypost.load(run, {"seen": seen})
+    assert seen.obj == {0: 10, 1: 11}

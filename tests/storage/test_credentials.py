@@ -268,6 +268,16 @@ def test_keys_in_the_options_need_no_profile(faulty, set_env):
     assert who_writes(faulty, faulty.options())[0] == ACCESS_KEY
 
 
+def test_empty_variables_do_not_hide_the_files(faulty, aws_files, set_env):
+    aws_files("credentials", keys("default", "of-default"))
+    aws_files("config", f"[default]\nregion = eu-north-1\nendpoint_url = {faulty.proxy.url}\n")
+    set_env(AWS_CONFIG_FILE="", AWS_SHARED_CREDENTIALS_FILE="", AWS_DEFAULT_REGION="", AWS_ACCESS_KEY_ID="")
+    set_env(AWS_METADATA_SERVICE_NUM_ATTEMPTS="", AWS_METADATA_SERVICE_TIMEOUT="0.5")
+    store = open_store(faulty.url)
+    assert store._driver._settings.endpoint == faulty.proxy.url
+    assert who_writes(faulty) == ("of-default", "eu-north-1")
+
+
 def test_half_a_key_pair_is_named(faulty, set_env):
     set_env(AWS_ENDPOINT_URL=faulty.proxy.url, AWS_ACCESS_KEY_ID="of-env")
     with pytest.raises(StorageError, match="AWS_SECRET_ACCESS_KEY") as caught:

@@ -4,6 +4,12 @@ import os
 import subprocess
 import sys
 
+from ranks import run_alone
+
+import waypost
+from waypost.recovery.environment import STATUS
+from waypost.recovery.status import Phase, TrainerStatus
+
 PLUGIN = """
 import dataclasses
 from waypost import events, options
@@ -29,3 +35,17 @@ def test_a_plugin_hears_a_job_from_its_resume_to_its_end(tmp_path):
     second = "RestoreBegan WeightsRead LoadDone CheckpointAdopted1 RestoreDone1 StepDone2 SaveDone2 UploadDone2"
     assert [each for each in heard if each != "Waiting"] == f"{first} {second} StepSettled2 TierCleared".split()
     assert (tmp_path / "elsewhere").exists() and not (tmp_path / "run").exists()
+
+
+def test_a_step_is_timed_again_once_it_has_waited_for_a_save(run, tmp_path):
+    def phases(_):
+        os.environ[STATUS] = str(tmp_path / "status")
+        status, seen = TrainerStatus(tmp_path / "status"), []
+        with waypost.Checkpointer(run, {}, every=1) as checkpointer:
+            for _ in checkpointer.steps(2):
+                checkpointer.wait()
+                seen.append(status.heartbeat().phase)
+            checkpointer.wait()
+            return [*seen, status.heartbeat().phase]
+
+    assert run_alone(phases) == [Phase.FIRST_STEP, Phase.STEPPING, Phase.UNTIMED]

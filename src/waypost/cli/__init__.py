@@ -2,7 +2,6 @@
 
 import io
 import sys
-from typing import cast
 
 import typer
 
@@ -28,7 +27,8 @@ app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
 @app.callback()
 def _before_any_command() -> None:
-    cast("io.TextIOWrapper", sys.stdout).reconfigure(errors="backslashreplace")  # As Python has it for stderr.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As Python has it for stderr.
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ from waypost.format.keys import OWN_ITEM, item_of, leaves
 from waypost.run.reader import StateReader
 from waypost.state.findings import Findings, Globs
 
+_OF_SOME_RANKS = "; if its dict holds what belongs to each rank, wrap that in waypost.PerRank(..., on_resize=...)"
+
 
 class Match(msgspec.Struct, array_like=True):
     """How one rank's state matched."""
@@ -53,7 +55,11 @@ def judge_fit(
     extra = leaves(_distinct([left, sorted(offered)]))
 
     total.problems += [f"{key} is wanted, but was not saved" for key in total.missing if not allow_missing.covers(key)]
-    total.problems += [f"{key} was saved, but no rank wants it" for key in extra if not allow_extra.covers(key)]
+    total.problems += [
+        f"{key} was saved, but no rank wants it{_OF_SOME_RANKS * (key in offered and key not in reader.entries)}"
+        for key in extra
+        if not allow_extra.covers(key)
+    ]
 
     labels: dict[str, set[int | str]] = {}
     for findings in each:

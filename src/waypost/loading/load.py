@@ -92,8 +92,9 @@ def read_first_whole(source: RunSource, read: Callable[[Checkpoint], T | None], 
 
     with ranks.operation("resume()") as operation, closing(source.readers(operation)) as readers:
         result = _first_result(readers, attempt)
-    for damage in source.damage if operation.rank == 0 and source.stored else ():
-        log.warning("Fell back past a damaged checkpoint: %s", damage)
+    if source.stored and operation.rank == 0:
+        for damage in source.damage:
+            log.warning("Fell back to step %d, past a damaged checkpoint: %s", source.stored.place.step, damage)
     return result
 
 

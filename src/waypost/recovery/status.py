@@ -25,6 +25,7 @@ from waypost.events import (
     Stopping,
     TierCleared,
     UploadDone,
+    WaitDone,
     Waiting,
 )
 from waypost.recovery import environment
@@ -128,15 +129,20 @@ class StatusListener:
     def __init__(self, status: TrainerStatus, *, has_cache: bool) -> None:
         """`has_cache`: it has a local tier beside its location."""
         self._status, self._has_cache = status, has_cache
+        self._phase = Phase.FIRST_STEP
 
     def __call__(self, event: Event) -> None:
         match event:
             case StepDone(step):
-                self._status.beat(Phase.STEPPING, step)
+                self._phase = Phase.STEPPING
+                self._status.beat(self._phase, step)
+            case WaitDone():
+                self._status.beat(self._phase)
             case Waiting() | RestoreBegan():
                 self._status.beat(Phase.UNTIMED)
             case RestoreDone(step):
-                self._status.beat(Phase.FIRST_STEP, step)
+                self._phase = Phase.FIRST_STEP
+                self._status.beat(self._phase, step)
             case SaveDone(step, is_at_location=True):
                 self._note(event.run, local=step, stored=step)
             case SaveDone(step):

@@ -1,8 +1,8 @@
 """The one rule for what differed between the ranks that saved a state.
 
 Dicts are united key by key, as those of pipeline stages must be, and so are an optimizer's groups. Where two ranks had
-different values in one place, the preferred rank's stands, and the conflict is reported. A load refuses a conflict; a
-tool that needs one value takes that one.
+different values in one place, the preferred rank's stands, and the conflict is reported. A load refuses a conflict
+unless the rank has a value of its own; a tool that only shows or exports one value takes the one that stands.
 """
 
 from __future__ import annotations

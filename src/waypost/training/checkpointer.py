@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from waypost.cluster.groups import Ranks
 from waypost.errors import Preempted, noted_on
-from waypost.events import Waiting
+from waypost.events import WaitDone, Waiting
 from waypost.format.config import to_yaml
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions
@@ -205,6 +205,8 @@ class Checkpointer:
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
         self._core.wait()
+        if self._in_steps:
+            self._core.events.emit(WaitDone())
 
     def close(self) -> None:
         """`wait`, and give back the staging memory, the signals and the local tier. Leaving `with` does so too.

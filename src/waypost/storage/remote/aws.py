@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -30,13 +31,29 @@ def _is_true(value: object) -> bool:
     return str(value).lower() in ("true", "1")
 
 
+def _usable_variables() -> dict[str, Any]:
+    """botocore's settings, less the variables that are empty, as `NAME=${NAME}` leaves them, or not of their type."""
+
+    def is_usable(name: str, convert: Callable[[str], object] | None) -> bool:
+        with suppress(ValueError):
+            return bool(text := os.environ.get(name)) and (convert or str)(text or "") is not None
+        return False
+
+    settings = {}
+    for setting, (in_file, names, default, convert) in botocore.session.Session.SESSION_VARIABLES.items():
+        listed = sorted([names] if isinstance(names, str) else names or (), reverse=setting == "profile")
+        if (usable := [name for name in listed if is_usable(name, convert)]) or os.environ.keys() & listed:
+            settings[setting] = in_file, usable, default, convert
+    return settings
+
+
 def _new_session(profile: str | None, *, may_lack_profile: bool = False) -> Any:
     """One whose files have been parsed, and whose profile exists."""
-    variables = [name for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE") if os.environ.get(name)]
-    session = botocore.session.Session({"profile": (None, variables, None, None)}, profile=profile)
+    variables = _usable_variables()
+    session = botocore.session.Session(variables, profile=profile)
     try:
         if session.profile not in session.available_profiles and (may_lack_profile or session.profile == "default"):
-            session = botocore.session.Session({"profile": (None, [], None, None)})
+            session = botocore.session.Session(variables | {"profile": (None, [], None, None)})
         session.get_scoped_config()
         return session
     except exceptions.ProfileNotFound:
@@ -107,6 +124,10 @@ class Credentials:
                 self._settings.scrub(str(error)).rstrip(".") if isinstance(error, quotable) else type(error).__name__
             )
             remedy = "Run `aws sts get-caller-identity` to see why; for SSO, run `aws sso login`."
+            if isinstance(error, exceptions.PartialCredentialsError):
+                remedy = _SIGN_IN
+            elif type(error) is RuntimeError and first_set("AWS_CREDENTIAL_EXPIRATION"):
+                detail, remedy = "AWS_CREDENTIAL_EXPIRATION has passed", "Renew the keys, or unset that variable."
             raise RequestFault(f"AWS credentials could not be fetched: {detail}", remedy, tries=tries) from None
         if not frozen:
             raise RequestFault("no AWS credentials were found", _SIGN_IN, tries=tries)
