@@ -107,7 +107,7 @@ def load_from(
     else:
         place = open_store(where, storage_options)
         sources = [RunSource(place, storage_options, step=step)]
-        sources.insert(0 if names_a_file(where) else 1, PretrainedSource(where, storage_options, state, step))
+        sources.insert(0 if names_a_file(where) else 1, PretrainedSource(place, where, storage_options, state, step))
     await_writes(url := place.store.url if isinstance(place, Stored) else place.url)
     events, missing = EventStream(url, lambda: ranks.rank), None
     for source in sources:

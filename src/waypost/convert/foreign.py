@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.errors import CorruptError, NotFoundError
-from waypost.format.layout import ITEM_BYTES, Box, Shape, strides_for
+from waypost.format.layout import ITEM_BYTES, Box, Shape, span_of, strides_for
 from waypost.format.record import Entry, ValueEntry
 from waypost.format.sealed import parse
 from waypost.format.shard_reader import Shortcut
@@ -90,7 +90,7 @@ class Strided(NamedTuple):
     def tensor(self, what: str) -> ForeignTensor:
         if all(self.shape):
             item = ITEM_BYTES[self.dtype]
-            self.extent.part(self.offset * item, _span(self.shape, self.strides) * item, what)
+            self.extent.part(self.offset * item, span_of(self.shape, self.strides) * item, what)
         return ForeignTensor(self.dtype, self.shape, self._fill)
 
     def _fill(self, box: Box, target: torch.Tensor) -> None:
@@ -102,23 +102,19 @@ class Strided(NamedTuple):
             self.extent.read_into(first * dtype.itemsize, memory.bytes_of(target))
             return
         for start, part in self._parts(first, target.detach(), _SCRATCH_BYTES // dtype.itemsize):
-            scratch = torch.empty(_span(tuple(part.shape), self.strides), dtype=dtype, device="cpu")
+            scratch = torch.empty(span_of(tuple(part.shape), self.strides), dtype=dtype, device="cpu")
             self.extent.read_into(start * dtype.itemsize, memory.bytes_of(scratch))
             put(part, scratch.as_strided(part.shape, self.strides))
 
     def _parts(self, start: int, target: torch.Tensor, limit: int) -> Iterator[tuple[int, torch.Tensor]]:
         size = tuple(target.shape)
-        if _span(size, self.strides) <= limit:
+        if span_of(size, self.strides) <= limit:
             yield start, target
             return
         dim = max(range(len(size)), key=lambda dim: self.strides[dim] * (size[dim] > 1))
         half = size[dim] // 2
         for at, count in ((0, half), (half, size[dim] - half)):
             yield from self._parts(start + at * self.strides[dim], target.narrow(dim, at, count), limit)
-
-
-def _span(size: Shape, strides: Shape) -> int:
-    return 1 + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True))
 
 
 def put(target: torch.Tensor, values: torch.Tensor) -> None:

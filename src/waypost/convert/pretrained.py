@@ -81,10 +81,15 @@ class PretrainedSource:
     damage: Sequence[str] = ()
 
     def __init__(
-        self, location: Location, storage_options: StorageOptions | None, state: Mapping[str, Any], step: int | None
+        self,
+        store: Store,
+        location: Location,
+        storage_options: StorageOptions | None,
+        state: Mapping[str, Any],
+        step: int | None,
     ) -> None:
         self._location, self._storage_options, self._state, self.step = location, storage_options, state, step
-        self._store = open_store(location, storage_options)
+        self._store = store
 
     def readers(self, operation: Operation) -> Generator[StateReader, None, None]:
         if found := operation.from_first(self._find, tuple[bool, dict[str, TensorPlace]] | None):

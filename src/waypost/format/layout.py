@@ -222,3 +222,8 @@ def strides_for(shape: Shape, order: Shape | None) -> Shape:
         strides[dim] = step
         step *= max(shape[dim], 1)
     return tuple(strides)
+
+
+def span_of(size: Shape, strides: Shape) -> int:
+    """How many elements lie from the first of a strided box to its last."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True))

@@ -15,7 +15,7 @@ import xxhash
 
 from waypost.device import Device
 from waypost.format.keys import piece_name
-from waypost.format.layout import ITEM_BYTES, Box, Shape, in_header, strides_for
+from waypost.format.layout import ITEM_BYTES, Box, Shape, in_header, span_of, strides_for
 from waypost.format.record import TensorEntry
 from waypost.format.shard_reader import Segment, ShardReader, Shortcut
 from waypost.run.reader import Found, StateReader
@@ -57,10 +57,6 @@ class _Bounce(NamedTuple):
     target: torch.Tensor
 
 
-def _span(size: Shape, strides: Shape) -> int:
-    return 1 + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True))
-
-
 def _overlap(piece: Box, rank: int, wanted: Box, entry: TensorEntry) -> _Overlap:
     common = piece.overlap(wanted)
     assert common is not None
@@ -68,7 +64,7 @@ def _overlap(piece: Box, rank: int, wanted: Box, entry: TensorEntry) -> _Overlap
     strides, wanted_strides = strides_for(piece.size, None), strides_for(wanted.size, None)
     within, at = (tuple(a - b for a, b in zip(common.offset, box.offset, strict=True)) for box in (piece, wanted))
     first = item * sum(a * b for a, b in zip(at, wanted_strides, strict=True))
-    is_run = _span(common.size, strides) == _span(common.size, wanted_strides) == count
+    is_run = span_of(common.size, strides) == span_of(common.size, wanted_strides) == count
     return _Overlap(
         rank=rank,
         name_suffix=piece_name("", piece.offset, whole=piece.size == entry.shape),
@@ -175,10 +171,10 @@ class CheckpointReader(RecordReader, StateReader):
     ) -> Iterator[tuple[int, _Bounce]]:
         """Cut a strided read where it would not fit the scratch memory, or would cross wide gaps."""
         size, item = tuple(target.shape), dtype.itemsize
-        span = _span(size, strides) * item
+        span = span_of(size, strides) * item
         dim = next((dim for dim, n in enumerate(size) if n > 1), None)
         if dim is not None:
-            gap = (strides[dim] - _span(size[dim + 1 :], strides[dim + 1 :])) * item
+            gap = (strides[dim] - span_of(size[dim + 1 :], strides[dim + 1 :])) * item
             if span > self._scratch_bytes or gap > 2 * self.record.block_bytes:
                 half = size[dim] // 2
                 for first, count in ((0, half), (half, size[dim] - half)):

@@ -46,7 +46,6 @@ class Schedule:
         if mtbf is not None and not self._auto:
             raise ValueError('mtbf is used only by every="auto".')
         self._mtbf_s = None if mtbf is None else to_seconds(mtbf, name="mtbf")
-        self.is_timed = self._auto or self._seconds is not None
         self.is_set = every is not None
         self._clock = clock
         self.cost_s: float | None = None

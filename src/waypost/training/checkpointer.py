@@ -115,23 +115,24 @@ class Checkpointer:
         core.events.listeners.append(ContextListener(core.tier.described if core.tier else None))
         if status := own_status():
             core.events.listeners.append(StatusListener(status, has_cache=bool(core.tier and core.tier.uploader)))
-        shared: dict[str, Any] = {
-            "state": state,
-            "core": core,
-            "schedule": run.schedule,
-            "local_schedule": Schedule(run.local.every if run.local else None),
-            "observer": observer,
-            "best": Best(core.store, run.keep) if run.keep and rankings(run.keep) else None,
-        }
+        assert run.schedule is not None
+        saver = StepSaver(
+            state=state,
+            core=core,
+            config=config,
+            schedule=run.schedule,
+            local_schedule=Schedule(run.local.every if run.local else None),
+            observer=observer,
+            best=Best(core.store, run.keep) if run.keep and rankings(run.keep) else None,
+        )
         self._loop = Loop(
-            saver=StepSaver(config=config, **shared),
+            saver=saver,
             restoring=Restoring(
                 state=state, core=core, options=to_resume, init_from=init_from, on_restore=on_restore, config=config
             ),
             guard=guard,
             signals=signals,
             tracker=tracker,
-            **shared,
         )
         self._generator: object = None
         """Stands for the call of `steps()` that is under way."""

@@ -124,8 +124,15 @@ class Core:
         self.staging = Staging(overlap=overlap)
         self.saver = Saver(ranks, self.events, PlanCache(), staging=self.staging, counts_nonfinite=keep is not None)
         if local and disk:
-            reach: dict[str, Any] = {"timeout_s": ranks.timeout_s, "storage_options": self.storage_options}
-            self.tier = Tier(local, disk, self._location, self.staging, self.events, **reach)
+            self.tier = Tier(
+                local,
+                disk,
+                self._location,
+                self.staging,
+                self.events,
+                timeout_s=ranks.timeout_s,
+                storage_options=self.storage_options,
+            )
         self._uploader = self.tier.uploader if self.tier else None
         self.staged = Outcomes(self.saver, None if self._uploader else max_failed)
         self.durable = Outcomes(self._uploader, max_failed) if self._uploader else self.staged

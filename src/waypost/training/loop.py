@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import MutableMapping
 from dataclasses import dataclass
-from typing import Any
 
-from waypost.errors import CheckpointError, NotFoundError, Preempted, SpikeError, StorageError
+from waypost.errors import NotFoundError, Preempted, SpikeError, StorageError
 from waypost.events import Rescued, RestoreBegan, RestoreDone, SaveRequested, StepDone, StepSettled, Stopping, Waiting
 from waypost.format import sealed
 from waypost.format.record import Summary
 from waypost.recovery import environment
 from waypost.recovery.status import own_status
 from waypost.saving.pending import PendingSave
-from waypost.saving.schedule import Schedule
 from waypost.state.markers import Trainable, trained_names
 from waypost.state.survey import find
 from waypost.state.tracker import Tracker
-from waypost.training.core import Core
 from waypost.training.guard import Alarm, Guard
 from waypost.training.meeting import Meetings, News, Sibling
-from waypost.training.observer import Best, Observer
+from waypost.training.position import Position
 from waypost.training.restoring import Restoring
 from waypost.training.signals import StopSignals
 from waypost.training.step_saver import Metrics, StepSaver
@@ -29,77 +25,18 @@ from waypost.training.step_saver import Metrics, StepSaver
 log = logging.getLogger("waypost")
 
 
-class Position:
-    def __init__(self) -> None:
-        self.completed: int | None = None
-        """The step that `steps()` goes on from; None until something is resumed."""
-        self.unfinished: int | None = None
-        """The step that `steps()` has handed out, until the loop comes back for the next."""
-        self.is_torn = False
-        """A load has begun to overwrite the state, and has not ended."""
-        self.restores = 0
-        self._reported: int | None = None
-
-    def overwriting(self) -> None:
-        self.is_torn = True
-
-    def loaded(self, step: int) -> None:
-        self.completed = step
-        self.restores += 1
-
-    def restored(self) -> None:
-        """All that follows a load is done too."""
-        self.unfinished, self.is_torn, self._reported = None, False, None
-
-    def reach(self, step: int, *, is_whole: bool) -> None:
-        """`is_whole`: the caller says that the state stands between two steps."""
-        if self.is_torn:
-            raise CheckpointError(
-                f"Step {step} was not saved, because a load failed or was interrupted, and has left the state partly "
-                "overwritten. The run is unchanged. Call resume() or steps() again first."
-            )
-        if self.completed is not None:
-            self.completed = step
-        if is_whole:
-            self.unfinished = None
-        self._reported = step
-
-    def nowhere_to_go_back(self) -> NotFoundError:
-        assert self.unfinished is not None
-        return NotFoundError(
-            f"Step {self.unfinished} was cut short, and there is no checkpoint to go back to. Build the state and "
-            f"the Checkpointer anew. Or, if the state is whole, call save({self.unfinished}) where that step's "
-            f"update was made, or save({self.unfinished - 1}) where it was not. To leave a loop, use stop()."
-        )
-
-    def left(self, saved: int | None) -> str | None:
-        """What to say of a loop that has been left, if `saved` is not its last step."""
-        step, self._reported = self.unfinished or self._reported, None
-        if step is None or (count := step - (saved or 0)) <= 0:
-            return None
-        last = "there is no checkpoint" if saved is None else f"the last checkpoint is of step {saved}"
-        remedy = "stop() instead of break" if self.unfinished else "save() before close()"
-        return (
-            f"The loop was left at step {step}, with {count} step{'s' * (count > 1)} unsaved: {last}. "
-            f"To end early with a save, call {remedy}."
-        )
-
-
 @dataclass(kw_only=True)
 class Loop:
-    state: MutableMapping[str, Any]
-    guard: Guard | None
-    schedule: Schedule
-    local_schedule: Schedule
-    signals: StopSignals
-    observer: Observer
-    best: Best | None
-    restoring: Restoring
     saver: StepSaver
-    core: Core
+    restoring: Restoring
+    guard: Guard | None
+    signals: StopSignals
     tracker: Tracker
 
     def __post_init__(self) -> None:
+        saver = self.saver
+        self.state, self.core, self.observer, self.best = saver.state, saver.core, saver.observer, saver.best
+        self.schedule, self.local_schedule = saver.schedule, saver.local_schedule
         self.position, self.meetings = Position(), Meetings(self.core.ranks)
         self._ranks, self._emit = self.core.ranks, self.core.events.emit
         self.wants_stop = self.has_stopped = False

@@ -35,9 +35,11 @@ def _usable_variables() -> dict[str, Any]:
     """botocore's settings, less the variables that are empty, as `NAME=${NAME}` leaves them, or not of their type."""
 
     def is_usable(name: str, convert: Callable[[str], object] | None) -> bool:
-        with suppress(ValueError):
-            return bool(text := os.environ.get(name)) and (convert or str)(text or "") is not None
-        return False
+        try:
+            (convert or str)(text := os.environ.get(name, ""))
+        except ValueError:
+            return False
+        return bool(text)
 
     settings = {}
     for setting, (in_file, names, default, convert) in botocore.session.Session.SESSION_VARIABLES.items():
