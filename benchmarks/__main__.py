@@ -14,9 +14,10 @@ TABLE = {
     "load": "core:load",
     "reshard": "core:reshard",
     "many": "core:many_tensors",
+    "layers": "core:small_layers",
     "cost": "training:cost",
 }
-OTHERS = ["growth", "memory", "loop", "object_store", "scale", "frameworks", "restart", "command"]
+OTHERS = ["gil", "replay", "growth", "memory", "loop", "object_store", "scale", "frameworks", "restart", "command"]
 BENCHMARKS = TABLE | {name: f"{name}:main" for name in OTHERS}
 ACTIONS = {"table": "report:main", "publish": "report:publish"}
 

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import waypost
-from benchmarks.harness import warm_pages
+from benchmarks.harness import aligned_pages, read_directly, warm_pages, write_directly
 from benchmarks.workloads import as_state_dict, local_tensors
 
 
@@ -67,6 +67,15 @@ class Contender:
     def sync(self):
         self._on_files(os.fsync)
 
+    def cache(self):
+        """Bring the checkpoint into the page cache."""
+
+        def read(descriptor):
+            while os.read(descriptor, 1 << 20):
+                pass
+
+        self._on_files(read)
+
     def evict(self):
         """Drop the checkpoint from the page cache."""
         self.sync()
@@ -108,6 +117,26 @@ class Bare(Contender):
         with open(self.file, "rb", buffering=0) as file:
             for batch in self.batches:
                 os.readv(file.fileno(), batch)
+
+
+class Direct(Bare):
+    """For a disk: one buffer, written or read past the page cache, with four requests of 16 MiB in flight."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.memory = aligned_pages(self.size)
+        self.flat = torch.frombuffer(self.memory, dtype=torch.uint8)
+        self.flat[: self.size] = torch.cat([tensor.view(-1).view(torch.uint8) for tensor in self.tensors])
+
+    def state_dict(self):
+        return {"all": self.flat}
+
+    def save(self):
+        self.path.mkdir(exist_ok=True)
+        write_directly(self.file, self.memory)
+
+    def load(self):
+        read_directly(self.file, self.memory)
 
 
 class Waypost(Contender):
@@ -257,6 +286,7 @@ class TorchCheckpointing(Contender):
 
 CONTENDERS = {
     "bare": Bare,
+    "direct": Direct,
     "waypost": Waypost,
     "dcp": Dcp,
     "torchsnapshot": TorchSnapshot,

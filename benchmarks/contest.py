@@ -20,14 +20,14 @@ from benchmarks.results import record
 from benchmarks.workloads import fingerprint, local_tensors
 
 PATIENCE_S = 180
-ALL_PEERS = [name for name in CONTENDERS if name not in ("bare", "waypost")]
+ALL_PEERS = [name for name in CONTENDERS if name not in ("bare", "direct", "waypost")]
 PEERS = os.environ.get("BENCH_PEERS", " ".join(ALL_PEERS)).split()
 if unknown := set(PEERS) - set(ALL_PEERS):
     sys.exit(f"BENCH_PEERS names {unknown.pop()}, which is no peer. Choose from {', '.join(ALL_PEERS)}.")
 
 
-def everyone(*, but=()):
-    return [name for name in ("bare", "waypost", *PEERS) if name not in but]
+def everyone(*, but=(), bare="bare"):
+    return [name for name in (bare, "waypost", *PEERS) if name not in but]
 
 
 class Contest:
@@ -94,7 +94,8 @@ def run(job, *args, names, world_size=2, in_memory=True, folder=None):
 
 def record_medians(samples, entered, prefix=""):
     for row, figures in samples.items():
-        record(prefix + row, {name: statistics.median(figures[name]) if name in figures else None for name in entered})
+        medians = {name: statistics.median(figures[name]) if name in figures else None for name in entered}
+        record(prefix + row, {name.replace("direct", "bare"): median for name, median in medians.items()})
 
 
 def compete(job, *args, names, prefix="", **options):

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from benchmarks.contenders import Bare
 from benchmarks.contest import check_load, compete, everyone, record_medians, run, wipe
-from benchmarks.harness import REPEATS, scratch, timed
-from benchmarks.workloads import fingerprint, large, many
+from benchmarks.harness import REPEATS, kernel_mib, scratch, timed
+from benchmarks.workloads import fingerprint, large, layers, many
 
 FEW = min(REPEATS, 3)
 """The turns of the rows that take long."""
@@ -91,34 +91,66 @@ def _stalls(contest):
     return contest.turns(large(), try_async, lambda contender: {"stall": stall_seconds(contender)})
 
 
-def _saves(contest, on_disk):
-    def trial(contender):
-        try_blocking(contender)
+def _try_and_clear(contender):
+    try_blocking(contender)
+    contender.clear()
+
+
+def _saves(contest):
+    def measure(contender):
+        seconds = save_seconds(contender)
         contender.clear()
+        return {"save-tmpfs": seconds}
+
+    return contest.turns(large(), _try_and_clear, measure)
+
+
+def _saves_on_disk(contest):
+    def trial(contender):
+        _try_and_clear(contender)
+        if not isinstance(contender, Bare):
+            try_async(contender)
+
+    def finish(contender, writing):
+        writing.wait()
+        if not contender.syncs:
+            contender.sync()
 
     def measure(contender):
-        seconds = save_seconds(contender, durably=on_disk)
+        cached = kernel_mib("Cached")
+        figures = {"save-disk": save_seconds(contender, durably=True)}
+        figures["save-cached"] = max(0, kernel_mib("Cached") - cached) * 2**20 / bytes_needed(contender)
         contender.clear()
-        return {"save-disk" if on_disk else "save-tmpfs": seconds}
+        if isinstance(contender, Bare):
+            figures["write-disk"] = save_seconds(contender)
+        else:
+            contender.warm()
+            figures["write-disk"] = timed(partial(finish, contender, start_and_hold(contender)))[0]
+        contender.clear()
+        return figures
 
     return contest.turns(large(), trial, measure)
 
 
-def _loads(contest):
-    def trial(contender):
-        try_blocking(contender)
-        contender.evict()
-
+def _cold_loads(contest):
     def measure(contender):
+        contender.evict()
         before = bytes_read("read_bytes")
-        cold = load_seconds(contender)
+        seconds = load_seconds(contender)
         if bytes_read("read_bytes") - before < 0.9 * bytes_needed(contender):
             raise RuntimeError("The cold load did not come from a disk. Set TMPDIR to a folder on one.")
-        warm = load_seconds(contender)
         contender.evict()
-        return {"load-cold": cold, "load-warm": warm}
+        return {"load-cold": seconds}
 
-    return contest.turns(large(), trial, measure)
+    return contest.turns(large(), try_blocking, measure)
+
+
+def _warm_loads(contest):
+    def measure(contender):
+        contender.cache()
+        return {"load-warm": load_seconds(contender)}
+
+    return contest.turns(large(), try_blocking, measure)
 
 
 def _write_for_resharding(contest):
@@ -148,17 +180,27 @@ def _many(contest):
     return contest.turns(many(), try_async, stall_save_and_load, FEW)
 
 
+def _layers(contest):
+    # Not checked by a load: DCP takes tensors that are not sharded to be equal on all ranks.
+    def trial(contender):
+        contender.prepare()
+        stall_seconds(contender)
+
+    return contest.turns(layers(), trial, lambda contender: {"layers-stall": stall_seconds(contender)}, FEW)
+
+
 def stall():
     compete(_stalls, names=everyone())
 
 
 def save():
-    compete(_saves, False, names=everyone())
-    compete(_saves, True, names=everyone(), in_memory=False)
+    compete(_saves, names=everyone())
+    compete(_saves_on_disk, names=everyone(bare="direct"), in_memory=False)
 
 
 def load():
-    compete(_loads, names=everyone(), in_memory=False)
+    compete(_warm_loads, names=everyone(), in_memory=False)
+    compete(_cold_loads, names=everyone(bare="direct"), in_memory=False)
 
 
 def reshard():
@@ -172,3 +214,7 @@ def reshard():
 
 def many_tensors():
     compete(_many, names=everyone(), prefix="many-")
+
+
+def small_layers():
+    compete(_layers, names=everyone())

@@ -3,11 +3,13 @@
 import mmap
 import multiprocessing
 import os
+import re
 import socket
 import statistics
 import tempfile
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -56,6 +58,36 @@ def warm_pages(size):
     """Touch and free `size` bytes. On a virtual machine, whoever writes to idle pages first pays for them."""
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
         torch.frombuffer(memory, dtype=torch.uint8)[:: mmap.PAGESIZE].fill_(1)
+
+
+def aligned_pages(size):
+    memory = mmap.mmap(-1, size + -size % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _in_flight(call, descriptor, memory):
+    view, step = memoryview(memory), 16 << 20
+    with ThreadPoolExecutor(4) as pool:
+        counts = pool.map(lambda at: call(descriptor, [view[at : at + step]], at), range(0, len(view), step))
+        if sum(counts) != len(view):
+            raise OSError("A direct transfer came short.")
+
+
+def write_directly(path, memory):
+    with open(path, "wb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_DIRECT)) as file:
+        os.posix_fallocate(file.fileno(), 0, len(memory))
+        _in_flight(os.pwritev, file.fileno(), memory)
+        os.fsync(file.fileno())
+
+
+def read_directly(path, memory):
+    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_DIRECT)) as file:
+        _in_flight(os.preadv, file.fileno(), memory)
+
+
+def kernel_mib(field, file="/proc/meminfo"):
+    return int(re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.M)[1]) / 1024
 
 
 def timed(function):

@@ -1,20 +1,19 @@
 """Memory beyond the state: over 50 asynchronous saves, and during a load. Linux only."""
 
-import re
 import shutil
 from pathlib import Path
 
 import torch.distributed as dist
 
 import waypost
-from benchmarks.harness import on_ranks, scratch, show
+from benchmarks.harness import kernel_mib, on_ranks, scratch, show
 from benchmarks.workloads import WORKLOADS, as_state_dict, local_tensors
 
 SAVES = 50
 
 
 def resident_mib(field="VmRSS"):
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) / 1024
+    return kernel_mib(field, "/proc/self/status")
 
 
 def baseline_mib():

@@ -25,19 +25,23 @@ def _gpt2_small():
     return Model()
 
 
+def _with_moments(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for parameter in model.parameters():
+        moments = {name: torch.empty_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        for tensor in local_tensors({"weight": parameter.detach(), **moments}):
+            tensor.uniform_()
+        optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
+    return {"model": model, "optim": optimizer}
+
+
 def large():
     """GPT-2 small under FSDP2 with AdamW's moments: 444 DTensors, 1.49 GB."""
     with torch.device("meta"):
         model = fully_shard(_gpt2_small())
     model.to_empty(device="cpu")
     torch.manual_seed(dist.get_rank())
-    optimizer = torch.optim.AdamW(model.parameters())
-    for parameter in model.parameters():
-        moments = {name: torch.empty_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        for tensor in (parameter.detach(), *moments.values()):
-            tensor.to_local().uniform_()
-        optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
-    return {"model": model, "optim": optimizer}
+    return _with_moments(model)
 
 
 def flat(count, rows, columns):
@@ -53,7 +57,24 @@ def many():
     return flat(9000, 64, 64)
 
 
-WORKLOADS = {"large": large, "many": many}
+def layers():
+    """1,000 linear layers of 64 x 64 under AdamW, of its own on each rank: 8,000 tensors, 50 MB a rank."""
+    torch.manual_seed(dist.get_rank())
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(1000 // SHRINK)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.rand(1, 64)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "optim": optimizer}
+
+
+def replicated():
+    """GPT-2 small with AdamW's moments, whole and equal on every rank, as under DDP: 1.49 GB a rank."""
+    torch.manual_seed(0)
+    return _with_moments(_gpt2_small())
+
+
+WORKLOADS = {"large": large, "many": many, "replicated": replicated}
 
 
 def as_state_dict(state):

@@ -125,7 +125,7 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
     (stored,) = waypost.checkpoints(run)
     stored.verify()
     assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(
-        sealed.FEATURES - {"reach"}
+        sealed.FEATURES - {"reach", "packed"}
     )
 
     def resume(rank):

@@ -5,15 +5,18 @@ CUDA has a `Device`. A tensor on any other accelerator is copied as one on the C
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from waypost.errors import CheckpointError
+from waypost.parallel import Task
+
+log = logging.getLogger("waypost")
 
 _HOST_REGISTER_PORTABLE = 1
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -36,12 +39,10 @@ class Arrival(Protocol):
 
 
 class Device:
-    """One accelerator. Get it from `of`, `holding` or `current`."""
-
-    kind = "cuda"
+    """One GPU. Get it from `of` or `holding`."""
 
     def __init__(self, index: int) -> None:
-        self.place = torch.device(self.kind, index)
+        self.place = torch.device("cuda", index)
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Device | None:
@@ -50,12 +51,6 @@ class Device:
     @staticmethod
     def holding(tensors: Iterable[torch.Tensor]) -> list[Device]:
         return [_device(index) for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}]
-
-    @staticmethod
-    def current(*, may_start: bool) -> Device | None:
-        """This thread's. Without `may_start`, there is none until the script has used one."""
-        is_there = torch.cuda.is_available() if may_start else torch.cuda.is_initialized()
-        return _device(torch.cuda.current_device()) if is_there else None
 
     def synchronize(self) -> None:
         """Wait for what this thread has queued."""
@@ -70,7 +65,7 @@ class Device:
         self._copy_stream.wait_stream(torch.cuda.current_stream(self.place))
 
     def start_copies(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Into each pinned target from its source, beside the training's own stream."""
+        """Into each target from its source, beside the training's own stream."""
         with torch.cuda.device(self.place), torch.cuda.stream(self._copy_stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
@@ -79,26 +74,39 @@ class Device:
         # Making the current stream wait would not hold back writes from the program's other streams.
         self._copy_stream.synchronize()
 
+    def mark(self) -> Arrival:
+        """Arrives when what this thread has queued so far is done."""
+        arrival: Arrival = torch.cuda.current_stream(self.place).record_event()
+        return arrival
+
     def fetch(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Arrival]:
         """A copy on the host, which is valid once it has arrived. This does not wait."""
-        return tensor.detach().to("cpu", non_blocking=True), torch.cuda.current_stream(self.place).record_event()
+        return tensor.detach().to("cpu", non_blocking=True), self.mark()
 
-    def pin(self, address: int, size_bytes: int) -> Callable[[], object]:
-        """Returns what unpins it. In place, because torch's pinned allocator rounds up to a power of two."""
+    def pin(self, address: int, size_bytes: int) -> Callable[[], object] | None:
+        """Returns what unpins it, or None if it could not be pinned. This waits, which can take seconds.
+
+        In place, because torch's pinned allocator rounds up to a power of two.
+        """
         runtime = torch.cuda.cudart()
-        with torch.cuda.device(self.place):  # Otherwise a thread that has no device would make a context on the first.
-            status = int(runtime.cudaHostRegister(address, size_bytes, _HOST_REGISTER_PORTABLE))
-        if status:
-            raise CheckpointError(
-                f"Could not pin {size_bytes >> 20} MiB of host memory for staging (CUDA error {status}). "
-                "Free some host memory, or use waypost.save, which needs no staging."
+        if status := self._aside(runtime.cudaHostRegister, address, size_bytes, _HOST_REGISTER_PORTABLE):
+            log.warning(
+                "%d MiB of host memory could not be pinned (CUDA error %d), so copies to and from the GPU are slower.",
+                *(size_bytes >> 20, status),
             )
-        return partial(runtime.cudaHostUnregister, address)
+            return None
+        return partial(self._aside, runtime.cudaHostUnregister, address)
 
-    def generators(self) -> list[DefaultGenerator]:
-        """Those of all devices, counted from this one, because a rank may come back on another."""
-        count = torch.cuda.device_count()
-        return [_generator((self.place.index + distance) % count) for distance in range(count)]
+    def _aside(self, call: Callable[..., Any], *arguments: int) -> int:
+        """On a thread of its own, because a failure stays pending on its thread, and the next kernel would raise it."""
+        statuses = [-1]
+
+        def work() -> None:
+            with torch.cuda.device(self.place):  # Otherwise a new thread would make a context on the first GPU.
+                statuses.append(int(call(*arguments)))
+
+        Task("waypost-pin", work, daemon=True).wait()
+        return statuses[-1]
 
 
 @cache
@@ -106,12 +114,39 @@ def _device(index: int) -> Device:
     return Device(index)
 
 
-def _generator(index: int) -> DefaultGenerator:
-    return DefaultGenerator(
-        partial(torch.cuda.get_rng_state, index),
-        partial(torch.cuda.set_rng_state, device=index),
-        lambda number: torch.cuda.default_generators[index].manual_seed(number),
-    )
+class Accelerator(NamedTuple):
+    """Whichever kind torch has: CUDA, MPS, XPU, or one that a package has added."""
+
+    kind: str
+    runtime: Any
+
+    @staticmethod
+    def find(*, may_start: bool) -> Accelerator | None:
+        """Without `may_start`, there is none until the script has used it."""
+        if (place := torch.accelerator.current_accelerator()) is None:
+            return None
+        runtime = torch.get_device_module(place.type)
+        is_there = runtime.is_available if may_start else getattr(runtime, "is_initialized", runtime.is_available)
+        return Accelerator(place.type, runtime) if is_there() else None
+
+    @property
+    def place(self) -> torch.device:
+        """This thread's device."""
+        return torch.device(self.kind, self.runtime.current_device() if hasattr(self.runtime, "current_device") else 0)
+
+    def generators(self) -> list[DefaultGenerator]:
+        """Those of all devices, counted from this thread's, because a rank may come back on another."""
+        count = self.runtime.device_count() if hasattr(self.runtime, "get_rng_state") else 0
+        return [self._generator((self.place.index + distance) % count) for distance in range(count)]
+
+    def _generator(self, index: int) -> DefaultGenerator:
+        place = torch.device(self.kind, index)
+        set_state = partial(self.runtime.set_rng_state, device=place)
+        return DefaultGenerator(
+            partial(self.runtime.get_rng_state, place),
+            set_state,
+            lambda number: set_state(torch.Generator(place).manual_seed(number).get_state()),
+        )
 
 
 def bad_fork_checks() -> list[Callable[[], bool]]:

@@ -25,7 +25,7 @@ def test_a_snapshot_sees_queued_work_and_nothing_after_it(run):
         pending = checkpointer.save(1)
         with torch.cuda.stream(torch.cuda.Stream()):
             state["gpu"].fill_(-1)
-        assert all(target.is_pinned() for target in checkpointer._core.staging._targets)
+        assert all(target.is_pinned() for target in checkpointer._core.staging._layout.targets)
     assert (pending.wait().read("gpu") == 100).all()
     assert_same(pending.wait().read("strided"), state["strided"].cpu())
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import waypost
-from waypost.saving import snapshot, watching
+from waypost.saving import overlap, staging, watching
 from waypost.state import torch_private
 from waypost.state.memory import DTYPES
 
@@ -21,7 +21,7 @@ from waypost.state.memory import DTYPES
 @contextmanager
 def late_copy():
     """Holds the background copy back until somebody waits for it, and yields the list of those that did."""
-    copy_all, settle = torch_private.copy_all, snapshot.Overlap._settle
+    copy_all, settle = torch_private.copy_all, overlap.Overlap._settle
     wanted, waiters = threading.Event(), []
 
     def held_back(targets, sources):
@@ -34,8 +34,9 @@ def late_copy():
         settle(self)
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(staging, "_WORTH_WAITING_BYTES", 0)  # So that small models do for large ones.
         patch.setattr(torch_private, "copy_all", held_back)
-        patch.setattr(snapshot.Overlap, "_settle", waiting)
+        patch.setattr(overlap.Overlap, "_settle", waiting)
         yield waiters
 
 
@@ -141,7 +142,7 @@ def test_a_change_to_one_ranks_shard_fails_the_save_on_all(run, through_local):
 
 
 def wide():
-    return trained(nn.Sequential(nn.Linear(5, 400), nn.Linear(400, 1)))
+    return trained(nn.Sequential(nn.Linear(5, 1000), nn.Linear(1000, 1)))
 
 
 @pytest.mark.parametrize(

@@ -208,6 +208,17 @@ class Operation:
         """An operation that follows on this one's failure. Unlike a new one, it can be started on any thread."""
         return Operation(self._channel, self._label, self._timeout_s, f"{self._prefix}+")
 
+    def aside(self, name: str, timeout_s: float) -> Operation:
+        """Rounds that may fail, or be called off, without ending this operation. Use it without `with`."""
+        prefix = self.own_key(f"{name}/{self._label}")
+        return Operation(self._channel, self._label, min(timeout_s, self._timeout_s), prefix)
+
+    def call_off(self) -> None:
+        """Instead of joining the first round, make it fail on the ranks that do. This never waits."""
+        if board := self._channel.board:
+            with suppress(RuntimeError):
+                self._settle(board, self._rank_failure(f"rank {self.rank} called it off.", absent=1))
+
     @property
     def is_on_one_machine(self) -> bool:
         return self._channel.is_on_one_machine

@@ -8,6 +8,8 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
+from operator import methodcaller
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -288,3 +290,7 @@ def from_omegaconf(value: Any, *, resolve: bool | None = None) -> Any:
             below = from_omegaconf(child := value[name], resolve=True)
             children[name] = child if below is None else below
     return children if isinstance(plain, dict) else type(plain)(children.values())
+
+
+def values_in(dicts: Iterable[Any]) -> list[Any]:
+    return list(chain.from_iterable(map(methodcaller("values"), filter(None, dicts))))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 import logging
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -16,12 +15,13 @@ import msgspec
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import finite
+from waypost.format.hashing import BlockHasher
 from waypost.format.keys import VALUE_SUFFIX
 from waypost.format.record import File
 from waypost.format.sealed import parse
-from waypost.format.shard_writer import TABLE_NAME, BlockHasher, file_hash
+from waypost.format.shard_writer import TABLE_NAME, file_hash
 from waypost.parallel import each
-from waypost.storage.base import Blob, Readable
+from waypost.storage.base import Blob, CachedBlob, Readable, ReadHints
 
 log = logging.getLogger("waypost")
 T = TypeVar("T")
@@ -44,6 +44,10 @@ class _Request(NamedTuple):
 
     start: int
     buffers: list[memoryview | int]
+
+    @property
+    def size(self) -> int:
+        return sum([each if isinstance(each, int) else len(each) for each in self.buffers])
 
 
 class Shortcut(Protocol):
@@ -149,9 +153,30 @@ class ShardReader:
         self._values.update({n: segments[n][1] for n in small})
         return segments[name][1]
 
-    def read(self, segments: Iterable[Segment], shortcut: Shortcut | None = None) -> None:
-        """Fill every segment. After an error, what they hold is not to be trusted."""
-        pending = sorted(segments, key=itemgetter(0))
+    def read(self, segments: Iterable[Segment], shortcut: Shortcut | None = None, *, once: bool = False) -> None:
+        """Fill every segment. After an error, what they hold is not to be trusted.
+
+        `once` says that no other process of the node is after the same bytes.
+        """
+        ordered = sorted(filter(itemgetter(1), segments), key=itemgetter(0))
+        if not ordered:
+            return
+        # Ranks that take a shortcut must cut their requests alike, and number them once, whichever copy they read.
+        requests = self._plan(ordered, self._store.hints) if shortcut else []
+        shared = list(zip(requests, shortcut.numbers, strict=False)) if shortcut else []
+
+        def read_copy() -> None:
+            with self._open() as blob:
+                hints, at = self._store.hints, self.file.header_bytes
+                if once and not shortcut and isinstance(blob, CachedBlob):
+                    hints = blob.bypass_cache(at + ordered[0][0], at + ordered[-1][0] + len(ordered[-1][1])) or hints
+                jobs = shared or [(request, 0) for request in self._plan(ordered, hints)]
+                self.bytes_read += sum(request.size for request, _ in jobs)
+                each(lambda job: self._run(blob, *job, shortcut), jobs, threads=hints.parallel)
+
+        self._from_any_copy(read_copy)
+
+    def _plan(self, pending: list[Segment], hints: ReadHints) -> list[_Request]:
         requests: list[_Request] = []
         while pending:
             # A read puts each byte in one place, so segments that overlap take another turn.
@@ -162,9 +187,9 @@ class ShardReader:
                 else:
                     apart.append(segment)
                     end = segment[0] + len(segment[1])
-            requests += self._requests(apart)
+            requests += self._requests(apart, hints)
             pending = overlapping
-        self._run(requests, shortcut)
+        return requests
 
     def stretches(self) -> list[range]:
         """The data, in parts that threads may give to `bad_blocks` at once."""
@@ -215,14 +240,12 @@ class ShardReader:
     def _range(self, start: int, stop: int) -> Iterator[memoryview]:
         for at in range(start, stop, _COPY_BYTES):
             chunk = memoryview(bytearray(min(_COPY_BYTES, stop - at)))
-            self.read([(at, chunk)])
+            self.read([(at, chunk)], once=True)
             yield chunk
 
-    def _request_bytes(self) -> int:
-        return max(1, self._store.hints.request_bytes // self._block_bytes) * self._block_bytes
-
-    def _requests(self, segments: Sequence[Segment]) -> list[_Request]:
-        block, limit, gap = self._block_bytes, self._request_bytes(), self._store.hints.gap_bytes
+    def _requests(self, segments: Sequence[Segment], hints: ReadHints) -> list[_Request]:
+        block, gap = self._block_bytes, hints.gap_bytes
+        limit = max(1, hints.request_bytes // block) * block
         requests: list[_Request] = []
         buffers: list[memoryview | int] = []
         position = full = 0  # How far the open request has come, and where it must end.
@@ -251,30 +274,20 @@ class ShardReader:
         finish()
         return requests
 
-    def _run(self, requests: Sequence[_Request], shortcut: Shortcut | None = None) -> None:
-        def run(blob: Blob, request: _Request, number: int) -> None:
-            try:
-                buffers = [memoryview(bytearray(b)) if isinstance(b, int) else b for b in request.buffers]
-                first_bad = partial(self._first_bad, request, buffers)
-                if not (shortcut and shortcut.receive(number, buffers, lambda: first_bad() is None)):
-                    self._fill(blob, self.file.header_bytes + request.start, buffers)
-                    if (bad := first_bad()) is not None:
-                        raise self._damage(bad)
-                if shortcut:
-                    shortcut.send(number, buffers)
-            except BaseException:
-                if shortcut:
-                    shortcut.abandon()
-                raise
-
-        def run_all() -> None:
-            with self._open() as blob:
-                each(lambda job: run(blob, *job), numbered, threads=self._store.hints.parallel)
-
-        numbered = list(zip(requests, shortcut.numbers if shortcut else itertools.count(), strict=False))
-        self.bytes_read += sum(b if isinstance(b, int) else len(b) for r in requests for b in r.buffers)
-        if requests:
-            self._from_any_copy(run_all)
+    def _run(self, blob: Blob, request: _Request, number: int, shortcut: Shortcut | None) -> None:
+        try:
+            buffers = [memoryview(bytearray(b)) if isinstance(b, int) else b for b in request.buffers]
+            first_bad = partial(self._first_bad, request, buffers)
+            if not (shortcut and shortcut.receive(number, buffers, lambda: first_bad() is None)):
+                self._fill(blob, self.file.header_bytes + request.start, buffers)
+                if (bad := first_bad()) is not None:
+                    raise self._damage(bad)
+            if shortcut:
+                shortcut.send(number, buffers)
+        except BaseException:
+            if shortcut:
+                shortcut.abandon()
+            raise
 
     def _first_bad(self, request: _Request, buffers: Sequence[memoryview]) -> int | None:
         """Where the first block starts that does not match its hash."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import msgspec
 import xxhash
 
 from waypost.errors import UnsavableError
+from waypost.format.hashing import BlockHasher
 from waypost.format.keys import OWN_ITEM
 from waypost.format.layout import in_header
 from waypost.format.record import MAX_HEADER_BYTES, table_bytes
@@ -19,6 +20,8 @@ from waypost.storage.base import Store
 # the GIL, so that a background thread does not queue for it again after every block.
 BLOCK_BYTES = 64 << 10
 TABLE_NAME = f"{OWN_ITEM}@hashes"
+_CHUNK_BYTES = 8 << 20  # Still in the processor's cache when it is written.
+_HASHED_CHUNK_BYTES = 32 << 20  # After each write, a thread beside training waits up to 5 ms for the GIL.
 
 
 class Slot(msgspec.Struct, frozen=True, gc=False):
@@ -43,44 +46,6 @@ class Written(NamedTuple):
     header_bytes: int
     data_bytes: int
     hash: str
-
-
-class BlockHasher:
-    """Hashes a stream in blocks, wherever its chunks happen to end."""
-
-    def __init__(self, block_bytes: int) -> None:
-        self._block_bytes = block_bytes
-        self._digests: list[bytes] = []
-        self._open = xxhash.xxh3_64()
-        self._open_bytes = 0
-
-    def update(self, chunk: memoryview) -> None:
-        block, start, size = self._block_bytes, 0, len(chunk)
-        if self._open_bytes + size < block:
-            self._open.update(chunk)
-            self._open_bytes += size
-            return
-        if self._open_bytes:
-            start = block - self._open_bytes
-            self._open.update(chunk[:start])
-            self._close_block()
-        stop = size - (size - start) % block
-        if stop > start:
-            digest = xxhash.xxh3_64_digest
-            self._digests += [digest(chunk[at : at + block]) for at in range(start, stop, block)]
-        if stop < size:
-            self._open.update(chunk[stop:])
-            self._open_bytes = size - stop
-
-    def _close_block(self) -> None:
-        self._digests.append(self._open.digest())
-        self._open.reset()
-        self._open_bytes = 0
-
-    def table(self) -> bytes:
-        if self._open_bytes:
-            self._close_block()
-        return b"".join(self._digests)
 
 
 def file_hash(header: bytes | bytearray, table: bytes | bytearray) -> str:
@@ -110,25 +75,39 @@ def _chunks(buffer: memoryview, size: int) -> Iterator[memoryview]:
     return (buffer[start : start + size] for start in range(0, len(buffer), size))
 
 
+class Hashed(NamedTuple):
+    """The first blocks of a shard's data, which something else hashes while they are written."""
+
+    size_bytes: int = 0
+    table: Callable[[], bytes] = bytes
+
+
 def write_shard(
-    store: Store, key: str, contents: Iterable[Content], data: Iterable[memoryview], chunk_bytes: int = 8 << 20
+    store: Store, key: str, contents: Iterable[Content], data: Iterable[memoryview], hashed: Hashed | None = None
 ) -> Written:
     """Write the tensors `contents`, whose bytes are `data`, end to end. Durable on return."""
     header, data_bytes = _header(tuple(contents))
-    hasher = BlockHasher(BLOCK_BYTES)
+    hasher, (skipped, first_table), tables = BlockHasher(BLOCK_BYTES), hashed or Hashed(), []
 
     def stream() -> Iterator[memoryview]:
         yield memoryview(header)
         seen = 0
         for buffer in data:
-            seen += (size := len(buffer))
-            for chunk in _chunks(buffer, chunk_bytes) if size > chunk_bytes else (buffer,) if size else ():
+            ahead, seen = skipped - seen, seen + len(buffer)
+            if ahead > 0:
+                # Cut where the file's offset is round, which spares a direct write a copy.
+                cut = min(ahead, -(len(header) + skipped - ahead) % _HASHED_CHUNK_BYTES)
+                yield from filter(None, [buffer[:cut], *_chunks(buffer[cut:ahead], _HASHED_CHUNK_BYTES)])
+                buffer = buffer[ahead:]
+            size = len(buffer)
+            for chunk in _chunks(buffer, _CHUNK_BYTES) if size > _CHUNK_BYTES else (buffer,) if size else ():
                 hasher.update(chunk)
                 yield chunk
         if seen != data_bytes:
             raise RuntimeError(f"{key} was given {seen} bytes, but its header promises {data_bytes}.")
-        yield memoryview(hasher.table())
+        tables.append(first_table() + hasher.table())
+        yield memoryview(tables[0])
 
     size = len(header) + data_bytes + table_bytes(data_bytes, BLOCK_BYTES)
     store.write(key, stream(), size)
-    return Written(size, len(header), data_bytes, file_hash(header, hasher.table()))
+    return Written(size, len(header), data_bytes, file_hash(header, tables[0]))

@@ -29,7 +29,7 @@ ENTRY: Tree = {"type": "entry"}
 """Stands for a child that is stored under a key of its own."""
 
 _EXACT_INT = 1 << 53
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, struct.error)
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, struct.error)
 
 
 def tagged(name: str, value: Tree, detail: Tree = None) -> Tree:
@@ -50,6 +50,14 @@ def _is_plain(value: Any) -> bool:
     if kind is str:
         return bool(value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value))
     return value is None or kind is bool
+
+
+def _are_plain(values: list[Any]) -> bool:
+    """True only if each is, found without a trip through Python for each."""
+    kinds = set(map(type, values))
+    if kinds == {int}:
+        return bool(min(values) >= -_EXACT_INT and max(values) <= _EXACT_INT)
+    return math.isfinite(sum(values)) if kinds == {float} else kinds == {str} and "".join(values).isascii()
 
 
 def _below(key: str | None, part: str) -> str | None:
@@ -103,7 +111,10 @@ class Encoder:
             # Sorted, because equal sets must hash equal on every rank.
             return tagged(kind, sorted((self.encode(c, None) for c in children), key=msgspec.json.encode))
         if isinstance(children, list):
-            trees = [c if _is_plain(c) else self.encode(c, _below(key, str(i))) for i, c in enumerate(children)]
+            if len(children) > 8 and _are_plain(children):
+                trees = children.copy()
+            else:
+                trees = [c if _is_plain(c) else self.encode(c, _below(key, str(i))) for i, c in enumerate(children)]
             return trees if kind == "list" else tagged(kind, trees, detail)
         trees = list(map(self.encode, children.values(), _keys_below(key, parts_of(children))))
         if are_plain(children) or all(type(name) is str and _is_plain(name) for name in children):
@@ -169,7 +180,7 @@ class Decoder:
                 members: Any = find_class(tree["of"], lambda found: issubclass(found, enum.Enum), live, key)
                 return members(self.decode(tree["value"], None))
             return scalars.BY_NAME[tree["type"]].unpack(tree["value"])
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise self.malformed(key, error) from None
 
     def _decode_children(self, branch: Branch, key: str | None, live: Any) -> Branch:

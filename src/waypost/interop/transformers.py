@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from waypost.api import load_from
-from waypost.device import Device
+from waypost.device import Accelerator
 from waypost.errors import MismatchError
 from waypost.interop import seams
 from waypost.interop.framework_run import FrameworkRun, items_of
@@ -196,7 +196,7 @@ class WaypostMixin(_Base):
         items = {name: item for name, item in self._items().items() if name == "model" or name in stored}
         options = LoadOptions(allow_extra=Globs(stored - items.keys(), name="allow_extra"), to_resume=True)
         # The Trainer wants its RNGs back only after it has skipped through the data.
-        streams = global_streams(Device.current(may_start=False))
+        streams = global_streams(Accelerator.find(may_start=False))
         before = {key: stream.get() for key, stream in streams.items()}
         load_from(training.resumed, items, options, training.run.ranks, training.run.storage_options)
         if "optim" in stored:
@@ -208,7 +208,7 @@ class WaypostMixin(_Base):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._waypost.resumed is None:
             super()._load_rng_state(checkpoint)
-        streams = global_streams(Device.current(may_start=False))
+        streams = global_streams(Accelerator.find(may_start=False))
         for key, state in self._waypost.rngs.items():
             streams[key].set(state)
 

@@ -97,6 +97,9 @@ class PlainDecoder(Decoder):
                 pass
         return tree.get("value")
 
+    def packed(self, description: Tree, key: str) -> Any:
+        return self.decode(description, key)
+
     def optimizer(self, groups: list[dict[str, Any]], state: dict[str, Any]) -> dict[str, Any]:
         return {"state": state, "param_groups": groups}
 
@@ -122,6 +125,8 @@ class PlainDecoder(Decoder):
                 return {unescape(name): self.decode(ENTRY, f"{key}/{name}") for name in names}
             case "sparse":
                 return self.decode({**tree, "type": "dict"}, key)
+            case "packed":
+                return self.packed(tree.get("value"), key)
             case "generator":
                 return self.decode(tree.get("value"), None)
             case "optimizer":

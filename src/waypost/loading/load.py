@@ -199,6 +199,7 @@ class _Load:
     def _read(self, reader: StateReader, plan: LoadPlan) -> int:
         self._options.on_overwrite()
         self._overwritten |= plan.tensors.written
+        reader.loading_ranks = self._operation.size
         if reader.is_remote and self._operation.size > 1:
             with relays(self._operation, reader.shared_reads(plan.tensors.reads)) as shortcuts:
                 plan.tensors.read(shortcuts)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
@@ -13,11 +14,11 @@ import msgspec
 import torch
 import xxhash
 
-from waypost.device import Device
 from waypost.format.keys import piece_name
 from waypost.format.layout import ITEM_BYTES, Box, Shape, in_header, span_of, strides_for
 from waypost.format.record import TensorEntry
-from waypost.format.shard_reader import Segment, ShardReader, Shortcut
+from waypost.format.shard_reader import ShardReader, Shortcut
+from waypost.loading.scratch import Bounce, Scratch
 from waypost.run.reader import Found, StateReader
 from waypost.run.stored import RecordReader, Stored
 from waypost.state import memory
@@ -46,15 +47,6 @@ class _Overlap(NamedTuple):
 
 _Prepared: TypeAlias = tuple[str, str | None, list[tuple[ShardReader, int, _Overlap]]]
 """A box's dtype; its part, if other ranks may want the same; and for each overlap the shard and the first byte."""
-
-
-class _Bounce(NamedTuple):
-    """Bytes that pass through scratch memory, as their target is strided, on a device, or to be cast."""
-
-    size_bytes: int
-    dtype: torch.dtype
-    strides: Shape
-    target: torch.Tensor
 
 
 def _overlap(piece: Box, rank: int, wanted: Box, entry: TensorEntry) -> _Overlap:
@@ -142,7 +134,7 @@ class CheckpointReader(RecordReader, StateReader):
         self, reads: Sequence[tuple[_Prepared, torch.Tensor]], shortcuts: Mapping[str, Shortcut] | None = None
     ) -> None:
         shortcuts = shortcuts or {}
-        work: dict[tuple[str | None, ShardReader], list[tuple[int, memoryview | _Bounce]]] = {}
+        work: dict[tuple[str | None, ShardReader], list[tuple[int, memoryview | Bounce]]] = {}
         for (dtype_name, part, sources), target in reads:
             dtype = memory.torch_dtype(dtype_name, self.url)
             raw = memory.bytes_of(target) if sources and target.dtype == dtype and memory.is_raw(target) else None
@@ -154,21 +146,23 @@ class CheckpointReader(RecordReader, StateReader):
                     jobs += self._bounces(
                         start, dtype, overlap.strides, memory.box_of(target, overlap.at, overlap.size)
                     )
-        bounces = [job for jobs in work.values() for _, job in jobs if type(job) is _Bounce]
-        scratch = torch.empty(
-            min(self._scratch_bytes, sum(bounce.size_bytes + 15 & ~15 for bounce in bounces)),
-            dtype=torch.uint8,
-            device="cpu",
-            pin_memory=bool(Device.holding(bounce.target for bounce in bounces)),
-        )
-        # What is shared comes first, and in one order on all ranks, so that none waits for long or in a circle.
-        for part, shard in sorted(work, key=lambda each: (each[0] is None, each[1].file.part, each[1].file.rank)):
-            shortcut = None if part is None else shortcuts[part]
-            _read_shard(shard, sorted(work[part, shard], key=itemgetter(0)), scratch, shortcut)
+        bounces = [job for jobs in work.values() for _, job in jobs if type(job) is Bounce]
+        shards = sorted(work, key=lambda each: (each[0] is None, each[1].file.part, each[1].file.rank))
+        once = self._is_read_once({shard.file.part for _, shard in shards}, sum([each.nbytes for _, each in reads]))
+        with Scratch(bounces, self._scratch_bytes) as scratch:
+            # What is shared comes first, and in one order on all ranks, so that none waits for long or in a circle.
+            for part, shard in shards:
+                read = partial(shard.read, shortcut=None if part is None else shortcuts[part], once=once)
+                scratch.read(sorted(work[part, shard], key=itemgetter(0)), read)
+
+    def _is_read_once(self, parts: set[str], size_bytes: int) -> bool:
+        """False where ranks seem to want the same bytes, which the page cache then fetches once for a whole node."""
+        stored = sum(file.data_bytes for file in self.record.files if file.part in parts)
+        return size_bytes * self.loading_ranks <= 1.25 * stored
 
     def _bounces(
         self, start: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
-    ) -> Iterator[tuple[int, _Bounce]]:
+    ) -> Iterator[tuple[int, Bounce]]:
         """Cut a strided read where it would not fit the scratch memory, or would cross wide gaps."""
         size, item = tuple(target.shape), dtype.itemsize
         span = span_of(size, strides) * item
@@ -185,42 +179,9 @@ class CheckpointReader(RecordReader, StateReader):
                         target.detach().narrow(dim, first, count),
                     )
                 return
-        yield start, _Bounce(span, dtype, strides, target)
+        yield start, Bounce(span, dtype, strides, target)
 
 
 def _batches(pieces: Iterator[tuple[Box, int]]) -> Iterator[list[tuple[Box, int]]]:
     while batch := list(itertools.islice(pieces, 256)):
         yield batch
-
-
-def _read_shard(
-    shard: ShardReader, jobs: list[tuple[int, memoryview | _Bounce]], scratch: torch.Tensor, shortcut: Shortcut | None
-) -> None:
-    space = memory.bytes_of(scratch)
-    segments: list[Segment] = []
-    waiting: list[tuple[int, _Bounce]] = []
-
-    def flush() -> None:
-        shard.read(segments, shortcut)
-        for at, (size_bytes, dtype, strides, target) in waiting:
-            source = scratch[at : at + size_bytes].view(dtype).as_strided(target.shape, strides)
-            if target.dtype == dtype and not target.is_conj():
-                source, target = memory.copyable(source), memory.copyable(target)
-            target.copy_(source, non_blocking=Device.of(target) is not None)
-        for device in Device.holding(bounce.target for _, bounce in waiting):
-            device.synchronize()  # Before the scratch memory is used again.
-        segments.clear()
-        waiting.clear()
-
-    used = 0
-    for start, job in jobs:
-        if isinstance(job, memoryview):
-            segments.append((start, job))
-            continue
-        if used + job.size_bytes > len(space):
-            flush()
-            used = 0
-        segments.append((start, space[used : used + job.size_bytes]))
-        waiting.append((used, job))
-        used += job.size_bytes + 15 & ~15
-    flush()

@@ -65,6 +65,8 @@ class StateReader(ValueReader):
     created = ""
     is_remote = False
     """Whether ranks that want the same bytes should fetch them once, and pass them on."""
+    loading_ranks = 1
+    """How many are reading it together."""
     advice = "Build the state as it was saved"
     """For a state that does not fit."""
 

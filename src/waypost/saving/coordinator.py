@@ -18,7 +18,8 @@ from waypost.run.names import Folder, shard_key, shard_name
 from waypost.saving.plan import Assignments, Planner, SavePlan
 from waypost.saving.snapshot import Snapshot
 from waypost.saving.structure import NO_DIGEST, Digests, Hashes, Outline, Structure, Team, abridge, digest_keys
-from waypost.state.capturer import Captured, Personal
+from waypost.state.describing import Describer
+from waypost.state.manifest import Captured, Personal
 
 
 class Hello(msgspec.Struct, array_like=True):
@@ -75,6 +76,7 @@ class PlanCache:
     """The plans of the last structure that its owner saved. They hold no tensor and no value."""
 
     def __init__(self) -> None:
+        self.describer = Describer()
         self._own: SavePlan | None = None
         self.job: _Known | None = None
         """On the first rank."""
@@ -219,15 +221,9 @@ def _describe(operation: Operation, plan: SavePlan, describers: list[int], coord
 
 
 def _digests(snapshot: Snapshot, compared: Sequence[str]) -> bytes:
-    digests = []
-    for key in digest_keys(snapshot.plan.manifest, compared):
-        if key in snapshot.values:
-            digests.append(xxhash.xxh3_128_digest(snapshot.values[key]))
-        elif stretches := snapshot.plan.stretches(key):
-            digest = xxhash.xxh3_128()
-            for buffer in snapshot.tensors.bytes_of(stretches):
-                digest.update(buffer)
-            digests.append(digest.digest())
-        else:
-            digests.append(NO_DIGEST)
-    return b"".join(digests)
+    keys, values = digest_keys(snapshot.plan.manifest, compared), snapshot.values
+    staged = {key: stretches for key in keys if key not in values and (stretches := snapshot.plan.stretches(key))}
+    digests = dict(zip(staged, snapshot.tensors.digests(staged.values()), strict=True))
+    return b"".join(
+        xxhash.xxh3_128_digest(values[key]) if key in values else digests.get(key, NO_DIGEST) for key in keys
+    )

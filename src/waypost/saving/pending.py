@@ -14,7 +14,7 @@ from waypost.events import Event, EventStream, SaveFailed
 from waypost.loading.checkpoint import Checkpoint
 from waypost.parallel import Latch, Task
 from waypost.run.stored import Stored
-from waypost.saving.snapshot import settle_overlaps
+from waypost.saving.overlap import settle_overlaps
 
 T = TypeVar("T")
 

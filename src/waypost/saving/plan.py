@@ -21,11 +21,11 @@ from waypost.format.record import AliasEntry, Copy, Entry, TensorEntry, ValueEnt
 from waypost.format.shard_writer import Content
 from waypost.saving.structure import NO_DIGEST, SAME, Hashes, Holding, Outline, Structure, choose_replicas
 from waypost.state import memory
-from waypost.state.capturer import Captured, Spec
+from waypost.state.manifest import Captured, Part, Spec
 
 _INLINE_BYTES = 4 << 10
 _ALL_INLINE_BYTES = 8 << 20
-_SMALLEST_SPLIT_BYTES = 4 << 20
+SMALLEST_SPLIT_BYTES = 4 << 20
 _NO_PIECES = {xxhash.xxh3_128_digest(text) for text in (b"[]", b'{"type":"tuple","value":[]}')}
 
 
@@ -158,7 +158,7 @@ class _Draft:
         spec = holding.spec
         if spec is None or spec.placement or not spec.shape:
             return None
-        count = min(len(ranks), spec.shape[0], spec.size_bytes // _SMALLEST_SPLIT_BYTES)
+        count = min(len(ranks), spec.shape[0], spec.size_bytes // SMALLEST_SPLIT_BYTES)
         if count < 2:
             return None
         each, more = divmod(spec.shape[0], count)
@@ -252,8 +252,7 @@ class Item(NamedTuple):
     """One box that the rank takes a snapshot of."""
 
     key: str
-    number: int
-    """Its place among the rank's boxes of `key`."""
+    part: Part
     spec: Spec
     box: Box
     size_bytes: int
@@ -293,11 +292,12 @@ class SavePlan:
             if key not in manifest.aliases and self._replicas.get(index, 0) == chosen.get(key, 0):
                 each = ITEM_BYTES[spec.dtype]
                 items += [
-                    Item(key, number, spec, box, math.prod(box.size) * each)
-                    for number, (box, _) in enumerate(captured.parts[key])
+                    Item(key, part, spec, part.box, math.prod(part.box.size) * each) for part in captured.parts[key]
                 ]
         # In the order of the files.
         self.items = sorted(items, key=lambda item: (item.spec.part, *_place(item.spec.dtype, item.size_bytes)))
+        self._parts, self._order = captured.parts, [item.part.tensor for item in self.items]
+        self._cut = [(position, item.part) for position, item in enumerate(self.items) if item.part.at is not None]
         self._to_write: tuple[Assignments, int, dict[str, list[tuple[Content, Stretch]]]] | None = None
         self._weights: tuple[Assignments, int, dict[str, list[tuple[str, Stretch]]]] | None = None
         self._by_key: dict[str, list[int]] = {}
@@ -305,15 +305,17 @@ class SavePlan:
             self._by_key.setdefault(item.key, []).append(position)
 
     def fits(self, captured: Captured) -> bool:
-        return (self.manifest, self.personal, self._replicas) == (
-            captured.manifest,
-            captured.personal,
-            captured.replicas,
-        )
+        own = self.manifest, self.personal, self._replicas, self._parts
+        if own != (captured.manifest, captured.personal, captured.replicas, captured.parts):
+            return False
+        self.manifest, self._parts = captured.manifest, captured.parts  # The next will compare by identity.
+        return True
 
     def tensors(self, captured: Captured) -> list[torch.Tensor]:
-        parts = captured.parts
-        return [parts[item.key][item.number][1] for item in self.items]
+        tensors = list(map(captured.tensors.__getitem__, self._order))
+        for position, (box, _, at) in self._cut:
+            tensors[position] = memory.box_of(tensors[position], at or (), box.size)
+        return tensors
 
     def stretches(self, key: str) -> list[Stretch]:
         """All that is staged of `key`."""

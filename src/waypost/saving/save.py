@@ -24,11 +24,14 @@ from waypost.run.line import Attempt
 from waypost.run.names import Folder, shard_key, shard_name
 from waypost.saving.coordinator import Coordinator, PlanCache, Receipt, agree_on_writers, check_structure
 from waypost.saving.destination import Committed, Destination
+from waypost.saving.estimate import staging_needs
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, explain, retrying
 from waypost.saving.plan import Assignments, Stretch
-from waypost.saving.snapshot import LiveBytes, SaveDetails, Snapshot, Staging
+from waypost.saving.replicas import Dealer
+from waypost.saving.snapshot import LiveBytes, SaveDetails, Snapshot
+from waypost.saving.staging import Staging
 from waypost.state.capture import capture
-from waypost.state.capturer import Captured
+from waypost.state.manifest import Captured
 from waypost.state.markers import check_state, epoch_of
 from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
@@ -49,6 +52,8 @@ class Saver(Background):
     ) -> None:
         super().__init__(events, is_blocking=staging is None)
         self._ranks, self._plans, self._staging, self._counts_nonfinite = ranks, plans, staging, counts_nonfinite
+        # With `overlap`, the comparison would take as long as the copy that it is there to spare training.
+        self._dealer = Dealer(is_on=staging is not None and not staging.overlaps)
         self.own: Mapping[str, Any] = {}
         """Waypost's own state, by name."""
         self.tracker: Tracker | None = None
@@ -73,8 +78,9 @@ class Saver(Background):
         self.join()
         self.owes_a_save = False
         with self._beginning(step) as operation:
-            began, encoded = time.monotonic(), _encoded(metrics())
-            captured = self._capture(state)
+            with self._dealer.excusing(operation):
+                began, encoded = time.monotonic(), _encoded(metrics())
+                captured = self._dealer.deal(operation, self._capture(state))
             plan = self._plans.plan_for(captured)
             tensors = self._staging.stage(plan, captured) if self._staging else LiveBytes(plan, captured)
             snapshot = Snapshot(step, plan, tensors, captured.values, encoded, epoch_of(state), details)
@@ -96,14 +102,21 @@ class Saver(Background):
         self.join()
         try:
             with self._ranks.operation("the check of the state") as operation:
-                captured = self._capture(state, early=not has_trained)
                 if has_trained:
+                    with self._dealer.excusing(operation):
+                        captured = self._dealer.deal(operation, self._capture(state))
                     check_structure(operation, self._plans.plan_for(captured), Coordinator(self._plans))
                 else:
+                    self._capture(state, early=True)
                     operation.barrier()
         except UnsavableError as error:
             error.args = (f"The state could never be saved: {error}",)
             raise
+
+    def warm(self, state: Mapping[str, Any]) -> None:
+        """Get staging memory ready for the first save. Any rank may call this alone."""
+        if self._staging:
+            self._staging.warm(staging_needs(state, partial(self._dealer.sharers, self._ranks.size)))
 
     @contextmanager
     def _beginning(self, step: int) -> Iterator[Operation]:
@@ -121,7 +134,16 @@ class Saver(Background):
     def _capture(self, state: Mapping[str, Any], *, early: bool = False) -> Captured:
         check_state(state, to_load=False)
         members, rng = self._ranks.job().members, self._staging is not None
-        return capture(state, members, rng=rng, own=self.own, tracker=self.tracker, early=early)
+        describer = None if early else self._plans.describer
+        try:
+            return capture(
+                state, members, rng=rng, own=self.own, tracker=self.tracker, describer=describer, early=early
+            )
+        except MemoryError:
+            raise CheckpointError(
+                "There is not enough host memory to encode the state's Python values. Keep large data in tensors or "
+                "arrays, which need no encoding."
+            ) from None
 
     def _note_parent(self, attempt: Attempt) -> None:
         if self.last_good is None and attempt.parent:
@@ -156,6 +178,8 @@ class Saver(Background):
             started, cpu_before = time.monotonic(), time.thread_time()
             try:
                 waited = _finish_copy(operation, snapshot)
+                if self._staging:
+                    self._staging.copied()
                 save.stall_seconds = snapshot.stall_seconds = snapshot.stall_seconds + waited
                 (stored, size), last = retrying(operation, lambda each: write(each, destination), recover)
             finally:
@@ -213,12 +237,13 @@ class _ShardWriter:
             texts = values if part == DEFAULT_PART else {}
             contents = [content for content, _ in parts[part]]
             contents += [Content(key + VALUE_SUFFIX, "uint8", (len(t),), len(t)) for key, t in texts.items()]
-            tensors = snapshot.tensors.bytes_of(stretch for _, stretch in parts[part])
+            stretches = [stretch for _, stretch in parts[part]]
             name = shard_name(part, rank, self._operation.size)
             key = shard_key(folder, name, prefix)
             self._started.append((store, key))
-            data = itertools.chain(tensors, map(memoryview, texts.values()))
-            written = write_shard(store, key, contents, data, snapshot.tensors.chunk_bytes)
+            data = itertools.chain(snapshot.tensors.bytes_of(stretches), map(memoryview, texts.values()))
+            with snapshot.tensors.hashing(stretches) as hashed:
+                written = write_shard(store, key, contents, data, hashed)
             return File(name if prefix is None else key, part, rank, *written, spread=prefix is not None)
 
         nonfinite = _nonfinite(snapshot, assignments, rank) if count_nonfinite else None

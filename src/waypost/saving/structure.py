@@ -16,7 +16,7 @@ from waypost.cluster.board import name_ranks
 from waypost.errors import UnsavableError
 from waypost.format.layout import Box, Shape, covers_exactly, from_runs, to_runs
 from waypost.format.record import Holders
-from waypost.state.capturer import Manifest, Personal, Spec
+from waypost.state.manifest import Manifest, Personal, Spec
 
 DIGEST_BYTES = 16
 NO_DIGEST = bytes(DIGEST_BYTES)

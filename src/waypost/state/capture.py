@@ -6,25 +6,29 @@ import enum
 import itertools
 import re
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from waypost.device import Device
+from waypost.device import Accelerator
 from waypost.errors import UnsavableError
 from waypost.format import containers
-from waypost.format.containers import name_of
-from waypost.format.keys import OWN_ITEM, escape, item_of
+from waypost.format.containers import Branch, name_of
+from waypost.format.keys import OWN_ITEM, are_plain, escape, item_of
 from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
-from waypost.state import ddp, gradients, memory, metrics, settings, torch_private
-from waypost.state.capturer import Captured, Capturer, Within
-from waypost.state.markers import PerRank, Trainable, as_pieces, is_stateful, refuse_plain_loader
+from waypost.state import ddp, gradients, memory, metrics, packing, settings, torch_private
+from waypost.state.capturer import Capturer, Within
+from waypost.state.describing import Describer
+from waypost.state.manifest import Captured
+from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful, refuse_plain_loader
 from waypost.state.modules import ModuleView, as_modules
 from waypost.state.optimizers import (
     OptimizerView,
@@ -43,6 +47,9 @@ from waypost.state.tracker import Tracker
 _PART_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
 
 _MAX_PARTS = 8
+_MANY = 16
+_TOO_MANY_TO_LOOK_AT = 100_000
+_ENTRY_TEXT = msgspec.Raw(msgspec.json.encode(ENTRY))
 
 
 def capture(
@@ -52,6 +59,7 @@ def capture(
     rng: bool,
     own: Mapping[str, Any] | None = None,
     tracker: Tracker | None = None,
+    describer: Describer | None = None,
     early: bool = False,
 ) -> Captured:
     """Call `state_dict()` on everything in `state`, and refuse by key what could not be loaded again.
@@ -79,15 +87,15 @@ def capture(
     if tracker and not early:
         gradients.save(walk, held, tracker.behind_masters)
         settings.save(walk, tracker.constructed)
-    if tracker or walk.shared:
-        walk.own("shared", None, dict(walk.shared))
     for name, value in (own or {}).items():
         walk.entry(value, f"{OWN_ITEM}/{name}")
     if rng:
-        for key, stream in global_streams(Device.current(may_start=False)).items():
+        for key, stream in global_streams(Accelerator.find(may_start=False)).items():
             walk.stream(stream, key)
-    walk.out.manifest.values, walk.out.manifest.features = list(walk.out.values), sorted(walk.features)
-    return walk.out
+    walk.finish_rows()
+    if tracker or walk.shared:
+        walk.own("shared", None, dict(walk.shared))
+    return walk.result(describer or Describer())
 
 
 def _has_own_shards(name: str, value: Any) -> bool:
@@ -102,11 +110,49 @@ class Capture(Capturer):
         """For a container that is under several keys, the first of them."""
         self._containers: dict[int, tuple[str, Any]] = {}
         self._optimizers: list[tuple[str, str, list[OptimizerView]]] = []
+        self._rows: list[tuple[str, str, Within, Branch, packing.Packed]] = []
 
     def encode(self, value: Any, key: str | None) -> Tree:
-        if isinstance(value, torch.Tensor) and key is not None and self._depth < MAX_DEPTH:
-            return self._tensor(value, key)
+        if key is not None and self._depth < MAX_DEPTH:
+            if isinstance(value, torch.Tensor):
+                return self._tensor(value, key)
+            if type(value) in (bytes, bytearray) and len(value) >= packing.SMALLEST_BYTES:
+                return self._packed(packing.pack_bytes(value), key)
         return super().encode(value, key)
+
+    def _encode_branch(self, branch: Branch, key: str | None) -> Tree:
+        kind, children, detail = branch
+        if key is None or len(children) < _MANY or kind in containers.UNORDERED or self._like is not None:
+            return super()._encode_branch(branch, key)
+        if not key.endswith("/param_groups") and (packed := packing.pack(branch)):
+            self._rows.append((key, self.part, self._within, branch, packed))
+            return ENTRY
+        tensors = children if isinstance(children, list) else list(children.values())
+        if isinstance(tensors[0], torch.Tensor) and (tensors is children or are_plain(children)):
+            keys = list(map(f"{key}/".__add__, map(str, range(len(tensors))) if tensors is children else children))
+            if self._batch(keys, tensors):
+                if any(map(attrgetter("requires_grad"), tensors)) or nn.Parameter in map(type, tensors):
+                    for below, tensor in zip(keys, tensors, strict=True):
+                        if tensor.requires_grad or type(tensor) is nn.Parameter:
+                            self.names.add_tensor(below, tensor)
+                trees = [_ENTRY_TEXT] * len(keys) if tensors is children else dict.fromkeys(children, _ENTRY_TEXT)
+                return trees if kind == "list" else tagged(kind, trees, detail)
+        return super()._encode_branch(branch, key)
+
+    def _packed(self, description: dict[str, Any], key: str) -> Tree:
+        self.features.add("packed")
+        return tagged("packed", self._inside(Within.GROWN, self.encode, description, key))
+
+    def finish_rows(self) -> None:
+        """Long sequences are packed, unless a container in one is also somewhere else, which only keys can say."""
+        while rows := self._rows:
+            self._rows, inside = [], [packed.containers for *_, packed in rows]
+            shared = packing.repeated([np.fromiter(self._containers, np.uint64), *inside])
+            for key, self.part, within, branch, packed in rows:
+                if len(shared) and np.isin(packed.containers, shared).any():
+                    self._value(self._inside(within, super()._encode_branch, branch, key), key)
+                else:
+                    self._value(self._packed(packed.description, key), key)
 
     def special(self, value: Any, key: str | None) -> Tree | None:
         if key is None:
@@ -195,16 +241,19 @@ class Capture(Capturer):
 
     def keep_sole_parameters(self) -> None:
         """Those that only an optimizer holds, as master weights are."""
-        stored: set[Hashable] | None = None
-        for key, optimizers in self.optimizers.items():
-            for number, parameter in enumerate(parameters_of(optimizers)):
+        held = {key: parameters_of(optimizers) for key, optimizers in self.optimizers.items()}
+        if all(map(self.names.by_id.__contains__, map(id, itertools.chain(*held.values())))):
+            return
+        # A model may be in the state behind an object of its own.
+        stored = {tensor.data_ptr() for batch in self._batches for tensor in batch.locals}
+        stored |= {tensor.data_ptr() for _, parts in self._described.values() for _, tensor in parts}
+        sharded = {each.shape for b in self._batches for each in b.placed or () if torch_private.is_dtensor(each)}
+        for key, parameters in held.items():
+            for number, parameter in enumerate(parameters):
                 if id(parameter) not in self.names.by_id:
-                    if stored is None:  # A model may be in the state behind an object of its own.
-                        stored = {tensor.data_ptr() for parts in self.out.parts.values() for _, tensor in parts}
-                        sharded = {spec.shape for spec in self.out.manifest.specs if spec.placement}
                     if torch_private.is_dtensor(parameter):
                         local = torch_private.local_tensor(parameter)
-                        is_stored = local.data_ptr() in stored if local.numel() else tuple(parameter.shape) in sharded
+                        is_stored = local.data_ptr() in stored if local.numel() else parameter.shape in sharded
                     else:
                         is_stored = nn.parameter.is_lazy(parameter) or parameter.data_ptr() in stored
                     if not is_stored:
@@ -222,8 +271,13 @@ class Capture(Capturer):
 
     def _modules(self, modules: Sequence[nn.Module | Trainable], key: str) -> Tree:
         seen: dict[str, Any] = {}
-        for view in map(ModuleView, modules):
+        for view in [ModuleView(each, to_save=len(modules) == 1) for each in modules]:
             self.names.add_module(key, view)
+            names, tensors = view.plain_state() or ([], [])
+            if names and self._batch(list(map(f"{key}/".__add__, names)), tensors, detached=True):
+                if 0 in map(torch.Tensor.numel, tensors):
+                    view.refuse_if_partitioned(key)
+                continue
             view.refuse_if_partitioned(key)
             for raw, value in view.state.items():
                 name = view.name(raw)
@@ -248,30 +302,46 @@ class Capture(Capturer):
         for key, self.part, views in self._optimizers:  # noqa: B020
             groups, numbers, seen = [], itertools.count(), set[str]()
             for view in views:
-                view.name_parameters(self.names, numbers)
-                for number, members in enumerate(view.groups):
-                    names = [member.name for member in members]
-                    groups.append({"optimizer": view.kind, "options": view.options(number), "params": names})
-                held = {member.name: member for members in view.groups for member in members}
-                if shared := seen & held.keys():
+                for number, (names, _, likes, indices) in enumerate(named := view.named(self.names, numbers)):
+                    groups.append({"optimizer": view.kind, "options": view.options(number), "params": list(names)})
+                    self._states(f"{key}/state/", names, likes, indices, view.packed["state"])
+                held = set().union(*(names for names, *_ in named)) if len(views) > 1 else set()
+                if shared := seen & held:
                     raise UnsavableError(
                         f"Two optimizers in {key} update {min(shared)}. A list of optimizers is merged by "
                         "parameter name; put these in a dict."
                     )
-                seen |= held.keys()
-                for name, member in held.items():
-                    if member.index is not None:
-                        self._like = member.like
-                        self.entry(view.packed["state"].get(member.index), f"{key}/state/{name}")
-                self._like = None
+                seen |= held
             self._inside(Within.CONSTRUCTED, self.entry, groups, f"{key}/param_groups")
             if any(other := [view.other() for view in views]):
                 self._inside(Within.CONSTRUCTED, self.entry, other, f"{key}/other")
             if hashes := {path: each for view in views for path, each in handed_out.get(view.holder, {}).items()}:
                 self.own("handed_out", key, hashes)
 
+    def _states(
+        self, prefix: str, names: Sequence[str], likes: Sequence[Any], indices: Sequence[Any], state: dict[Any, Any]
+    ) -> None:
+        """Of the parameters of one group. Mostly all have the same tensors, and so are taken at once."""
+        keys, states = list(map(prefix.__add__, names)), list[Any](map(state.get, indices))
+        if set(map(type, states)) == {dict} and Piece not in map(type, likes) and len(set(indices)) == len(indices):
+            fields, *others = set(map(tuple, states))
+            if not others and are_plain(fields):
+                ends = [f"/{field}" for field in fields]
+                if self._batch([key + end for key in keys for end in ends], containers.values_in(states)):
+                    text = msgspec.json.encode(tagged("dict", dict.fromkeys(fields, ENTRY)))
+                    self.out.values.update(dict.fromkeys(keys, text))
+                    return
+        for key, (like, index, each) in dict(zip(keys, zip(likes, indices, states, strict=True), strict=True)).items():
+            if index is not None:
+                self._like = like
+                self.entry(each, key)
+        self._like = None
+
 
 class _Look(Capture):
+    def _batch(self, keys: list[str], values: list[Any], *, detached: bool = False) -> bool:
+        return len(keys) > _TOO_MANY_TO_LOOK_AT and super()._batch(keys, values, detached=detached)
+
     def _tensor(self, tensor: torch.Tensor, key: str) -> Tree:
         is_plain = type(tensor) in memory.PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_nested
         if nn.parameter.is_lazy(tensor) or tensor.is_meta or (is_plain and not memory.has_memory(tensor)):

@@ -73,6 +73,10 @@ def _order(ddp: Any) -> list[int] | None:
 
 
 def save(walk: Capturer, key: str, view: ModuleView) -> None:
+    if len(walk.members) > 2:
+        _watch_for_wrappers()
+    if not (_wrappers or view.instances(DistributedDataParallel)):
+        return
     for prefix, _, ddp in _wrapped(view, len(walk.members)):
         if ddp is None or (ddp.process_group.size() < 3 and ddp.require_forward_param_sync):
             continue

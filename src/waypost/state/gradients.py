@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
 from waypost.state import torch_private
 from waypost.state.capturer import Capturer
-from waypost.state.modules import ParameterNames
+from waypost.state.modules import ModuleView, ParameterNames
 from waypost.state.optimizers import parameters_of
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
@@ -83,17 +84,32 @@ def _places(
     for (name, like), parameter in held.values():
         if parameter.is_leaf:
             yield f"grad/{name}", _Place(parameter, like, parameter.grad, None)
-    for _, view in names.views + more.views if held and torch_private.has_fsdp() else ():
-        for group in [group for _, module in view.submodules for group in torch_private.fsdp_groups(module)]:
-            for kind, parameter, gradient, put in torch_private.unreduced_gradients(group):
-                if id(parameter) in known:
-                    yield f"{kind}/{known[id(parameter)][0]}", _Place(parameter, None, gradient, put)
+    for kind, parameter, gradient, put in _unreduced(names.views + more.views) if held else ():
+        if id(parameter) in known:
+            yield f"{kind}/{known[id(parameter)][0]}", _Place(parameter, None, gradient, put)
+
+
+def _unreduced(views: list[tuple[str, ModuleView]]) -> Iterator[tuple[str, torch.Tensor, Any, Callable[[Any], None]]]:
+    for _, view in views:
+        for _, module in view.instances(torch_private.fsdp_type()):
+            for group in torch_private.fsdp_groups(module):
+                yield from torch_private.unreduced_gradients(group)
+
+
+def _may_wait(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> bool:
+    """A quick look, since after most steps none does."""
+    parameters = [*others, *parameters_of([*itertools.chain(*(walk.optimizers | held.optimizers).values())])]
+    gradients = [each.grad for each in parameters if each.is_leaf]
+    gradients += [gradient for _, _, gradient, _ in _unreduced(walk.names.views + held.views)] if parameters else []
+    return any(_since_applied(each) != 0 for each in gradients if each is not None)
 
 
 def save(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> None:
     """`others` are the parameters whose gradients reach an optimizer by way of master weights."""
     for key, accelerator in accelerators(walk.optimizers | held.optimizers):
         walk.own("gradients", f"batches/{key}", accelerator.step)
+    if not _may_wait(walk, held, others):
+        return
     places = _places(walk.optimizers, walk.names, held, others)
     waiting = {
         name: place for name, place in places if place.gradient is not None and _since_applied(place.gradient) != 0

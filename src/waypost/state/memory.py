@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -76,6 +77,13 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 def address(tensor: torch.Tensor) -> Hashable:
     """Equal for two tensors that start at the same place."""
     return tensor.data_ptr() or (torch_private.storage_id(tensor), tensor.storage_offset())
+
+
+def repeats(addresses: Sequence[Hashable]) -> list[int] | None:
+    """For each, the position of the first that equals it; None if all differ."""
+    if len(set(addresses)) == len(addresses):
+        return None
+    return list(map(dict[Hashable, int]().setdefault, addresses, itertools.count()))
 
 
 class Ties:

@@ -22,9 +22,9 @@ _BESIDE_STATES = ("_num_vals_seen", "min_val", "max_val")
 _Submodules = Iterable[tuple[str, Any]]
 
 
-def _metrics(key: str, view: ModuleView, submodules: _Submodules) -> Iterator[tuple[str, Any]]:
+def _metrics(key: str, view: ModuleView, submodules: _Submodules | None = None) -> Iterator[tuple[str, Any]]:
     if kind := getattr(sys.modules.get("torchmetrics.metric"), "Metric", None):
-        for prefix, module in submodules:
+        for prefix, module in view.instances(kind) if submodules is None else submodules:
             if isinstance(module, kind):
                 yield f"{key}/{view.name(prefix + 'values')}", module
 
@@ -32,9 +32,8 @@ def _metrics(key: str, view: ModuleView, submodules: _Submodules) -> Iterator[tu
 def _trackers(key: str, view: ModuleView) -> Iterator[tuple[str, str, Any]]:
     """A `MetricTracker` gets one more copy of its metric for each round."""
     if kind := getattr(sys.modules.get("torchmetrics.wrappers.tracker"), "MetricTracker", None):
-        for prefix, module in view.submodules:
-            if isinstance(module, kind):
-                yield f"{key}/{view.name(prefix + 'rounds')}", prefix, module
+        for prefix, module in view.instances(kind):
+            yield f"{key}/{view.name(prefix + 'rounds')}", prefix, module
 
 
 def _each(state: Any, function: Any) -> Any:
@@ -47,7 +46,7 @@ def _each(state: Any, function: Any) -> Any:
 def save(walk: Capturer, key: str, view: ModuleView) -> None:
     for name, _, tracker in _trackers(key, view):
         walk.own("metrics", name, tracker.n_steps)
-    for name, metric in _metrics(key, view, view.submodules):
+    for name, metric in _metrics(key, view):
         states = {each: _each(getattr(metric, each), torch.Tensor.detach) for each in metric._defaults}
         saved = {"rank": walk.rank, "updates": metric._update_count, "states": states}
         if type(metric).__name__ == "MinMaxMetric" or hasattr(metric, "_num_vals_seen"):

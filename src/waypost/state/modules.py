@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from waypost.errors import UnsavableError
 from waypost.format.keys import escape
 from waypost.state import torch_private
 from waypost.state.markers import Piece, Trainable, trained_names
+from waypost.state.module_index import flatten
 
 EXTRA_STATE = "_extra_state"
 _WITH_MATRICES = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -27,20 +30,42 @@ def as_modules(value: Any) -> Sequence[nn.Module | Trainable] | None:
 class ModuleView:
     """One call of a module's `state_dict()`, and the stored name of each of its entries."""
 
-    def __init__(self, item: nn.Module | Trainable) -> None:
+    def __init__(self, item: nn.Module | Trainable, *, to_save: bool = False) -> None:
         self._item = item
         self.module = item.model if isinstance(item, Trainable) else item
         self._wrappers = torch_private.wrapper_types()
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", self.module)}
+        self._flat = flatten(self.module, self.name) if to_save else None
 
     @cached_property
     def state(self) -> dict[str, Any]:
         return self.module.state_dict()
 
+    def plain_state(self) -> tuple[list[str], list[Any]] | None:
+        """The stored names and the tensors themselves, if it takes no `state_dict()` to find them."""
+        if self._flat is None:
+            return None
+        places = self._flat.names.state
+        if self.left_out:
+            places = {name: at for name, at in places.items() if name not in self.left_out}
+        return list(places), list(map(self._flat.tensors.__getitem__, places.values()))
+
     @cached_property
     def submodules(self) -> list[tuple[str, nn.Module]]:
         """Each with the prefix of its own entries in `state_dict()`, wrappers' parts included."""
+        if flat := self._flat:
+            places = flat.names.submodules
+            return list(zip(places, map(flat.modules.__getitem__, places.values()), strict=True))
         return [(f"{path}." if path else "", module) for path, module in self.module.named_modules()]
+
+    @cached_property
+    def _kinds(self) -> set[type]:
+        return set(map(type, self._flat.modules if self._flat else map(itemgetter(1), self.submodules)))
+
+    def instances(self, kind: Any) -> list[tuple[str, Any]]:
+        """Those of `submodules` that are a `kind`."""
+        wanted = {each for each in self._kinds if issubclass(each, kind)}
+        return [pair for pair in self.submodules if type(pair[1]) in wanted] if wanted else []
 
     @cached_property
     def is_unwritten(self) -> bool:
@@ -65,6 +90,8 @@ class ModuleView:
 
     def unsaved_buffers(self, key: str) -> Iterator[tuple[str, torch.Tensor]]:
         """Those that `state_dict()` leaves out, by key. They are saved for a model that is built without values."""
+        if self._flat and not any(torch_private.members_of(self._flat.modules, "non_persistent_buffers_set")):
+            return
         for prefix, module in self.submodules:
             if names := torch_private.unsaved_buffers(module):
                 for name in sorted(names):
@@ -112,6 +139,12 @@ class ModuleView:
         named = self.module.named_parameters(remove_duplicate=False)
         return {self.name(raw): (raw, parameter) for raw, parameter in named}
 
+    def named_parameters(self) -> tuple[Iterable[str], list[nn.Parameter]]:
+        """The stored names, and the parameters."""
+        if flat := self._flat:
+            return flat.names.parameters, list(map(flat.tensors.__getitem__, flat.names.parameters.values()))
+        return self.parameters, [parameter for _, parameter in self.parameters.values()]
+
     @cached_property
     def left_out(self) -> set[str]:
         """The stored names of the parameters that a `Trainable` does not save."""
@@ -153,8 +186,9 @@ class ParameterNames:
         names: dict[int, tuple[str, Any]] = {}
         # Sorted, so that the order of the items does not decide the name of a shared parameter.
         for key, view in sorted(self.views, key=lambda pair: pair[0]):
-            for name, (_, parameter) in view.parameters.items():
-                names.setdefault(id(parameter), (f"{key}/{name}", parameter))
+            stored, parameters = view.named_parameters()
+            named = zip(map(f"{key}/".__add__, stored), parameters, strict=True)
+            deque(map(names.setdefault, map(id, parameters), named), maxlen=0)
         for key, tensor, like in sorted(self._loose, key=lambda each: each[0]):
             names.setdefault(id(tensor), (key, like))
         return names

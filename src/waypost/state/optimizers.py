@@ -93,7 +93,8 @@ def parameters_of(outers: Sequence[Any]) -> list[torch.Tensor]:
     """Those of some optimizers and of all that they wrap, each once."""
     family = [each for outer in outers for each in (outer, *inner_optimizers(outer).values())]
     groups = [group for each in family for group in getattr(each, "param_groups", ())]
-    return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    return parameters if len(family) == 1 else list(dict(zip(map(id, parameters), parameters, strict=True)).values())
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -122,22 +123,27 @@ class OptimizerView:
             and isinstance(groups, list)
             and [len(group.get("params", ())) for group in groups]
             == [len(group["params"]) for group in self.holder.param_groups]
-            and all(type(index) is int for group in groups for index in group["params"])
+            and all(set(map(type, group["params"])) <= {int} for group in groups)
         )
 
+    def named(self, names: ParameterNames, numbers: Iterator[int]) -> list[tuple[Sequence[Any], ...]]:
+        """For each group, the fields of its members side by side.
+
+        A parameter that is nowhere else in the state is known by its position, from `numbers`.
+        """
+        indices: dict[int, int] = {}
+        for live, packed in zip(self.holder.param_groups, self.packed["param_groups"], strict=True):
+            indices.update(zip(map(id, live["params"]), packed["params"], strict=True))
+        groups: list[tuple[Sequence[Any], ...]] = []
+        for group in self.outer.param_groups:
+            parameters, find = group["params"], names.by_id.get
+            known = [find(id(each)) or (f"%#{next(numbers)}", each) for each in parameters]
+            stored, likes = zip(*known, strict=True) if known else ((), ())
+            groups.append((stored, parameters, likes, list(map(indices.get, map(id, parameters)))))
+        return groups
+
     def name_parameters(self, names: ParameterNames, numbers: Iterator[int]) -> None:
-        """A parameter that is nowhere else in the state is known by its position, from `numbers`."""
-        indices = {
-            id(parameter): index
-            for live, packed in zip(self.holder.param_groups, self.packed["param_groups"], strict=True)
-            for parameter, index in zip(live["params"], packed["params"], strict=True)
-        }
-
-        def member(parameter: torch.Tensor) -> Member:
-            name, like = names.by_id.get(id(parameter)) or (f"%#{next(numbers)}", parameter)
-            return Member(name, parameter, like, indices.get(id(parameter)))
-
-        self.groups = [[member(parameter) for parameter in group["params"]] for group in self.outer.param_groups]
+        self.groups = [list(map(Member, *fields)) for fields in self.named(names, numbers)]
 
     @property
     def kind(self) -> str:
@@ -155,10 +161,10 @@ class OptimizerView:
 
     def other(self) -> dict[str, Any]:
         """What `state_dict()` holds besides the groups and the parameters' state."""
-        indices = {index for group in self.packed["param_groups"] for index in group["params"]}
+        indices = set().union(*(group["params"] for group in self.packed["param_groups"]))
         other = {name: value for name, value in self.packed.items() if name not in ("state", "param_groups")}
-        if loose := {name: value for name, value in self.packed["state"].items() if name not in indices}:
-            other["state"] = loose
+        if not indices.issuperset(self.packed["state"]):
+            other["state"] = {name: value for name, value in self.packed["state"].items() if name not in indices}
         return other
 
     def install(

@@ -32,6 +32,7 @@ from waypost.state import (
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
 from waypost.state.modules import as_modules
 from waypost.state.optimizers import as_optimizers, is_optimizer_like
+from waypost.state.packing import Unpacker, new_leaves
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import ABSENT, Restorer, Terms
 from waypost.state.streams import stream_of
@@ -180,6 +181,8 @@ class LoadPlan(Restorer):
                     f"{key} was the function {tree.get('value')}, and the live object has none there"
                 )
             return tree.get("value") if self.detached else live
+        if kind == "packed":
+            return self._unpacked(tree, key, live)
         if kind in ("subclass", "sparse"):
             return restore_subclasses.restore(self, tree, key, live)
         if kind in ("object", "module", "optimizer"):
@@ -198,6 +201,13 @@ class LoadPlan(Restorer):
         if kind == "generator":
             return restore_streams.make(self, key)
         return super().special(tree, key, live)
+
+    def _unpacked(self, tree: Tree, key: str, live: Any) -> Any:
+        problems = len(self.findings.problems) + len(self.findings.missing)
+        description = self.read_now(tree.get("value"), key, as_rank=self.scope.as_rank, to_cpu=True)
+        if len(self.findings.problems) + len(self.findings.missing) > problems:
+            return live
+        return Unpacker(key, self, partial(new_leaves, self.tensors.accelerator)).whole(description)
 
     def _module_as_dict(self, key: str, live: Any) -> Tree:
         names = [unescape(name) for name in self.source.children.get(key, ())]

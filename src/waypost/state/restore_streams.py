@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from waypost.device import Device
+from waypost.device import Accelerator
 from waypost.format.record import ValueEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, type_of
 from waypost.run.reader import Found, first_held
@@ -63,8 +63,8 @@ def _refusal(kind: str, state: Any) -> str | None:
 
 def restore_globals(restorer: Restorer) -> None:
     entries = restorer.source.entries
-    device = Device.current(may_start=True) if f"{GLOBAL_PREFIX}{Device.kind}+0" in entries else None
-    for key, stream in global_streams(device).items():
+    had_one = any(name.endswith("+0") for name in restorer.source.children.get(GLOBAL_PREFIX[:-1], ()))
+    for key, stream in global_streams(Accelerator.find(may_start=True) if had_one else None).items():
         if key in entries:
             restore(restorer, ENTRY, key, stream, is_global=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from waypost.device import Device
+from waypost.device import Accelerator
 from waypost.errors import CorruptError, MismatchError
 from waypost.format.layout import Box, Shape, strides_for
 from waypost.format.record import TensorEntry
@@ -287,9 +287,12 @@ class TensorRestorer:
             like = mode.like.tensor if isinstance(mode.like, Piece) else mode.like
             device: torch.device = self.stand_ins.get(id(like), like).device
             return device
-        if entry.form.accelerator and not self.to_cpu and (current := Device.current(may_start=True)):
-            return current.place
-        return torch.device("cpu")
+        return self.accelerator() if entry.form.accelerator else torch.device("cpu")
+
+    def accelerator(self) -> torch.device:
+        """For a new tensor that was saved from one."""
+        current = None if self.to_cpu else Accelerator.find(may_start=True)
+        return current.place if current else torch.device("cpu")
 
     def _mesh_for(self, entry: TensorEntry, like: Any) -> Any:
         """The mesh for a tensor that nothing live is shaped like, such as Adafactor's row averages."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from waypost.device import Device
+from waypost.device import Accelerator
 from waypost.format.keys import OWN_ITEM
 
 GLOBAL_PREFIX = f"{OWN_ITEM}/rng/"
@@ -88,7 +88,9 @@ def new_generator(kind: str) -> Any:
     family, _, detail = kind.partition(":")
     if family == "python":
         return random.Random()
-    if family == "torch" and (detail == "cpu" or (detail == Device.kind and Device.current(may_start=True))):
+    if family == "torch" and (
+        detail == "cpu" or ((found := Accelerator.find(may_start=True)) and found.kind == detail)
+    ):
         return torch.Generator(detail)
     if detail not in _BIT_GENERATORS:
         return None
@@ -100,11 +102,12 @@ def new_generator(kind: str) -> Any:
     return makers[family](bits) if family in makers else bits
 
 
-def global_streams(device: Device | None) -> dict[str, Stream]:
+def global_streams(accelerator: Accelerator | None) -> dict[str, Stream]:
     """The process's own streams, by key."""
     cpu = stream_of(torch.default_generator)
     assert cpu is not None
     streams = {"python": _python(random), "numpy": _numpy_legacy(np.random), "torch": cpu}
-    for distance, generator in enumerate(device.generators() if device else ()):
-        streams[f"{Device.kind}+{distance}"] = _torch(Device.kind, *generator)
+    if accelerator:
+        for distance, generator in enumerate(accelerator.generators()):
+            streams[f"{accelerator.kind}+{distance}"] = _torch(accelerator.kind, *generator)
     return {GLOBAL_PREFIX + name: stream for name, stream in streams.items()}

@@ -6,6 +6,7 @@ import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import nn
@@ -68,7 +69,7 @@ class Held:
     def optimizers(self) -> dict[str, list[Any]]:
         return {key: [each] for key, each in self.objects.items() if is_optimizer_like(each)}
 
-    @property
+    @cached_property
     def views(self) -> list[tuple[str, ModuleView]]:
         return [(key, ModuleView(each)) for key, each in self.objects.items() if isinstance(each, nn.Module)]
 

@@ -7,13 +7,23 @@ no instance, and importing it would cost up to a second.
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 
+from waypost.format import containers
+
+_MAX_LEVELS = 32
+_STATE_METHODS = (
+    *("state_dict", "_save_to_state_dict"),  # Libraries also put these on single instances.
+    *("get_extra_state", "named_modules", "named_parameters", "_named_members"),
+)
+_UNPLACED = type("Unplaced", (), {"placements": ()})()
 _WRAPPERS = (
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
@@ -45,8 +55,72 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def module_tree(root: torch.nn.Module) -> list[torch.nn.Module] | None:
+    """`root` and the modules in it, level by level, if its `state_dict()` is just their parameters and buffers.
+
+    FSDP2's hooks, which put the sharded parameters in place, are run.
+    """
+    modules, level = [], [root]
+    for _ in range(_MAX_LEVELS):
+        own, kinds = list(map(vars, level)), set(map(type, level))
+        if (
+            any(getattr(kind, name) is not getattr(torch.nn.Module, name) for kind in kinds for name in _STATE_METHODS)
+            or any(any(map(dict.get, own, repeat(name))) for name in _STATE_METHODS[:2])
+            or any(map(dict.get, own, repeat("_state_dict_hooks")))
+        ):
+            return None
+        for hooks in filter(None, map(dict.get, own, repeat("_state_dict_pre_hooks"))):
+            for hook in hooks.values():
+                if getattr(hook, "__module__", None) != "torch.distributed.fsdp._fully_shard._fsdp_param_group":
+                    return None
+                hook()
+        modules += level
+        level = [each for each in containers.values_in(list(map(itemgetter("_modules"), own))) if each is not None]
+        if not level:
+            return modules
+    return None
+
+
+def members_of(modules: Sequence[torch.nn.Module], kind: str) -> list[Any]:
+    """Each module's own "modules", "parameters" or "buffers", as a dict; or its "non_persistent_buffers_set"."""
+    return list(map(itemgetter(f"_{kind}"), map(vars, modules)))
+
+
+def dtensor_type() -> Any:
+    return _imported("torch.distributed.tensor._api", "DTensor")
+
+
 def is_dtensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", ()))
+
+
+def local_tensors(tensors: Sequence[Any]) -> list[Any]:
+    """What each DTensor wraps, even if that is yet to arrive; and any other tensor as it is."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
+def placings(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Equal at two times only if each DTensor lies as it did. It keeps no mesh alive."""
+    specs = list(map(getattr, tensors, repeat("_spec"), repeat(_UNPLACED)))
+    return list(map(weakref.ref, specs)), list(map(attrgetter("placements"), specs))
+
+
+def marked_as_parameters(tensors: Sequence[Any]) -> list[bool]:
+    """How a DTensor passes for an `nn.Parameter`."""
+    return list(map(getattr, tensors, repeat("_is_param"), repeat(False)))
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells in one call whether as many others have the same types, devices, dtypes, shapes, strides and flags.
+
+    It holds none of them. Where torch has no such thing, it always says no.
+    """
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (AttributeError, TypeError):
+        return lambda *_: False
+    check: Callable[..., bool] = guards.check
+    return check
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
@@ -132,10 +206,23 @@ def changes(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def all_changes(tensors: Sequence[torch.Tensor]) -> list[int | None]:
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(changes, tensors))
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """One call, so that a thousand small tensors do not cost a thousand trips through Python."""
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+@torch.inference_mode()
+def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The elements of tensors of one dtype, end to end."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def is_zero(optimizer: Any) -> bool:
@@ -183,10 +270,12 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
-def fsdp_groups(module: torch.nn.Module) -> list[Any]:
-    """The groups of parameters that FSDP2 reduces together for this very module."""
-    if not isinstance(module, _imported("torch.distributed.fsdp._fully_shard._fully_shard", "FSDPModule")):
-        return []
+def fsdp_type() -> Any:
+    return _imported("torch.distributed.fsdp._fully_shard._fully_shard", "FSDPModule")
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """The groups of parameters that FSDP2 reduces together for this very module, which is a `fsdp_type`."""
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
@@ -272,10 +361,6 @@ def around_next_forward(ddp: Any, before: Callable[[], None], after: Callable[[]
         return prepared
 
     ddp._pre_forward = torch.compiler.disable(pre_forward)
-
-
-def has_fsdp() -> bool:
-    return "torch.distributed.fsdp._fully_shard._fully_shard" in sys.modules
 
 
 def describe_dtensor(dtensor: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,14 @@ class Blob(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class CachedBlob(Protocol):
+    """A `Blob` whose reads pass through the page cache."""
+
+    def bypass_cache(self, start: int, stop: int) -> ReadHints | None:
+        """These bytes will be read once. If that is quicker without the cache, returns how to read them now."""
 
 
 class Readable(Protocol):

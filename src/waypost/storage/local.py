@@ -8,8 +8,11 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from waypost.errors import NotFoundError, StorageError
+from waypost.host import ranks_on_node
+from waypost.storage import direct
 from waypost.storage.base import Listing, ReadHints
 
 _OnWritten = Callable[[str, Sequence[memoryview]], None]
@@ -97,13 +100,11 @@ def _write_all(fd: int, path: str, chunks: Iterable[memoryview], on_written: _On
     flush(batch)
 
 
-def _write_file(
-    path: str, chunks: Iterable[memoryview], flags: int, mode: int, on_written: _OnWritten | None = None
-) -> None:
+def _write_file(path: str, flags: int, mode: int, fill: Callable[[int], None]) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode & 0o666)
     try:
         try:
-            _write_all(fd, path, chunks, on_written)
+            fill(fd)
             _sync(fd)
         finally:
             os.close(fd)  # NFS and bucket mounts report failed writes here.
@@ -116,33 +117,44 @@ def _write_file(
 def _create_file(path: str, data: bytes, mode: int) -> None:
     """Make `path` appear whole, or raise `FileExistsError`."""
     temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.waypost-tmp")
-    _write_file(temporary, [memoryview(data)], os.O_EXCL, mode)
+    fill = partial(_write_all, path=path, chunks=[memoryview(data)], on_written=None)
+    _write_file(temporary, os.O_EXCL, mode, fill)
     try:
         os.link(temporary, path)
     except OSError as error:
         if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}:
             raise
         # No hard links here. A kill can now tear the file, which its checksum shows.
-        _write_file(path, [memoryview(data)], os.O_EXCL, mode)
+        _write_file(path, os.O_EXCL, mode, fill)
     finally:
         with suppress(OSError):
             os.unlink(temporary)
 
 
-def _spare_cores() -> int:
+def _readers() -> int:
+    """One for each of this rank's cores, up to 8."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return cores // max(1, int(ranks)) if ranks.isdecimal() else cores
+    return max(1, min(8, cores // ranks_on_node()))
 
 
 class _LocalBlob:
     def __init__(self, path: str) -> None:
         self._path = path
+        self._bounces: list[memoryview] | None = None
         with _reporting("read", path, may_be_missing=True):
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115
             self.size = os.fstat(self._file.fileno()).st_size
 
+    def bypass_cache(self, start: int, stop: int) -> ReadHints | None:
+        if stop - start < direct.SMALLEST_BYTES or not direct.prepare_to_read(self._file.fileno(), start, stop):
+            return None
+        self._bounces = []
+        return ReadHints(request_bytes=direct.READ_BYTES, gap_bytes=0, parallel=max(direct.IN_FLIGHT, _readers()))
+
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        if self._bounces is not None:
+            with _reporting("read", self._path):
+                return direct.read_into(self._file.fileno(), offset, buffers, self._bounces)
         total = 0
         rest = _advance(list(buffers), 0)
         with _reporting("read", self._path):
@@ -172,7 +184,7 @@ class LocalStore:
         self._root, self._on_written, self._mode = root, on_written, 0o700 if private else 0o777
         self.url = url or root
         # Small enough to be hashed while it is still in the processor's cache.
-        self.hints = ReadHints(request_bytes=1 << 20, gap_bytes=0, parallel=max(1, min(8, _spare_cores())))
+        self.hints = ReadHints(request_bytes=1 << 20, gap_bytes=0, parallel=_readers())
         self._seen: dict[str, object] = {}
         self._durable_folders: set[str] = set()
 
@@ -211,9 +223,16 @@ class LocalStore:
 
     def write(self, key: str, chunks: Iterable[memoryview], size: int) -> None:
         path = self._path(key)
+
+        def fill(fd: int) -> None:
+            if size >= direct.SMALLEST_BYTES and not self._on_written and direct.prepare_to_write(fd, size):
+                direct.write(fd, chunks)
+            else:
+                _write_all(fd, path, chunks, self._on_written)
+
         with _reporting("write", path):
             self._make_folder(os.path.dirname(path))
-            _write_file(path, chunks, os.O_TRUNC, self._mode, self._on_written)
+            _write_file(path, os.O_TRUNC, self._mode, fill)
             _sync_path(os.path.dirname(path))
 
     def create(self, key: str, data: bytes) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,16 +13,19 @@ from waypost.convert.arranging import take
 from waypost.convert.torch_writer import Archive
 from waypost.errors import MismatchError
 from waypost.format import containers
-from waypost.format.keys import item_of, unescape
+from waypost.format.keys import ancestors, item_of, unescape
 from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY, Tree, type_of
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.contents import PlainDecoder
 from waypost.loading.slabs import TensorStream
 from waypost.loading.tensors import CheckpointReader
-from waypost.run.reader import Found
+from waypost.run.reader import Found, variants
 from waypost.run.stored import Stored
 from waypost.state import memory
+from waypost.state.packing import Unpacker
+from waypost.state.restore import LoadPlan
+from waypost.state.restorer import Terms
 from waypost.state.small_values import SmallDecoder
 from waypost.storage.replacing import NewFile
 
@@ -42,6 +45,8 @@ class ExportPlan(PlainDecoder):
         self._dtype, self._format, self._is_one = dtype, format, len(only) == 1
         self._stand_ins: dict[tuple[str, int | None], torch.Tensor] = {}
         self._origins: dict[int, Found] = {}
+        self._unpacked: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """By the id of a stand-in for a tensor in packed rows: the stand-in, and the tensor."""
         names, url = self._source.items, stored.url
         wanted = {item_of(key.strip("/")) for key in only}
         items = {unescape(n): self.decode(ENTRY, n) if not only or n in wanted else None for n in names}
@@ -68,6 +73,23 @@ class ExportPlan(PlainDecoder):
             return SmallDecoder().special(tree, key, None)
         return super().small(tree, key)
 
+    def packed(self, description: Tree, key: str) -> Any:
+        """Rows are read at once, since they have to be taken apart."""
+
+        def stand_ins(column: dict[str, Any]) -> list[torch.Tensor]:
+            data = column["data"] if column["is"] == "tensors" else memory.array_as_tensor(column["data"])
+            if self._dtype and memory.DTYPE_NAMES[data.dtype] in _CASTABLE and data.dim() > 1:
+                data = data.to(memory.DTYPES[self._dtype])
+            pairs = [(torch.empty_like(row, device="meta"), row) for row in data.unbind()]
+            self._unpacked |= {id(pair[0]): pair for pair in pairs}
+            return [stand_in for stand_in, _ in pairs]
+
+        owner = next(each for each in (key, *ancestors(key)) if each in self._source.entries)
+        plan, rank = LoadPlan(self._source, Terms(), detached=True), next(variants(self._source, owner))[0]
+        return Unpacker(key, self, stand_ins, plain=True).whole(
+            plan.read_now(description, key, as_rank=rank, to_cpu=True)
+        )
+
     def optimizer(self, groups: list[dict[str, Any]], state: dict[str, Any]) -> dict[str, Any]:
         """As `get_state_dict` gives it or, for torch, as `Optimizer.load_state_dict` takes it."""
         keys = [key for group in groups for key in group["params"]]
@@ -87,13 +109,27 @@ class ExportPlan(PlainDecoder):
             return self._safetensors(file_name, max_shard_bytes)
         if file_name:
             archive = Archive(next(iter(self._state.values())) if self._is_one else self._state)
-            return [NewFile(file_name, archive.size, archive.chunks(self._stream(archive.tensors).next_tensor))]
+            return [NewFile(file_name, archive.size, archive.chunks(self._stream(archive.tensors)))]
         folder = dcp_files.DcpFiles({key.rpartition("/")[2]: value for key, value in self._state.items()})
-        data = NewFile(dcp_files.DATA_NAME, folder.size, folder.chunks(self._stream(folder.tensors).next_tensor))
+        data = NewFile(dcp_files.DATA_NAME, folder.size, folder.chunks(self._stream(folder.tensors)))
         return [data, _small(dcp_files.METADATA_NAME, folder.metadata)]
 
-    def _stream(self, tensors: list[torch.Tensor]) -> TensorStream:
-        return TensorStream(self._source, [(self._origins[id(t)], memory.DTYPE_NAMES[t.dtype]) for t in tensors])
+    def _stream(self, tensors: list[torch.Tensor]) -> Callable[[], Iterator[memoryview]]:
+        """Gives the bytes of one of `tensors` after another."""
+        stored = [(self._origins[id(t)], memory.DTYPE_NAMES[t.dtype]) for t in tensors if id(t) in self._origins]
+        stream, coming = TensorStream(self._source, stored), iter(tensors)
+
+        def next_tensor() -> Iterator[memoryview]:
+            unpacked = self._unpacked.get(id(next(coming)))
+            return iter([memory.bytes_of(unpacked[1])]) if unpacked else stream.next_tensor()
+
+        return next_tensor
+
+    def _with_header(self, header: bytes, tensors: list[torch.Tensor]) -> Iterator[memoryview]:
+        yield memoryview(header)
+        next_tensor = self._stream(tensors)
+        for _ in tensors:
+            yield from next_tensor()
 
     def _safetensors(self, file_name: str | None, max_shard_bytes: int) -> list[NewFile]:
         by_item = {name: found for name, value in self._state.items() if (found := list(_tensors_in(value, ())))}
@@ -120,7 +156,7 @@ class ExportPlan(PlainDecoder):
             NewFile(
                 file_name or file.name,
                 len(file.header) + sum(tensor.nbytes for tensor in file.tensors),
-                itertools.chain([memoryview(file.header)], self._stream(file.tensors).rest()),
+                self._with_header(file.header, file.tensors),
             )
             for file in files
         ]

@@ -29,7 +29,8 @@ from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
 from waypost.saving.pending import PendingSave, await_writes
 from waypost.saving.save import Saver
-from waypost.saving.snapshot import SaveDetails, Staging
+from waypost.saving.snapshot import SaveDetails
+from waypost.saving.staging import Staging
 from waypost.storage.locations import open_store
 
 _LONGEST_REST = 16
@@ -178,7 +179,7 @@ class Core:
     def warm(self, state: Mapping[str, Any]) -> None:
         """Get staging memory ready for the first save. Any rank may call this alone."""
         if not self.has_staged:
-            self.staging.warm(state)
+            self.saver.warm(state)
 
     def settle(self, *, forgive: bool) -> BaseException | None:
         failure = self.staged.settle(forgive=forgive)

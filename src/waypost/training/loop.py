@@ -211,6 +211,7 @@ class Loop:
             else:
                 if is_first and not self.core.has_staged:
                     self.core.saver.rehearse(self.state, has_trained=True)
+                    self.core.warm(self.state)  # The ranks may have turned out to hold different tensors.
                 return None
             self.saver.provisional = None if due else step
             return save

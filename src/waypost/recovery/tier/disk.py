@@ -25,7 +25,7 @@ from waypost.recovery.environment import node_name
 from waypost.recovery.status import read_json, replace_json
 from waypost.run.line import Attempt, claimed_numbers, read_attempt
 from waypost.run.names import Folder
-from waypost.storage.base import Blob, Readable
+from waypost.storage.base import Blob, CachedBlob, Readable, ReadHints
 from waypost.storage.local import LocalStore
 
 log = logging.getLogger("waypost")
@@ -253,6 +253,9 @@ class _DispensableBlob:
     def size(self) -> int:
         with _as_damage():
             return self._blob.size
+
+    def bypass_cache(self, start: int, stop: int) -> ReadHints | None:
+        return self._blob.bypass_cache(start, stop) if isinstance(self._blob, CachedBlob) else None
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         with _as_damage():

@@ -16,6 +16,7 @@ from waypost.cluster.peers import Address, FileServer, PeerStore
 from waypost.errors import CheckpointError, CorruptError, StorageError
 from waypost.format.record import Cut, Record, parse_record
 from waypost.format.shard_reader import ShardReader
+from waypost.host_memory import HostMemory
 from waypost.recovery.tier.disk import Disk, key_of
 from waypost.recovery.tier.reclaiming import origin_of, reclaim
 from waypost.run.commit import Announcement, announce, commit, seal_record, sweep
@@ -24,9 +25,9 @@ from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.saving.coordinator import Receipt
 from waypost.saving.destination import Committed, Destination, RunLocation
-from waypost.saving.host_memory import HostMemory
 from waypost.saving.plan import Assignments
-from waypost.saving.snapshot import Snapshot, StagedBytes, Staging
+from waypost.saving.snapshot import Snapshot, StagedBytes
+from waypost.saving.staging import Staging
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
 from waypost.storage.locations import StorageOptions
@@ -114,7 +115,7 @@ class TierDestination:
         self._replicas, self._timeout_s, self._storage_options = replicas, timeout_s, storage_options
         self.is_location = not disk.is_cache
         self._server: FileServer | None = None
-        self._loan = Loan(staging.memory)
+        self._loan, self._pinned = Loan(staging.memory), staging.pinned
         self._is_leader = self._has_warned = self._is_open = False
         self._attempt: Attempt | None = None
         self.failures = 0
@@ -173,6 +174,7 @@ class TierDestination:
         )
         if written_once and isinstance(snapshot.tensors, StagedBytes) and self._disk.is_in_memory():
             # The staged copy and the new files then add up to one state, beside the old checkpoint.
+            snapshot.tensors.is_lent = True
             return LocalStore(store.url, private=True, on_written=self._loan.on_written)
         return store
 
@@ -281,7 +283,7 @@ class TierDestination:
         except CheckpointError as error:
             log.warning("Old local checkpoints were left in place for now: %s", error)
         # In RAM, a staging buffer that is given back stands for the next save, which must not count twice.
-        if self._is_leader and (self._memory.is_pinned or not disk.is_in_memory()):
+        if self._is_leader and (self._pinned.size or not disk.is_in_memory()):
             disk.reserve(self._duties.leaders[operation.rank] * 101 // 100 + _SMALL_FILES_BYTES)
         # Only when the node's old checkpoint has gone is there room to make the buffer ready again.
         with suppress(CheckpointError), operation:

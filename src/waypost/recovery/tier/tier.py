@@ -12,7 +12,7 @@ from waypost.recovery.tier.saving import TierDestination
 from waypost.recovery.tier.settings import Local, interval_of
 from waypost.recovery.tier.upload import Uploader
 from waypost.saving.destination import RunLocation
-from waypost.saving.snapshot import Staging
+from waypost.saving.staging import Staging
 from waypost.storage.locations import StorageOptions
 
 

@@ -1,0 +1,51 @@
+"""What this process's node has to share among its ranks."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# By the kind of hierarchy: the limit, the use, and the prefix of the counts that include the groups below.
+_CGROUP_FILES = {
+    "cgroup2": ("memory.max", "memory.current", ""),
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def ranks_on_node() -> int:
+    """As torchrun says."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(ranks)) if ranks.isdecimal() else 1
+
+
+def available_bytes(proc: Path = Path("/proc")) -> float:
+    """The memory that can still be taken, within the machine's and every enclosing cgroup's. Infinite if unknown."""
+    rooms = [math.inf]
+    with suppress(OSError):
+        rooms += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", (proc / "meminfo").read_text())]
+        for folder, (limit, used, prefix) in _cgroups(proc):
+            with suppress(OSError, ValueError):  # The root has no such files, and "max" is no limit.
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                if room < min(rooms):  # Cached files give way. Those on a RAM disk are not among them.
+                    cached = re.findall(
+                        rf"^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text(), re.M
+                    )
+                    rooms.append(room + sum(map(int, cached)))
+    return max(0, min(rooms))
+
+
+def _cgroups(proc: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+    paths = {}
+    for line in os.fsdecode((proc / "self/cgroup").read_bytes()).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    mounts = os.fsdecode((proc / "self/mountinfo").read_bytes())
+    for root, point, kind, options in re.findall(r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", mounts, re.M):
+        if kind in paths and paths[kind].is_relative_to(root) and (kind == "cgroup2" or "memory" in options.split(",")):
+            below = paths[kind].relative_to(root)
+            yield from ((point / each, _CGROUP_FILES[kind]) for each in (below, *below.parents))
