@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # What `make quick` leaves out: tests with launchers, servers or frameworks, and the longest of the rest.
-SLOW := test_examples.py frameworks proof drill/test_demo.py drill/test_drill.py recovery/test_nodes.py \
+SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/test_demo.py drill/test_drill.py recovery/test_nodes.py \
 	recovery/test_run.py cli/test_copying.py cluster/test_exit.py convert/test_hugging_face.py data/test_workers.py \
 	checkpoints/test_failures.py checkpoints/test_layouts.py state/test_exact_resume.py training/test_interrupts.py \
 	training/test_sigterm.py tier/test_local_tier.py $(patsubst %,storage/test_%.py,checksums conformance credentials faults jobs msc processes \
 	relay runs spreading)
 
-.PHONY: demo test quick lint bench soak frameworks
+.PHONY: demo test quick lint bench soak gpu-check frameworks
 
 demo: $(VENV)/.installed
 	$(BIN)/waypost demo
@@ -33,6 +33,12 @@ bench: $(VENV)/.installed-frameworks $(VENV)/.installed-bench
 soak: $(VENV)/.installed-soak
 	bash .ci/install-servers minio
 	$(BIN)/python -m soak $(ARGS)
+
+# With the torch that $(PYTHON) has, and no network. It needs Waypost installed there, with pytest, pytest-timeout and cloudpickle.
+gpu-check:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs a GPU that torch can use.")'
+	timeout 180 $(PYTHON) -m pytest tests/gpu -m cuda
+	timeout 290 $(PYTHON) -m benchmarks.gpu
 
 # Lightning, Transformers and Ray. Without them, their tests are skipped.
 frameworks: $(VENV)/.installed-frameworks

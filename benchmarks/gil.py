@@ -5,19 +5,30 @@ import os
 import shutil
 import threading
 import time
+from pathlib import Path
+
+import numpy
 
 import waypost
-from benchmarks.harness import aligned_pages, interleaved, on_ranks, scratch, show, write_directly
+from benchmarks.harness import REPEATS, aligned_pages, on_ranks, scratch, show, write_directly
 from benchmarks.workloads import as_state_dict, large, local_tensors
 
 
+def stolen_seconds(core):
+    """For which a virtual machine's host has not run this core, in hundredths."""
+    line = next(line for line in Path("/proc/stat").read_text().splitlines() if line.startswith(f"cpu{core} "))
+    return int(line.split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def time_lost(is_done):
-    """The seconds for which a loop of pure Python was off its processor."""
-    start, used = time.perf_counter(), time.thread_time()
+    """The seconds for which a loop of pure Python was off its core: in all, and without what the host took."""
+    (core,) = os.sched_getaffinity(0)
+    start, used, stolen = time.perf_counter(), time.thread_time(), stolen_seconds(core)
     while not is_done():
         for _ in range(10_000):
             pass
-    return time.perf_counter() - start - (time.thread_time() - used)
+    lost = time.perf_counter() - start - (time.thread_time() - used)
+    return numpy.array([lost, lost - (stolen_seconds(core) - stolen)])
 
 
 def measure(folder):
@@ -44,10 +55,12 @@ def measure(folder):
             (folder / "bare").unlink()
             return lost / gib * 1000
 
-        return list(interleaved({"save": beside_a_save, "bare": beside_a_bare_write}).values())
+        turns = [(beside_a_save(), beside_a_bare_write()) for _ in range(REPEATS + 1)]
+    return numpy.median(turns[1:], axis=0).T.tolist()
 
 
 def main():
     with scratch(in_memory=False) as folder:
-        row = ("on disk", *on_ranks(1, measure, folder))
-    show("Milliseconds a GiB that a Python loop does not run", ["", "beside a save", "beside a bare write"], [row])
+        whole, own = on_ranks(1, measure, folder)
+    rows = [("in all", *whole), ("without the time that the host took", *own)]
+    show("Milliseconds a GiB that a Python loop does not run", ["", "beside a save", "beside a bare write"], rows)

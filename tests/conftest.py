@@ -11,3 +11,8 @@ torch.set_num_threads(1)
 def run(tmp_path):
     """Where a run can be made."""
     return tmp_path / "run"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -3,6 +3,8 @@
 import collections
 import json
 import shutil
+from collections import deque, namedtuple
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -158,3 +160,23 @@ def test_a_claims_reach_stands_for_the_claims_before_it(tmp_path):
         assert checkpointer.resume() == state["n"] == 111
         checkpointer.save(112)
     assert [each.step for each in waypost.checkpoints(run)] == [100, 112]
+
+
+Step = namedtuple("Step", ["seen", "reward", "next_seen"])
+
+
+def packed_state():
+    """What the fixture was saved from. It has each kind of column."""
+    seen = [np.array([number % 7], np.int8) for number in range(2049)]
+    rows = deque((Step(seen[n], n % 3 or None, seen[n + 1]) for n in range(2048)), maxlen=4000)
+    odd = [{"t": torch.tensor([1.5]), "n": np.float16(2)}, [date(2020, 1, 2), "text"]]
+    return {"rows": rows, "odd": odd + [()] * 2048}
+
+
+def test_packed_rows_open():
+    (stored,) = waypost.checkpoints(Path(__file__).parent / "fixtures" / "packed-1")
+    stored.verify()
+    Step.__module__ = "test_stored_formats"  # As in the program that wrote it.
+    waypost.load(stored, state := {"rows": deque(), "odd": []})
+    assert_same(state, packed_state())
+    assert state["rows"][0].next_seen is state["rows"][1].seen and state["rows"].maxlen == 4000
