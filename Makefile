@@ -34,7 +34,7 @@ soak: $(VENV)/.installed-soak
 	bash .ci/install-servers minio
 	$(BIN)/python -m soak $(ARGS)
 
-# With the torch that $(PYTHON) has, and no network. It needs Waypost installed there, with pytest, pytest-timeout and cloudpickle.
+# With the torch that $(PYTHON) has, and no network.
 gpu-check:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs a GPU that torch can use.")'
 	timeout 180 $(PYTHON) -m pytest tests/gpu -m cuda
