@@ -33,6 +33,8 @@ class HostMemory:
     def __init__(self) -> None:
         self.map: mmap.mmap | None = None
         self.fd: int | None = None
+        self.will_be_lent = False
+        """Then it is private unless it is small, since huge pages are far cheaper to give back and take again."""
         self.generation = 0
         """Goes up whenever the memory may have moved, which makes views of it void."""
         self._faulted, self._owner = 0, os.getpid()
@@ -160,12 +162,13 @@ class HostMemory:
         self._faulted = min(self._faulted, size)
 
     def _map(self, size: int) -> None:
-        with suppress(OSError, AttributeError):  # As under a limit on the size of files.
-            fd = os.memfd_create("waypost-staging")
-            self._close = weakref.finalize(self, _free, fd, self._owner)
-            self._close.atexit = False
-            os.ftruncate(fd, size)
-            self.map, self.fd = mmap.mmap(fd, size), fd
+        if not self.will_be_lent or size <= _SLACK_BYTES:
+            with suppress(OSError, AttributeError):  # As under a limit on the size of files.
+                fd = os.memfd_create("waypost-staging")
+                self._close = weakref.finalize(self, _free, fd, self._owner)
+                self._close.atexit = False
+                os.ftruncate(fd, size)
+                self.map, self.fd = mmap.mmap(fd, size), fd
         if self.map is None:
             self._drop()
             try:

@@ -124,3 +124,14 @@ def test_sharded_tensors_that_lie_otherwise_and_unsharded_modules_are_noticed(ru
         assert_same([saved.read("flat/t3"), dict(saved.read("model"))], [values[:2], expected])
 
     run_ranks(2, work)
+
+
+@pytest.mark.parametrize("part", [False, True])
+@pytest.mark.parametrize("script", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(3))])
+def test_a_module_of_torchscript_is_asked_for_its_state(run, script, part):
+    def scripted():
+        return nn.Sequential(script(nn.Linear(3, 3))) if part else script(nn.Sequential(nn.Linear(3, 3)))
+
+    waypost.save(run, {"model": (saved := scripted())})
+    waypost.load(run, {"model": (loaded := scripted())})
+    assert_same(loaded.state_dict(), saved.state_dict())

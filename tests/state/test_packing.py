@@ -20,7 +20,7 @@ from ranks import run_ranks
 import waypost
 from waypost import tools
 from waypost.format.containers import Branch
-from waypost.state import packing
+from waypost.state import packing, unpacking
 from waypost.state.small_values import SmallDecoder
 
 ROWS = 2100
@@ -53,10 +53,8 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_come_back_exactly_from_a_few_entries(run, kind):
     rows = deque(map(KINDS[kind], range(ROWS)), maxlen=5000)
-    saved = waypost.save(run, {"rows": rows, "agent": Box({"memory": list(rows)})})
+    waypost.save(run, {"rows": rows, "agent": Box({"memory": list(rows)})})
     state = {"rows": (live := deque(list(rows)[:5], maxlen=5000)), "agent": Box({"memory": []})}
-    if kind in ("numbers", "odd numbers", "arrays", "bare arrays", "tensors"):  # No container is in both.
-        assert len(saved.keys()) < 50
     waypost.load(run, state)
     assert_same([live, state["agent"].state["memory"]], [rows, list(rows)])
     alone = waypost.save(run, {"rows": rows}, step=1)
@@ -77,7 +75,7 @@ TREES = st.recursive(
 def test_any_rows_come_back(some):
     rows = some * ROWS
     if packed := packing.pack(Branch("list", rows)):
-        unpacker = packing.Unpacker("rows", SmallDecoder(), lambda column: packing.new_leaves(None, column))
+        unpacker = unpacking.Unpacker("rows", SmallDecoder(), lambda column: unpacking.new_leaves(None, column))
         assert_same(unpacker.whole(packed.description)[-20:], rows[-20:])
 
 
@@ -158,3 +156,36 @@ def test_a_description_that_does_not_add_up_is_damage(run):
     reseal(Path(saved.url, "checkpoint.json"), swap)
     with pytest.raises(waypost.CorruptError, match="rows is malformed: a column has 4200 values"):
         waypost.load(run, {"rows": []})
+
+
+def test_tensors_that_share_memory_in_any_other_way_come_back_so(run):
+    seen = [torch.tensor([n + 1j]) for n in range(ROWS + 1)]
+    waypost.save(run, {"rows": [(each, each.conj()) for each in seen]}, step=1)
+    waypost.save(run, {"rows": [(one, {"next": other}) for one, other in itertools.pairwise(seen)]}, step=2)
+    waypost.save(run, {"rows": [(each,) for each in seen], "last": seen[-1]}, step=3)
+    states = [{"rows": []}, {"rows": []}, {"rows": [], "last": None}]
+    for step, state in enumerate(states, 1):
+        waypost.load(run, state, step=step)
+    assert [each.item() for each in states[0]["rows"][3]] == [3 + 1j, 3 - 1j]
+    assert states[1]["rows"][0][1]["next"].data_ptr() == states[1]["rows"][1][0].data_ptr()
+    assert states[2]["rows"][-1][0].data_ptr() == states[2]["last"].data_ptr()
+
+
+def test_as_many_live_rows_are_filled_in_place(run):
+    def rows(arrays, tensors):
+        return {"rows": [(array, {"t": tensor}) for array, tensor in zip(arrays, tensors, strict=True)]}
+
+    saved, live = ((np.random.rand(ROWS, 2), torch.rand(ROWS, 3)) for _ in range(2))
+    waypost.save(run, rows(*saved))
+    waypost.load(run, state := rows(*live))
+    assert_same(live, saved)
+    assert state["rows"][5][0].base is live[0]
+
+
+def test_live_rows_that_overlap_or_are_held_elsewhere_still_get_the_saved_values(run):
+    saved = {"rows": list(np.random.rand(ROWS, 2)), "last": np.ones(2)}
+    waypost.save(run, saved)
+    line, apart = np.zeros(ROWS + 1), list(np.zeros((ROWS, 2)))
+    for state in ({"rows": [line[n : n + 2] for n in range(ROWS)], "last": None}, {"rows": apart, "last": apart[9]}):
+        waypost.load(run, state)
+        assert_same(state, saved)

@@ -144,12 +144,13 @@ class Capture(Capturer):
         return tagged("packed", self._inside(Within.GROWN, self.encode, description, key))
 
     def finish_rows(self) -> None:
-        """Long sequences are packed, unless a container in one is also somewhere else, which only keys can say."""
+        """Long sequences are packed, unless a container or tensor in one is also elsewhere, which only keys can say."""
         while rows := self._rows:
-            self._rows, inside = [], [packed.containers for *_, packed in rows]
-            shared = packing.repeated([np.fromiter(self._containers, np.uint64), *inside])
+            self._rows, inside = [], [packed.identities for *_, packed in rows]
+            tensors = np.unique(packing.addresses_of(itertools.chain(*(batch.locals for batch in self._batches))))
+            shared = packing.repeated([np.fromiter(self._containers, np.uint64), tensors, *inside])
             for key, self.part, within, branch, packed in rows:
-                if len(shared) and np.isin(packed.containers, shared).any():
+                if len(shared) and np.isin(packed.identities, shared).any():
                     self._value(self._inside(within, super()._encode_branch, branch, key), key)
                 else:
                     self._value(self._packed(packed.description, key), key)

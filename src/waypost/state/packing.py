@@ -1,4 +1,4 @@
-"""Long sequences of small things, such as a replay buffer, as a few arrays; and back.
+"""Long sequences of small things, such as a replay buffer, as a few arrays.
 
 Each level of nesting is one *column*, whatever rows its values are in, so the work is a few calls for each level and
 none for each value. A column is described by a dict, whose "is" says what the rest means.
@@ -19,7 +19,7 @@ import torch
 from waypost.errors import UnsavableError
 from waypost.format import containers, scalars
 from waypost.format.containers import Branch
-from waypost.format.values import MALFORMED, Decoder, Encoder
+from waypost.format.values import Encoder
 from waypost.state import memory
 from waypost.state.markers import is_stateful
 
@@ -30,16 +30,15 @@ _FEWEST_ROWS = 2048
 _LARGEST_LEAF_BYTES = 256 << 10
 _MAX_LEVELS = 8
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
-_BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
+SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
 
 Column = dict[str, Any]
 
 
 class Packed(NamedTuple):
     description: Column
-    containers: Any
-    """The ids of the mutable containers in it."""
+    identities: Any
+    """The ids of the mutable containers in it, and the addresses of its tensors."""
 
 
 class _UnfitError(Exception):
@@ -62,16 +61,20 @@ def pack(rows: Branch) -> Packed | None:
         column = packer.column(children, 0)
     except _UnfitError:
         return None
-    if len(repeated(packer.containers)):  # On two levels.
+    if len(repeated(packer.identities)):  # On two levels.
         return None
     description = {"is": "rows", "kind": rows.kind, "of": rows.detail, "rows": column}
-    return Packed(description, np.concatenate(packer.containers))
+    return Packed(description, np.concatenate(packer.identities))
 
 
 def repeated(ids: Sequence[Any]) -> Any:
     """The numbers that are in these arrays more than once."""
     ordered = np.sort(np.concatenate(ids))
     return ordered[1:][ordered[1:] == ordered[:-1]]
+
+
+def addresses_of(tensors: Iterable[torch.Tensor]) -> Any:
+    return np.fromiter(filter(None, map(torch.Tensor.data_ptr, tensors)), np.uint64)
 
 
 def _numbers(values: Any) -> Any:
@@ -81,7 +84,7 @@ def _numbers(values: Any) -> Any:
 
 class _Packer:
     def __init__(self) -> None:
-        self.containers = [np.empty(0, np.uint64)]
+        self.identities = [np.empty(0, np.uint64)]
 
     def column(self, values: list[Any], level: int) -> Column:
         kinds = set(map(type, values))
@@ -107,17 +110,19 @@ class _Packer:
             if any(map(attrgetter("is_nested"), values)):
                 raise _UnfitError
             alike = attrgetter("dtype", "shape", "device", "layout", "requires_grad")
-            return _grouped(values, lambda: map(alike, values), _tensors)
+            column = _grouped(values, lambda: map(alike, values), _tensors)
+            self.identities.append(np.unique(addresses_of(values)))
+            return column
         if issubclass(kind, np.number | np.bool_) and not issubclass(kind, np.timedelta64):
             return {"is": "numpy_scalars", "data": np.array(values, kind)}
         if (kind in scalars.BY_TYPE and kind is not bytearray) or issubclass(kind, enum.Enum):
             return _encoded(values)
         branch = None if is_stateful(first) else containers.split(first)
-        if branch is None or branch.kind == "default_dict" or branch.kind not in {*_SEQUENCES, *containers.KEYED}:
+        if branch is None or branch.kind == "default_dict" or branch.kind not in {*SEQUENCES, *containers.KEYED}:
             raise _UnfitError
         if branch.kind not in containers.MUTABLE:
             return self._containers(values, branch, level)
-        self.containers.append(np.unique(ids := np.fromiter(map(id, values), np.uint64)))
+        self.identities.append(np.unique(ids := np.fromiter(map(id, values), np.uint64)))
         return _once_each(values, ids, lambda distinct: self._containers(distinct, branch, level))
 
     def _containers(self, values: list[Any], like: Branch, level: int) -> Column:
@@ -186,6 +191,8 @@ def _tensors(values: list[torch.Tensor]) -> Column:
         raise _UnfitError
     if first.nbytes > _LARGEST_LEAF_BYTES or not all(map(torch.Tensor.is_contiguous, values)):
         raise _UnfitError
+    if any(map(torch.Tensor.is_conj, values)) or any(map(torch.Tensor.is_neg, values)):
+        raise _UnfitError
     addresses = np.fromiter(map(torch.Tensor.data_ptr if first.numel() else id, values), np.uint64)
     if min(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, values))) < first.nbytes:
         raise _UnfitError
@@ -199,70 +206,3 @@ def _tensors(values: list[torch.Tensor]) -> Column:
     if memory.needs_view(memory.DTYPE_NAMES[first.dtype]):
         raise _UnfitError
     return _once_each(values, addresses, stacked)
-
-
-class Unpacker:
-    def __init__(
-        self, key: str, decoder: Decoder, leaves: Callable[[Column], list[Any]], *, plain: bool = False
-    ) -> None:
-        """`leaves` makes the values of a column of arrays or tensors. With `plain`, users' classes become dicts."""
-        self._key, self._decoder, self._leaves, self._plain = key, decoder, leaves, plain
-
-    def whole(self, description: Column) -> Any:
-        try:
-            if description["is"] in _BYTES:
-                return _BYTES[description["is"]](description["data"].data)
-            rows = Branch(description["kind"], self._column(description["rows"]), description["of"])
-            return containers.build(rows, None, self._key)
-        except (*MALFORMED, msgspec.MsgspecError, RecursionError) as error:
-            raise self._decoder.malformed(self._key, error) from None
-
-    def _column(self, column: Column) -> list[Any]:
-        data: Any = column.get("data")
-        match column["is"]:
-            case "scalars":
-                return msgspec.msgpack.decode(data, type=list)
-            case "json":
-                return [self._decoder.decode(tree, None) for tree in msgspec.json.decode(data, type=list)]
-            case "numpy_scalars":
-                return data.tolist() if self._plain else list(data)
-            case "arrays" | "tensors":
-                return self._leaves(column)
-            case "repeated":
-                return list(map(self._column(column["distinct"]).__getitem__, column["which"].tolist()))
-            case "mixed":
-                parts = [iter(self._column(part)) for part in column["parts"]]
-                return _exactly(len(column["which"]), map(next, map(parts.__getitem__, column["which"].tolist())))
-        return self._containers(column)
-
-    def _containers(self, column: Column) -> list[Any]:
-        kind, lengths = column["is"], column["lengths"].tolist()
-
-        def cut(values: list[Any]) -> Iterable[Iterable[Any]]:
-            return map(itertools.islice, itertools.repeat(iter(_exactly(sum(lengths), values))), lengths)
-
-        rows = cut(self._column(column["items"]))
-        if kind in _SEQUENCES:
-            return list(map(_SEQUENCES[kind], rows))
-        names = itertools.repeat(column["fields"]) if kind == "named_tuple" else cut(self._column(column["names"]))
-        dicts = [dict(zip(each, row, strict=True)) for each, row in zip(names, rows, strict=False)]
-        if kind == "dict" or self._plain:
-            return dicts
-        like = containers.build(Branch(kind, dicts[0], column["of"]), None, self._key)  # Finds the class, once.
-        blank = object.__new__(type(like)) if kind == "dataclass" else like
-        return [containers.build(Branch(kind, each, column["of"]), blank, self._key) for each in dicts]
-
-
-def new_leaves(device: Callable[[], torch.device], column: Column) -> list[Any]:
-    """Copies, so that each is freed when its row goes. `device` is for tensors that were on one."""
-    data = column["data"]
-    if column["is"] == "arrays":
-        return [data[number, ...].copy() for number in range(len(data))]
-    place = device() if column["on_device"] else data.device
-    return [each.clone() for part in data.split(1024) for each in part.to(place).unbind()]
-
-
-def _exactly(count: int, values: Iterable[Any]) -> list[Any]:
-    if len(listed := list(values)) != count:
-        raise ValueError(f"a column has {len(listed)} values, not {count}")
-    return listed

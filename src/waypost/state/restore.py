@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping, MutableMapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,12 @@ from waypost.state import (
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
 from waypost.state.modules import as_modules
 from waypost.state.optimizers import as_optimizers, is_optimizer_like
-from waypost.state.packing import Unpacker, new_leaves
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import ABSENT, Restorer, Terms
 from waypost.state.streams import stream_of
 from waypost.state.survey import Held
 from waypost.state.tracker import Tracker
+from waypost.state.unpacking import Unpacker, new_leaves, refill
 
 _NEVER_SPECIAL = frozenset({type(None), bool, int, float, str, bytes, dict})
 
@@ -207,7 +208,14 @@ class LoadPlan(Restorer):
         description = self.read_now(tree.get("value"), key, as_rank=self.scope.as_rank, to_cpu=True)
         if len(self.findings.problems) + len(self.findings.missing) > problems:
             return live
-        return Unpacker(key, self, partial(new_leaves, self.tensors.accelerator)).whole(description)
+        loaded = Unpacker(key, self, partial(new_leaves, self.tensors.accelerator)).whole(description)
+        if isinstance(loaded, list | deque):
+            self.then(lambda: refill(live, loaded, self._filled), turn=-1)
+        return loaded
+
+    @cached_property
+    def _filled(self) -> set[int]:
+        return {tensor.data_ptr() for _, tensor in self.tensors.reads}
 
     def _module_as_dict(self, key: str, live: Any) -> Tree:
         names = [unescape(name) for name in self.source.children.get(key, ())]

@@ -52,7 +52,8 @@ def wrapper_types() -> list[tuple[type, str]]:
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
+    held = module._modules
+    return held if isinstance(held, dict) else dict(held.items())  # TorchScript's is no dict.
 
 
 def module_tree(root: torch.nn.Module) -> list[torch.nn.Module] | None:
@@ -64,7 +65,11 @@ def module_tree(root: torch.nn.Module) -> list[torch.nn.Module] | None:
     for _ in range(_MAX_LEVELS):
         own, kinds = list(map(vars, level)), set(map(type, level))
         if (
-            any(getattr(kind, name) is not getattr(torch.nn.Module, name) for kind in kinds for name in _STATE_METHODS)
+            any(issubclass(kind, torch.jit.ScriptModule) for kind in kinds)
+            or not all(map(dict.__contains__, own, repeat("_modules")))
+            or any(
+                getattr(kind, name) is not getattr(torch.nn.Module, name) for kind in kinds for name in _STATE_METHODS
+            )
             or any(any(map(dict.get, own, repeat(name))) for name in _STATE_METHODS[:2])
             or any(map(dict.get, own, repeat("_state_dict_hooks")))
         ):

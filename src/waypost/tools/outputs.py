@@ -23,10 +23,10 @@ from waypost.loading.tensors import CheckpointReader
 from waypost.run.reader import Found, variants
 from waypost.run.stored import Stored
 from waypost.state import memory
-from waypost.state.packing import Unpacker
 from waypost.state.restore import LoadPlan
 from waypost.state.restorer import Terms
 from waypost.state.small_values import SmallDecoder
+from waypost.state.unpacking import Unpacker
 from waypost.storage.replacing import NewFile
 
 _CASTABLE = ("float16", "bfloat16", "float32", "float64")

@@ -116,6 +116,7 @@ class TierDestination:
         self.is_location = not disk.is_cache
         self._server: FileServer | None = None
         self._loan, self._pinned = Loan(staging.memory), staging.pinned
+        self._memory.will_be_lent = disk.is_in_memory()
         self._is_leader = self._has_warned = self._is_open = False
         self._attempt: Attempt | None = None
         self.failures = 0
