@@ -31,7 +31,7 @@ def until(condition, what, timeout_s=120):
 class Command:
     """`waypost ARGUMENTS`, with a temporary folder of its own. Leaving `with` kills what is left of it."""
 
-    def __init__(self, folder, *arguments, **environment):
+    def __init__(self, folder, *arguments, inside=(), **environment):
         token = secrets.token_hex(8)
         # Not under `folder`: loader workers make a socket there, whose path must be short.
         self.temporary, self._output = Path(tempfile.mkdtemp()), folder / f"output-{token}.txt"
@@ -39,7 +39,7 @@ class Command:
         environment = {name: str(value) for name, value in environment.items()}
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
-                [Path(sys.executable).with_name("waypost"), *map(str, arguments)],
+                [*inside, Path(sys.executable).with_name("waypost"), *map(str, arguments)],
                 cwd=folder,
                 env=loopback_environment(self.temporary) | {"TEST_COMMAND": token, "COLUMNS": "200"} | environment,
                 stdin=subprocess.DEVNULL,

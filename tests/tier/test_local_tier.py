@@ -20,7 +20,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import waypost
 from waypost import Keep, Local
-from waypost.cluster.peers import FileServer, PeerStore
+from waypost.cluster.peers import FileServer, PeerStore, own_host
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.saving import place_replicas
 
@@ -332,7 +332,7 @@ def test_a_peer_serves_only_its_folder_and_only_to_its_job(tmp_path):
     (tmp_path / "root").mkdir()
     (tmp_path / "root" / "a").write_bytes(b"inside")
     (tmp_path / "b").write_bytes(b"outside")
-    server = FileServer(str(tmp_path / "root"), "127.0.0.1", 5)
+    server = FileServer(str(tmp_path / "root"), own_host(one_machine=True), 5)
     peer, stranger = (
         PeerStore(address, 1, 5) for address in (server.address, msgspec.structs.replace(server.address, secret="x"))
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import ipaddress
 import os
 import secrets
 import socket
@@ -10,6 +11,7 @@ import socketserver
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,6 +21,7 @@ from waypost.storage.base import ReadHints
 
 HOST_VARIABLE = "WAYPOST_PEER_HOST"
 _MAX_REQUEST_BYTES = 4096
+_BACKLOG = 1024
 _CONNECT_S, _SILENCE_S = 5.0, 30.0
 _MISSING, _UNREADABLE = -1, -2
 
@@ -37,24 +40,39 @@ class _Request(msgspec.Struct, array_like=True):
     count: int
 
 
-def own_host(*, one_machine: bool) -> str:
-    """The address at which the other ranks reach this one: that of its route to the job's master."""
-    if host := os.environ.get(HOST_VARIABLE):
-        return host
-    if one_machine:
-        return "127.0.0.1"
-    with suppress(OSError, KeyError):
-        family, kind, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+class OwnHost(NamedTuple):
+    listening: str
+    """Empty for every interface."""
+    reached_at: str
+
+    def listen(self) -> socket.socket:
+        if not self.listening and socket.has_dualstack_ipv6():
+            return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
+        family = socket.getaddrinfo(self.listening or "0.0.0.0", 0, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((self.listening, 0), family=family, backlog=_BACKLOG)
+
+
+def own_host(*, one_machine: bool) -> OwnHost:
+    """Where the other ranks reach this one: at the address of its route to the job's master."""
+    if host := os.environ.get(HOST_VARIABLE) or ("127.0.0.1" if one_machine else None):
+        return OwnHost(host, host)
+    name = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    with suppress(OSError):
+        family, kind, _, _, master = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(master)  # Sends nothing.
-            return str(probe.getsockname()[0])
-    return socket.gethostname()
+            host = str(probe.getsockname()[0])
+        if not ipaddress.ip_address(host).is_loopback or name in ("localhost", master[0]):
+            return OwnHost(host, host)
+        # Debian gives a host's own name a loopback address. The others know a better one, having reached the master.
+        return OwnHost("", name)
+    return OwnHost(socket.gethostname(), socket.gethostname())
 
 
 class FileServer:
     """Serves the files under `root`, read-only, to callers that know its secret."""
 
-    def __init__(self, root: str, host: str, timeout_s: float) -> None:
+    def __init__(self, root: str, host: OwnHost, timeout_s: float) -> None:
         secret = secrets.token_hex(16)
 
         class Handler(socketserver.BaseRequestHandler):
@@ -67,16 +85,17 @@ class FileServer:
 
         class Server(socketserver.ThreadingTCPServer):
             daemon_threads = True
-            request_queue_size = 1024
 
         try:
-            Server.address_family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
-            self._server = Server((host, 0), Handler)
+            listener = host.listen()
         except OSError as error:
             raise StorageError(
-                f"Could not listen on {host} for the other nodes: {error}. Set {HOST_VARIABLE} to this node's address."
+                f"Could not listen on {host.reached_at} for the other nodes: {error}. "
+                f"Set {HOST_VARIABLE} to this node's address."
             ) from error
-        self.address = Address(host, self._server.server_address[1], secret)
+        self._server = Server(("", 0), Handler, bind_and_activate=False)
+        self._server.socket.close()
+        self._server.socket, self.address = listener, Address(host.reached_at, listener.getsockname()[1], secret)
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="waypost-peers", daemon=True)
         self._thread.start()

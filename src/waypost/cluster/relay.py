@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 
 from waypost.cluster.channel import Operation
-from waypost.cluster.peers import HOST_VARIABLE, own_host, receive
+from waypost.cluster.peers import HOST_VARIABLE, OwnHost, own_host, receive
 
 log = logging.getLogger("waypost")
 
@@ -133,13 +133,11 @@ def _is_on() -> bool:
     return value == "1"
 
 
-def _listen(operation: Operation, stack: ExitStack) -> socket.socket | None:
-    host = own_host(one_machine=operation.is_on_one_machine)
+def _listen(operation: Operation, host: OwnHost, stack: ExitStack) -> socket.socket | None:
     try:
-        family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
-        return stack.enter_context(socket.create_server((host, 0), family=family))
+        return stack.enter_context(host.listen())
     except OSError as error:
-        _warn(operation, f"cannot listen on {host} ({error})")
+        _warn(operation, f"cannot listen on {host.reached_at} ({error})")
         return None
 
 
@@ -166,8 +164,9 @@ def _accept(listener: socket.socket, awaited: dict[bytes, Relay], stack: ExitSta
 def relays(operation: Operation, plans: Mapping[str, bytes]) -> Iterator[dict[str, Relay]]:
     """Call on every rank. Ranks with equal digests under a name in `plans` get a relay of that name."""
     with ExitStack() as stack:
-        listener = _listen(operation, stack) if _is_on() and plans else None
-        wants = _Wants(dict(plans), listener.getsockname()[:2] if listener else None)
+        host = own_host(one_machine=operation.is_on_one_machine)
+        listener = _listen(operation, host, stack) if _is_on() and plans else None
+        wants = _Wants(dict(plans), (host.reached_at, listener.getsockname()[1]) if listener else None)
         secret, trees, addresses = msgspec.structs.astuple(operation.agree(wants, _plant, types=(_Wants, _Trees)))
         found, awaited = {}, {}
         for number, (name, ranks) in enumerate(trees):
@@ -185,6 +184,6 @@ def relays(operation: Operation, plans: Mapping[str, bytes]) -> Iterator[dict[st
         if listener:
             _accept(listener, awaited, stack)
             if awaited:
-                _warn(operation, f"was not reached at {listener.getsockname()[0]}")
+                _warn(operation, f"was not reached at {host.reached_at}")
             listener.close()
         yield found

@@ -10,20 +10,25 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from waypost import plugins
 from waypost.launch.node import Kind
 from waypost.launch.processes import STOP_SIGNALS, end_with_parent, signal_name, uninterrupted
 
+_C10D_PORT = 29400
 BAD_OPTIONS = 2
 """A job's exit code if torchrun did not start it."""
 
@@ -50,22 +55,49 @@ def kind_of_target(options: argparse.Namespace) -> Kind:
     return kind
 
 
-def run_agent(options: argparse.Namespace, explain: Callable[[int, ProcessFailure], str]) -> tuple[int, str]:
-    """The job's exit code, and why if it is not 0. `explain` says that of the first worker to fail, given its rank."""
+class AgentEnd(NamedTuple):
+    exit_code: int
+    why: str = ""
+    has_lost_the_others: bool = False
+
+    @classmethod
+    def by_signal(cls, number: int) -> AgentEnd:
+        return cls(128 + number, f"this node was stopped by {signal_name(number)}.")
+
+
+def run_agent(options: argparse.Namespace, explain: Callable[[int, ProcessFailure], str]) -> AgentEnd:
+    """`explain` says why the first worker to fail did, given its rank."""
     if "LOGLEVEL" not in os.environ:  # Their reports of a failure would bury its cause.
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
         logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
     try:
         torchrun.run(options)
     except SignalException as stop:
-        return 128 + stop.sigval, f"this node was stopped by {signal_name(stop.sigval)}."
+        return AgentEnd.by_signal(stop.sigval)
     except ChildFailedError as failed:
-        return 1, explain(*failed.get_first_failure())
+        return AgentEnd(1, explain(*failed.get_first_failure()))
     except (RendezvousError, DistError) as error:
-        return 1, f"the nodes could not meet, or lost each other: {type(error).__name__}: {error}"
+        return AgentEnd(1, f"the nodes could not meet, or lost each other: {type(error).__name__}: {error}", True)
     except ValueError as error:
-        return BAD_OPTIONS, f"torchrun refused its options: {error}"
-    return 0, ""
+        return AgentEnd(BAD_OPTIONS, f"torchrun refused its options: {error}")
+    return AgentEnd(0)
+
+
+def await_rendezvous(options: argparse.Namespace, deadline: float) -> bool:
+    """Whether its host answers in time, or is this node. torchrun would wait too, but heed no signal meanwhile."""
+    host, port = parse_rendezvous_endpoint(torchrun.get_rdzv_endpoint(options), default_port=_C10D_PORT)
+    while time.monotonic() < deadline:
+        time.sleep(1)
+        if options.rdzv_backend not in ("static", "c10d") or (options.rdzv_backend, options.node_rank) == ("static", 0):
+            return True
+        with suppress(OSError), socket.create_connection((host, port), timeout=2):
+            return True
+        with suppress(OSError):
+            family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.bind(address)  # Only one of this node's own addresses allows that.
+            return True
+    return False
 
 
 def start_alone(line: Sequence[str], environment: Mapping[str, str], folder: Path | None, output: Path) -> int:
@@ -82,7 +114,7 @@ def start_alone(line: Sequence[str], environment: Mapping[str, str], folder: Pat
         try:
             _detach(environment, output)
             os.chdir(folder or ".")
-            code, why = run_agent(_options_alone(line, output.with_name("torchrun")), _explain_rank)
+            code, why, _ = run_agent(_options_alone(line, output.with_name("torchrun")), _explain_rank)
             print(why, end="\n" * bool(why))
         except BaseException:
             traceback.print_exc()

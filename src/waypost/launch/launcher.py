@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import copy
+import gc
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,13 +17,15 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.utils.api import macros
 
-from waypost.launch.agent import kind_of_target, new_parser, run_agent
+from waypost.launch.agent import AgentEnd, await_rendezvous, kind_of_target, new_parser, run_agent
 from waypost.launch.node import LaunchSettings, Node, say
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
+from waypost.launch.restart_policy import History
 from waypost.recovery import environment
 
 _DEFAULT_MAX_RESTARTS = 10
 _COPY_S = 1800
+_REUNION_S = 900
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -107,7 +112,7 @@ def launch(arguments: Sequence[str]) -> int:
         node = Node(folder)
         _aim_at_supervisors(options, node)
         with _signals_recorded(node, settings), _nothing_left():
-            code, why = run_agent(options, _explain_supervisor)
+            code, why, _ = _run_agents(options, node, settings)
         agreed = node.exit_code()
     if default_tier:
         with suppress(OSError):
@@ -115,6 +120,26 @@ def launch(arguments: Sequence[str]) -> int:
     if agreed is None and why:
         say(why)
     return code if agreed is None else agreed
+
+
+def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSettings) -> AgentEnd:
+    """torchrun ends when it loses its rendezvous. A node that has trained holds checkpoints, so it starts it again."""
+    generation, deadline, losses = None, 0.0, 0
+    while True:
+        end = run_agent(copy.deepcopy(options), _explain_supervisor)
+        history = node.status(0).get("history", History)
+        if not end.has_lost_the_others or history is None or node.exit_code() is not None:
+            return end
+        if history.generation != generation:
+            generation, deadline, losses = history.generation, time.monotonic() + _REUNION_S, losses + 1
+            if losses <= settings.max_restarts:
+                say(f"this node has lost the others. Waiting for them, or new ones, for {_REUNION_S // 60} minutes.")
+        gc.collect()  # The old rendezvous, if this node hosted it, must give up its port and its state.
+        try:
+            if losses > settings.max_restarts or not await_rendezvous(options, deadline):
+                return end
+        except SignalException as stop:
+            return AgentEnd.by_signal(stop.sigval)
 
 
 def _aim_at_supervisors(options: argparse.Namespace, node: Node) -> None:

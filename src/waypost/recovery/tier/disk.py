@@ -21,6 +21,7 @@ import xxhash
 from waypost.cluster.channel import Operation
 from waypost.cluster.peers import FileServer, own_host
 from waypost.errors import CorruptError, StorageError
+from waypost.host import available_bytes
 from waypost.recovery.environment import node_name
 from waypost.recovery.status import read_json, replace_json
 from waypost.run.line import Attempt, claimed_numbers, read_attempt
@@ -199,6 +200,14 @@ class Disk:
                 f"checkpoints, and has {free + held >> 20} MiB. {REMEDY}",
                 is_full=True,
             )
+
+    def room_bytes(self) -> int:
+        """What this run's checkpoints could take in all. In RAM, half of what is left stays for the job."""
+        with suppress(OSError):
+            held = self._held_bytes() + (os.fstat(self._reserved.fileno()).st_size if self._reserved else 0)
+            free = shutil.disk_usage(next(filter(Path.exists, [Path(self.path), *Path(self.path).parents]))).free
+            return held + int(min(free, available_bytes() / 2) if self.is_in_memory() else free)
+        return 0
 
     def _held_bytes(self) -> int:
         """Another agent that shares the folder, or `waypost prune`, may be deleting from it."""

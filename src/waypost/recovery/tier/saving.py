@@ -42,6 +42,7 @@ class _Node(msgspec.Struct, array_like=True):
     name: str
     size_bytes: int
     address: Address | None
+    room_bytes: int
 
 
 class _Duties(msgspec.Struct, array_like=True):
@@ -106,7 +107,7 @@ class TierDestination:
         disk: Disk,
         staging: Staging,
         *,
-        replicas: int,
+        replicas: int | None,
         timeout_s: float,
         storage_options: StorageOptions | None,
     ) -> None:
@@ -158,11 +159,14 @@ class TierDestination:
 
     def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
         is_new_attempt, self._attempt, self._is_open = self._attempt != attempt, attempt, True
-        if self._replicas and self._server is None:
+        # Not where the tier is the whole run, since there a peer that cannot be reached would fail the save.
+        may_replicate = self._replicas is None and self._disk.is_cache and not operation.is_on_one_machine
+        if (self._replicas or may_replicate) and self._server is None:
             self._server = self._disk.serve(operation, self._timeout_s)
         pieces = [piece for part in snapshot.plan.to_write(assignments, operation.rank).values() for piece in part]
         size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, snapshot.values.values()))
-        node = _Node(self._disk.node, size, self._server.address if self._server else None)
+        address = self._server.address if self._server else None
+        node = _Node(self._disk.node, size, address, self._disk.room_bytes() if may_replicate else 0)
         self._duties = operation.agree(node, self._share_out, types=(_Node, _Duties))
         self._is_leader, store = operation.rank in self._duties.leaders, self._disk.run_of(attempt.token)
         if self._is_leader:
@@ -180,11 +184,19 @@ class TierDestination:
         return store
 
     def _share_out(self, nodes: list[_Node]) -> _Duties:
-        copies = place_replicas([node.name for node in nodes], self._replicas)
+        if self._replicas is None:
+            duties = self._duties_for(nodes, 1)
+            # Two checkpoints, and a third while one is uploaded.
+            fits = all(3 * size < nodes[leader].room_bytes for leader, size in duties.leaders.items())
+            return duties if fits else self._duties_for(nodes, 0)
         count = len({node.name for node in nodes})
         if self._replicas >= count and not self._has_warned:
             self._has_warned = True
             log.warning("Local(replicas=%d) needs more nodes than the %d of this job.", self._replicas, count)
+        return self._duties_for(nodes, self._replicas)
+
+    def _duties_for(self, nodes: list[_Node], count: int) -> _Duties:
+        copies = place_replicas([node.name for node in nodes], count)
         first: dict[str, int] = {}
         leaders: dict[int, int] = {}
         for rank, node in enumerate(nodes):

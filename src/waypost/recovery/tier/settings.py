@@ -17,13 +17,13 @@ class Local:
     """Frequent checkpoints under `path`, a folder on each node's own RAM disk or NVMe.
 
     `every` is a duration or a number of steps. With `replicas`, so many other nodes keep a copy of each
-    shard, so that the tier survives the loss of a node.
+    shard, so that the tier survives the loss of a node. By default one does, if all have room for that.
     """
 
     path: str | os.PathLike[str]
     _: KW_ONLY
     every: int | str | timedelta = "30s"
-    replicas: int = 0
+    replicas: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(open_store(self.path), LocalStore):
@@ -32,7 +32,7 @@ class Local:
             to_seconds(self.every, name="Local's every")  # type: ignore[arg-type]
         elif self.every < 1:
             raise ValueError(f"Local's every must be at least 1, not {self.every}.")
-        if type(self.replicas) is not int or self.replicas < 0:
+        if self.replicas is not None and (type(self.replicas) is not int or self.replicas < 0):
             raise ValueError(f"Local's replicas must be an int, 0 or more, not {self.replicas!r}.")
 
 
