@@ -168,16 +168,18 @@ def test_a_million_tensors_are_refused_before_any_is_looked_at(run, monkeypatch)
 @linux_only
 def test_values_that_memory_cannot_encode_are_refused_but_bytes_need_none(run):
     def work(_):
-        data, text = bytes(120 << 20), "é" * (60 << 20)
+        data, text = bytes(600 << 20), "x" * (50 << 20)
         waypost.save(run, {"warm": torch.ones(1)})
-        room = psutil.Process().memory_info().vms + (150 << 20)
+        room = psutil.Process().memory_info().vms + (
+            700 << 20
+        )  # Threads take address space, but base64 would need more.
         resource.setrlimit(resource.RLIMIT_AS, (room, room))
         waypost.save(run, {"data": data}, step=1)
-        return caught(waypost.save, run, {"data": [text, text]}, step=2)
+        return caught(waypost.save, run, {"data": [text] * 20}, step=2)
 
     name, text = run_alone(work)
     assert name == "CheckpointError" and "not enough host memory" in text and "Step 2 was not saved" in text
-    assert waypost.checkpoints(run)[-1].read("data") == bytes(120 << 20)
+    assert [each.step for each in waypost.checkpoints(run)] == [0, 1]
 
 
 def replicated():

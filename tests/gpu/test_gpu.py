@@ -22,6 +22,12 @@ from waypost.saving.overlap import Overlap
 from waypost.storage.local import LocalStore
 
 
+@pytest.fixture(autouse=True)
+def small_scratch(monkeypatch):
+    """So that a tensor of 80 MB takes several turns."""
+    monkeypatch.setattr("waypost.loading.scratch._HALF_BYTES", 0)
+
+
 @pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.cuda)])
 def gpu(request):
     with fake_gpu() if request.param == "fake" else nullcontext():

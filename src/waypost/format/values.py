@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -29,6 +30,7 @@ ENTRY: Tree = {"type": "entry"}
 """Stands for a child that is stored under a key of its own."""
 
 _EXACT_INT = 1 << 53
+_SURROGATE = re.compile("[\ud800-\udfff]")
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, struct.error)
 
 
@@ -48,7 +50,7 @@ def _is_plain(value: Any) -> bool:
     if kind is float:
         return math.isfinite(value)
     if kind is str:
-        return bool(value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value))
+        return bool(value.isascii() or not _SURROGATE.search(value))
     return value is None or kind is bool
 
 

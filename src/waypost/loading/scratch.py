@@ -14,6 +14,7 @@ from waypost.host_memory import HostMemory
 from waypost.state import memory
 
 _WORTH_PINNING_BYTES = 1 << 20
+_HALF_BYTES = 128 << 20  # The disk stands idle for a moment between two halves.
 
 
 class Bounce(NamedTuple):
@@ -29,9 +30,9 @@ class Scratch:
     """For a GPU there are two pinned halves, so that one is read into and hashed while the other is copied from."""
 
     def __init__(self, bounces: Sequence[Bounce], limit_bytes: int) -> None:
-        size = min(limit_bytes, sum(map(_room, bounces)))
-        size += -size % 16
         self._devices, self._pinned = Device.holding(bounce.target for bounce in bounces), HostMemory()
+        size = min(max(limit_bytes, _HALF_BYTES if self._devices else 0), sum(map(_room, bounces)))
+        size += -size % 16
         if self._devices and size >= _WORTH_PINNING_BYTES:
             self._halves = list(
                 torch.frombuffer(self._pinned.reserve(2 * size), dtype=torch.uint8)[: 2 * size].chunk(2)
