@@ -210,6 +210,11 @@ def test_a_devices_fingerprint_sees_one_changed_element_whatever_the_strides(dty
     assert not torch.equal(watching._word_sum(source), watching._word_sum(copy))
 
 
+@pytest.mark.parametrize("count", [800, 801])
+def test_a_devices_fingerprint_of_narrow_elements_has_eight_sums_whatever_their_number(count):
+    assert watching._word_sum(torch.ones(count, dtype=torch.uint8)).tolist() == [100 + count % 8, *[100] * 7]
+
+
 def test_what_no_optimizer_holds_may_change_at_once(run):
     state = trained() | {"average": mlp(1), "tokens": torch.zeros(3)}
     before = whole(state["average"][0].weight)

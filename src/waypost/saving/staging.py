@@ -40,6 +40,7 @@ class _Layout(NamedTuple):
     sizes: list[int]
     """What each memory must hold."""
     targets: list[torch.Tensor]
+    staged: StagedBytes
 
 
 class Staging:
@@ -49,7 +50,6 @@ class Staging:
         self.memory, self.pinned = self._memories = HostMemory(), HostMemory()
         self.helper = HashHelper()
         self._layout: _Layout | None = None
-        self._staged: StagedBytes | None = None
         self._device: Device | None = None
         self.overlaps, self._has_checked_in_full = overlap, False
         # On all optimizers, since one outside the state may hold the same parameters.
@@ -62,7 +62,7 @@ class Staging:
             self.pinned.warm(sum(needs.values()) - needs.get(None, 0), pin=device)
 
     def release(self) -> None:
-        self._layout = self._staged = None
+        self._layout = None
         self.helper.close()
         for each in self._memories:
             each.release()
@@ -133,10 +133,10 @@ class Staging:
         for each in self._memories:
             each.settle()
         layout = self._layout
-        if layout and self._staged and layout[:2] == (plan, [each.generation for each in self._memories]):
+        if layout and layout[:2] == (plan, [each.generation for each in self._memories]):
             self._reserve(layout.sizes)
-            return layout.targets, self._staged
-        self._layout = self._staged = layout = None  # So that the memory can move.
+            return layout.targets, layout.staged
+        self._layout = layout = None  # So that the memory can move.
         sizes, places = _lay_out(plan.items, [plan.has_accelerator and bool(Device.of(each)) for each in sources])
         maps = self._reserve(sizes)
         with torch.inference_mode():
@@ -147,20 +147,20 @@ class Staging:
                 for size, source, (which, offset) in zip((i.box.size for i in plan.items), sources, places, strict=True)
             ]
         numbers = [-1 - which if each.fd is None else each.fd for which, each in enumerate(self._memories)]
-        staged = self._staged = StagedBytes(
+        staged = StagedBytes(
             {numbers[which]: each for which, each in maps.items()},
             [(numbers[which], offset) for which, offset in places],
             self.helper,
             None,
         )
-        self._layout = _Layout(plan, [each.generation for each in self._memories], sizes, targets)
+        self._layout = _Layout(plan, [each.generation for each in self._memories], sizes, targets, staged)
         return targets, staged
 
     def _reserve(self, sizes: Sequence[int]) -> dict[int, mmap.mmap]:
         try:
             return {which: self._memories[which].reserve(size) for which, size in enumerate(sizes) if size}
         except CheckpointError:
-            self._layout = self._staged = None
+            self._layout = None
             raise
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -98,7 +97,9 @@ def _word_sum(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
     words = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32}.get(flat.element_size(), torch.int64))
     if words.element_size() < 4:  # Its sum alone would have too few bits.
-        return words.view(math.gcd(len(words), 8), -1).sum(1, dtype=words.dtype)
+        if len(words) % 8 == 0:  # The same sums as below, in one kernel.
+            return words.view(8, -1).sum(1, dtype=words.dtype)
+        return torch.stack([part.sum(dtype=words.dtype) for part in words.tensor_split(8)])
     return words.sum(dtype=words.dtype)
 
 

@@ -94,7 +94,7 @@ def parameters_of(outers: Sequence[Any]) -> list[torch.Tensor]:
     family = [each for outer in outers for each in (outer, *inner_optimizers(outer).values())]
     groups = [group for each in family for group in getattr(each, "param_groups", ())]
     parameters = [parameter for group in groups for parameter in group["params"]]
-    return parameters if len(family) == 1 else list(dict(zip(map(id, parameters), parameters, strict=True)).values())
+    return list(dict(zip(map(id, parameters), parameters, strict=True)).values())
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:

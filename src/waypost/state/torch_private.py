@@ -211,13 +211,6 @@ def changes(tensor: torch.Tensor) -> int | None:
         return None
 
 
-def all_changes(tensors: Sequence[torch.Tensor]) -> list[int | None]:
-    try:
-        return list(map(attrgetter("_version"), tensors))
-    except RuntimeError:
-        return list(map(changes, tensors))
-
-
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """One call, so that a thousand small tensors do not cost a thousand trips through Python."""
     if targets:
