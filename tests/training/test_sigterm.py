@@ -24,12 +24,14 @@ def terminate():
 
 
 def test_it_saves_the_step_and_exits_with_75(run):
-    with pytest.raises(SystemExit) as stop, waypost.Checkpointer(run, state := {"n": 0}) as checkpointer:
-        for state["n"] in checkpointer.steps(100):
-            if state["n"] == 3:
-                terminate()
-    assert stop.value.code == 75 and waypost.checkpoints(run)[-1].read("n") == 3
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and signal.set_wakeup_fd(-1) == -1
+    def work(_):  # In a process of its own, where no Checkpointer of another test still has the signal.
+        with pytest.raises(SystemExit) as stop, waypost.Checkpointer(run, state := {"n": 0}) as checkpointer:
+            for state["n"] in checkpointer.steps(100):
+                if state["n"] == 3:
+                    terminate()
+        return stop.value.code, signal.getsignal(signal.SIGTERM), signal.set_wakeup_fd(-1)
+
+    assert run_alone(work) == (75, signal.SIG_DFL, -1) and waypost.checkpoints(run)[-1].read("n") == 3
 
 
 @pytest.mark.parametrize("is_early", [True, False])
