@@ -1,6 +1,12 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 import ranks  # noqa: F401  Sets up the fork server before anything can start it.
 import torch
+
+from waypost.training import signals
 
 pytest.register_assert_rewrite("kit")
 pytest_plugins = ["servers"]
@@ -16,3 +22,20 @@ def run(tmp_path):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_signals_left():
+    """A Checkpointer that a test has left open keeps its signals until it is collected, which may be files later."""
+    yield
+    for listener in signals._listeners.copy():
+        listener.release()
+
+
+@pytest.fixture
+def ram():
+    """A folder on a RAM disk."""
+    if not os.access("/dev/shm", os.W_OK):
+        pytest.skip("needs /dev/shm")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)

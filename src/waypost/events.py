@@ -86,6 +86,13 @@ class SaveDone(Event):
     """False if only the local tier has it."""
 
 
+class SnapshotDone(Event):
+    """This rank's part of `step` will outlive its process."""
+
+    step: int
+    stall_seconds: float
+
+
 class UploadDone(Event):
     step: int
     url: str
@@ -120,6 +127,13 @@ class CheckpointAdopted(Event):
     step: int | None
     epoch: int | None
     step_at_location: int | None
+
+
+class StepsLost(Event):
+    """The job goes on from `step`, though it had come to `reached`. Only the first rank says so."""
+
+    step: int
+    reached: int
 
 
 class RolledBack(Event):
@@ -191,6 +205,11 @@ def _write_log(event: Event) -> None:
             )
         case UploadDone(step, url, size, write):
             log.info("Uploaded step %d to %s: %s in %.3f s", step, url, format_bytes(size), write)
+        case SnapshotDone(step, stall):
+            log.debug("Took a snapshot of step %d in %.4f s", step, stall)
+        case StepsLost(step, reached):
+            count = f"{reached - step} steps are" if reached - step > 1 else "1 step is"
+            log.warning("Going on from step %d, though the job had come to step %d: %s lost.", step, reached, count)
         case SaveFailed(_, message):
             log.warning("%s", message)  # In case the script ends without ever waiting.
         case LoadDone(report, is_resume):

@@ -95,7 +95,7 @@ class HostMemory:
     def pin(self, device: Device) -> None:
         """Or else leave it unpinned for good."""
         if self.map is not None and not (self.is_pinned or self._cannot_pin):
-            if unpin := device.pin(_address(self.map), self.size):
+            if unpin := device.pin(address_of(self.map), self.size):
                 self._unpin = weakref.finalize(self, unpin)
                 self._unpin.atexit = False
             self._cannot_pin = unpin is None
@@ -105,7 +105,7 @@ class HostMemory:
         with self._giving:
             for chunk in chunks:
                 if self.map is not None and chunk.obj is self.map and len(chunk):
-                    start = _address(chunk) - _address(self.map)
+                    start = address_of(chunk) - address_of(self.map)
                     first, end = self._given.pop(start, start), start + len(chunk)
                     # In whole huge pages, or the buffer would be left in small ones.
                     low, high = first + -first % _ROUNDING_BYTES, end - end % _ROUNDING_BYTES
@@ -195,7 +195,7 @@ class HostMemory:
                 except OSError as error:
                     if error.errno in (errno.ENOSPC, errno.ENOMEM):
                         return False
-                ctypes.memset(_address(held) + done, 0, count)  # Releases the GIL, unlike madvise.
+                ctypes.memset(address_of(held) + done, 0, count)  # Releases the GIL, unlike madvise.
                 self._faulted = done + count
         return True
 
@@ -208,7 +208,7 @@ def _free(fd: int, owner: int) -> None:
     os.close(fd)
 
 
-def _address(memory: mmap.mmap | memoryview) -> int:
+def address_of(memory: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 

@@ -22,7 +22,7 @@ import waypost
 from waypost import Keep, Local
 from waypost.cluster.peers import FileServer, PeerStore, own_host
 from waypost.recovery.tier.disk import Disk
-from waypost.recovery.tier.saving import place_replicas
+from waypost.recovery.tier.nodes import place_replicas
 
 FULL = torch.arange(120_000.0).view(12, -1)
 

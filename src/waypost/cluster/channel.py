@@ -143,6 +143,7 @@ class Operation:
         self._prefix = prefix
         self.round = 0
         self._in_round = False
+        self._left: dict[str, bytes] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -226,6 +227,24 @@ class Operation:
     def own_key(self, name: str) -> str:
         """A key of the store that is the same on all ranks of this operation, and no other's."""
         return f"{self._prefix}/{name}"
+
+    def leave(self, name: str, message: bytes, *, readers: int) -> None:
+        """For only some ranks, which `collect` it after the next round."""
+        if board := self._channel.board:
+            with connected(self._label):
+                board.values.set(self.own_key(name), board.pack(message, self.own_key(f"{name}/part"))[0])
+                board.values.add(self.own_key(f"{name}/unread"), readers)
+        else:
+            self._left[name] = message
+
+    def collect(self, name: str) -> bytes:
+        if (board := self._channel.board) is None:
+            return self._left.pop(name)
+        with connected(self._label):
+            message, parts = board.unpack(board.values.get(self.own_key(name)))
+            if board.values.add(self.own_key(f"{name}/unread"), -1) == 0:
+                board.delete([*parts, self.own_key(name), self.own_key(f"{name}/unread")])
+        return message
 
     def _key(self, name: object) -> str:
         return f"{self._prefix}/{self.round}/{name}"

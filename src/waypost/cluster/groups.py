@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -94,3 +95,12 @@ def _job_of(group: dist.ProcessGroup | None) -> Job:
         channel = Channel(values, group.rank(), group.size(), hosts_store=hosts)
         _jobs[group] = Job(channel, tuple(dist.get_process_group_ranks(group))), store
     return _jobs[group][0]
+
+
+def collectives_entered() -> dict[str, int]:
+    """By the name of each of this rank's process groups. torch has no public way to ask."""
+    counts: dict[str, int] = {}
+    for group in list(dist.distributed_c10d._world.pg_map) if dist.is_available() else ():
+        with suppress(RuntimeError):  # A backend that does not count.
+            counts[group.group_name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts

@@ -45,11 +45,11 @@ class OwnHost(NamedTuple):
     """Empty for every interface."""
     reached_at: str
 
-    def listen(self) -> socket.socket:
+    def listen(self, port: int = 0) -> socket.socket:
         if not self.listening and socket.has_dualstack_ipv6():
-            return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
         family = socket.getaddrinfo(self.listening or "0.0.0.0", 0, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((self.listening, 0), family=family, backlog=_BACKLOG)
+        return socket.create_server((self.listening, port), family=family, backlog=_BACKLOG)
 
 
 def own_host(*, one_machine: bool) -> OwnHost:

@@ -12,6 +12,7 @@ from operator import itemgetter
 from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
+import xxhash
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import finite
@@ -230,6 +231,21 @@ class ShardReader:
                 if not all(finite.is_finite(slot.dtype, chunk) for chunk in self._range(start, start + size)):
                     found.add(key)
         return found
+
+    def digests(self, keys: Container[str]) -> dict[str, bytes]:
+        """For each of `keys` that has pieces here, a hash of their bytes."""
+        pieces = [
+            (key, *slot.data_offsets) for name, slot in self._slots.items() if (key := name.partition("@")[0]) in keys
+        ]
+        if not all(0 <= start <= stop <= self.file.data_bytes for _, start, stop in pieces):
+            raise CorruptError.of_file(self.url, "is malformed: a tensor lies outside its data")
+        small = {(a, b): memoryview(bytearray(b - a)) for _, a, b in pieces if b - a <= self._block_bytes}
+        self.read((start, buffer) for (start, _), buffer in small.items())
+        hashers = {key: xxhash.xxh3_128() for key, _, _ in pieces}
+        for key, start, stop in pieces:
+            for chunk in [small[start, stop]] if (start, stop) in small else self._range(start, stop):
+                hashers[key].update(chunk)
+        return {key: hasher.digest() for key, hasher in hashers.items()}
 
     def chunks(self) -> Iterator[memoryview]:
         """The whole file in order, verified, for copying it."""

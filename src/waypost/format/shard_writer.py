@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import xxhash
 
 from waypost.errors import UnsavableError
 from waypost.format.hashing import BlockHasher
-from waypost.format.keys import OWN_ITEM
+from waypost.format.keys import OWN_ITEM, VALUE_SUFFIX
 from waypost.format.layout import in_header
 from waypost.format.record import MAX_HEADER_BYTES, table_bytes
 from waypost.storage.base import Store
@@ -20,6 +20,7 @@ from waypost.storage.base import Store
 # the GIL, so that a background thread does not queue for it again after every block.
 BLOCK_BYTES = 64 << 10
 TABLE_NAME = f"{OWN_ITEM}@hashes"
+METADATA = {"__metadata__": {"format": "pt"}}
 _CHUNK_BYTES = 8 << 20  # Still in the processor's cache when it is written.
 _HASHED_CHUNK_BYTES = 32 << 20  # After each write, a thread beside training waits up to 5 ms for the GIL.
 
@@ -54,16 +55,28 @@ def file_hash(header: bytes | bytearray, table: bytes | bytearray) -> str:
     return digest.hexdigest()
 
 
-@lru_cache(maxsize=4)
-def _header(contents: tuple[Content, ...]) -> tuple[bytes, int]:
-    slots: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
+def value_contents(texts: Mapping[str, bytes]) -> list[Content]:
+    return [Content(key + VALUE_SUFFIX, "uint8", (len(text),), len(text)) for key, text in texts.items()]
+
+
+def lay_out(contents: Iterable[Content], start: int = 0) -> tuple[dict[str, Slot], int]:
+    """Their places, end to end from `start`, and where the last ends."""
+    slots, end = {}, start
     for name, dtype, shape, size in contents:
         slots[name] = Slot(*in_header(dtype, shape), (end, end + size))
         end += size
-    table = table_bytes(end, BLOCK_BYTES)
-    slots[TABLE_NAME] = Slot("U8", (table // 8, 8), (end, end + table))
-    text = msgspec.json.encode(slots)
+    return slots, end
+
+
+def table_slot(data_bytes: int) -> dict[str, Slot]:
+    table = table_bytes(data_bytes, BLOCK_BYTES)
+    return {TABLE_NAME: Slot("U8", (table // 8, 8), (data_bytes, data_bytes + table))}
+
+
+@lru_cache(maxsize=4)
+def _header(contents: tuple[Content, ...]) -> tuple[bytes, int]:
+    slots, end = lay_out(contents)
+    text = msgspec.json.encode({**METADATA, **slots, **table_slot(end)})
     # The data starts on a page boundary, which the kernel copies faster and mapped readers need.
     text += b" " * (-(len(text) + 8) % (4096 if end > 1 << 20 else 16))
     if len(text) + 8 > MAX_HEADER_BYTES:

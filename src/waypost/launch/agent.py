@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import re
 import shutil
 import signal
 import socket
@@ -14,6 +15,8 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,13 +25,18 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import RendezvousTimeout
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from waypost import plugins
+from waypost.launch.connections import expect_answers
 from waypost.launch.node import Kind
 from waypost.launch.processes import STOP_SIGNALS, end_with_parent, signal_name, uninterrupted
+from waypost.parallel import Task
 
 _C10D_PORT = 29400
+_SMALL_JOB_NODES = 64
+_LAST_CALL = timedelta(seconds=2)
 BAD_OPTIONS = 2
 """A job's exit code if torchrun did not start it."""
 
@@ -83,11 +91,40 @@ def run_agent(options: argparse.Namespace, explain: Callable[[int, ProcessFailur
     return AgentEnd(0)
 
 
+def _endpoint(options: argparse.Namespace) -> tuple[str, int]:
+    return parse_rendezvous_endpoint(torchrun.get_rdzv_endpoint(options), default_port=_C10D_PORT)
+
+
+def hasten_regrouping(options: argparse.Namespace, has_trained: Callable[[], bool]) -> None:
+    """torchrun's defaults take 15 s to drop a lost node, and 30 s more to go on without it. The user's own stand."""
+    given = {each.partition("=")[0].strip() for each in re.split("[,;]", options.rdzv_conf)}
+    most = int(options.nnodes.rpartition(":")[2])
+    if most == 1 or options.standalone:
+        return
+    # Each node's sign of life rewrites the whole rendezvous, so a large job cannot afford one a second.
+    if most <= _SMALL_JOB_NODES and not given & {"keep_alive_interval", "keep_alive_max_attempt"}:
+        options.rdzv_conf = ",".join(
+            filter(None, [options.rdzv_conf, "keep_alive_interval=1,keep_alive_max_attempt=5"])
+        )
+    if "last_call_timeout" not in given:  # At the start, nodes may be late. Later, all that are left are there.
+        at_first = RendezvousTimeout().last_call
+        last_call = property(lambda _: _LAST_CALL if has_trained() else at_first)
+        RendezvousTimeout.last_call = last_call  # type: ignore[method-assign, assignment]
+
+    def watch(port: int) -> None:
+        while True:
+            time.sleep(1)
+            expect_answers(port)
+
+    with suppress(ValueError):  # torchrun says what is wrong with it.
+        Task("waypost-rendezvous", partial(watch, _endpoint(options)[1]), daemon=True).start()
+
+
 def await_rendezvous(options: argparse.Namespace, deadline: float) -> bool:
     """Whether its host answers in time, or is this node. torchrun would wait too, but heed no signal meanwhile."""
-    host, port = parse_rendezvous_endpoint(torchrun.get_rdzv_endpoint(options), default_port=_C10D_PORT)
+    host, port = _endpoint(options)
     while time.monotonic() < deadline:
-        time.sleep(1)
+        time.sleep(0.5)
         if options.rdzv_backend not in ("static", "c10d") or (options.rdzv_backend, options.node_rank) == ("static", 0):
             return True
         with suppress(OSError), socket.create_connection((host, port), timeout=2):

@@ -17,11 +17,15 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.utils.api import macros
 
-from waypost.launch.agent import AgentEnd, await_rendezvous, kind_of_target, new_parser, run_agent
+from waypost.errors import CheckpointError
+from waypost.launch.agent import AgentEnd, await_rendezvous, hasten_regrouping, kind_of_target, new_parser, run_agent
 from waypost.launch.node import LaunchSettings, Node, say
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
 from waypost.launch.restart_policy import History
 from waypost.recovery import environment
+from waypost.recovery.tier.disk import Disk
+from waypost.recovery.tier.handing_in import hand_in
+from waypost.storage.locations import open_store
 
 _DEFAULT_MAX_RESTARTS = 10
 _COPY_S = 1800
@@ -111,15 +115,42 @@ def launch(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="waypost-run-", ignore_cleanup_errors=True) as folder:
         node = Node(folder)
         _aim_at_supervisors(options, node)
-        with _signals_recorded(node, settings), _nothing_left():
-            code, why, _ = _run_agents(options, node, settings)
-        agreed = node.exit_code()
+        hasten_regrouping(options, lambda: node.status(0).get("history", History) is not None)
+        with _signals_recorded(node, settings):
+            with _nothing_left():
+                code, why, _ = _run_agents(options, node, settings)
+            agreed = node.ending()
+            has_spoken = _hand_in(node)
     if default_tier:
         with suppress(OSError):
             default_tier.rmdir()
-    if agreed is None and why:
+    code, why = agreed or (code, why)
+    if why and (has_spoken or agreed is None):  # The cause is the last line.
         say(why)
-    return code if agreed is None else agreed
+    return code
+
+
+def _hand_in(node: Node) -> bool:
+    """Copy what only this node's tier has to the locations, and return whether anything was said of that."""
+    has_spoken = False
+    for run, progress in node.runs().items():
+        if progress.needs_script:
+            continue
+        if progress.is_ahead:
+            has_spoken = True
+            say(f"copying the newest local checkpoint to {run}. Another signal ends that.")
+        try:
+            with _stoppable():
+                handed = hand_in(Disk(progress.tier, run), open_store(run))
+        except (CheckpointError, OSError, SignalException) as error:
+            why = "it was interrupted." if isinstance(error, SignalException) else error
+            say(f"the newest local checkpoint may not have reached {run}, and stays on this node: {why}")
+            return True
+        if handed and handed.is_whole:
+            say(f"{run} is up to date with the local tier, at step {handed.step}.")
+        elif handed:
+            say(f"{run} has this node's part of step {handed.step}, which counts once the other nodes add theirs.")
+    return has_spoken
 
 
 def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSettings) -> AgentEnd:
@@ -128,7 +159,7 @@ def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSetting
     while True:
         end = run_agent(copy.deepcopy(options), _explain_supervisor)
         history = node.status(0).get("history", History)
-        if not end.has_lost_the_others or history is None or node.exit_code() is not None:
+        if not end.has_lost_the_others or history is None or node.ending():
             return end
         if history.generation != generation:
             generation, deadline, losses = history.generation, time.monotonic() + _REUNION_S, losses + 1
@@ -160,15 +191,26 @@ def _explain_supervisor(rank: int, failure: ProcessFailure) -> str:
     return f"the supervisor of rank {rank} ended with code {failure.exitcode}, and no restart is left."
 
 
+def _stop(number: int, _: object) -> None:
+    raise SignalException(f"Got {signal_name(number)}", signal.Signals(number))
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    before = {number: signal.signal(number, _stop) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 @contextmanager
 def _signals_recorded(node: Node, settings: LaunchSettings) -> Iterator[None]:
-    def stop(number: int, _: object) -> None:
-        raise SignalException(f"Got {signal_name(number)}", signal.Signals(number))
-
     # Python writes there before it runs any handler, even one that torchrun has put in place of these.
     signal.set_wakeup_fd(record := node.set_up(settings))
     for number in {*USER_SIGNALS, *settings.stop_signals}:
-        signal.signal(number, stop if number in settings.stop_signals else lambda *_: None)
+        signal.signal(number, _stop if number in settings.stop_signals else lambda *_: None)
     try:
         yield
     finally:

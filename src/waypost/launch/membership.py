@@ -13,10 +13,11 @@ from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined
 
 from waypost.cluster.board import Board, name_ranks
 from waypost.cluster.presence import Handshake
+from waypost.launch.connections import expect_answers
 from waypost.launch.restart_policy import Directive, Report
 
 BEAT_S = 0.25
-_SILENT_BEATS = 40
+_SILENT_BEATS = 20
 _MEETING = timedelta(minutes=10)
 
 
@@ -36,10 +37,13 @@ def _connected() -> Iterator[None]:
 class Membership:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self._round = 0
+        self._round = self._stalls = 0
+        self.is_stalled = False
+        """Some supervisor has reported a stall, and this one has yet to describe its trainer."""
         self._next_beat, self._heard, self._silent = 0.0, 0, 0
         with _connected():
             client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_MEETING)
+            expect_answers(int(os.environ["MASTER_PORT"]))
             # With a static rendezvous the store outlives the supervisors, and holds their predecessors' keys.
             store = PrefixStore("waypost-run", client)
             met = Handshake(Board(store), rank, size).meet(_MEETING.total_seconds())
@@ -59,6 +63,7 @@ class Membership:
             heard = self._values.add(f"beat/{neighbour}", 0)
             if self._board.has("disbanded"):
                 raise Regroup
+            self.is_stalled = self._board.has(self._key(f"stall/{self._stalls}"))
         # Counted in beats, not seconds, so that a stall of this process or of the store accuses nobody.
         self._heard, self._silent = heard, self._silent + 1 if heard == self._heard else 0
         if self._silent > _SILENT_BEATS:
@@ -83,6 +88,21 @@ class Membership:
         with _connected():
             return self._board.has(self._key("hung"))
 
+    def report_stall(self) -> None:
+        with _connected():
+            self._values.set(self._key(f"stall/{self._stalls}"), b"1")
+        self.is_stalled = True
+
+    def describe_stall(self, report: Report) -> list[Report] | None:
+        """The last supervisor to do so gets what all have said."""
+        key, self._stalls, self.is_stalled = self._key(f"stall/{self._stalls}"), self._stalls + 1, False
+        with _connected():
+            self._values.set(f"{key}/{self._rank}", msgspec.msgpack.encode(report))
+            if self._values.add(f"{key}/count", 1) < self._size:
+                return None
+            posts = self._board.get_all([f"{key}/{rank}" for rank in range(self._size)])
+            return [msgspec.msgpack.decode(post, type=Report) for post in posts]
+
     def post(self, report: Report) -> None:
         with _connected():
             self._values.set(self._key(self._rank), msgspec.msgpack.encode(report))
@@ -105,7 +125,7 @@ class Membership:
             if not self._board.has(self._key("order")):
                 return None
             order = msgspec.msgpack.decode(self._values.get(self._key("order")), type=Directive)
-        self._round += 1
+        self._round, self._stalls, self.is_stalled = self._round + 1, 0, False
         return order
 
     def part(self, timeout_s: float) -> None:

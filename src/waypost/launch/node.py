@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from waypost.recovery.status import TrainerStatus, read_json, replace_json
+from waypost.recovery.status import Progress, TrainerStatus, read_json, replace_json
 
 Kind = Literal["script", "module", "program"]
 
@@ -43,11 +43,16 @@ class Node:
     def status(self, local_rank: int) -> TrainerStatus:
         return TrainerStatus(self.folder / f"rank-{local_rank}")
 
-    def end_with(self, exit_code: int) -> None:
-        replace_json(self.folder / "exit_code", exit_code)
+    def runs(self) -> dict[str, Progress]:
+        """Those that its trainers have had in a local tier."""
+        return {run: each for path in self.folder.glob("rank-*") for run, each in TrainerStatus(path).runs().items()}
 
-    def exit_code(self) -> int | None:
-        return read_json(self.folder / "exit_code", int)
+    def end_with(self, exit_code: int, why: str = "") -> None:
+        replace_json(self.folder / "ending", (exit_code, why))
+
+    def ending(self) -> tuple[int, str] | None:
+        """The exit code on which the supervisors have agreed, and why."""
+        return read_json(self.folder / "ending", tuple[int, str])
 
 
 def say(text: str) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import secrets
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Literal
 
 import msgspec
@@ -16,7 +17,7 @@ from waypost.recovery.status import Progress
 
 PREEMPTED = 75
 HUNG = 124
-_MOST_REPEATS = 3
+_MOST_REPEATS, _MOST_NAMED = 3, 8
 _LONGEST_DELAY_S = 30.0
 # A location that has never answered is more likely wrong than down.
 _LONGEST_OUTAGE_S, _LONGEST_FIRST_OUTAGE_S = 6 * 3600.0, 300.0
@@ -61,6 +62,8 @@ class History(msgspec.Struct, kw_only=True):
     """Since when the location has been out, and how many starts that has failed."""
     runs: dict[str, Progress] = {}
     """Those that have a local tier."""
+    reached: dict[str, int] = {}
+    """For each run, the step at which its trainers last stood."""
     ending: Ending | None = None
     """What follows the rescue that is under way."""
 
@@ -78,6 +81,10 @@ class Report(msgspec.Struct, kw_only=True):
     """Whether that signal cut the trainer short."""
     stops_by_default: bool = False
     runs: dict[str, Progress] = {}
+    reached: dict[str, int] = {}
+    collectives: dict[str, int] | None = None
+    is_stopped: bool = False
+    """These two are of a trainer that stands still."""
     time_s: float = 0.0
     cold_restarts: int = 0
     history: History | None = None
@@ -105,7 +112,7 @@ def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
         return Directive(action="train", history=history)
     if history.ending and history.ending.action == "end":
         return _end(history, history.ending.exit_code, f"The last copy was cut short. {history.ending.message}")
-    history = replace(history, generation=history.generation + 1, runs=_runs(reports) or history.runs, ending=None)
+    history = replace(_next(history, reports), runs=_runs(reports) or history.runs, ending=None)
     if history.failures + max(report.cold_restarts for report in reports) > settings.max_restarts:
         return _give_up(history, 1, "a supervisor or a node was lost.", _spent(settings), "")
     ranks = f"{len(reports)} rank{'s' * (len(reports) > 1)}"
@@ -118,7 +125,7 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     if history.ending:
         return _after_rescue(reports, blamed, history)
     has_resumed = history.has_resumed or any(report.step is not None for report in reports)
-    history = replace(history, generation=history.generation + 1, runs=_runs(reports), has_resumed=has_resumed)
+    history = replace(_next(history, reports), runs=_runs(reports), has_resumed=has_resumed)
     if superseded := next((each for each in reports if each.failure and each.failure.is_superseded), None):
         return _end(history, 1, f"{_tell(superseded)} This job ends, since a restart would take the run back.")
     if ended := _ended_on_request(reports, blamed, history, settings):
@@ -147,6 +154,11 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     delay_s = min(_LONGEST_DELAY_S, 2.0 ** min(history.stalls - 1, 10)) if history.stalls else 0.0
     restart = f"Restart {used} of {settings.max_restarts}" + (f", in {delay_s:g} s." if delay_s else ".")
     return Directive(action="train", history=history, delay_s=delay_s, message=f"{told} {restart}\n{details}".rstrip())
+
+
+def _next(history: History, reports: Sequence[Report]) -> History:
+    reached = dict(sorted((pair for report in reports for pair in report.reached.items()), key=itemgetter(1)))
+    return replace(history, generation=history.generation + 1, reached=history.reached | reached)
 
 
 def _await_location(blamed: Report, history: History) -> Directive:
@@ -184,7 +196,8 @@ def _ended_on_request(
         ending = Ending("end", PREEMPTED, f"the job was preempted, and ends with code {PREEMPTED}.")
     else:
         ending = Ending("end", 128 + number, f"the job was stopped by {signal_name(number)}.")
-    if any(progress.is_ahead for progress in history.runs.values()):
+    # Otherwise each launcher copies what its node holds, as it ends.
+    if any(each.is_ahead and (each.needs_script or ending.action == "regroup") for each in history.runs.values()):
         message = "copying the newest local checkpoint to its run first. Another signal ends that."
         return Directive(action="rescue", history=replace(history, ending=ending), message=message)
     return Directive(action=ending.action, history=history, exit_code=ending.exit_code, message=ending.message)
@@ -192,7 +205,7 @@ def _ended_on_request(
 
 def _give_up(history: History, exit_code: int, told: str, why: str, details: str) -> Directive:
     message = f"{told} {why}, so the job ends.\n{details}".rstrip()
-    if not history.runs:
+    if not any(progress.needs_script for progress in history.runs.values()):
         return _end(history, exit_code, message)
     history = replace(history, ending=Ending("end", exit_code, f"The job has failed: {told}"))
     return Directive(action="rescue", history=history, message=message)
@@ -234,11 +247,38 @@ def _failure_of(report: Report) -> TrainerFailure:
     return report.failure
 
 
+def behind(reports: Sequence[Report]) -> list[Report]:
+    """Of trainers that all stand still, those that the others are waiting for. Empty if nothing tells them apart."""
+    most: dict[str, int] = {}
+    for group, count in (pair for report in reports for pair in (report.collectives or {}).items()):
+        most[group] = max(count, most.get(group, 0))
+    furthest = max(report.step or 0 for report in reports)
+    signs: list[Callable[[Report], bool]] = [
+        lambda report: report.is_stopped,
+        lambda report: any(count < most[group] for group, count in (report.collectives or {}).items()),
+        lambda report: (report.step or 0) < furthest,
+        lambda report: report.collectives is None,
+    ]
+    return next((found for sign in signs if 0 < len(found := list(filter(sign, reports))) < len(reports)), [])
+
+
+def tell_of_stall(reports: Sequence[Report]) -> str:
+    last = min((report.step for report in reports if report.step is not None), default=0)
+    named = [f"rank {report.rank} on {report.host}" for report in behind(reports)]
+    more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+    who = f": {', '.join(named[:_MOST_NAMED])}{more} {'is' if len(named) == 1 else 'are'} behind" if named else ""
+    return (
+        f"the job seems to hang after step {last}{who}. See the stacks above. "
+        "It is left running; with --hang-timeout it would be restarted."
+    )
+
+
 def _blame(reports: Sequence[Report]) -> Report | None:
-    def weight(report: Report) -> tuple[int, int, int]:
+    late = {report.rank for report in behind(reports)}
+
+    def weight(report: Report) -> tuple[int, bool, int]:
         failure = _failure_of(report)
-        behind = (report.step or 0) if failure.kind == "hung" else 0
-        return _BLAME.index(failure.kind), behind, failure.order
+        return _BLAME.index(failure.kind), failure.kind == "hung" and report.rank not in late, failure.order
 
     return min((report for report in reports if report.failure), key=weight, default=None)
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import os
 import signal
-import socket
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from waypost.cluster.peers import OwnHost
+from waypost.launch.connections import allow_all_descriptors
 from waypost.launch.node import say
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, kill_group
 
@@ -60,6 +61,7 @@ def _serve(line: Connection) -> None:
     os.setpgid(0, 0)  # torchrun kills the supervisor's whole group.
     for number in (*STOP_SIGNALS, *USER_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
+    allow_all_descriptors()
     stores: dict[str, TCPStore] = {}
     trainer: int | None = None
     with suppress(EOFError, ConnectionError):
@@ -77,11 +79,6 @@ def _serve(line: Connection) -> None:
 
 
 def _host(address: str, port: int) -> TCPStore:
-    if loopback := _LOOPBACK.get(address):
-        listener = socket.create_server((loopback, port), family=socket.AF_INET6 if ":" in loopback else socket.AF_INET)
-    elif socket.has_dualstack_ipv6():
-        listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    else:
-        listener = socket.create_server(("", port))
+    listener = OwnHost(_LOOPBACK.get(address, ""), address).listen(port)
     port = listener.getsockname()[1]
     return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

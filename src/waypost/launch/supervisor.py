@@ -97,7 +97,7 @@ class Supervisor:
             if self._stop_signal:
                 self._node.end_with(order.exit_code)
             raise Regroup
-        self._node.end_with(order.exit_code)
+        self._node.end_with(order.exit_code, order.message.partition("\n")[0])
         if order.message and self._local_rank == 0 and self._rank != 0:
             say(order.message.partition("\n")[0])  # Each node may have a log of its own.
         self._membership.part(timeout_s=10)
@@ -122,6 +122,7 @@ class Supervisor:
             else:
                 self._tick(min(self._poll_s, self._poll_s / 20 + (time.monotonic() - began) / 50))
         self._status.put("history", order.history)
+        self._status.put("reached", order.history.reached)
         return order
 
     def _generation(self, order: Directive) -> Directive:
@@ -171,8 +172,13 @@ class Supervisor:
             if self._stopping_since and time.monotonic() - self._stopping_since > self._settings.shutdown_timeout_s:
                 self._membership.call_off()
                 return self._report(obeyed=True)
-            if timeout_s and trainer.is_hung(timeout_s):
-                return self._hung(trainer, None)
+            if trainer.is_hung(timeout_s or trainer.stall_s):
+                if timeout_s:
+                    return self._hung(trainer, None)
+                if not trainer.is_excused:
+                    self._membership.report_stall()
+            if self._membership.is_stalled:
+                self._describe_stall(trainer)
             if self._membership.is_called_off():
                 if self._membership.is_hung():
                     return self._hung(trainer, None)
@@ -205,21 +211,33 @@ class Supervisor:
 
     def _hung(self, trainer: TrainerProcess, cause: str | None) -> Report:
         order = self._membership.call_off(hung=True)
-        was_stopped, path = trainer.is_stopped, self._status.folder / "stacks"
-        if path.exists():
-            trainer.send(script.DUMP_STACKS)
-            trainer.send(signal.SIGCONT)
-            self._wait(lambda: path.stat().st_size > 0, _DUMP_S)
-            self._wait(lambda: False, 0.1)
-            if stacks := path.read_text(errors="replace").rstrip():
-                say(f"the stacks of rank {self._rank}:\n{stacks}")
+        was_stopped, collectives = trainer.is_stopped, self._status.collectives()
+        self._print_stacks(trainer, wake=True)
         if was_stopped:
             failure = TrainerFailure(kind="stopped", cause="was stopped by a signal", exit_code=restart_policy.HUNG)
         else:
             text = "it may be waiting for another rank; see the stacks" if self._size > 1 else "see its stacks"
             cause = cause or "made no step within --hang-timeout"
             failure = TrainerFailure(kind="hung", cause=cause, text=text, exit_code=restart_policy.HUNG, order=order)
-        return self._report(failure=failure)
+        return self._report(failure=failure, collectives=collectives, is_stopped=was_stopped)
+
+    def _describe_stall(self, trainer: TrainerProcess) -> None:
+        step, collectives = self._status.heartbeat().step, self._status.collectives()
+        self._print_stacks(trainer, wake=False)
+        trainer.is_excused = True
+        report = self._report(step=step, collectives=collectives, is_stopped=trainer.is_stopped)
+        if reports := self._membership.describe_stall(report):
+            say(restart_policy.tell_of_stall(reports))
+
+    def _print_stacks(self, trainer: TrainerProcess, *, wake: bool) -> None:
+        if (path := self._status.folder / "stacks").exists() and (wake or not trainer.is_stopped):
+            known = path.stat().st_size
+            trainer.send(script.DUMP_STACKS)
+            trainer.send(signal.SIGCONT)
+            self._wait(lambda: path.stat().st_size > known, _DUMP_S)
+            self._wait(lambda: False, 0.1)
+            if stacks := path.read_bytes()[known:].decode(errors="replace").rstrip():
+                say(f"the stacks of rank {self._rank}:\n{stacks}")
 
     def _report(self, **fields: Any) -> Report:
         return Report(
@@ -229,6 +247,7 @@ class Supervisor:
             stop_signal=self._stop_signal,
             stops_by_default=bool(self._status.get("stops_by_default", bool)),
             runs=self._status.runs(),
+            reached=self._status.reached(),
             time_s=time.time(),
             cold_restarts=environment.restart_count(),
             **fields,

@@ -19,6 +19,7 @@ from waypost.recovery.status import Phase, TrainerStatus
 
 # The first step after a resume may compile the model and fill caches.
 FIRST_STEP_ALLOWANCE = 10
+_STALL_FACTOR, _SHORTEST_STALL_S = 10, 30.0
 
 
 class TrainerProcess:
@@ -28,6 +29,14 @@ class TrainerProcess:
         """Negative for a signal."""
         self.is_stopped = False
         self._beats, self._quiet_s, self._looked = status.heartbeat().beats, 0.0, time.monotonic()
+        self._longest_s, self._was_stepping = 0.0, False
+        self.is_excused = False
+        """Its standing still has been reported, and it has made no step since."""
+
+    @property
+    def stall_s(self) -> float:
+        """Far longer than any step so far, the first one aside."""
+        return max(_SHORTEST_STALL_S, _STALL_FACTOR * self._longest_s)
 
     def poll(self) -> None:
         """Reaps adopted processes too."""
@@ -44,8 +53,11 @@ class TrainerProcess:
         heartbeat, now = self._status.heartbeat(), time.monotonic()
         # A longer gap means that the supervisor did not run either, as when a scheduler suspends the job.
         elapsed, self._looked = min(now - self._looked, 1.0), now
+        if heartbeat.beats != self._beats and self._was_stepping:
+            self._longest_s = max(self._longest_s, self._quiet_s)
+        self._was_stepping = heartbeat.phase == Phase.STEPPING
         if heartbeat.beats != self._beats or (heartbeat.phase == Phase.UNTIMED and not self.is_stopped):
-            self._beats, self._quiet_s = heartbeat.beats, 0.0
+            self._beats, self._quiet_s, self.is_excused = heartbeat.beats, 0.0, False
         else:
             self._quiet_s += elapsed
         is_first = heartbeat.phase == Phase.FIRST_STEP and not self.is_stopped

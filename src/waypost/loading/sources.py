@@ -90,6 +90,10 @@ class RunSource:
     def cut(self) -> Cut | None:
         return Cut(self.stored.place.attempt, self.stored.place.step) if self.stored else None
 
+    def reached(self) -> int:
+        """On the first rank, after a load."""
+        return self._run.reached() if self._run else 0
+
     @property
     def rollbacks(self) -> list[Rollback]:
         """Those that the run had made by `stored`, or since."""

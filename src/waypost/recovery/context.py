@@ -16,6 +16,7 @@ from waypost.events import (
     RestoreBegan,
     RestoreDone,
     SaveDone,
+    SnapshotDone,
     TierCleared,
     UploadDone,
     WeightsRead,
@@ -31,7 +32,6 @@ class Latest(NamedTuple):
     url: str
     step: int
     epoch: int | None
-    run: str
 
 
 @dataclass
@@ -40,6 +40,7 @@ class Facts:
 
     tier: tuple[str, float | None] | None = None
     latest: Latest | None = None
+    run: str | None = None
     remembered: tuple[str, str] | None = None
     """The tier's path, and the checkpoint path that was last written there."""
     need_reset: bool | None = None
@@ -72,8 +73,10 @@ class RecoveryContext:
 
     @property
     def interval_s(self) -> float | None:
-        """The time between local saves; None also where they are counted in steps."""
-        return tier[1] if (tier := facts.tier or environment.local_settings()) else None
+        """The time between local saves, or for "auto" the longest; None also where they are counted in steps."""
+        if facts.tier:
+            return facts.tier[1]
+        return (tier[1] or environment.DEFAULT_INTERVAL_S) if (tier := environment.local_settings()) else None
 
     @property
     def role(self) -> Role:
@@ -95,8 +98,8 @@ class RecoveryContext:
     @property
     def checkpoint_path(self) -> str | None:
         """The run in use. With recovery on, it is remembered across restarts, and so known before `resume()`."""
-        if facts.latest:
-            return facts.latest.run
+        if facts.run:
+            return facts.run
         memo = read_json(_memo_file(path), _Memo) if (path := self.path) else None
         # Jobs may share the folder, and another job's answer is worse than none.
         return memo.checkpoint_path if memo and memo.job == _job() else None
@@ -157,15 +160,17 @@ class ContextListener:
             case RestoreDone():
                 facts.need_reset = facts.need_sync = False
             case SaveDone() | CheckpointAdopted() if event.url is not None and event.step is not None:
-                self._note(Latest(event.url, event.step, event.epoch, event.run))
+                self._note(event.run, Latest(event.url, event.step, event.epoch))
+            case SnapshotDone() if facts.run is None:
+                self._note(event.run, self._latest)
             case UploadDone(step, url) if self._latest and self._latest.step == step:
-                self._note(self._latest._replace(url=url))  # The local copy may not outlive the job.
+                self._note(event.run, self._latest._replace(url=url))  # The local copy may not outlive the job.
             case TierCleared():
                 with suppress(OSError):
                     _forget()
 
-    def _note(self, latest: Latest) -> None:
-        facts.tier, facts.latest, self._latest = self._tier, latest, latest
+    def _note(self, run: str, latest: Latest | None) -> None:
+        facts.tier, facts.run, facts.latest, self._latest = self._tier, run, latest, latest
         if self._tier:
             with suppress(OSError, ValueError):  # A full folder or a bad variable is reported by the tier.
                 _remember()

@@ -21,7 +21,8 @@ INTERVAL = ("WAYPOST_RECOVERY_INTERVAL", "MS_RECOVERY_INTERVAL")
 RESCUE = "WAYPOST_RESCUE"
 STATUS = "WAYPOST_STATUS"
 
-_DEFAULT_INTERVAL_S = 30.0
+DEFAULT_INTERVAL_S = 30.0
+"""Also the longest that "auto" chooses."""
 _ROLES: dict[str, Role] = {
     "worker": "worker",
     "server": "server",
@@ -38,8 +39,8 @@ def lookup(names: tuple[str, ...]) -> tuple[str, str] | None:
     return next(((name, value) for name in names if (value := os.environ.get(name))), None)
 
 
-def local_settings() -> tuple[str, float] | None:
-    """The local tier's absolute path and its interval in seconds, or None if recovery is off."""
+def local_settings() -> tuple[str, float | None] | None:
+    """The local tier's absolute path and its interval in seconds, None for "auto"; or None if recovery is off."""
     name, switch = lookup(SWITCH) or ("", "0")
     if switch == "0":
         return None
@@ -49,9 +50,17 @@ def local_settings() -> tuple[str, float] | None:
         raise ValueError(f"{name}=1 needs {PATH[SWITCH.index(name)]}: a folder on this node, as in /dev/shm/waypost.")
     if "://" in path[1] or not path[1].strip():
         raise ValueError(f"{path[0]} must be a folder on this node, as in /dev/shm/waypost, not a URL or blank.")
-    interval = lookup(INTERVAL)
-    seconds = parse_seconds(interval[1], name=interval[0]) if interval else _DEFAULT_INTERVAL_S
-    return os.path.abspath(os.path.expanduser(path[1])), seconds
+    is_auto = is_supervised() and name == SWITCH[0]
+    name, text = lookup(INTERVAL) or ("", "auto" if is_auto else str(DEFAULT_INTERVAL_S))
+    return os.path.abspath(os.path.expanduser(path[1])), None if text == "auto" else parse_seconds(text, name=name)
+
+
+def is_switched_off() -> bool:
+    return (lookup(SWITCH) or ("", ""))[1] == "0"
+
+
+def is_supervised() -> bool:
+    return bool(os.environ.get(STATUS))
 
 
 def parse_seconds(text: str, *, name: str) -> float:

@@ -8,6 +8,7 @@ import mmap
 import os
 import struct
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ from waypost.events import (
     RestoreBegan,
     RestoreDone,
     SaveDone,
+    SnapshotDone,
     StepDone,
     Stopping,
     TierCleared,
@@ -28,11 +30,13 @@ from waypost.events import (
     WaitDone,
     Waiting,
 )
+from waypost.parallel import Task
 from waypost.recovery import environment
 
 T = TypeVar("T")
 
 _LAYOUT = struct.Struct("qqq")
+_STALL_S = 0.5
 _updating = threading.Lock()
 
 
@@ -68,6 +72,9 @@ class Progress(msgspec.Struct, frozen=True):
     local: int | None = None
     stored: int | None = None
     is_rescued: bool = False
+    tier: str = ""
+    needs_script: bool = False
+    """Whether only the script can reach the location."""
 
     @property
     def is_ahead(self) -> bool:
@@ -82,6 +89,37 @@ class TrainerStatus:
             # Written, not truncated: a hole in a file on a full disk would be SIGBUS at the first beat.
             file.write(_LAYOUT.pack(0, Phase.UNTIMED, -1)[file.tell() :])
             self._memory = mmap.mmap(file.fileno(), _LAYOUT.size)
+        self._stepped: set[str] = set()
+
+    def name_run(self, run: str) -> None:
+        """Say whose steps the heartbeat counts."""
+        if run not in self._stepped:
+            if not self._stepped:
+                Task("waypost-stall", self._answer_in_stalls, daemon=True).start()
+            self._stepped.add(run)
+            with suppress(OSError):
+                self.put("stepped", self._stepped)
+
+    def _answer_in_stalls(self) -> None:
+        """A rank that holds up the others has entered fewer collectives than they have."""
+        from waypost.cluster.groups import collectives_entered
+
+        while True:
+            before = self.heartbeat()
+            time.sleep(_STALL_S)
+            if self.heartbeat() == before and before.phase != Phase.UNTIMED:
+                with suppress(OSError):
+                    self.put("collectives", (time.monotonic(), collectives_entered()))
+
+    def collectives(self) -> dict[str, int] | None:
+        """For a trainer that stands still: how many it has entered in each group. None if it does not answer."""
+        answer = self.get("collectives", tuple[float, dict[str, int]])
+        return answer[1] if answer and time.monotonic() - answer[0] < 4 * _STALL_S else None
+
+    def reached(self) -> dict[str, int]:
+        """The last step of its run, unless it has made none, or counts for several."""
+        runs, step = self.get("stepped", list[str]) or [], self.heartbeat().step
+        return {runs[0]: step} if len(runs) == 1 and step else {}
 
     def beat(self, phase: Phase, step: int | None = None) -> None:
         """Only a write to memory."""
@@ -96,7 +134,7 @@ class TrainerStatus:
     def wipe(self) -> None:
         """Forget what the last trainer did. What is known about the job stays."""
         self.beat(Phase.UNTIMED, -1)
-        for name in ("raised", "stacks", "stops_by_default"):
+        for name in ("raised", "stacks", "stops_by_default", "stepped", "collectives"):
             (self.folder / name).unlink(missing_ok=True)
 
     def put(self, name: str, value: object) -> None:
@@ -115,6 +153,12 @@ def own_status() -> TrainerStatus | None:
     return _open(folder) if folder else None
 
 
+def reached_before(run: str) -> int:
+    """The step that the trainers before this one had come to in `run`, as far as their supervisors know."""
+    status = own_status()
+    return ((status and status.get("reached", dict[str, int])) or {}).get(run, 0)
+
+
 @functools.cache
 def _open(folder: str) -> TrainerStatus | None:
     try:
@@ -126,15 +170,17 @@ def _open(folder: str) -> TrainerStatus | None:
 class StatusListener:
     """Tells the supervisor of one Checkpointer's progress. None of it fails a save."""
 
-    def __init__(self, status: TrainerStatus, *, has_cache: bool) -> None:
-        """`has_cache`: it has a local tier beside its location."""
-        self._status, self._has_cache = status, has_cache
+    def __init__(self, status: TrainerStatus, tier: str | None, needs_script: bool) -> None:
+        """`tier` is the folder of the local tier beside its location, if it has one."""
+        self._status, self._tier, self._needs_script = status, tier, needs_script
+        self._progress = Progress()
         self._phase = Phase.FIRST_STEP
 
     def __call__(self, event: Event) -> None:
         match event:
             case StepDone(step):
                 self._phase = Phase.STEPPING
+                self._status.name_run(event.run)
                 self._status.beat(self._phase, step)
             case WaitDone():
                 self._status.beat(self._phase)
@@ -144,7 +190,12 @@ class StatusListener:
                 self._phase = Phase.FIRST_STEP
                 self._status.beat(self._phase, step)
             case SaveDone(step, is_at_location=True):
-                self._note(event.run, local=step, stored=step)
+                self._note(event.run, local=max(step, self._progress.local or 0), stored=step)
+            case SnapshotDone(step):
+                if self._progress.is_ahead:  # Then the supervisor need not be told of each.
+                    self._progress = msgspec.structs.replace(self._progress, local=step)
+                else:
+                    self._note(event.run, local=step)
             case SaveDone(step):
                 self._note(event.run, local=step)
             case UploadDone(step):
@@ -163,16 +214,21 @@ class StatusListener:
                     self._status.put("stops_by_default", True)
 
     def _note(self, run: str, **changes: Any) -> None:
-        if self._has_cache:
+        if self._tier:
             with _updating, suppress(OSError):
-                runs = self._status.runs()
-                self._status.put("runs", runs | {run: msgspec.structs.replace(runs.get(run, Progress()), **changes)})
+                changes |= {"tier": self._tier, "needs_script": self._needs_script}
+                self._progress = msgspec.structs.replace(self._progress, **changes)
+                self._status.put("runs", self._status.runs() | {run: self._progress})
 
 
 def replace_json(path: Path, value: object) -> None:
+    replace_file(path, msgspec.json.encode(value))
+
+
+def replace_file(path: Path, data: bytes) -> None:
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     temporary.touch(0o600)
-    temporary.write_bytes(msgspec.json.encode(value))
+    temporary.write_bytes(data)
     temporary.replace(path)
 
 

@@ -199,6 +199,11 @@ class Run:
                 return attempt.rollbacks
         return []
 
+    def reached(self) -> int:
+        """A step that the run is known to have come to, whether or not its checkpoint is left."""
+        link = self._link_of(self.claimed[-1]) if self.claimed else None
+        return link.parent.step if link and link.parent else 0
+
     def line_folders(self, elsewhere: Iterable[Folder] = ()) -> Iterator[Folder]:
         """Of the run's folders and those `elsewhere`, the ones on the line, newest first, with or without a record."""
         by_attempt: dict[int, list[Folder]] = {}

@@ -206,13 +206,12 @@ def agree_on_writers(
     return begun.attempt, assignments
 
 
-def check_structure(operation: Operation, plan: SavePlan, coordinator: Coordinator) -> None:
-    """Raise what a save would find wrong with the ranks' states together. Nothing is written."""
+def check_structure(operation: Operation, plan: SavePlan, coordinator: Coordinator) -> list[str]:
+    """Raise what a save would find wrong with the ranks' states together, or return the keys that it would compare."""
     hello = Hello(plan.outline_digest, plan.personal_digest)
     kind = tuple[list[str] | None, list[int], list[str] | None]
     compared, describers, _ = operation.agree(hello, coordinator.recognise, types=(Hello, kind))
-    if compared is None:
-        _describe(operation, plan, describers, coordinator)
+    return _describe(operation, plan, describers, coordinator) if compared is None else compared
 
 
 def _describe(operation: Operation, plan: SavePlan, describers: list[int], coordinator: Coordinator) -> list[str]:

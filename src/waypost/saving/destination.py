@@ -65,11 +65,11 @@ class RunLocation:
 
     def __init__(self, writer: RunWriter, prefix_strategy: Callable[[int], str] | None) -> None:
         check_prefix_strategy(prefix_strategy)
-        self.writer, self.store, self._prefix_strategy = writer, writer.store, prefix_strategy
+        self.writer, self.store, self.prefix_strategy = writer, writer.store, prefix_strategy
         self._seen_token: str | None = None
 
     def join(self, rank: int) -> str | None:
-        return prefix_for(self._prefix_strategy, rank)
+        return prefix_for(self.prefix_strategy, rank)
 
     def begin(self, step: int) -> Attempt:
         attempt = self.writer.begin(step)
@@ -92,8 +92,11 @@ class RunLocation:
             return made.size_bytes
 
         size_bytes = operation.agree(receipt, write, types=(Receipt, int))
-        self.writer.committed(folder)
+        self.committed(folder)
         return Committed(Stored(self.store, folder), size_bytes)
+
+    def committed(self, folder: Folder) -> None:
+        self.writer.committed(folder)
 
     def tidy(self, operation: Operation, folder: Folder) -> None:
         if operation.rank == 0:

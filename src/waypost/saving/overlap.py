@@ -31,7 +31,7 @@ class Watch(NamedTuple):
 
 
 class Overlap:
-    """Made on the training thread. The save's thread calls `copy` first of all, and `confirm` before the commit.
+    """Made on the training thread. Each that stores the snapshot calls `copy` first, and `confirm` before its commit.
 
     From the moment that it is made, an optimizer's step waits for the copy.
     """
@@ -46,7 +46,7 @@ class Overlap:
         self._verdicts: list[list[str]] = []
         """Both threads may look for changes. The first to finish counts."""
         self._trainer = threading.current_thread()
-        self._judged = Latch()
+        self._judged, self._turn = Latch(), threading.Lock()
         self._copied_at = 0.0
         self._held_up_at: float | None = None
         _unsettled.append(self)
@@ -60,11 +60,14 @@ class Overlap:
 
     def copy(self) -> float:
         """Returns for how long an optimizer's step was kept waiting."""
-        self._copying.run()
-        self._copying.wait()
-        if self._error:
-            raise self._error
-        self._miscopied = self._find_miscopied.pop()()
+        with self._turn:
+            self._copying.run()
+            self._copying.wait()
+            if self._error:
+                raise self._error
+            if self._find_miscopied:
+                self._miscopied = self._find_miscopied[0]()
+                self._find_miscopied.clear()
         return 0.0 if self._held_up_at is None else max(0.0, self._copied_at - self._held_up_at)
 
     def confirm(self) -> None:

@@ -23,7 +23,7 @@ from waypost.saving.structure import NO_DIGEST, SAME, Hashes, Holding, Outline, 
 from waypost.state import memory
 from waypost.state.manifest import Captured, Part, Spec
 
-_INLINE_BYTES = 4 << 10
+INLINE_BYTES = 4 << 10
 _ALL_INLINE_BYTES = 8 << 20
 SMALLEST_SPLIT_BYTES = 4 << 20
 _NO_PIECES = {xxhash.xxh3_128_digest(text) for text in (b"[]", b'{"type":"tuple","value":[]}')}
@@ -52,8 +52,9 @@ class JobPlan(NamedTuple):
 class Planner:
     """Plans the saves of one structure. Tensors are planned anew only when other ranks have equal copies."""
 
-    def __init__(self, structure: Structure) -> None:
-        self.structure = structure
+    def __init__(self, structure: Structure, *, may_divide: bool = True) -> None:
+        """Without `may_divide`, each piece is one that some rank holds as it is."""
+        self.structure, self._may_divide = structure, may_divide
         self._tensors: tuple[list[Hashable], JobPlan] | None = None
         self._values: dict[str, tuple[Hashable, Entry, Runs]] = {}
 
@@ -62,12 +63,12 @@ class Planner:
         self._check_pieces(hashes)
         patterns, known = [hashes.pattern(key) for key in self.structure.compared], self._tensors
         if known is None or known[0] != patterns:
-            known = self._tensors = patterns, _Draft(self.structure, hashes).tensors()
+            known = self._tensors = patterns, _Draft(self.structure, hashes).tensors(may_divide=self._may_divide)
         tensors = known[1]
         entries, writers, inline_bytes = tensors.entries.copy(), tensors.assignments.writers.copy(), 0
         for key in self.structure.values:
             pattern, text = hashes.pattern(key), first_values.get(key)
-            if pattern == SAME and text and len(text) <= _INLINE_BYTES and inline_bytes < _ALL_INLINE_BYTES:
+            if pattern == SAME and text and len(text) <= INLINE_BYTES and inline_bytes < _ALL_INLINE_BYTES:
                 inline_bytes += len(text)
                 entries[key] = ValueEntry(msgspec.Raw(text))
                 continue
@@ -105,7 +106,7 @@ class _Draft:
         """The entry of a value that is stored in shards, and its writers."""
         return self._copies(key, self._kinds(key, self._structure.holdings(key))), self.assignments.writers[key]
 
-    def tensors(self) -> JobPlan:
+    def tensors(self, *, may_divide: bool) -> JobPlan:
         """The plan for all but the values, whose entries only keep their places."""
         structure = self._structure
         decided: dict[str, Entry] = dict.fromkeys(structure.values, ValueEntry())
@@ -115,7 +116,7 @@ class _Draft:
         # Largest first, which is what makes handing each to the least loaded rank come out even.
         for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
             kinds = self._kinds(key, structure.holdings(key))
-            is_huge = len(kinds) == 1 and sizes[key] > even_share // 2
+            is_huge = may_divide and len(kinds) == 1 and sizes[key] > even_share // 2
             decided[key] = (self._by_rows(key, *kinds[0]) if is_huge else None) or self._copies(key, kinds)
         decided.update({key: self._from_pieces(key) for key in structure.boxes if key not in decided})
         counts = Counter(structure.kind_of.values())
@@ -274,6 +275,11 @@ def _place(dtype: str, size_bytes: int) -> tuple[int, bool]:
     return -ITEM_BYTES[dtype], size_bytes > 1024
 
 
+def content_of(key: str, spec: Spec, box: Box) -> Content:
+    name = piece_name(key, box.offset, whole=box.size == spec.shape)
+    return Content(name, spec.dtype, box.size, math.prod(box.size) * ITEM_BYTES[spec.dtype])
+
+
 class SavePlan:
     """Worked out from the structure alone, and reused for as long as that stays the same."""
 
@@ -347,9 +353,7 @@ class SavePlan:
         for key, index in self.manifest.tensors.items():
             spec = self.manifest.specs[index]
             for box, stretch in self._pieces(key, assignments, rank):
-                name = piece_name(key, box.offset, whole=box.size == spec.shape)
-                content = Content(name, spec.dtype, box.size, stretch.stop - stretch.start)
-                parts.setdefault(spec.part, []).append((content, stretch))
+                parts.setdefault(spec.part, []).append((content_of(key, spec, box), stretch))
         for pieces in parts.values():
             pieces.sort(key=lambda piece: _place(piece[0].dtype, piece[0].size_bytes))
         return parts

@@ -32,6 +32,7 @@ _WORDS = 2 << 20
 class Dealer:
     def __init__(self, *, is_on: bool) -> None:
         self._is_on = is_on
+        self._equal: set[str] = set()
         self._differed: set[str] = set()
 
     def sharers(self, ranks: int, size_bytes: int) -> int:
@@ -51,37 +52,51 @@ class Dealer:
         """Call on every rank. What is equal on all is described as a DTensor would be, of which each stages a share."""
         if not self._is_on or operation.size == 1:
             return captured
+        candidates = self._candidates(captured)
+        if sum(candidates.values()) < _WORTH_BYTES:
+            self._give_up(operation)
+            return captured
+        digests, aside = _digests(captured, list(candidates)), operation.aside("replicas", _PATIENCE_S)
+        try:
+            equal = list(digests)
+            if not aside.agree(_overall(digests), lambda each: len(set(each)) == 1, types=(bytes, bool)):
+                equal = aside.agree(digests, _equal_keys, types=(dict[str, bytes], list[str]))
+        except CheckpointError:  # All have this same outcome. If the cause is grave, the save itself will meet it.
+            self._is_on = False
+            return captured
+        self._equal = set(equal)
+        self._differed |= candidates.keys() - self._equal
+        self._is_on = sum(map(candidates.__getitem__, equal)) >= _WORTH_BYTES
+        return _dealt(captured, {key: candidates[key] for key in equal}, operation.rank, operation.size)
+
+    def deal_as_before(self, captured: Captured, rank: int, ranks: int) -> tuple[Captured, bytes]:
+        """With no word to the others. Also returns a digest of what was taken to be equal, to be compared later."""
+        if not (self._is_on and self._equal):
+            return captured, b""
+        sizes = {key: size for key, size in self._candidates(captured).items() if key in self._equal}
+        return _dealt(captured, sizes, rank, ranks), _overall(_digests(captured, list(sizes)))
+
+    def _candidates(self, captured: Captured) -> dict[str, int]:
         manifest = captured.manifest
         sizes = {
             index: spec.size_bytes
             for index, spec in enumerate(manifest.specs)
             if spec.size_bytes >= _SMALLEST_BYTES and not (spec.placement or spec.in_pieces or spec.form.numpy)
         }
-        candidates = {
+        return {
             key: sizes[index]
             for key, index in manifest.tensors.items()
             if index in sizes and key not in manifest.aliases and key not in self._differed
         }
-        if sum(candidates.values()) < _WORTH_BYTES:
-            self._give_up(operation)
-            return captured
-        digests, aside = _digests(captured, list(candidates)), operation.aside("replicas", _PATIENCE_S)
-        try:
-            overall = xxhash.xxh3_128_digest(msgspec.msgpack.encode(digests, order="sorted"))
-            equal = list(digests)
-            if not aside.agree(overall, lambda each: len(set(each)) == 1, types=(bytes, bool)):
-                equal = aside.agree(digests, _equal_keys, types=(dict[str, bytes], list[str]))
-        except CheckpointError:  # All have this same outcome. If the cause is grave, the save itself will meet it.
-            self._is_on = False
-            return captured
-        self._differed |= candidates.keys() - set(equal)
-        self._is_on = sum(map(candidates.__getitem__, equal)) >= _WORTH_BYTES
-        return _dealt(captured, {key: candidates[key] for key in equal}, operation.rank, operation.size)
 
     def _give_up(self, operation: Operation) -> None:
         if self._is_on and operation.size > 1:
             self._is_on = False
             operation.aside("replicas", _PATIENCE_S).call_off()
+
+
+def _overall(digests: dict[str, bytes]) -> bytes:
+    return xxhash.xxh3_128_digest(msgspec.msgpack.encode(digests, order="sorted"))
 
 
 def _equal_keys(digests: list[dict[str, bytes]]) -> list[str]:

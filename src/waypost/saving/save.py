@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -14,10 +15,9 @@ from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, StorageError, UnsavableError
 from waypost.events import EventStream, SaveDone
 from waypost.format import finite
-from waypost.format.keys import VALUE_SUFFIX
 from waypost.format.layout import in_runs
 from waypost.format.record import DEFAULT_PART, File
-from waypost.format.shard_writer import Content, write_shard
+from waypost.format.shard_writer import value_contents, write_shard
 from waypost.format.values import Encoder
 from waypost.parallel import each, without_collector
 from waypost.run.line import Attempt
@@ -26,10 +26,10 @@ from waypost.saving.coordinator import Coordinator, PlanCache, Receipt, agree_on
 from waypost.saving.destination import Committed, Destination
 from waypost.saving.estimate import staging_needs
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, explain, retrying
-from waypost.saving.plan import Assignments, Stretch
+from waypost.saving.plan import Assignments, SavePlan, Stretch
 from waypost.saving.replicas import Dealer
-from waypost.saving.snapshot import LiveBytes, SaveDetails, Snapshot
-from waypost.saving.staging import Staging
+from waypost.saving.snapshot import LiveBytes, SaveDetails, Snapshot, TensorBytes
+from waypost.saving.staging import Buffer, Staging
 from waypost.state.capture import capture
 from waypost.state.manifest import Captured
 from waypost.state.markers import check_state, epoch_of
@@ -61,6 +61,9 @@ class Saver(Background):
         """Whether the last one was given up as mixed, so that another should follow soon."""
         self.cost_s: float | None = None
         """What the last save took from training: its snapshot, and the processor time of its thread."""
+        self.on_cost: Callable[[float], None] = lambda cost_s: None
+        self.compared: set[str] | None = None
+        """From the last rehearsal: the keys that are stored in a way that depends on their content."""
 
     @without_collector
     def save(
@@ -75,15 +78,43 @@ class Saver(Background):
 
         `metrics` is called once the save has begun, so that a bad one on one rank fails it on all.
         """
-        self.join()
-        self.owes_a_save = False
-        with self._beginning(step) as operation:
-            with self._dealer.excusing(operation):
-                began, encoded = time.monotonic(), _encoded(metrics())
-                captured = self._dealer.deal(operation, self._capture(state))
-            plan = self._plans.plan_for(captured)
-            tensors = self._staging.stage(plan, captured) if self._staging else LiveBytes(plan, captured)
-            snapshot = Snapshot(step, plan, tensors, captured.values, encoded, epoch_of(state), details)
+        with self.beginning(step) as operation:
+            began = time.monotonic()
+            snapshot = self.snapshot(state, step, metrics, details, operation)
+        return self.write(operation, snapshot, destination, copy_s=time.monotonic() - began)
+
+    @without_collector
+    def snapshot(
+        self,
+        state: Mapping[str, Any],
+        step: int,
+        metrics: Callable[[], Mapping[str, Any] | None],
+        details: SaveDetails,
+        operation: Operation | None = None,
+        *,
+        buffer_for: Callable[[SavePlan], Buffer | None] = lambda plan: None,
+        may_overlap: bool = True,
+    ) -> Snapshot:
+        """Without `operation`, no other rank is asked. Without a buffer, it takes the place of the last snapshot."""
+        with self._dealer.excusing(operation) if operation else nullcontext():
+            encoded, captured, assumed = _encoded(metrics()), self._capture(state), b""
+            if operation:
+                captured = self._dealer.deal(operation, captured)
+            else:
+                captured, assumed = self._dealer.deal_as_before(captured, self._ranks.rank, self._ranks.size)
+        plan = self._plans.plan_for(captured)
+        tensors: TensorBytes
+        if self._staging:
+            tensors = self._staging.stage(plan, captured, buffer_for(plan), may_overlap=may_overlap)
+        else:
+            tensors = LiveBytes(plan, captured)
+        return Snapshot(step, plan, tensors, captured.values, encoded, epoch_of(state), details, assumed=assumed)
+
+    def write(
+        self, operation: Operation, snapshot: Snapshot, destination: Destination, *, copy_s: float = 0.0
+    ) -> PendingSave:
+        """Call on every rank, with an operation from `beginning`."""
+        step, snapshot = snapshot.step, dataclasses.replace(snapshot)  # This copy is emptied at the end.
 
         def write(operation: Operation, to: Destination) -> Committed:
             coordinator = Coordinator(self._plans)
@@ -95,7 +126,7 @@ class Saver(Background):
                 receipt = shards.write(store, folder, prefix, assignments, count_nonfinite=self._counts_nonfinite)
                 return to.commit(operation, folder, receipt, coordinator.record)
 
-        return self._carry_out(operation, snapshot, destination, write, copy_s=time.monotonic() - began)
+        return self._carry_out(operation, snapshot, destination, write, copy_s=copy_s)
 
     def rehearse(self, state: Mapping[str, Any], *, has_trained: bool) -> None:
         """Call on every rank. Raise now what a save would refuse in `state`; nothing is copied or written."""
@@ -105,7 +136,8 @@ class Saver(Background):
                 if has_trained:
                     with self._dealer.excusing(operation):
                         captured = self._dealer.deal(operation, self._capture(state))
-                    check_structure(operation, self._plans.plan_for(captured), Coordinator(self._plans))
+                    plan = self._plans.plan_for(captured)
+                    self.compared = set(check_structure(operation, plan, Coordinator(self._plans)))
                 else:
                     self._capture(state, early=True)
                     operation.barrier()
@@ -119,7 +151,10 @@ class Saver(Background):
             self._staging.warm(staging_needs(state, partial(self._dealer.sharers, self._ranks.size)))
 
     @contextmanager
-    def _beginning(self, step: int) -> Iterator[Operation]:
+    def beginning(self, step: int) -> Iterator[Operation]:
+        """Waits for the last save. An error in the block fails this one on all ranks."""
+        self.join()
+        self.owes_a_save = False
         try:
             operation = self._ranks.operation(f"save(step={step})")
             try:
@@ -186,6 +221,7 @@ class Saver(Background):
                 del snapshot.tensors, snapshot.values  # An error's traceback would keep them, through these closures.
             save.size_bytes, save.write_seconds = size, (seconds := time.monotonic() - started)
             self.cost_s = copy_s + waited + time.thread_time() - cpu_before
+            self.on_cost(self.cost_s)
             done = SaveDone(
                 save.step, stored.url, snapshot.epoch, size, save.stall_seconds, seconds, destination.is_location
             )
@@ -235,8 +271,7 @@ class _ShardWriter:
 
         def write_part(part: str) -> File:
             texts = values if part == DEFAULT_PART else {}
-            contents = [content for content, _ in parts[part]]
-            contents += [Content(key + VALUE_SUFFIX, "uint8", (len(t),), len(t)) for key, t in texts.items()]
+            contents = [content for content, _ in parts[part]] + value_contents(texts)
             stretches = [stretch for _, stretch in parts[part]]
             name = shard_name(part, rank, self._operation.size)
             key = shard_key(folder, name, prefix)

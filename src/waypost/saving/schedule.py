@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -11,6 +13,8 @@ from waypost.units import to_seconds
 
 # What a run is taken to have survived before it has a history, which also damps its first failures.
 _PRIOR_SECONDS = 4 * 3600.0
+_SHARE = 0.02
+LONGEST_SNAPSHOT_GAP_S = 30.0
 
 
 def best_interval(cost_s: float, mtbf_s: float) -> float:
@@ -51,11 +55,16 @@ class Schedule:
         self.cost_s: float | None = None
         """What the last save took from training."""
         self.resumed(age_s=0.0, trained_s=0.0, restarts=0)
+        self._stepped_at, self._step_s = clock(), 0.0
 
     def resumed(self, *, age_s: float, trained_s: float, restarts: int) -> None:
         """Count from the commit that was resumed, or a job that fails often would never come to save."""
         now = self._clock()
         self._saved_at, self._born_at, self.restarts = now - max(age_s, 0.0), now - trained_s, restarts
+
+    def stepped(self) -> None:
+        now = self._clock()
+        self._stepped_at, self._step_s = now, now - self._stepped_at
 
     def saving(self) -> None:
         self._saved_at = self._clock()
@@ -82,3 +91,27 @@ class Schedule:
     def is_time(self) -> bool:
         interval = self.interval_s
         return interval is not None and self._clock() - self._saved_at >= interval
+
+    def is_time_next(self) -> bool:
+        """Whether it will be when the step that is under way ends, if that takes as long as the last."""
+        interval = self.interval_s
+        return interval is not None and self._stepped_at + self._step_s - self._saved_at >= interval
+
+    def charge(self, cost_s: float) -> None:
+        """What a snapshot has taken from training."""
+
+
+class Budget(Schedule):
+    """Snapshots as often as costs a fixed share of the time. The first ones come at once, since they cost more."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__("auto", clock=clock)
+        self._costs = deque([0.0, 0.0], maxlen=5)
+
+    def charge(self, cost_s: float) -> None:
+        self._costs.append(cost_s)
+
+    @property
+    def interval_s(self) -> float:
+        # A median, so that one slow moment of the machine does not put many steps at risk.
+        return min(statistics.median_low(self._costs) / _SHARE, LONGEST_SNAPSHOT_GAP_S - self._step_s)

@@ -37,6 +37,8 @@ class Snapshot:
     epoch: int | None
     details: SaveDetails
     stall_seconds: float = 0.0
+    assumed: bytes = b""
+    """A digest of the tensors that were dealt out unchecked. The snapshot is good only if all ranks have the same."""
 
 
 @dataclass(frozen=True, kw_only=True)

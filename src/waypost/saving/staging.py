@@ -7,7 +7,7 @@ import logging
 import mmap
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -32,6 +32,13 @@ _Pairs: TypeAlias = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 _PAGE_BYTES = 4096
 _WORTH_WAITING_BYTES = 16 << 10  # A smaller tensor is copied sooner than it is fingerprinted.
+
+
+class Buffer(Protocol):
+    """Memory that a snapshot is copied into."""
+
+    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], StagedBytes]:
+        """A target for each source, and how to read them back."""
 
 
 class _Layout(NamedTuple):
@@ -75,20 +82,22 @@ class Staging:
         """Any thread may call this."""
         self.overlaps = False
 
-    def stage(self, plan: SavePlan, captured: Captured) -> StagedBytes:
-        """Copy the items of `plan`. The copy is complete on return, but for its `overlap`."""
+    def stage(
+        self, plan: SavePlan, captured: Captured, into: Buffer | None = None, *, may_overlap: bool = True
+    ) -> StagedBytes:
+        """Copy the items of `plan`, by default into its own buffers. The copy is complete but for its `overlap`."""
         sources = plan.tensors(captured)
         if not plan.is_copyable:
             sources = [memory.copyable(tensor.detach()) for tensor in sources]
-        targets, staged = self._ready(plan, sources)
+        targets, staged = (into or self).ready(plan, sources)
         devices = Device.holding(sources) if plan.has_accelerator else []
         copy = _copy_from_devices if devices else _copy_on_host
         now: _Pairs = targets, sources
         later: _Pairs = [], []
         watch = None
-        if self.overlaps and captured.optimizers:
+        if self.overlaps and may_overlap and captured.optimizers:
             now, later, watch = self._split(plan, now, SteppedMemory(captured.optimizers))
-        self._device = next(iter(devices), None)
+        self._device = None if into else next(iter(devices), None)
         for device in devices:
             device.order_copies()  # After the fingerprints, so that those are done when the copies are.
         copy(*now)
@@ -129,7 +138,7 @@ class Staging:
                     "%s was written between a save and the next optimizer step, so overlap is now off.", written[0]
                 )
 
-    def _ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], StagedBytes]:
+    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], StagedBytes]:
         for each in self._memories:
             each.settle()
         layout = self._layout
@@ -139,13 +148,7 @@ class Staging:
         self._layout = layout = None  # So that the memory can move.
         sizes, places = _lay_out(plan.items, [plan.has_accelerator and bool(Device.of(each)) for each in sources])
         maps = self._reserve(sizes)
-        with torch.inference_mode():
-            kinds = {(which, source.dtype) for (which, _), source in zip(places, sources, strict=True)}
-            bases = {(which, dtype): torch.frombuffer(maps[which], dtype=dtype) for which, dtype in kinds}
-            targets = [
-                bases[which, source.dtype].as_strided(size, strides_for(size, None), offset // source.element_size())
-                for size, source, (which, offset) in zip((i.box.size for i in plan.items), sources, places, strict=True)
-            ]
+        targets = views(plan, sources, maps, places)
         numbers = [-1 - which if each.fd is None else each.fd for which, each in enumerate(self._memories)]
         staged = StagedBytes(
             {numbers[which]: each for which, each in maps.items()},
@@ -162,6 +165,22 @@ class Staging:
         except CheckpointError:
             self._layout = None
             raise
+
+
+@torch.inference_mode()
+def views(
+    plan: SavePlan, sources: Sequence[torch.Tensor], maps: Mapping[int, mmap.mmap], places: Sequence[tuple[int, int]]
+) -> list[torch.Tensor]:
+    """For each item, a tensor like its source at its place: a memory's number, and an offset there."""
+    kinds = {(which, source.dtype) for (which, _), source in zip(places, sources, strict=True)}
+    bases = {
+        (which, dtype): torch.frombuffer(maps[which], dtype=dtype, count=len(maps[which]) // dtype.itemsize)
+        for which, dtype in kinds
+    }
+    return [
+        bases[which, source.dtype].as_strided(size, strides_for(size, None), offset // source.element_size())
+        for size, source, (which, offset) in zip((i.box.size for i in plan.items), sources, places, strict=True)
+    ]
 
 
 def _lay_out(items: Sequence[Item], on_device: Sequence[bool]) -> tuple[list[int], list[tuple[int, int]]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -98,6 +100,18 @@ def open_store(location: Location, storage_options: StorageOptions | None = None
     for wrap in _wrappers:
         store = wrap(store)
     return store
+
+
+def is_open_to_parent(url: str) -> bool:
+    """Whether the program that started this one would reach the same store, though it has not run the script."""
+    if not (parsed := _URL.fullmatch(url)):
+        return not _wrappers
+    prefixes = (b"AWS_", b"GOOGLE_", b"AZURE_", b"MSC_")
+    with suppress(OSError):
+        first = {each for each in Path("/proc/self/environ").read_bytes().split(b"\0") if each.startswith(prefixes)}
+        now = {b"%s=%s" % pair for pair in os.environb.items() if pair[0].startswith(prefixes)}
+        return first == now and _factories.get(parsed[1]) in (_open_bucket, _open_msc) and not _wrappers
+    return False
 
 
 def split_location(location: Location) -> tuple[str, str]:

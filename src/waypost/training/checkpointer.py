@@ -10,12 +10,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from waypost.cluster.groups import Ranks
-from waypost.errors import Preempted, noted_on
+from waypost.errors import noted_on
 from waypost.events import WaitDone, Waiting
 from waypost.format.config import to_yaml
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions
 from waypost.options import RunOptions, settled
+from waypost.recovery import environment
 from waypost.recovery.context import ContextListener
 from waypost.recovery.status import StatusListener, own_status
 from waypost.recovery.tier.settings import Local, chosen
@@ -114,14 +115,15 @@ class Checkpointer:
         core.saver.own, core.saver.tracker = observer.own_state, tracker
         core.events.listeners.append(ContextListener(core.tier.described if core.tier else None))
         if status := own_status():
-            core.events.listeners.append(StatusListener(status, has_cache=bool(core.tier and core.tier.uploader)))
+            cache = core.tier.disk if core.tier and core.tier.uploader else None
+            core.events.listeners.append(StatusListener(status, cache.path if cache else None, core.needs_script))
         assert run.schedule is not None
         saver = StepSaver(
             state=state,
             core=core,
             config=config,
             schedule=run.schedule,
-            local_schedule=Schedule(run.local.every if run.local else None),
+            local_schedule=core.tier.schedule if core.tier else Schedule(None),
             observer=observer,
             best=Best(core.store, run.keep) if run.keep and rankings(run.keep) else None,
         )
@@ -212,16 +214,18 @@ class Checkpointer:
     def close(self) -> None:
         """`wait`, and give back the staging memory, the signals and the local tier. Leaving `with` does so too.
 
-        Call on every rank. The local tier is kept while an error is on its way, since a restart needs it.
+        Call on every rank. The local tier is kept while an error is on its way, since a restart needs it. A lone
+        process without one then saves its last snapshot.
         """
         error, was_open, self._closed = sys.exception(), not self._closed, True
-        self._loop.close(ended_well=was_open and isinstance(error, Preempted | None))
+        self._loop.close(error, was_open=was_open)
         self._let_go.cancel()
         if was_open and error is None:
             self._loop.signals.pass_on()
 
     def __enter__(self) -> Self:
         self._check_open()
+        self._core.held.is_on = self._core.tier is None and not environment.is_switched_off()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:

@@ -27,11 +27,12 @@ from waypost.run.writer import RunWriter
 from waypost.saving import pending
 from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
+from waypost.saving.held import HeldSnapshot
 from waypost.saving.pending import PendingSave, await_writes
 from waypost.saving.save import Saver
 from waypost.saving.snapshot import SaveDetails
 from waypost.saving.staging import Staging
-from waypost.storage.locations import open_store
+from waypost.storage.locations import is_open_to_parent, open_store
 
 _LONGEST_REST = 16
 
@@ -114,7 +115,7 @@ class Core:
         location, local, keep = options.location, options.local, options.keep
         self.ranks, self.storage_options = ranks, options.storage_options
         store = None if location is None else open_store(location, self.storage_options)
-        disk = Disk(folder_of(local), store.url if store else None) if local else None
+        disk = Disk(folder_of(local), store.url if store else None, self.storage_options) if local else None
         if store is None:
             assert disk is not None
             store, keep = disk.store, keep or Keep(last=1)  # A node's memory has no room for them all.
@@ -128,22 +129,35 @@ class Core:
             self.tier = Tier(
                 local,
                 disk,
-                self._location,
-                self.staging,
-                self.events,
-                timeout_s=ranks.timeout_s,
-                storage_options=self.storage_options,
+                location=self._location,
+                saver=self.saver,
+                staging=self.staging,
+                ranks=ranks,
+                events=self.events,
+                is_guarded=spare,
             )
-        self._uploader = self.tier.uploader if self.tier else None
-        self.staged = Outcomes(self.saver, None if self._uploader else max_failed)
-        self.durable = Outcomes(self._uploader, max_failed) if self._uploader else self.staged
+        self.held = HeldSnapshot(self.saver, self.staging, self._location, ranks)
+        self.snapshots = self.tier.snapshots if self.tier else None
+        self._uploader = self.tier.uploader if self.tier and not self.snapshots else None
+        self.durable = Outcomes(self._uploader or self.saver, max_failed)
+        self.staged = Outcomes(self.snapshots or self.saver, None) if self.tier and self.tier.uploader else self.durable
         self.has_staged = False
         self._rest, self._rested_after = 0, 0
         """How many local saves to leave out, and after how many of the tier's failures that was decided."""
 
     @property
     def busy(self) -> bool:
+        return self.uploads or (self.snapshots is not None and self.snapshots.busy)
+
+    @property
+    def uploads(self) -> bool:
+        """Whether a save would have to wait for one that is on its way to the location."""
         return self.saver.busy or (self._uploader is not None and self._uploader.busy)
+
+    @property
+    def needs_script(self) -> bool:
+        """Whether it takes more to reach the location than the launcher knows."""
+        return bool(self.storage_options) or not is_open_to_parent(self.store.url)
 
     @property
     def owes_the_location(self) -> bool:
@@ -164,10 +178,13 @@ class Core:
         """The state is now what was loaded from `source`, so that counts as its last save."""
         stored, shared = source.stored, source.newest_at_location
         checkpoint = Checkpoint(stored) if stored else None
+        self.held.forget()
         if self.tier:
             self.tier.adopt(source)
         self.durable.resumed(checkpoint if source.is_at_location else None)
         self.staged.resumed(checkpoint)
+        if self.snapshots:
+            self.saver.last_good = shared.step if shared else None
         url, step, epoch = (stored.url, stored.place.step, stored.record().epoch) if stored else (None, None, None)
         self.events.emit(CheckpointAdopted(url, step, epoch, shared.step if shared else None))
 
@@ -178,12 +195,12 @@ class Core:
 
     def warm(self, state: Mapping[str, Any]) -> None:
         """Get staging memory ready for the first save. Any rank may call this alone."""
-        if not self.has_staged:
+        if not (self.has_staged or self.snapshots or self.held.is_held):
             self.saver.warm(state)
 
     def settle(self, *, forgive: bool) -> BaseException | None:
         failure = self.staged.settle(forgive=forgive)
-        return (self.durable.settle(forgive=forgive) if self._uploader else None) or failure
+        return (None if self.durable is self.staged else self.durable.settle(forgive=forgive)) or failure
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
@@ -194,10 +211,11 @@ class Core:
     def release(self) -> None:
         """Give back the staging memory and the tier, unless a save still needs them. Any rank may call this alone."""
         if not self.busy:
+            self.held.forget()
             self.staging.release()
             self.has_staged = False
             if self.tier:
-                self.tier.nodes.close()
+                self.tier.close()
 
     def start(
         self,
@@ -211,17 +229,23 @@ class Core:
         """None for a local save that is left out, because the tier has been failing."""
         failures: list[BaseException | None] = []
         self.has_staged = True  # First, since warming would write over a snapshot.
+        self.held.forget()
 
         def stage() -> PendingSave:
             is_bypassed = details.is_durable and self.owes_the_location
-            destination = self.tier.nodes if self.tier and not is_bypassed else self._location
-            start = partial(self.saver.save, state, step, destination, metrics, details)
+            destination = self.tier.checkpoints if self.tier and not is_bypassed else self._location
+            start: Callable[[], object] = partial(self.saver.save, state, step, destination, metrics, details)
+            if self.snapshots:
+                start = partial(self.snapshots.take, state, step, metrics, details)
             failures.append(self.staged.follow(start, scheduled=scheduled))
             assert self.staged.last is not None
             return self.staged.last
 
         if details.is_durable and self._uploader:
             failures.append(self._upload(step, stage, scheduled=scheduled))
+            save = self.durable.last
+        elif details.is_durable and self.snapshots:
+            failures.append(self.durable.follow(stage, scheduled=scheduled))
             save = self.durable.last
         else:
             save = stage() if details.is_durable or not self._is_resting() else None
@@ -231,10 +255,16 @@ class Core:
 
     def upload_newest(self, *, scheduled: bool) -> None:
         """If the tier has a checkpoint that the location lacks. No save may be running."""
-        if self.tier and self.tier.is_ahead and (folder := self.tier.nodes.newest):
-            pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.tier.disk.store, folder)))
+        if not (self.tier and self.tier.uploader and self.tier.is_ahead and (folder := self.tier.newest)):
+            return
+        pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.tier.disk.store, folder)))
+        if self.snapshots is None:
             if failure := self._upload(folder.step, lambda: local, scheduled=scheduled):
                 raise failure
+        elif not self.snapshots.upload_newest() and folder == self.tier.checkpoints.newest:  # The one it resumed.
+            upload = self.tier.uploader.start(self.ranks.operation(f"upload(step={folder.step})"), local)
+            self.tier.uploader.join()
+            self.durable.resumed(upload.wait())
 
     def _upload(self, step: int, local: Callable[[], PendingSave], *, scheduled: bool) -> BaseException | None:
         def start() -> None:
@@ -247,9 +277,9 @@ class Core:
 
     def _is_resting(self) -> bool:
         """A tier that fails is tried less and less often, since each try costs training a copy of the state."""
-        if self.tier and not self._rest:
+        if self.tier and not self.snapshots and not self._rest:
             self.saver.join()  # So that all ranks count the same failures.
-            if (failures := self.tier.nodes.failures) != self._rested_after:
+            if (failures := self.tier.checkpoints.failures) != self._rested_after:
                 self._rest, self._rested_after = min(2**failures // 2, _LONGEST_REST), failures
         is_resting, self._rest = self._rest > 0, max(0, self._rest - 1)
         return is_resting

@@ -12,6 +12,7 @@ from waypost.format.record import Summary
 from waypost.recovery import environment
 from waypost.recovery.status import own_status
 from waypost.saving.pending import PendingSave
+from waypost.saving.schedule import Budget
 from waypost.state.markers import Trainable, trained_names
 from waypost.state.survey import find
 from waypost.state.tracker import Tracker
@@ -41,7 +42,7 @@ class Loop:
         self._ranks, self._emit = self.core.ranks, self.core.events.emit
         self.wants_stop = self.has_stopped = False
         self._size, self._is_rescue = 0, environment.is_rescue()
-        self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = False
+        self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = self._owes_warning = False
         self.sibling = Sibling(self._ranks.group, self._rescue)
         self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self.position.overwriting
         self.core.warm(self.state)
@@ -183,14 +184,17 @@ class Loop:
         is_first, self._has_stepped = not self._has_stepped, True
         if is_first:
             self.core.warm(self.state)  # The optimizers have their state now.
-        if self._owes_upload:  # The job failed between a local save and its upload.
-            self._owes_upload = False
+        # The job failed between a local save and its upload.
+        owes_upload, self._owes_upload, snapshots = self._owes_upload, False, self.core.snapshots
+        if owes_upload and not snapshots:
             self.core.upload_newest(scheduled=True)
         due, due_locally = is_last or self.schedule.is_due_at(step), self.local_schedule.is_due_at(step)
-        agreed = News()
+        self.local_schedule.stepped()
+        agreed, wants_snapshot = None, bool(snapshots and snapshots.is_wanted())
         # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
-        if self.best or (self.guard and (due or due_locally)) or self.meetings.is_called(wanted=self._has_news()):
-            agreed = self._meet(step, metrics)
+        if not (self.best or (self.guard and (due or (due_locally and not snapshots)))):
+            agreed = self.meetings.pass_by(has_news=self._has_news(), snapshot=wants_snapshot)
+        agreed = agreed or self._meet(step, metrics, wants_snapshot)
         signal = agreed.signal or self.sibling.stop_signal
         try:
             if agreed.alarm and self._handle(agreed.alarm, may_roll_back=in_steps):
@@ -204,17 +208,17 @@ class Loop:
                 return self._save_for_good(step, metrics)
             if signal:
                 return self._stop(step, metrics, signal)
-            if due or agreed.save:
-                save = self.saver.start(step, metrics, scheduled=True)
-            elif due_locally or agreed.save_locally:
-                save = self.saver.start(step, metrics, scheduled=True, durable=False)
-            else:
-                if is_first and not self.core.has_staged:
-                    self.core.saver.rehearse(self.state, has_trained=True)
-                    self.core.warm(self.state)  # The ranks may have turned out to hold different tensors.
+            is_durable = due or agreed.save or bool(owes_upload and snapshots)
+            is_local = due_locally or agreed.save_locally
+            if is_first and not self.core.has_staged and not (is_durable or (is_local and not snapshots)):
+                self.core.saver.rehearse(self.state, has_trained=True)
+                self.core.warm(self.state)  # The ranks may have turned out to hold different tensors.
+            if not (is_durable or is_local):
+                self.saver.hold(step, metrics)
                 return None
+            save = self.saver.start(step, metrics, scheduled=True, durable=is_durable)
             self.saver.provisional = None if due else step
-            return save
+            return save if is_durable or not isinstance(self.local_schedule, Budget) else None
         finally:
             self.observer.begin_step()
 
@@ -242,18 +246,20 @@ class Loop:
             return False, False
         self.schedule.cost_s = saver.cost_s or self.schedule.cost_s
         is_time = self.schedule.is_time() or self.core.owes_the_location or saver.owes_a_save
-        return is_time and not self.core.busy, self.local_schedule.is_time()
+        return is_time and not self.core.uploads, not self.core.snapshots and self.local_schedule.is_time()
 
     def _has_news(self) -> bool:
         return bool(self.signals.received or self.wants_stop or self.observer.alarm(wait=False) or any(self._timers()))
 
-    def _meet(self, step: int, metrics: Metrics) -> News:
+    def _meet(self, step: int, metrics: Metrics, wants_snapshot: bool) -> News:
         def news() -> News:
             given = self.observer.metrics(metrics) if self.best else {}
+            is_time, is_time_locally = self._timers()
             return News(
                 self.observer.alarm(wait=True),
                 self.signals.received,
-                *self._timers(),
+                is_time,
+                is_time_locally or wants_snapshot,
                 given,
                 self.observer.has_watched,
                 self.wants_stop,
@@ -278,6 +284,7 @@ class Loop:
             self.observer.set_alarm(None)
             log.warning("%s", what)
             return False
+        self.core.held.forget(since=alarm.step)
         self.observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
         self._emit(Waiting())
         if failure := self.core.settle(forgive=True):
@@ -313,7 +320,10 @@ class Loop:
         return save
 
     def warn_of_unsaved_steps(self) -> None:
-        """For a loop that has been left."""
+        """For a loop that has been left. With a snapshot in memory that waits, since an exception would save it."""
+        if self.core.held.is_held:
+            self._owes_warning = True
+            return
         last = self.core.staged.last
         saved = last.step if last and not self.core.staged.has_failed else self.core.saver.last_good
         if text := self.position.left(saved):
@@ -344,10 +354,15 @@ class Loop:
                 raise
             self._save_for_good(lost.step, None)
 
-    def close(self, *, ended_well: bool) -> None:
+    def close(self, error: BaseException | None, *, was_open: bool) -> None:
+        """`error` is the one that is on its way."""
+        ended_well = was_open and isinstance(error, Preempted | None)
         try:
+            if not ended_well and self._size == self._ranks.size:
+                self.core.held.commit(error)
             self.core.wait()
-            if ended_well and self.position.unfinished is None:
+            self.core.held.forget()
+            if ended_well and (self.position.unfinished is None or self._owes_warning):
                 self.warn_of_unsaved_steps()
             # Without its process group, as after destroy_process_group(), a rank must not upload alone.
             if self.core.tier and ended_well and (self.core.has_staged or self._has_finished):

@@ -22,7 +22,8 @@ os.register_at_fork(after_in_child=_open.clear)
 class Gate:
     """Lets any rank call all of them to a meeting between two steps, at one request a step and no waiting.
 
-    One key holds the furthest boundary that any rank has reached, and "!" if all must meet there.
+    One key holds the furthest boundary that any rank has reached, the last at which a snapshot is due, and "!" if all
+    must meet at the furthest.
 
     The first rank to reach a boundary decides it, in one compare-and-set. A rank that comes later
     and wants a meeting books the next boundary that nobody has passed. A gate serves until its meeting.
@@ -30,21 +31,33 @@ class Gate:
 
     def __init__(self, values: KeyValues | None, key: str) -> None:
         self._values, self._key = values, key
-        self._reached = 0
+        self._reached = self._snapshot = 0
         self._meeting: int | None = None
 
-    def must_meet(self, *, wanted: bool) -> bool:
-        """Call on every rank at every boundary. It is True at the same one on all."""
-        if self._values is None:
-            return wanted
+    @property
+    def is_at_snapshot(self) -> bool:
+        return self._snapshot == self._reached
+
+    def must_meet(self, *, wanted: bool, snapshot: bool = False) -> bool:
+        """Call on every rank at every boundary. It is True at the same one on all, and so is `is_at_snapshot`.
+
+        A rank may ask for a `snapshot` only once all have taken the last, so that none can miss one.
+        """
         self._reached += 1
+        if self._values is None:
+            self._snapshot = self._reached * snapshot
+            return wanted
         if self._meeting is None:
-            before = b"%d" % (self._reached - 1) if self._reached > 1 else b""
-            now = self._values.compare_set(self._key, before, b"%d%s" % (self._reached, b"!" * wanted))
-            while wanted and not now.endswith(b"!"):
-                now = self._values.compare_set(self._key, now, b"%d!" % (int(now) + 1))
-            if now.endswith(b"!"):
-                self._meeting = int(now[:-1])
+            before = b"%d %d" % (self._reached - 1, self._snapshot) if self._reached > 1 else b""
+            after = b"%d %d%s" % (self._reached, self._reached if snapshot else self._snapshot, b"!" * wanted)
+            now = self._values.compare_set(self._key, before, after)
+            while True:
+                furthest, self._snapshot = map(int, now.rstrip(b"!").split())
+                if now.endswith(b"!"):
+                    self._meeting = furthest
+                if self._meeting or not wanted:
+                    break
+                now = self._values.compare_set(self._key, now, b"%d %d!" % (furthest + 1, self._snapshot))
         return self._meeting == self._reached
 
     def remove(self) -> None:
@@ -112,12 +125,14 @@ class Meetings:
         self._gate: Gate | None = None
         self._stop_gate: StopGate | None = None
 
-    def is_called(self, *, wanted: bool) -> bool:
-        """Call on every rank after every step. It is True after the same step on all, and never waits."""
+    def pass_by(self, *, has_news: bool, snapshot: bool) -> News | None:
+        """Call on every rank after every step. It gives all the same, and never waits. None calls for a meeting."""
         if self._gate is None:
-            return True
+            return None
         with connected("maybe_save()"):
-            return self._gate.must_meet(wanted=wanted)
+            if self._gate.must_meet(wanted=has_news, snapshot=snapshot):
+                return None
+        return News(save_locally=self._gate.is_at_snapshot)
 
     def must_stop_at_save(self, step: int, *, wanted: bool) -> bool:
         """Call on every rank after starting a save. It is True for the same step on all, and never waits."""

@@ -15,13 +15,14 @@ from torch import nn
 from waypost.api import load_from
 from waypost.data import Batches
 from waypost.errors import CheckpointError, NotFoundError, SpikeError
-from waypost.events import LoadReport, RolledBack, WeightsRead
+from waypost.events import LoadReport, RolledBack, StepsLost, WeightsRead
 from waypost.format import config as configs
 from waypost.format.record import Cut, Rollback
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions
 from waypost.loading.sources import RunSource
 from waypost.recovery import environment
+from waypost.recovery.status import reached_before
 from waypost.run.line import check_job_still_newest
 from waypost.state.markers import Trainable
 from waypost.state.modules import as_modules
@@ -82,6 +83,10 @@ class Restoring:
         self.core.continue_from(source)
         self.on_loaded(report.step if report else 0)
         self._rollbacks = source.rollbacks
+        if at is None and step is None and self._ranks.rank == 0:
+            reached = max(source.reached(), reached_before(self.core.store.url))
+            if reached > (done := report.step if report else 0):
+                self.core.events.emit(StepsLost(done, reached))
         if report is None or source.stored is None:
             if not environment.is_rescue():
                 self._initialise()

@@ -40,18 +40,26 @@ class StepSaver:
         if same and (scheduled or step != self.provisional):
             self._warn_of_late_metrics(step, metrics)
             return same
-        details = SaveDetails(
+        details = self._details(durable)
+        self.provisional = None
+        self.local_schedule.saving()
+        if durable:
+            self.schedule.saving()
+        return self.core.start(self.state, step, partial(self._metrics_to_save, metrics), details, scheduled=scheduled)
+
+    def hold(self, step: int, metrics: Metrics) -> None:
+        """Keep a snapshot in memory, if this process does that and can afford one now."""
+        if self.core.held.is_due() and (details := self._details(durable=True)).healthy:
+            self.core.held.take(self.state, step, partial(self.observer.metrics, metrics), details)
+
+    def _details(self, durable: bool) -> SaveDetails:
+        return SaveDetails(
             healthy=self.observer.is_healthy(),
             config=self.config,
             trained_seconds=self.schedule.trained_s,
             restarts=self.schedule.restarts,
             is_durable=durable,
         )
-        self.provisional = None
-        self.local_schedule.saving()
-        if durable:
-            self.schedule.saving()
-        return self.core.start(self.state, step, partial(self._metrics_to_save, metrics), details, scheduled=scheduled)
 
     def save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
         """Return once `step` is at the location. The state stands still, so a tier that loses it costs nothing."""

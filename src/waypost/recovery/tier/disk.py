@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import fnmatch
+import glob
 import logging
 import os
 import re
@@ -28,8 +29,10 @@ from waypost.run.line import Attempt, claimed_numbers, read_attempt
 from waypost.run.names import Folder
 from waypost.storage.base import Blob, CachedBlob, Readable, ReadHints
 from waypost.storage.local import LocalStore
+from waypost.storage.locations import StorageOptions
 
 log = logging.getLogger("waypost")
+
 
 _TOKEN = re.compile("[0-9a-f]{32}")
 ORIGIN_NAME = "origin.json"
@@ -62,8 +65,9 @@ class Disk:
     `path` is this node's part of the run, and is laid out as any run is.
     """
 
-    def __init__(self, path: str, location: str | None) -> None:
-        self.path, self.location, self.is_cache = path, location, location is not None
+    def __init__(self, path: str, location: str | None, options: StorageOptions | None = None) -> None:
+        """`options` are those with which the location is reached."""
+        self.path, self.location, self.options, self.is_cache = path, location, options, location is not None
         name = f"run-{xxhash.xxh3_128_hexdigest(os.fsencode(location))}" if location else ""
         self.store = LocalStore(os.path.join(path, name) if name else path, private=True)
         self._reserved: IO[bytes] | None = None
@@ -135,15 +139,29 @@ class Disk:
         run.delete(folder.record_key)
         shutil.rmtree(os.path.join(run.url, folder.name), ignore_errors=True)
 
+    @property
+    def slots_path(self) -> str:
+        return os.path.join(self.store.url, "slots")
+
+    def remove_dead_slots(self) -> None:
+        """Those that no process has locked. What a snapshot's folder links to lives on there."""
+        for path in glob.glob(os.path.join(glob.escape(self.slots_path), "*")):
+            with suppress(OSError), open(path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(path)
+
     def remove_if_empty(self) -> None:
+        self.remove_dead_slots()
         for token in self.store.list("").folders:
             self.store.remove_folder(token)
         if not self.store.list("").folders:
             self.store.delete(ORIGIN_NAME)
             self.store.remove_folder("")
 
-    def occupy(self, origin: Origin) -> None:
+    def occupy(self) -> None:
         """Make the cache's folder, and keep other jobs from reclaiming it until `vacate`."""
+        assert self.location is not None
+        origin = Origin(self.location, device_of(self.location), bool(self.options))
         self.vacate()
         with self._reporting():
             os.makedirs(self.path, 0o700, exist_ok=True)
@@ -211,12 +229,13 @@ class Disk:
 
     def _held_bytes(self) -> int:
         """Another agent that shares the folder, or `waypost prune`, may be deleting from it."""
-        total = 0
+        sizes = {}
         for folder, _, names in os.walk(self.store.url):
-            for name in fnmatch.filter(names, "*.safetensors"):
+            for name in names if folder == self.slots_path else fnmatch.filter(names, "*.safetensors"):
                 with suppress(FileNotFoundError):
-                    total += os.path.getsize(os.path.join(folder, name))
-        return total
+                    status = os.stat(os.path.join(folder, name))
+                    sizes[status.st_ino] = status.st_size
+        return sum(sizes.values())
 
     def reserve(self, size_bytes: int) -> None:
         """Keep other programs from taking this much, in a file that has no name and so ends with the process."""
@@ -277,3 +296,10 @@ def _as_damage() -> Iterator[None]:
         yield
     except StorageError as error:
         raise CorruptError(str(error)) from None
+
+
+def device_of(location: str) -> int | None:
+    """The filesystem of a folder, or of the nearest above it that exists. None for a URL."""
+    if not os.path.isabs(location):
+        return None
+    return next(path for path in (Path(location), *Path(location).parents) if os.path.exists(path)).stat().st_dev

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from waypost.errors import CheckpointError
 from waypost.recovery.status import read_json
-from waypost.recovery.tier.disk import ORIGIN_NAME, Disk, Origin
+from waypost.recovery.tier.disk import ORIGIN_NAME, Disk, Origin, device_of
 from waypost.run.line import Run, read_attempt
 from waypost.run.names import Folder
 from waypost.storage.base import Store
-from waypost.storage.locations import StorageOptions, open_store
+from waypost.storage.locations import open_store
 
 log = logging.getLogger("waypost")
 
 
-def origin_of(location: str, options: StorageOptions | None) -> Origin:
-    return Origin(location, _device(location), bool(options))
-
-
-def reclaim(own: Disk, options: StorageOptions | None, *, in_need: bool) -> None:
+def reclaim(own: Disk, *, in_need: bool) -> None:
     """Other buckets than this job's may take long to answer, so they are asked only `in_need`."""
     assert own.location is not None
     for path in Path(own.path).glob(f"run-*/{ORIGIN_NAME}"):
@@ -36,16 +31,17 @@ def reclaim(own: Disk, options: StorageOptions | None, *, in_need: bool) -> None
             continue
         try:
             # Under one name, two endpoints are two buckets, and two mounts two folders.
-            is_same_place = _device(origin.location) == origin.device if is_folder else is_near
+            is_same_place = device_of(origin.location) == origin.device if is_folder else is_near
             with suppress(CheckpointError, ValueError):
-                _thin(disk, open_store(origin.location, options if is_near else None), is_same_place)
+                thin(disk, open_store(origin.location, own.options if is_near else None), is_same_place)
         finally:
             disk.vacate()
 
 
-def _thin(disk: Disk, location: Store, is_same_place: bool) -> None:
+def thin(disk: Disk, location: Store, is_same_place: bool) -> None:
+    """Remove all that no resume could want. The caller has seized `disk`."""
     held = list(disk.folders())
-    is_needed = _judge(location, [folder for _, folder in held])
+    is_needed = judge_need(location, [folder for _, folder in held])
     for token, folder in held:
         claim = read_attempt(location, folder.attempt)
         if is_same_place if claim is None or claim.token != token else not is_needed(folder):
@@ -54,16 +50,9 @@ def _thin(disk: Disk, location: Store, is_same_place: bool) -> None:
     disk.remove_if_empty()
 
 
-def _judge(location: Store, held: list[Folder]) -> Callable[[Folder], bool]:
+def judge_need(location: Store, held: list[Folder]) -> Callable[[Folder], bool]:
     """Whether a resume might want a folder: it is on the line, and ahead of the location's newest good checkpoint."""
     run = Run(location)
     on_line = set(run.line_folders(held))
     safe = next((stored.folder for stored in run.line() if stored.summary().healthy), None)
     return lambda folder: folder in on_line and (safe is None or folder > safe)
-
-
-def _device(location: str) -> int | None:
-    """The filesystem of a folder, or of the nearest above it that exists. None for a URL."""
-    if not os.path.isabs(location):
-        return None
-    return next(path for path in (Path(location), *Path(location).parents) if os.path.exists(path)).stat().st_dev

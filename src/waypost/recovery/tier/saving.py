@@ -1,4 +1,4 @@
-"""Saving into the local tier: each rank writes to its own node, and every node gets the record."""
+"""Saving whole checkpoints into the local tier: each rank writes to its own node, and the nodes get the record."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from functools import partial
 import msgspec
 
 from waypost.cluster.channel import Operation
-from waypost.cluster.peers import Address, FileServer, PeerStore
+from waypost.cluster.peers import PeerStore
 from waypost.errors import CheckpointError, CorruptError, StorageError
-from waypost.format.record import Cut, Record, parse_record
+from waypost.format.record import Cut, File, Record
 from waypost.format.shard_reader import ShardReader
+from waypost.format.shard_writer import BLOCK_BYTES
 from waypost.host_memory import HostMemory
 from waypost.recovery.tier.disk import Disk, key_of
-from waypost.recovery.tier.reclaiming import origin_of, reclaim
+from waypost.recovery.tier.nodes import Nodes
+from waypost.recovery.tier.reclaiming import reclaim
 from waypost.run.commit import Announcement, announce, commit, seal_record, sweep
 from waypost.run.line import Attempt, check_still_newest, claim_attempt
 from waypost.run.names import Folder
@@ -30,42 +32,11 @@ from waypost.saving.snapshot import Snapshot, StagedBytes
 from waypost.saving.staging import Staging
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
-from waypost.storage.locations import StorageOptions
 
 log = logging.getLogger("waypost")
 
 
 _SMALL_FILES_BYTES = 256 << 10
-
-
-class _Node(msgspec.Struct, array_like=True):
-    name: str
-    size_bytes: int
-    address: Address | None
-    room_bytes: int
-
-
-class _Duties(msgspec.Struct, array_like=True):
-    announcement: Announcement
-    leaders: dict[int, int]
-    """The first rank of each node, which writes its small files, and the bytes that the node must hold."""
-    replicas: dict[int, list[tuple[int, Address]]]
-    """For a rank, the ranks whose shards it copies."""
-
-
-def place_replicas(nodes: Sequence[str], replicas: int) -> dict[int, list[int]]:
-    """For each rank, the ranks whose shards it copies: those in its position on the nodes before its own."""
-    ranks: dict[str, list[int]] = {}
-    for rank, node in enumerate(nodes):
-        ranks.setdefault(node, []).append(rank)
-    ring = list(ranks.values())
-    copies: dict[int, list[int]] = {}
-    for index, owners in enumerate(ring):
-        for distance in range(1, min(replicas, len(ring) - 1) + 1):
-            keepers = ring[(index + distance) % len(ring)]
-            for position, owner in enumerate(owners):
-                copies.setdefault(keepers[position % len(keepers)], []).append(owner)
-    return copies
 
 
 class Loan:
@@ -101,24 +72,13 @@ class Loan:
 class TierDestination:
     """The `Destination` that is the nodes' own disks. Beside a location it is a cache, which may fail at no cost."""
 
-    def __init__(
-        self,
-        location: RunLocation,
-        disk: Disk,
-        staging: Staging,
-        *,
-        replicas: int | None,
-        timeout_s: float,
-        storage_options: StorageOptions | None,
-    ) -> None:
+    def __init__(self, location: RunLocation, disk: Disk, nodes: Nodes, staging: Staging) -> None:
         """`location` is where attempts are claimed. Where the tier is the whole run, it is `disk` itself."""
         self._location, self._writer, self._disk, self._memory = location, location.writer, disk, staging.memory
-        self._replicas, self._timeout_s, self._storage_options = replicas, timeout_s, storage_options
+        self._nodes = nodes
         self.is_location = not disk.is_cache
-        self._server: FileServer | None = None
         self._loan, self._pinned = Loan(staging.memory), staging.pinned
-        self._memory.will_be_lent = disk.is_in_memory()
-        self._is_leader = self._has_warned = self._is_open = False
+        self._is_leader = self._is_open = False
         self._attempt: Attempt | None = None
         self.failures = 0
         """How many saves in a row the nodes have failed."""
@@ -130,10 +90,6 @@ class TierDestination:
     def close(self) -> None:
         self._loan.end()
         self._disk.release()
-        self._disk.vacate()
-        if self._server:
-            self._server.close()
-            self._server = None
 
     @property
     def attempt_number(self) -> int:
@@ -159,20 +115,14 @@ class TierDestination:
 
     def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
         is_new_attempt, self._attempt, self._is_open = self._attempt != attempt, attempt, True
-        # Not where the tier is the whole run, since there a peer that cannot be reached would fail the save.
-        may_replicate = self._replicas is None and self._disk.is_cache and not operation.is_on_one_machine
-        if (self._replicas or may_replicate) and self._server is None:
-            self._server = self._disk.serve(operation, self._timeout_s)
         pieces = [piece for part in snapshot.plan.to_write(assignments, operation.rank).values() for piece in part]
         size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, snapshot.values.values()))
-        address = self._server.address if self._server else None
-        node = _Node(self._disk.node, size, address, self._disk.room_bytes() if may_replicate else 0)
-        self._duties = operation.agree(node, self._share_out, types=(_Node, _Duties))
-        self._is_leader, store = operation.rank in self._duties.leaders, self._disk.run_of(attempt.token)
+        announcement = self._nodes.share_out(operation, size, self._own_announcement, Announcement)
+        leaders, store = self._nodes.duties.leaders, self._disk.run_of(attempt.token)
+        self._is_leader = operation.rank in leaders
         if self._is_leader:
-            size_bytes = self._duties.leaders[operation.rank]
-            self._make_room(attempt, snapshot.step, size_bytes, is_new_attempt=is_new_attempt)
-            announce(store, self._duties.announcement)
+            self._make_room(attempt, snapshot.step, leaders[operation.rank], is_new_attempt=is_new_attempt)
+            announce(store, announcement)
         operation.barrier()
         written_once = len({stretch for _, stretch in pieces}) == len(pieces) and not any(
             key in assignments.divided for key in snapshot.plan.manifest.aliases
@@ -183,38 +133,17 @@ class TierDestination:
             return LocalStore(store.url, private=True, on_written=self._loan.on_written)
         return store
 
-    def _share_out(self, nodes: list[_Node]) -> _Duties:
-        if self._replicas is None:
-            duties = self._duties_for(nodes, 1)
-            # Two checkpoints, and a third while one is uploaded.
-            fits = all(3 * size < nodes[leader].room_bytes for leader, size in duties.leaders.items())
-            return duties if fits else self._duties_for(nodes, 0)
-        count = len({node.name for node in nodes})
-        if self._replicas >= count and not self._has_warned:
-            self._has_warned = True
-            log.warning("Local(replicas=%d) needs more nodes than the %d of this job.", self._replicas, count)
-        return self._duties_for(nodes, self._replicas)
-
-    def _duties_for(self, nodes: list[_Node], count: int) -> _Duties:
-        copies = place_replicas([node.name for node in nodes], count)
-        first: dict[str, int] = {}
-        leaders: dict[int, int] = {}
-        for rank, node in enumerate(nodes):
-            leader = first.setdefault(node.name, rank)
-            leaders[leader] = leaders.get(leader, 0) + sum(nodes[r].size_bytes for r in [rank, *copies.get(rank, ())])
-        replicas = {
-            rank: [(owner, address) for owner in owners if (address := nodes[owner].address)]
-            for rank, owners in copies.items()
-        }
-        return _Duties(self._announcement, leaders, replicas)
+    def _own_announcement(self) -> Announcement:
+        """A cache is emptied folder by folder, so the ranks need not be sent the name of every file."""
+        return msgspec.structs.replace(self._announcement, shard_keys=[]) if self._disk.is_cache else self._announcement
 
     def _make_room(self, attempt: Attempt, step: int, size_bytes: int, *, is_new_attempt: bool) -> None:
         disk = self._disk
         disk.release()
         if disk.location is not None:
             if is_new_attempt:
-                reclaim(disk, self._storage_options, in_need=False)
-            disk.occupy(origin_of(disk.location, self._storage_options))
+                reclaim(disk, in_need=False)
+            disk.occupy()
             # A claim that has just been won is the newest, whatever numbers the cache has from a namesake.
             disk.evict(self._stays, up_to_attempt=math.inf if is_new_attempt else attempt.attempt)
         else:
@@ -225,7 +154,7 @@ class TierDestination:
             disk.check_room(size_bytes)
         except StorageError:
             if disk.is_cache:
-                reclaim(disk, self._storage_options, in_need=True)
+                reclaim(disk, in_need=True)
             elif self._writer.pruner:
                 sweep(disk.store, up_to=Cut(attempt.attempt, step))
                 self._writer.pruner.prune(partial(check_still_newest, disk.store, attempt), coming=step)
@@ -237,28 +166,36 @@ class TierDestination:
         assert self._attempt is not None
         token = self._disk.filed_under(self._attempt.token)
         store = self._disk.run_of(token)
-        data = operation.agree(receipt, lambda receipts: seal_record(record(receipts)), types=(Receipt, bytes))
-        if owners := self._duties.replicas.get(operation.rank):
-            self._replicate(store, parse_record(data, folder.name), token, dict(owners))
-        if self._duties.replicas:
+        duties = self._nodes.duties
+
+        def decide(receipts: list[Receipt]) -> _Facts:
+            made = record(receipts)
+            operation.leave("record", seal_record(made), readers=len(duties.leaders))  # It grows with the job.
+            return _Facts(made.healthy, made.size_bytes)
+
+        if copies := sum(owner == operation.rank for owners in duties.replicas.values() for owner, _ in owners):
+            operation.leave(f"files/{operation.rank}", msgspec.json.encode(receipt.files), readers=copies)
+        facts = operation.agree(receipt, decide, types=(Receipt, _Facts))
+        for owner, address in duties.replicas.get(operation.rank, ()):
+            files = msgspec.json.decode(operation.collect(f"files/{owner}"), type=list[File])
+            self._replicate(PeerStore(address, owner, self._nodes.timeout_s), files, token, folder)
+        if duties.replicas:
             operation.barrier()
         if self._is_leader:
-            commit(store, folder, data)
+            commit(store, folder, operation.collect("record"))
         operation.barrier()
         self._loan.end()
         self._writer.committed(folder)
-        facts = msgspec.json.decode(data, type=_Facts)
         self.newest, self.healthy, self.failures = folder, folder if facts.healthy else self.healthy, 0
         return Committed(Stored(store, folder), facts.size_bytes)
 
-    def _replicate(self, store: Store, record: Record, token: str, owners: dict[int, Address]) -> None:
-        folder = Folder(record.step, record.attempt)
-        peers = {rank: PeerStore(address, rank, self._timeout_s) for rank, address in owners.items()}
+    def _replicate(self, peer: PeerStore, files: list[File], token: str, folder: Folder) -> None:
+        store = self._disk.run_of(token)
         try:
             here = store.list(folder.name).files  # Two agents on one machine may share a folder.
-            for file in record.files:
-                if file.rank in peers and file.path not in here:
-                    shard = ShardReader(peers[file.rank], key_of(token, folder, file.path), file, record.block_bytes)
+            for file in files:
+                if file.path not in here:
+                    shard = ShardReader(peer, key_of(token, folder, file.path), file, BLOCK_BYTES)
                     store.write(f"{folder.name}/{file.path}", shard.chunks(), file.size)
         except (StorageError, CorruptError) as error:
             if not self._disk.is_cache:
@@ -297,7 +234,7 @@ class TierDestination:
             log.warning("Old local checkpoints were left in place for now: %s", error)
         # In RAM, a staging buffer that is given back stands for the next save, which must not count twice.
         if self._is_leader and (self._pinned.size or not disk.is_in_memory()):
-            disk.reserve(self._duties.leaders[operation.rank] * 101 // 100 + _SMALL_FILES_BYTES)
+            disk.reserve(self._nodes.duties.leaders[operation.rank] * 101 // 100 + _SMALL_FILES_BYTES)
         # Only when the node's old checkpoint has gone is there room to make the buffer ready again.
         with suppress(CheckpointError), operation:
             operation.barrier()

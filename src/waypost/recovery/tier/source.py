@@ -17,7 +17,9 @@ from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Ro
 from waypost.format.shard_reader import ShardReader
 from waypost.loading.sources import Offer, RunSource
 from waypost.loading.tensors import CheckpointReader
+from waypost.recovery.tier.assembling import assemble
 from waypost.recovery.tier.disk import Disk, Dispensable, LocalCopy, key_of
+from waypost.recovery.tier.notes import noted_ranks
 from waypost.run.line import Attempt, Link, Run, read_attempt
 from waypost.run.names import Folder, shard_name
 from waypost.run.stored import Stored
@@ -44,6 +46,11 @@ class Places(msgspec.Struct, array_like=True):
     addresses: dict[int, Address]
     at_location: bool
 
+    @property
+    def is_snapshot(self) -> bool:
+        """Then its record and shards are not those that the location may have under the same names."""
+        return bool(noted_ranks(self.holders))
+
 
 class PooledCheckpoint(Stored):
     """Each file comes from the nearest place that has it whole."""
@@ -51,6 +58,7 @@ class PooledCheckpoint(Stored):
     def __init__(self, location: Store, folder: Folder, places: Places, disk: Disk, timeout_s: float) -> None:
         super().__init__(location if places.at_location else disk.run_of(places.token), folder)
         self.places, self._folder, self._disk = places, folder, disk
+        self._mirrors_location = places.at_location and not places.is_snapshot
         self._own = set(disk.names(places.token, folder))
         self._peers = {rank: PeerStore(address, rank, timeout_s) for rank, address in places.addresses.items()}
 
@@ -76,7 +84,7 @@ class PooledCheckpoint(Stored):
 
     @cached_property
     def _whole_record(self) -> bytes:
-        if self.places.at_location:
+        if self._mirrors_location:
             with suppress(CorruptError, NotFoundError):
                 sealed.unseal(data := super().fetch(), Summary, self.record_url)
                 return data
@@ -94,8 +102,9 @@ class PooledCheckpoint(Stored):
     def shard(self, file: File) -> ShardReader:
         record = self.record()
         copies = self._copies(shard_name(file.part, file.rank, record.world_size))
-        if self.places.at_location or not copies:
+        if self._mirrors_location:
             copies.append(self.place_of(file))
+        copies = copies or [(self._disk.store, key_of(self.places.token, self._folder, file.path))]
         return ShardReader(*copies[0], file, record.block_bytes, spares=copies[1:])
 
 
@@ -148,21 +157,28 @@ class Pool(Run):
     def line(self, *, replaced: bool = False) -> Iterator[Stored]:
         for folder in self.line_folders():
             shared, places = self._at_location(folder), self._local.get(folder)
-            if places is None or not (shared or RECORD_NAME in places.holders):
+            if places is None or not ((shared and not places.is_snapshot) or RECORD_NAME in places.holders):
                 yield from [shared] if shared else []
                 continue
             places.at_location = shared is not None
             pooled = PooledCheckpoint(self.store, folder, places, self._disk, self._timeout_s)
             # What a cache has lost is no damage to the run. Where the tier is all there is, it is.
-            if shared or not self._disk.is_cache or self._is_whole(pooled):
+            if places.is_snapshot:
+                yield from filter(None, [self._is_whole(pooled) and pooled, shared])
+            elif shared or not self._disk.is_cache or self._is_whole(pooled):
                 yield pooled
+
+    def reached(self) -> int:
+        """With what some ranks have of later steps."""
+        held = (folder.step for folder in self.line_folders() if folder in self._local and self._local[folder].holders)
+        return max(super().reached(), next(held, 0))
 
     def _is_whole(self, pooled: PooledCheckpoint) -> bool:
         try:
             lost = [file.path for file in pooled.record().files if file.path not in pooled.places.holders]
         except CorruptError:
             lost = [RECORD_NAME]
-        if lost:
+        if lost and not pooled.places.at_location:
             log.warning("%s is passed over: no node has %s. Local(replicas=1) prevents that.", pooled.url, lost[0])
         return not lost
 
@@ -206,6 +222,8 @@ class TierSource(RunSource):
         def pool(holdings: list[Holdings]) -> None:
             self._pool = Pool(self._store, self._disk, holdings, self._timeout_s)
 
+        if self._disk.is_cache:
+            assemble(operation, self._disk)
         held = self._disk.holdings()
         server = self._disk.serve(operation, self._timeout_s) if held else None
         try:

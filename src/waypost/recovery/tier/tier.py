@@ -4,59 +4,104 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from waypost.cluster.groups import Ranks
 from waypost.errors import StorageError
 from waypost.events import EventStream, TierCleared
 from waypost.loading.sources import RunSource
 from waypost.recovery.tier.disk import Disk
+from waypost.recovery.tier.nodes import Nodes
 from waypost.recovery.tier.saving import TierDestination
-from waypost.recovery.tier.settings import Local, interval_of
+from waypost.recovery.tier.settings import Local, interval_of, schedule_of
+from waypost.recovery.tier.snapshots import Snapshots
 from waypost.recovery.tier.upload import Uploader
+from waypost.run.names import Folder
+from waypost.saving import pending
 from waypost.saving.destination import RunLocation
+from waypost.saving.save import Saver
 from waypost.saving.staging import Staging
-from waypost.storage.locations import StorageOptions
 
 
 class Tier:
-    """With a tier, every save is a local one, and those that are due at the location are uploaded from it."""
+    """With a tier, every save is a local one first, and those that are due at the location are uploaded from it.
+
+    It holds snapshots, or else whole checkpoints: where it is the run itself, or a disk that is written at intervals.
+    """
 
     def __init__(
         self,
         local: Local,
         disk: Disk,
-        location: RunLocation,
-        staging: Staging,
-        events: EventStream,
         *,
-        timeout_s: float,
-        storage_options: StorageOptions | None,
+        location: RunLocation,
+        saver: Saver,
+        staging: Staging,
+        ranks: Ranks,
+        events: EventStream,
+        is_guarded: bool,
     ) -> None:
-        self.disk, self._writer, self._events = disk, location.writer, events
-        self.described = disk.path, interval_of(local)
-        self.nodes = TierDestination(
-            location, disk, staging, replicas=local.replicas, timeout_s=timeout_s, storage_options=storage_options
-        )
-        self.uploader = Uploader(location, self.nodes, disk, events) if disk.is_cache else None
+        self.disk, self._writer, self._saver, self._events = disk, location.writer, saver, events
+        self.described, self.schedule = (disk.path, interval_of(local)), schedule_of(local)
+        self._nodes = Nodes(disk, local.replicas, ranks.timeout_s)
+        self.checkpoints = TierDestination(location, disk, self._nodes, staging)
+        self.uploader = Uploader(location, self.checkpoints, disk, events) if disk.is_cache else None
+        self.snapshots = None
+        if disk.is_cache and (local.every == "auto" or disk.is_in_memory()):
+            self.snapshots = Snapshots(
+                saver=saver,
+                staging=staging,
+                location=location,
+                disk=disk,
+                nodes=self._nodes,
+                schedule=self.schedule,
+                ranks=ranks,
+                events=events,
+                is_guarded=is_guarded,
+            )
+        else:
+            staging.memory.will_be_lent = disk.is_in_memory()
+            saver.on_cost = self.schedule.charge
         self._writer.is_stored = not disk.is_cache
 
     def adopt(self, source: RunSource) -> None:
         """Go on from what was loaded from `source`."""
         folder, shared = source.stored.place if source.stored else None, source.newest_at_location
-        self.nodes.newest = self.nodes.healthy = folder
+        self.checkpoints.newest = self.checkpoints.healthy = folder
         self._writer.is_stored = not self.disk.is_cache or shared is not None
+        if self.snapshots:
+            self.snapshots.go_on_from(folder)
         if self.uploader:
             self.uploader.uploaded = folder if source.is_at_location else None
             self.uploader.last_good = shared.step if shared else None
 
     @property
+    def newest(self) -> Folder | None:
+        return self.snapshots.newest if self.snapshots else self.checkpoints.newest
+
+    @property
     def is_ahead(self) -> bool:
-        """Whether the newest checkpoint is in the cache alone."""
-        return self.uploader is not None and self.nodes.newest != self.uploader.uploaded
+        """Whether the newest checkpoint is in the cache alone. No save may be running."""
+        if self.uploader is None or (newest := self.newest) is None or newest == self.uploader.uploaded:
+            return False
+        if self.snapshots and (last := self._saver.last) and not pending.has_failed(last):
+            return (last.wait().attempt, last.step) < (newest.attempt, newest.step)
+        return True
+
+    def close(self) -> None:
+        self.checkpoints.close()
+        if self.snapshots:
+            self.snapshots.close()
+        self._nodes.close()
+        self.disk.vacate()
 
     def clear(self) -> None:
         """For a job that has ended well, once the location has its newest checkpoint."""
-        if self.disk.is_cache and self.nodes.newest and not self.is_ahead:
-            with suppress(StorageError):
-                last_attempt = max(self.nodes.newest.attempt, self.nodes.attempt_number)
-                self.disk.evict(lambda _: False, up_to_attempt=last_attempt)
-                self.disk.remove_if_empty()
-                self._events.emit(TierCleared())
+        if self.disk.is_cache and not self.is_ahead:
+            attempts = [self.checkpoints.attempt_number, *(each.attempt for each in [self.newest] if each)]
+            attempts += [self.snapshots.attempt_number] if self.snapshots else []
+            if self.snapshots:
+                self.snapshots.close()
+            if max(attempts):
+                with suppress(StorageError):
+                    self.disk.evict(lambda _: False, up_to_attempt=max(attempts))
+                    self.disk.remove_if_empty()
+                    self._events.emit(TierCleared())

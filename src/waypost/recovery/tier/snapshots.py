@@ -1,0 +1,312 @@
+"""Snapshots: one copy into a slot, and no word between the ranks. A thread then hashes it, and has it replicated."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from waypost.cluster.channel import Operation
+from waypost.cluster.groups import Ranks
+from waypost.errors import CheckpointError, StorageError
+from waypost.events import EventStream, SnapshotDone
+from waypost.format import sealed
+from waypost.parallel import Latch, without_collector
+from waypost.recovery.tier.assembling import LazySnapshot
+from waypost.recovery.tier.disk import Disk, key_of
+from waypost.recovery.tier.mirroring import Mirror
+from waypost.recovery.tier.nodes import Nodes
+from waypost.recovery.tier.notes import Note, note_name
+from waypost.recovery.tier.shelf import Shelf
+from waypost.recovery.tier.slots import Slot, size_of
+from waypost.recovery.tier.tally import Tally
+from waypost.run.commit import Announcement, delete_remains
+from waypost.run.line import Attempt
+from waypost.run.names import Folder
+from waypost.saving import pending
+from waypost.saving.destination import RunLocation
+from waypost.saving.pending import Background, PendingSave, SaveOutcome, retrying
+from waypost.saving.plan import SavePlan
+from waypost.saving.save import Saver
+from waypost.saving.schedule import LONGEST_SNAPSHOT_GAP_S, Schedule
+from waypost.saving.snapshot import SaveDetails, Snapshot
+from waypost.saving.staging import Staging
+
+log = logging.getLogger("waypost")
+
+
+@dataclass
+class _Turn:
+    """One snapshot, on one rank."""
+
+    step: int
+    operation: Operation
+    tally: Tally
+    attempt: Attempt | None
+    """None until one has been claimed for it."""
+    slot: Slot | None = None
+    snapshot: Snapshot | None = None
+    error: BaseException | None = None
+    named: Latch = field(default_factory=Latch)
+
+    @property
+    def folder(self) -> Folder | None:
+        return Folder(self.step, self.attempt.attempt) if self.attempt else None
+
+
+class _Upload(RunLocation):
+    """The location, for a snapshot that has its attempt already, and that later ones overtake."""
+
+    def __init__(self, location: RunLocation, turn: _Turn) -> None:
+        super().__init__(location.writer, location.prefix_strategy)
+        self._turn = turn
+
+    def join(self, rank: int) -> str | None:
+        self._turn.named.wait()
+        if self._turn.error:
+            raise copy.copy(self._turn.error)
+        return super().join(rank)
+
+    def begin(self, step: int) -> Attempt:
+        assert self._turn.attempt is not None
+        self.writer.check()
+        return self._turn.attempt
+
+    def announce(self, announcement: Announcement) -> None:
+        delete_remains(self.store, announcement.folder)
+        super().announce(announcement)
+
+    def committed(self, folder: Folder) -> None:
+        pass
+
+    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> RunLocation | None:
+        self.writer.swept, folder = False, self._turn.folder
+        return self if folder and self.make_room(operation, error, *folder) else None
+
+
+class Snapshots(Background):
+    """Call its methods on every rank. Those that are due at the location are saved there from their slots."""
+
+    def __init__(
+        self,
+        *,
+        saver: Saver,
+        staging: Staging,
+        location: RunLocation,
+        disk: Disk,
+        nodes: Nodes,
+        schedule: Schedule,
+        ranks: Ranks,
+        events: EventStream,
+        is_guarded: bool,
+    ) -> None:
+        super().__init__(events)
+        self._saver, self._staging, self._location, self._disk = saver, staging, location, disk
+        self._nodes, self._schedule, self._ranks = nodes, schedule, ranks
+        self._shelf, self._mirror = Shelf(disk, keeps_an_older=is_guarded), Mirror(disk)
+        self._turn: _Turn | None = None
+        self._turn_before: _Turn | None = None
+        self._whole: _Turn | None = None
+        """The newest that all ranks hold, unless that is one which was resumed."""
+        self._uploading: Slot | None = None
+        self._rests_until = 0.0
+        self._has_warned = False
+
+    def go_on_from(self, folder: Folder | None) -> None:
+        self._turn = self._turn_before = self._whole = None
+        self._shelf.go_on_from(folder)
+
+    def close(self) -> None:
+        self._whole = self._uploading = None
+        self._shelf.close()
+
+    def is_wanted(self) -> bool:
+        """Whether all ranks can afford one now, and hold the last. Call after every step; it never waits."""
+        if self.busy:
+            return False
+        if self._turn is None:
+            return self._schedule.is_time()
+        tally = self._tally_of(self._turn)
+        if tally.is_ready:
+            return tally.all_are_ready()
+        if self._can_afford_next():
+            tally.say_ready()
+        return False
+
+    def _can_afford_next(self) -> bool:
+        return self._schedule.is_time_next() and time.monotonic() > self._rests_until
+
+    def _tally_of(self, turn: _Turn) -> Tally:
+        if not turn.tally.has_voted:  # An interrupt has kept its thread from starting.
+            turn.tally.vote(is_good=False, is_ready=False)
+        return turn.tally
+
+    def _learn(self) -> bool:
+        """Take note of the last snapshot, and say whether it was good on all ranks."""
+        self.join()
+        if (turn := self._turn) is None or turn is self._whole:
+            return True
+        if not self._tally_of(turn).outcome() or turn.folder is None:
+            return False
+        if self._turn_before and turn.operation.rank == 0:
+            self._turn_before.tally.remove()
+        self._shelf.keep(turn.folder)
+        self._whole = turn
+        return True
+
+    @without_collector
+    def take(
+        self, state: Mapping[str, Any], step: int, metrics: Callable[[], Mapping[str, Any] | None], details: SaveDetails
+    ) -> None:
+        """One that fails is only warned of, unless it is durable: then it is staged elsewhere, or raises."""
+        last, was_good = self._turn, self._learn()
+        began, operation = time.monotonic(), self._ranks.operation(f"snapshot(step={step})")
+        tally = Tally(self._ranks.job().channel, operation.own_key("tally"))
+        turn = _Turn(step, operation, tally, last.attempt if last and last.step < step else None)
+        self._turn_before, self._turn = last, turn
+        save = PendingSave(step)
+        try:
+            with self._saver.beginning(step) if details.is_durable else nullcontext() as upload:
+                turn.snapshot = self._saver.snapshot(
+                    state,
+                    step,
+                    metrics,
+                    details,
+                    upload or (None if was_good else operation),  # Perhaps replicas have begun to differ.
+                    buffer_for=partial(self._slot_for, turn, details.is_durable),
+                )
+            save.stall_seconds = turn.snapshot.stall_seconds = time.monotonic() - details.called
+        except Exception as error:
+            if details.is_durable:
+                raise
+            self._fail(step, error)
+        finally:
+            if details.is_durable:
+                pending.hand_over(save)
+            self._start(save, "waypost-snapshot", partial(self._finish, turn, save, details, time.monotonic() - began))
+        if details.is_durable and upload and turn.snapshot:
+            self._uploading = turn.slot
+            self._saver.write(upload, turn.snapshot, _Upload(self._location, turn), copy_s=time.monotonic() - began)
+
+    def _slot_for(self, turn: _Turn, is_durable: bool, plan: SavePlan) -> Slot | None:
+        try:
+            turn.slot = self._shelf.slot_for(plan, but=self._uploading if self._saver.busy else None)
+        except StorageError as error:
+            if not is_durable:
+                raise
+            self._fail(turn.step, error)
+        return turn.slot
+
+    def _fail(self, step: int, error: Exception) -> None:
+        self._rests_until = time.monotonic() + LONGEST_SNAPSHOT_GAP_S
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("Step %d has no snapshot, so a failure would cost more steps: %s", step, error)
+
+    def _finish(
+        self, turn: _Turn, save: PendingSave, details: SaveDetails, copy_s: float
+    ) -> SaveOutcome | BaseException:
+        """Only the claim can fail it, as that does on all ranks alike."""
+        began, is_good = time.monotonic(), False
+        try:
+            if turn.snapshot and (overlap := turn.snapshot.tensors.overlap):
+                with suppress(Exception):  # Raised again below.
+                    overlap.copy()
+            attempt = turn.attempt = turn.attempt or self._claim(turn)
+        except BaseException as error:
+            turn.error, self._rests_until = copy.copy(error), time.monotonic() + LONGEST_SNAPSHOT_GAP_S
+            turn.tally.vote(is_good=False, is_ready=False)
+            if details.is_durable:
+                return error
+            raise
+        finally:
+            turn.named.set()
+        folder, cpu_before = Folder(turn.step, attempt.attempt), time.thread_time()
+        self._location.writer.committed(folder)
+        try:
+            is_good = self._seal(turn, attempt, folder)
+        except Exception as error:
+            if isinstance(error, CheckpointError) and error.is_mixed:
+                self._staging.stop_overlapping()
+            else:
+                self._shelf.give_up(turn.slot)
+                self._fail(turn.step, error)
+        self._schedule.charge(copy_s + time.thread_time() - cpu_before)
+        save.write_seconds = time.monotonic() - began
+        return SaveOutcome(
+            LazySnapshot(self._disk, attempt.token, folder, turn.operation.size),
+            SnapshotDone(turn.step, save.stall_seconds) if is_good else None,
+            partial(self._share, turn, attempt.token, folder, is_good and details.healthy),
+        )
+
+    def _claim(self, turn: _Turn) -> Attempt:
+        size_bytes = size_of(turn.snapshot.plan) if turn.snapshot else 0
+
+        def claim(operation: Operation) -> Attempt:
+            with operation:
+                begin = partial(self._location.writer.begin, turn.step)
+                return self._nodes.share_out(operation, size_bytes, begin, Attempt)
+
+        def recover(operation: Operation, error: CheckpointError) -> bool:
+            with operation:
+                return isinstance(error, StorageError) and self._location.make_room(operation, error, turn.step)
+
+        attempt = retrying(turn.operation, claim, recover)[0]
+        if turn.operation.rank in self._nodes.duties.leaders:
+            self._shelf.clear_out(attempt)
+        return attempt
+
+    def _seal(self, turn: _Turn, attempt: Attempt, folder: Folder) -> bool:
+        slot, snapshot, rank, ranks = turn.slot, turn.snapshot, turn.operation.rank, turn.operation.size
+        if slot is None or snapshot is None or (snapshot.assumed and not turn.tally.agrees(snapshot.assumed)):
+            return False
+        if overlap := snapshot.tensors.overlap:
+            overlap.copy()
+        files = slot.seal(snapshot, rank, ranks, self._saver.compared if ranks > 1 else ())
+        if overlap:
+            overlap.confirm()
+        note = sealed.seal(Note.of(snapshot, attempt, rank, files))
+        slot.publish(Path(self._disk.store.url, key_of(attempt.token, folder)), files, note_name(rank, ranks), note)
+        slot.folder, slot.snapshot = folder, snapshot
+        return True
+
+    def _share(self, turn: _Turn, token: str, folder: Folder, is_good: bool) -> None:
+        try:
+            self._mirror.keep_only(self._shelf.kept)
+            if is_good and (owners := self._nodes.duties.replicas.get(turn.operation.rank)):
+                self._mirror.pull(owners, turn.operation.size, token, folder, turn.tally)
+            if turn.slot:
+                turn.slot.pin()
+        finally:
+            turn.tally.vote(is_good=is_good, is_ready=self._can_afford_next())
+
+    @property
+    def attempt_number(self) -> int:
+        return self._turn.attempt.attempt if self._turn and self._turn.attempt else 0
+
+    @property
+    def newest(self) -> Folder | None:
+        """The newest that all ranks hold. Any rank may ask alone."""
+        self._learn()
+        return self._shelf.newest
+
+    def upload_newest(self) -> bool:
+        """Start saving it to the location, if this job took it and still has it in its slots."""
+        self._learn()
+        turn = self._whole
+        snapshot = turn.slot.snapshot if turn and turn.slot and turn.slot.folder == turn.folder else None
+        with self._ranks.operation("close()") as operation:
+            if not operation.agree(snapshot is not None, all, types=(bool, bool)):
+                return False
+        assert turn and snapshot
+        with self._saver.beginning(turn.step) as operation:
+            self._uploading, details = turn.slot, dataclasses.replace(snapshot.details, called=time.monotonic())
+        self._saver.write(operation, dataclasses.replace(snapshot, details=details), _Upload(self._location, turn))
+        return True

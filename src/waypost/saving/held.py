@@ -1,0 +1,84 @@
+"""For a process that works alone: a recent step in its staging buffer, which is saved if an exception ends training."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from waypost.cluster.channel import Operation
+from waypost.cluster.groups import Ranks
+from waypost.errors import StorageError, SupersededError
+from waypost.run.names import Folder
+from waypost.saving.destination import RunLocation
+from waypost.saving.save import Saver
+from waypost.saving.schedule import LONGEST_SNAPSHOT_GAP_S, Budget
+from waypost.saving.snapshot import SaveDetails, Snapshot
+from waypost.saving.staging import Staging
+
+log = logging.getLogger("waypost")
+
+
+class _WithoutDeleting(RunLocation):
+    """What ended training may have spoilt the state, so it takes the place of no other checkpoint."""
+
+    def tidy(self, operation: Operation, folder: Folder) -> None:
+        pass
+
+    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> None:
+        pass
+
+
+class HeldSnapshot:
+    def __init__(self, saver: Saver, staging: Staging, location: RunLocation, ranks: Ranks) -> None:
+        self._saver, self._staging, self._ranks, self._budget = saver, staging, ranks, Budget()
+        self._location = _WithoutDeleting(location.writer, location.prefix_strategy)
+        self._snapshot: Snapshot | None = None
+        self.is_on = False
+
+    @property
+    def is_held(self) -> bool:
+        return self._snapshot is not None
+
+    def forget(self, *, since: int = 0) -> None:
+        if self._snapshot and self._snapshot.step >= since:
+            self._snapshot = None
+
+    def is_due(self) -> bool:
+        """Call after every step at which nothing is saved."""
+        self._budget.stepped()
+        return self.is_on and self._budget.is_time() and not self._saver.busy and self._ranks.size == 1
+
+    def take(
+        self, state: Mapping[str, Any], step: int, metrics: Callable[[], Mapping[str, Any] | None], details: SaveDetails
+    ) -> None:
+        def take() -> None:
+            self._snapshot = self._saver.snapshot(
+                state, step, metrics, details, buffer_for=lambda _: self.forget(), may_overlap=False
+            )
+
+        began = time.monotonic()
+        try:
+            self._budget.saving()
+            take()
+            self._staging.copied()
+            self._budget.charge(time.monotonic() - began)
+        except Exception as error:  # A save will say what is wrong.
+            log.debug("Step %d has no snapshot: %s", step, error)
+            self._budget.charge(LONGEST_SNAPSHOT_GAP_S)
+        except BaseException:  # Ctrl-C may have cost the last one, but the state still stands between two steps.
+            with suppress(Exception):
+                take()
+            raise
+
+    def commit(self, cause: BaseException | None) -> None:
+        """Save it, unless the run has its step or `cause` says that it would be in vain."""
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot and not isinstance(cause, StorageError | SupersededError):
+            with self._saver.beginning(snapshot.step) as operation:
+                snapshot.details = dataclasses.replace(snapshot.details, called=time.monotonic())
+            self._saver.write(operation, snapshot, self._location).wait()
+            log.warning("Saved step %d, since %s has ended training.", snapshot.step, type(cause).__name__)
