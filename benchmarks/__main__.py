@@ -17,7 +17,8 @@ TABLE = {
     "layers": "core:small_layers",
     "cost": "training:cost",
 }
-OTHERS = ["gil", "replay", "growth", "memory", "loop", "object_store", "scale", "frameworks", "restart", "command"]
+OTHERS = ["gil", "replay", "growth", "memory", "loop", "object_store", "scale", "frameworks"]
+OTHERS += ["snapshots", "restart", "nodes", "command"]
 BENCHMARKS = TABLE | {name: f"{name}:main" for name in OTHERS}
 ACTIONS = {"table": "report:main", "publish": "report:publish"}
 

@@ -1,7 +1,6 @@
 """What a SIGKILL costs: `waypost run` beside `torchrun --max-restarts` with torch.distributed.checkpoint.
 
 Both train the demo's model on 2 ranks, and save to tmpfs in the background every 50 steps.
-Beside that, the RAM that staging and the local tier take together.
 """
 
 import itertools
@@ -10,17 +9,13 @@ import signal
 import statistics
 import subprocess
 import sys
-import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import waypost
-from benchmarks.harness import REPEATS, on_ranks, scratch, show
-from benchmarks.memory import resident_mib
+from benchmarks.harness import REPEATS, scratch, show
 from benchmarks.restart_job import EVERY
-from benchmarks.workloads import WORKLOADS, as_state_dict, local_tensors
 from waypost.drill.jobs import loopback_environment
 
 LAUNCHERS = {
@@ -103,33 +98,7 @@ def goodput(name):
     return (steps[-1].number - first.number) * step_s / (steps[-1].time - first.time), step_s
 
 
-def tier_memory(folder):
-    """Rank 0's state in MiB, and the peak of its growth in memory plus its half of the tier, over local saves."""
-    state = WORKLOADS["large"]()
-    size = sum(tensor.nbytes for tensor in local_tensors(as_state_dict(state))) / 2**20
-    before, samples, done = resident_mib(), [], threading.Event()
-
-    def sample():
-        while not done.wait(0.002):
-            with suppress(FileNotFoundError):
-                files = sum(path.stat().st_blocks for path in (folder / "tier").rglob("*.safetensors")) / 2**11
-                samples.append(resident_mib() - before + files / 2)
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    with waypost.Checkpointer(folder / "run", state, local=waypost.Local(folder / "tier", every=1)) as checkpointer:
-        for step in range(1, 7):
-            checkpointer.maybe_save(step).wait()
-        done.set()
-        sampler.join()
-    return size, max(samples)
-
-
 def main():
-    with scratch() as folder:
-        size, peak = on_ranks(2, tier_memory, folder)
-    row = ("large", f"{size:.0f}", f"{peak:.0f}", f"{peak / size:.2f}x")
-    show("MiB for each rank, with a local tier on tmpfs", ["", "state", "staging and tier: peak", "ratio"], [row])
     ours, theirs = (statistics.median(restart_seconds(name)) for name in LAUNCHERS)
     rows = [("seconds from SIGKILL to the next finished step", ours, theirs, f"{theirs / ours:.1f}x")]
     (ours, our_step_s), (theirs, their_step_s) = map(goodput, LAUNCHERS)

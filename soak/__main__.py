@@ -34,6 +34,13 @@ def minio(options: argparse.Namespace) -> Iterator[str]:
         yield kills.run(server.new_url(), server.options(), options.kills, options.seed)
 
 
+def steps(options: argparse.Namespace) -> Iterator[str]:
+    from soak import steps
+
+    for layout in ("DDP", "FSDP2"):
+        yield steps.run(layout, options.kills, options.seed)
+
+
 def flips(options: argparse.Namespace) -> Iterator[str]:
     from soak import flips
 
@@ -74,13 +81,13 @@ def fuzz(options: argparse.Namespace) -> Iterator[str]:
         yield f"{target}: {runs:,} inputs in {options.fuzz_seconds} s, {accepted:,} accepted, the rest refused cleanly"
 
 
-PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio)}
+PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio, steps)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m soak", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--kills", type=int, default=100, help="on each of the folder and MinIO")
+    parser.add_argument("--kills", type=int, default=100, help="on each of the folder and MinIO, and of DDP and FSDP2")
     parser.add_argument("--flips", type=int, default=1000)
     parser.add_argument("--fuzz-seconds", type=int, default=60, help="for each target")
     parser.add_argument("--effort", type=int, default=10, help="a multiple of what `make test` does in tests/proof")

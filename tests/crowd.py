@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import waypost
 from waypost.cluster import groups
 from waypost.cluster.channel import Channel, Operation
 from waypost.cluster.presence import Welcome
@@ -136,3 +137,35 @@ def crowd(size):
     finally:
         Coordinator.begin = begin
         dist.destroy_process_group()
+
+
+class _Metered:
+    """Counts rank 0's traffic, and makes each of its votes on a snapshot stand for all ranks'."""
+
+    def __init__(self, store, size):
+        self._store, self._size, self.requests, self.bytes = store, size, 0, 0
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            if name == "add" and arguments[0].endswith("/tally"):
+                arguments = arguments[0], arguments[1] * self._size
+            answer = getattr(self._store, name)(*arguments)
+            self.requests += 1
+            self.bytes += sum(8 if isinstance(each, int) else len(each or ()) for each in (*arguments, answer))
+            return answer
+
+        return call
+
+
+def traffic(_, size, location, tier, every):
+    """Rank 0's requests and bytes in a step, with a snapshot `every` so many. No other rank does more."""
+    with crowd(size) as others:
+        state, local = {"model": model("FSDP2", 100)}, waypost.Local(tier, every=every)
+        checkpointer = waypost.Checkpointer(location, state, local=local)
+        meter = others.board.values = _Metered(others._store, size)
+        for step in range(1, 14):
+            if step == 4:
+                meter.requests = meter.bytes = 0
+            checkpointer.maybe_save(step)
+            checkpointer.wait()
+        return meter.requests / 10, meter.bytes / 10

@@ -22,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 import waypost
 from waypost.drill.demo_job import fingerprint
 from waypost.recovery.environment import node_name
+from waypost.recovery.tier.slots import Slot
 from waypost.storage.local import LocalStore
 
 
@@ -45,6 +46,7 @@ class Story:
 
     def tell(self, kind, **fields):
         event = {"kind": kind, "rank": dist.get_rank(), "step": self.step, "pid": os.getpid(), **fields}
+        event["time"] = time.time()
         with open(self.folder / "events.jsonl", "ab", buffering=0) as file:
             file.write(json.dumps(event).encode() + b"\n")
 
@@ -129,6 +131,7 @@ def main():
     dist.barrier()  # All have read which fault is next.
     plan, context = story.plan, waypost.recovery.context()
     story.reach_after(LocalStore, "write", "save")
+    story.reach_after(Slot, "seal", "save")
     story.reach_after(multiprocessing.connection, "SocketClient", "fetch")  # Of a batch from a loader worker.
     signal.signal(signal.SIGUSR2, lambda *_: story.tell("signal"))
     subprocess.Popen(["sleep", "600"], start_new_session=True)  # Outside the trainer's process group.
@@ -152,6 +155,7 @@ def main():
         story.step = checkpointer.resume()
         story.tell("resumed", state=repr(fingerprint(state)), need_reset=context.need_reset)
         for story.step in checkpointer.steps(plan["steps"]):
+            time.sleep(plan.get("pause", 0))
             story.reach("step")
             train_step(state)
     story.tell("end", state=repr(fingerprint(state)))

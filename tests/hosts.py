@@ -48,6 +48,7 @@ class Hosts:
         ip("-n", self._prefix + "switch", "link", "set", f"to-{name}", "nomaster")
 
     def start(self, name, *arguments):
+        self.connect(name)
         inside = ["ip", "netns", "exec", self._prefix + name, *OWN_NAMESPACES, "sh", "-c", BOOT, name]
         environment = {"TEST_NODE": name, "GLOO_SOCKET_IFNAME": "eth0"}
         command = Command(self._folder, *arguments, inside=[*inside, self._folder / f"hosts-{name}"], **environment)
@@ -55,10 +56,9 @@ class Hosts:
         return command
 
     def cut_power(self, name, command):
-        """Its address then answers again, as that of a replacement that has yet to start would."""
+        """Its address then stays silent until a replacement starts."""
         self.cut_off(name)
         until(lambda: command.kill() or not command.pids(), "the host to die")
-        self.connect(name)
 
     @property
     def output(self):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from crowd import LAYOUTS, crowd, model
+from crowd import LAYOUTS, crowd, model, traffic
 from kit import assert_same
 from ranks import run_alone, run_ranks
 
@@ -62,3 +62,8 @@ def test_copies_that_begin_to_differ_later_are_all_kept(run):
         for name in "abn":
             found = [torch.as_tensor(checkpoint.read(name, rank=rank)).max() for rank in range(3)]
             assert found == [checkpoint.step + 100 * (odd.get(name) == rank) for rank in range(3)]
+
+
+def test_what_a_rank_asks_of_the_store_for_a_snapshot_does_not_grow_with_the_job(tmp_path, ram):
+    few, many = (run_alone(traffic, size, tmp_path / str(size), ram, 1) for size in (64, 4096))
+    assert few == many and 2 <= many[0] <= 5

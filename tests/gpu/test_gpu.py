@@ -175,6 +175,22 @@ def test_only_what_comes_from_the_gpu_is_pinned(gpu, run):
     assert pinned == {"gpu": True, "cpu": False}
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_snapshots_go_straight_into_the_tier_which_is_pinned_in_place(gpu, run, ram, overlap):
+    weight = torch.nn.Parameter(torch.zeros(1 << 20, device="cuda"))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], lr=1)
+    options = {"local": waypost.Local(ram, every=1), "overlap": overlap}
+    with waypost.Checkpointer(run, {"w": weight, "optim": optimizer}, **options) as checkpointer:
+        for step in range(1, 6):
+            optimizer.step()
+            assert (checkpointer.maybe_save(step).wait().read("w") == -step).all()
+        checkpointer.wait()
+        slots = checkpointer._core.snapshots._shelf._slots
+        assert [max(slot._views[0], key=len).is_pinned() for slot in slots] == [True, True]
+        assert checkpointer._core.staging.pinned.size == checkpointer._core.staging.memory.size == 0
+    assert (waypost.checkpoints(run)[-1].read("w") == -5).all()
+
+
 def test_a_replay_buffer_returns_to_the_gpu(gpu, run):
     rows = deque((torch.full((2,), float(number), device="cuda"), number) for number in range(2048))
     waypost.save(run, {"rows": rows})
@@ -220,7 +236,8 @@ def test_a_load_reads_on_while_the_gpu_has_yet_to_copy(run, monkeypatch):
     assert len(behind) > 4 and all(behind[1:])
 
 
-def test_observing_does_not_wait_for_the_gpu(run):
+def test_observing_does_not_wait_for_the_gpu(run, monkeypatch):
+    monkeypatch.setenv("WAYPOST_RECOVERY", "0")  # A snapshot does.
     with fake_gpu() as gpu, waypost.Checkpointer(run, {}, guard=waypost.Guard()) as checkpointer:
         for step in checkpointer.steps(20):
             if step == 3:

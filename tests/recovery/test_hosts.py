@@ -66,8 +66,8 @@ def test_a_job_goes_on_when_a_partition_heals(tmp_path, two):
     check_the_end(two, tmp_path, [a, b], resumed_from=10)
 
 
-def test_a_node_that_waits_for_the_others_can_be_stopped(tmp_path, two):
-    write_plan(tmp_path, steps=20, every=100, faults=[{"do": "hang", "on": "a", "step": 3}])
+def test_a_node_that_is_stopped_while_it_waits_for_the_others_saves_what_it_holds(tmp_path, two):
+    write_plan(tmp_path, steps=20, every=100, pause=0.5, faults=[{"do": "hang", "on": "a", "step": 4}])
     a, b = (start(two, tmp_path, name, STATIC) for name in "ab")
     b.reach(lambda: events(tmp_path, "fault"))
     two.cut_power("a", a)
@@ -75,6 +75,9 @@ def test_a_node_that_waits_for_the_others_can_be_stopped(tmp_path, two):
     time.sleep(3)  # Into its wait for the new store.
     psutil.Process(b.process.pid).children()[0].terminate()
     assert b.wait(60) == 128 + signal.SIGTERM, b.output
+    (saved,) = waypost.checkpoints(tmp_path / "run")
+    saved.verify()
+    assert saved.step >= 2 and saved.world_size == 2 and len(events(tmp_path, "start")) == 2
 
 
 def test_a_node_without_room_for_a_replica_keeps_its_own_checkpoints(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -76,12 +77,33 @@ def test_a_failure_that_keeps_coming_ends_the_job_with_that_error_and_its_work_s
     with two_ranks(tmp_path, WAYPOST_RECOVERY_INTERVAL="0.001") as job:
         assert job.wait() == 1, job.output
         assert_nothing_left(job)
-    assert len(events(tmp_path, "fault")) == 3
+    assert len(events(tmp_path, "fault")) == 3 and len(events(tmp_path, "start")) == 6, "no start only to copy"
     assert "raised ValueError after step 17: the batch is poisoned" in job.output.splitlines()[-1]
     assert job.output.count("Traceback") == 1
     (rescued,) = waypost.checkpoints(tmp_path / "run")
     assert rescued.step >= events(tmp_path, "resumed")[-1]["step"] > 0
     rescued.verify()
+
+
+def test_by_default_a_failure_costs_one_step_and_a_hang_is_reported(tmp_path, ram):
+    faults = [{"do": "kill", "on": 0, "step": 4}, {"do": "raise", "on": 1, "step": 7}]
+    write_plan(tmp_path, steps=12, every=100, pause=0.6, faults=[*faults, {"do": "hang", "on": 1, "step": 10}])
+    with two_ranks(tmp_path, "--shutdown-timeout=1", WAYPOST_RECOVERY_PATH=ram) as job:
+        job.reach(lambda: "seems to hang" in job.output)
+        assert re.search("seems to hang after step 9: rank 1 on [^ ]+ is behind", job.output), job.output
+        assert "in hang_in_plain_sight" in job.output and "the stacks of rank 0" in job.output
+        job.process.terminate()
+        assert job.wait() == 128 + signal.SIGTERM, job.output
+    assert [each["step"] for each in events(tmp_path, "resumed", rank=0)] in (
+        [0, 3, 6],
+        [0, 2, 6],
+        [0, 3, 5],
+        [0, 2, 5],
+    )
+    assert job.output.count("seems to hang") == 1 and [each.step for each in waypost.checkpoints(tmp_path / "run")] == [
+        9
+    ]
+    assert [path for path in ram.rglob("*") if path.is_file() and path.suffix != ".json"] == []
 
 
 def test_a_supervisor_that_stands_still_is_replaced(tmp_path):
@@ -239,9 +261,9 @@ def test_the_tier_is_uploaded_before_a_signal_ends_the_job(tmp_path, number, opt
     assert "is up to date with the local tier, at step 5" in job.output
 
 
-def test_a_rescue_saves_every_run_of_the_script(tmp_path):
+def test_the_script_is_started_to_save_its_runs_where_only_it_can_reach_one(tmp_path):
     body = """
-    first = waypost.Checkpointer("first", state, local=local)
+    first = waypost.Checkpointer("bucket://first", state, local=local)
     second = waypost.Checkpointer("second", {}, local=local)
     done = first.resume()
     assert done == 0 or waypost.recovery.context().checkpoint_path.endswith(("first", "second"))

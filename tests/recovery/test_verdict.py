@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from waypost.launch.node import LaunchSettings
-from waypost.launch.restart_policy import History, Report, TrainerFailure, following, opening
+from waypost.launch.restart_policy import History, Report, TrainerFailure, behind, following, opening
 from waypost.recovery.status import Progress
 
 SETTINGS = LaunchSettings(max_restarts=50)
@@ -65,7 +65,7 @@ def test_max_restarts_counts_lost_supervisors_too(cold, actions):
 )
 def test_a_rescue_ends_in_the_original_error_however_it_goes(outcome, progress, told):
     settings = LaunchSettings(max_restarts=0)
-    (rescue,) = orders([7], settings, runs={"s3://b/run": Progress(7, 5)})
+    (rescue,) = orders([7], settings, runs={"s3://b/run": Progress(7, 5, needs_script=True)})
     assert rescue.action == "rescue"
     last = report(0, 7, outcome, cause="did not finish", runs={"s3://b/run": progress})
     end = following([last], rescue.history, settings)
@@ -87,7 +87,7 @@ def test_an_outage_uses_up_nothing_and_is_given_up_only_after_a_long_time(step, 
 
 
 def test_new_supervisors_go_on_from_any_node_that_remembers():
-    history = History(generation=4, failures=3, runs={"/run": Progress(3, 1)})
+    history = History(generation=4, failures=3, runs={"/run": Progress(3, 1, needs_script=True)})
     reports = [report(0), report(1, history=history, cold_restarts=1)]
     order = opening(reports, SETTINGS)
     assert (order.action, order.history.generation) == ("train", 5)
@@ -113,3 +113,21 @@ def test_a_supervisor_that_cannot_start_is_not_retried():
 def test_a_job_that_was_told_to_stop_is_not_retried(first, min_nodes, expected):
     order = following([first, report(1, 5, "echo")], History(), LaunchSettings(max_restarts=9, min_nodes=min_nodes))
     assert (order.action, order.exit_code) == expected
+
+
+@pytest.mark.parametrize(
+    ("odd", "named"),
+    [
+        ({"collectives": {"0": 7, "1": 3}}, [1]),
+        ({"collectives": {"0": 8, "2": 1}}, []),
+        ({"step": 4}, [1]),
+        ({"collectives": None}, [1]),
+        ({"is_stopped": True}, [1]),
+        ({}, []),
+    ],
+)
+def test_the_rank_that_is_behind(odd, named):
+    usual = {"host": "a", "step": 5, "collectives": {"0": 8, "1": 3}}
+    assert [
+        each.rank for each in behind([Report(rank=n, **usual | (odd if n == 1 else {})) for n in range(3)])
+    ] == named

@@ -16,6 +16,7 @@ from small_disk import fill, on_a_small_disk
 
 import waypost
 from waypost import Keep, Local
+from waypost.recovery.tier.disk import Disk
 from waypost.storage.local import LocalStore
 
 
@@ -60,7 +61,7 @@ def test_a_tier_that_fills_after_it_has_taken_part_of_the_snapshot(run, tmp_path
 
             write(store, key, with_a_rival(), size)
 
-        LocalStore.write = crowded
+        LocalStore.write, Disk.is_in_memory = crowded, lambda _: False
         with waypost.Checkpointer(run, {"x": torch.ones(10**7)}, local=Local(tier)) as checkpointer:
             assert checkpointer.save(1).wait().url.startswith(str(run)) and failed
 

@@ -247,13 +247,13 @@ def test_the_environment_turns_the_tier_on_and_an_argument_overrides_it(run, nod
             assert waypost.recovery.context().path == str(nodes[number])
 
 
-def test_the_staging_buffer_is_given_back_while_a_ram_disk_fills(run):
+def test_the_staging_buffer_is_given_back_while_a_ram_disk_that_is_the_run_fills():
     if not os.path.isdir("/dev/shm"):
         pytest.skip("needs a RAM disk")
     state = {"model": torch.nn.Linear(2000, 2000), "x": torch.rand(5_000_001), "y": torch.rand(3).half()}
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        waypost.Checkpointer(run, state, local=Local(folder)) as checkpointer,
+        waypost.Checkpointer(None, state, local=Local(folder)) as checkpointer,
     ):
         memory, freed = checkpointer._core.staging.memory, []
         take_back = memory.take_back

@@ -60,6 +60,7 @@ class HeldSnapshot:
                 state, step, metrics, details, buffer_for=lambda _: self.forget(), may_overlap=False
             )
 
+        self._staging.await_devices()
         began = time.monotonic()
         try:
             self._budget.saving()

@@ -57,6 +57,7 @@ class Staging:
         self.memory, self.pinned = self._memories = HostMemory(), HostMemory()
         self.helper = HashHelper()
         self._layout: _Layout | None = None
+        self._devices: list[Device] = []
         self._device: Device | None = None
         self.overlaps, self._has_checked_in_full = overlap, False
         # On all optimizers, since one outside the state may hold the same parameters.
@@ -97,11 +98,16 @@ class Staging:
         watch = None
         if self.overlaps and may_overlap and captured.optimizers:
             now, later, watch = self._split(plan, now, SteppedMemory(captured.optimizers))
-        self._device = None if into else next(iter(devices), None)
+        self._devices, self._device = devices, None if into else next(iter(devices), None)
         for device in devices:
             device.order_copies()  # After the fingerprints, so that those are done when the copies are.
         copy(*now)
         return dataclasses.replace(staged, overlap=watch and Overlap(partial(copy, *later), watch))
+
+    def await_devices(self) -> None:
+        """Before a snapshot is timed, since the training that a GPU has yet to do is no cost of the snapshot's."""
+        for device in self._devices:
+            device.synchronize()
 
     def copied(self) -> None:
         """The snapshot is whole, so a buffer that was not pinned in time for it can be now."""

@@ -15,7 +15,7 @@ from waypost.host import ranks_on_node
 from waypost.storage import direct
 from waypost.storage.base import Listing, ReadHints
 
-_OnWritten = Callable[[str, Sequence[memoryview]], None]
+_OnWritten = Callable[[Sequence[memoryview]], None]
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BYTES = 8 << 20
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.waypost-tmp")
@@ -80,14 +80,14 @@ def _advance(buffers: list[memoryview], count: int) -> list[memoryview]:
     return []
 
 
-def _write_all(fd: int, path: str, chunks: Iterable[memoryview], on_written: _OnWritten | None) -> None:
+def _write_all(fd: int, chunks: Iterable[memoryview], on_written: _OnWritten | None) -> None:
     # Few, large calls: after each one a background thread has to win the GIL back.
     def flush(batch: list[memoryview]) -> None:
         rest = batch
         while rest:
             rest = _advance(rest, os.writev(fd, rest))
         if on_written:
-            on_written(path, batch)
+            on_written(batch)
 
     batch: list[memoryview] = []
     size = 0
@@ -117,7 +117,7 @@ def _write_file(path: str, flags: int, mode: int, fill: Callable[[int], None]) -
 def _create_file(path: str, data: bytes, mode: int) -> None:
     """Make `path` appear whole, or raise `FileExistsError`."""
     temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.waypost-tmp")
-    fill = partial(_write_all, path=path, chunks=[memoryview(data)], on_written=None)
+    fill = partial(_write_all, chunks=[memoryview(data)], on_written=None)
     _write_file(temporary, os.O_EXCL, mode, fill)
     try:
         os.link(temporary, path)
@@ -179,7 +179,7 @@ class LocalStore:
     ) -> None:
         """`private` shuts other users out of all that it makes.
 
-        `on_written` is given a file's path and the chunks that `write` has put into it since the last call.
+        `on_written` is given the chunks that `write` has put into a file since the last call.
         """
         self._root, self._on_written, self._mode = root, on_written, 0o700 if private else 0o777
         self.url = url or root
@@ -228,7 +228,7 @@ class LocalStore:
             if size >= direct.SMALLEST_BYTES and not self._on_written and direct.prepare_to_write(fd, size):
                 direct.write(fd, chunks)
             else:
-                _write_all(fd, path, chunks, self._on_written)
+                _write_all(fd, chunks, self._on_written)
 
         with _reporting("write", path):
             self._make_folder(os.path.dirname(path))

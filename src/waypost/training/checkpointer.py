@@ -225,6 +225,7 @@ class Checkpointer:
 
     def __enter__(self) -> Self:
         self._check_open()
+        self._loop.is_in_with = True
         self._core.held.is_on = self._core.tier is None and not environment.is_switched_off()
         return self
 

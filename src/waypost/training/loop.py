@@ -40,7 +40,7 @@ class Loop:
         self.schedule, self.local_schedule = saver.schedule, saver.local_schedule
         self.position, self.meetings = Position(), Meetings(self.core.ranks)
         self._ranks, self._emit = self.core.ranks, self.core.events.emit
-        self.wants_stop = self.has_stopped = False
+        self.wants_stop = self.has_stopped = self.is_in_with = False
         self._size, self._is_rescue = 0, environment.is_rescue()
         self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = self._owes_warning = False
         self.sibling = Sibling(self._ranks.group, self._rescue)
@@ -320,8 +320,8 @@ class Loop:
         return save
 
     def warn_of_unsaved_steps(self) -> None:
-        """For a loop that has been left. With a snapshot in memory that waits, since an exception would save it."""
-        if self.core.held.is_held:
+        """For a loop that has been left. Inside `with` that waits, since only its end tells a break from an exception."""
+        if self.is_in_with:
             self._owes_warning = True
             return
         last = self.core.staged.last
@@ -361,7 +361,7 @@ class Loop:
             if not ended_well and self._size == self._ranks.size:
                 self.core.held.commit(error)
             self.core.wait()
-            self.core.held.forget()
+            self.is_in_with = False
             if ended_well and (self.position.unfinished is None or self._owes_warning):
                 self.warn_of_unsaved_steps()
             # Without its process group, as after destroy_process_group(), a rank must not upload alone.

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -17,7 +16,6 @@ from waypost.errors import CheckpointError, CorruptError, StorageError
 from waypost.format.record import Cut, File, Record
 from waypost.format.shard_reader import ShardReader
 from waypost.format.shard_writer import BLOCK_BYTES
-from waypost.host_memory import HostMemory
 from waypost.recovery.tier.disk import Disk, key_of
 from waypost.recovery.tier.nodes import Nodes
 from waypost.recovery.tier.reclaiming import reclaim
@@ -39,36 +37,6 @@ log = logging.getLogger("waypost")
 _SMALL_FILES_BYTES = 256 << 10
 
 
-class Loan:
-    """Frees the staging buffer as a RAM disk takes its bytes, so that the two together hold the state only once.
-
-    The files stay open, so that no part of the snapshot can be lost.
-    """
-
-    def __init__(self, memory: HostMemory) -> None:
-        self._memory = memory
-        self._files: dict[str, tuple[int, list[memoryview]]] = {}
-
-    def on_written(self, path: str, chunks: Sequence[memoryview]) -> None:
-        if path not in self._files:
-            self._files[path] = os.open(path, os.O_RDONLY), []
-        self._files[path][1].extend(chunks)
-        self._memory.give_back(chunks)
-
-    def recall(self) -> None:
-        """Make the snapshot whole again, for a save that has to go elsewhere."""
-        for fd, chunks in self._files.values():
-            offset = 0
-            for chunk in chunks:
-                if chunk.obj is self._memory.map and os.preadv(fd, [chunk], offset) != len(chunk):
-                    raise OSError("a file of the local tier was cut short while it was being written")
-                offset += len(chunk)
-
-    def end(self) -> None:
-        while self._files:
-            os.close(self._files.popitem()[1][0])
-
-
 class TierDestination:
     """The `Destination` that is the nodes' own disks. Beside a location it is a cache, which may fail at no cost."""
 
@@ -77,7 +45,7 @@ class TierDestination:
         self._location, self._writer, self._disk, self._memory = location, location.writer, disk, staging.memory
         self._nodes = nodes
         self.is_location = not disk.is_cache
-        self._loan, self._pinned = Loan(staging.memory), staging.pinned
+        self._pinned = staging.pinned
         self._is_leader = self._is_open = False
         self._attempt: Attempt | None = None
         self.failures = 0
@@ -88,7 +56,6 @@ class TierDestination:
         """These three stay in the cache; the last is a step."""
 
     def close(self) -> None:
-        self._loan.end()
         self._disk.release()
 
     @property
@@ -100,7 +67,6 @@ class TierDestination:
 
     def join(self, rank: int) -> str | None:
         self._is_open = False
-        self._loan.end()
         return None
 
     def begin(self, step: int) -> Attempt:
@@ -127,10 +93,10 @@ class TierDestination:
         written_once = len({stretch for _, stretch in pieces}) == len(pieces) and not any(
             key in assignments.divided for key in snapshot.plan.manifest.aliases
         )
-        if written_once and isinstance(snapshot.tensors, StagedBytes) and self._disk.is_in_memory():
+        if written_once and isinstance(snapshot.tensors, StagedBytes) and self._memory.will_be_lent:
             # The staged copy and the new files then add up to one state, beside the old checkpoint.
             snapshot.tensors.is_lent = True
-            return LocalStore(store.url, private=True, on_written=self._loan.on_written)
+            return LocalStore(store.url, private=True, on_written=self._memory.give_back)
         return store
 
     def _own_announcement(self) -> Announcement:
@@ -184,7 +150,6 @@ class TierDestination:
         if self._is_leader:
             commit(store, folder, operation.collect("record"))
         operation.barrier()
-        self._loan.end()
         self._writer.committed(folder)
         self.newest, self.healthy, self.failures = folder, folder if facts.healthy else self.healthy, 0
         return Committed(Stored(store, folder), facts.size_bytes)
@@ -209,10 +174,7 @@ class TierDestination:
             return self if self._location.make_room(operation, error, snapshot.step) else None
         self.failures += 1
         if not snapshot.details.is_durable:
-            self._loan.end()
             return None
-        self._loan.recall()
-        self._loan.end()
         if operation.rank == 0:
             log.warning("Step %d goes straight to %s. %s", snapshot.step, self._location.store.url, error)
         operation.barrier()

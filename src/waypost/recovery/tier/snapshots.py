@@ -167,6 +167,8 @@ class Snapshots(Background):
     ) -> None:
         """One that fails is only warned of, unless it is durable: then it is staged elsewhere, or raises."""
         last, was_good = self._turn, self._learn()
+        if not self._staging.overlaps:
+            self._staging.await_devices()
         began, operation = time.monotonic(), self._ranks.operation(f"snapshot(step={step})")
         tally = Tally(self._ranks.job().channel, operation.own_key("tally"))
         turn = _Turn(step, operation, tally, last.attempt if last and last.step < step else None)
@@ -218,7 +220,7 @@ class Snapshots(Background):
         try:
             if turn.snapshot and (overlap := turn.snapshot.tensors.overlap):
                 with suppress(Exception):  # Raised again below.
-                    overlap.copy()
+                    copy_s += overlap.copy()
             attempt = turn.attempt = turn.attempt or self._claim(turn)
         except BaseException as error:
             turn.error, self._rests_until = copy.copy(error), time.monotonic() + LONGEST_SNAPSHOT_GAP_S
