@@ -41,6 +41,12 @@ def steps(options: argparse.Namespace) -> Iterator[str]:
         yield steps.run(layout, options.kills, options.seed)
 
 
+def slurm(options: argparse.Namespace) -> Iterator[str]:
+    from soak import slurm
+
+    yield slurm.run()
+
+
 def flips(options: argparse.Namespace) -> Iterator[str]:
     from soak import flips
 
@@ -81,7 +87,7 @@ def fuzz(options: argparse.Namespace) -> Iterator[str]:
         yield f"{target}: {runs:,} inputs in {options.fuzz_seconds} s, {accepted:,} accepted, the rest refused cleanly"
 
 
-PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio, steps)}
+PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio, steps, slurm)}
 
 
 def main() -> None:

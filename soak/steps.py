@@ -122,7 +122,8 @@ def run(layout: str, faults: int, seed: int) -> str:
         return [value for at, said, value in journal if said == word and generation in (None, int(at))]
 
     redone = [max(map(int, heard("finished", n))) - int(heard("resumed", n + 1)[0]) for n in range(faults)]
-    assert len(fired := heard("fault")) == faults, fired
+    fired = heard("fault")
+    assert len(fired) == faults, fired
     assert sorted(heard("digest")) == sorted(heard("unbroken")) != [], "The two jobs ended apart."
     assert max(redone) <= 1, [(n, fired[n], count) for n, count in enumerate(redone) if count > 1]
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(fired).most_common())

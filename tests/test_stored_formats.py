@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 import waypost
 from waypost.format import sealed
+from waypost.recovery.tier.disk import Disk
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
 WEIGHT = torch.arange(15.0).view(5, 3)
@@ -127,7 +128,7 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
     (stored,) = waypost.checkpoints(run)
     stored.verify()
     assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(
-        sealed.FEATURES - {"reach", "packed"}
+        sealed.FEATURES - {"reach", "packed", "snapshot"}
     )
 
     def resume(rank):
@@ -180,3 +181,31 @@ def test_packed_rows_open():
     waypost.load(stored, state := {"rows": deque(), "odd": []})
     assert_same(state, packed_state())
     assert state["rows"][0].next_seen is state["rows"][1].seen and state["rows"].maxlen == 4000
+
+
+def snapshot_state(rank):
+    model = nn.ModuleDict({"a": nn.Linear(3, 5, bias=False), "b": nn.Linear(3, 5, bias=False)})
+    model.b.weight = model.a.weight
+    return {
+        "model": fully_shard(nn.Sequential(model)),
+        "same": torch.zeros(2),
+        "own": waypost.PerRank(rank, on_resize=sum),
+    }
+
+
+def test_a_snapshot_opens_from_its_tier_and_from_a_location(tmp_path):
+    """Two ranks held WEIGHT times the step. A node has copied step 1 to the run, and step 2 is in its tier."""
+    fixture = Path(__file__).parent / "fixtures" / "snapshot-1"
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    shutil.copytree(fixture / "tier", Disk(str(tmp_path / "tier"), str(run)).store.url)
+    (copied,) = waypost.checkpoints(run)
+    copied.verify()
+    assert_same([copied.read("model/0.b.weight"), copied.read("same")], [WEIGHT, torch.ones(2)])
+
+    def resume(rank):
+        state = snapshot_state(rank)
+        step = waypost.Checkpointer(run, state, local=waypost.Local(tmp_path / "tier")).resume()
+        assert_same([state["model"][0].b.weight.full_tensor().detach(), state["same"]], [WEIGHT * 2, torch.ones(2) * 2])
+        return step, state["own"].obj
+
+    assert run_ranks(3, resume) == [(2, 1)] * 3

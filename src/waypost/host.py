@@ -49,3 +49,12 @@ def _cgroups(proc: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
         if kind in paths and paths[kind].is_relative_to(root) and (kind == "cgroup2" or "memory" in options.split(",")):
             below = paths[kind].relative_to(root)
             yield from ((point / each, _CGROUP_FILES[kind]) for each in (below, *below.parents))
+
+
+def filesystem_of(path: str) -> str:
+    """Its type, as in "tmpfs" or "nfs4". Empty if unknown. The path need not exist."""
+    with suppress(OSError, ValueError):
+        real = Path(os.path.realpath(path))
+        mounts = [line.split()[1:3] for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines()]
+        return max((len(at), n, kind) for n, (at, kind) in enumerate(mounts) if real.is_relative_to(at))[2]
+    return ""

@@ -19,11 +19,12 @@ from waypost.saving.coordinator import Receipt
 from waypost.saving.plan import Assignments
 from waypost.saving.snapshot import Snapshot
 from waypost.storage.base import Store
+from waypost.storage.local import LocalStore
 
 log = logging.getLogger("waypost")
 
 
-_VISIBLE_WITHIN_S = 5.0
+_VISIBLE_WITHIN_S, _VISIBLE_ON_NFS_WITHIN_S = 5.0, 65.0  # NFS trusts what it knows of a folder for up to 60 s.
 
 
 class Committed(NamedTuple):
@@ -116,7 +117,8 @@ class RunLocation:
         """Shards written to a disk that only looks like the first rank's would be lost without a word."""
         if operation.rank == 0 or self._seen_token == token:
             return
-        deadline = time.monotonic() + _VISIBLE_WITHIN_S
+        is_on_nfs = isinstance(self.store, LocalStore) and self.store.is_on_nfs
+        deadline = time.monotonic() + (_VISIBLE_ON_NFS_WITHIN_S if is_on_nfs else _VISIBLE_WITHIN_S)
         while (claim := read_attempt(self.store, number)) is None or claim.token != token:
             if time.monotonic() > deadline:
                 raise StorageError(

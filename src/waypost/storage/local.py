@@ -8,13 +8,16 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
+from typing import IO, TypeVar
 
 from waypost.errors import NotFoundError, StorageError
-from waypost.host import ranks_on_node
+from waypost.host import filesystem_of, ranks_on_node
 from waypost.storage import direct
 from waypost.storage.base import Listing, ReadHints
 
+T = TypeVar("T")
 _OnWritten = Callable[[Sequence[memoryview]], None]
 _MAX_BUFFERS = 1024  # IOV_MAX
 _WRITE_BYTES = 8 << 20
@@ -34,12 +37,31 @@ _REMEDIES = {
 }
 
 
+def _was_deleted_elsewhere(error: OSError, path: str) -> bool:
+    """NFS calls a file stale that another node has deleted, but also all of an export that has gone."""
+    if error.errno == errno.ESTALE:
+        _look_anew(path)
+        with suppress(OSError):
+            try:
+                os.stat(path)
+            except FileNotFoundError:
+                return True
+    return False
+
+
+def _look_anew(path: str) -> None:
+    """NFS remembers for up to a minute that a name is absent, unless its folder is opened and found changed."""
+    for folder in reversed(Path(path).parents):
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
 @contextmanager
 def _reporting(action: str, path: str, *, may_be_missing: bool = False) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if may_be_missing and error.errno in (errno.ENOENT, errno.EISDIR):
+        if may_be_missing and (error.errno in (errno.ENOENT, errno.EISDIR) or _was_deleted_elsewhere(error, path)):
             _refuse_broken_link(os.path.dirname(path))
             raise NotFoundError(f"{path} does not exist.") from None
         remedy = _REMEDIES.get(error.errno or 0, "Check that the filesystem is mounted and healthy.")
@@ -131,6 +153,10 @@ def _create_file(path: str, data: bytes, mode: int) -> None:
             os.unlink(temporary)
 
 
+def _open_to_read(path: str) -> IO[bytes]:
+    return open(path, "rb")
+
+
 def _readers() -> int:
     """One for each of this rank's cores, up to 8."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -153,11 +179,11 @@ class _LocalBlob:
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if self._bounces is not None:
-            with _reporting("read", self._path):
+            with _reporting("read", self._path, may_be_missing=True):
                 return direct.read_into(self._file.fileno(), offset, buffers, self._bounces)
         total = 0
         rest = _advance(list(buffers), 0)
-        with _reporting("read", self._path):
+        with _reporting("read", self._path, may_be_missing=True):
             while rest and (count := os.preadv(self._file.fileno(), rest[:_MAX_BUFFERS], offset + total)):
                 total += count
                 rest = _advance(rest, count)
@@ -190,6 +216,20 @@ class LocalStore:
 
     def _path(self, key: str) -> str:
         return os.path.join(self._root, key) if key else self._root
+
+    @cached_property
+    def is_on_nfs(self) -> bool:
+        return filesystem_of(self._root).startswith("nfs")
+
+    def _found(self, use: Callable[[str], T], path: str) -> T:
+        """What another node has just made counts as missing only after a second look."""
+        try:
+            return use(path)
+        except (FileNotFoundError, NotFoundError):
+            if not self.is_on_nfs:
+                raise
+        _look_anew(path)
+        return use(path)
 
     def _make_folder(self, path: str) -> None:
         """See to it that `path` and its parents exist, and survive a power cut."""
@@ -260,38 +300,42 @@ class LocalStore:
     def read(self, key: str, max_bytes: int) -> bytes:
         path = self._path(key)
         self._see(path)
-        with _reporting("read", path, may_be_missing=True), open(path, "rb") as file:
+        with _reporting("read", path, may_be_missing=True), self._found(_open_to_read, path) as file:
             return file.read(min(max_bytes, os.fstat(file.fileno()).st_size))
 
     def open(self, key: str) -> _LocalBlob:
         self._see(self._path(key))
-        return _LocalBlob(self._path(key))
+        return self._found(_LocalBlob, self._path(key))
 
     def list(self, folder: str) -> Listing:
         path = self._path(folder)
         files, folders = [], []
         with _reporting("list", path):
             try:
-                entries = os.scandir(path)
-            except FileNotFoundError:
+                with self._found(os.scandir, path) as entries:
+                    for entry in entries:
+                        if entry.is_dir():
+                            folders.append(entry.name)
+                        elif not _TEMPORARY.fullmatch(entry.name):
+                            files.append(entry.name)
+            except OSError as error:
+                if error.errno != errno.ENOENT and not _was_deleted_elsewhere(error, path):
+                    raise
                 _refuse_broken_link(path)
                 return Listing()
-            with entries:
-                for entry in entries:
-                    if entry.is_dir():
-                        folders.append(entry.name)
-                    elif not _TEMPORARY.fullmatch(entry.name):
-                        files.append(entry.name)
         return Listing(tuple(sorted(files)), tuple(sorted(folders)))
 
     def delete(self, key: str) -> None:
         path = self._path(key)
         with _reporting("delete", path):
             self._sync_seen()
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-            with suppress(FileNotFoundError):  # Also if the file had gone: whoever removed it may have been killed.
-                _sync_path(os.path.dirname(path))
+            # The folder is synced also if the file had gone: whoever removed it may have been killed.
+            for act, target in ((os.unlink, path), (_sync_path, os.path.dirname(path))):
+                try:
+                    act(target)
+                except OSError as error:
+                    if error.errno != errno.ENOENT and not _was_deleted_elsewhere(error, target):
+                        raise
 
     def rename(self, key: str, to: str) -> None:
         """For files that replace others. Checkpoints never do."""

@@ -320,7 +320,7 @@ class Loop:
         return save
 
     def warn_of_unsaved_steps(self) -> None:
-        """For a loop that has been left. Inside `with` that waits, since only its end tells a break from an exception."""
+        """For a loop that has been left. Inside `with` that waits, since only its end tells a break from an error."""
         if self.is_in_with:
             self._owes_warning = True
             return

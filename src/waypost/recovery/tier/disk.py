@@ -22,7 +22,7 @@ import xxhash
 from waypost.cluster.channel import Operation
 from waypost.cluster.peers import FileServer, own_host
 from waypost.errors import CorruptError, StorageError
-from waypost.host import available_bytes
+from waypost.host import available_bytes, filesystem_of
 from waypost.recovery.environment import node_name
 from waypost.recovery.status import read_json, replace_json
 from waypost.run.line import Attempt, claimed_numbers, read_attempt
@@ -198,13 +198,7 @@ class Disk:
             raise StorageError(text, is_outage=False, is_full=error.errno == errno.ENOSPC) from error
 
     def is_in_memory(self) -> bool:
-        with suppress(OSError, ValueError):
-            real = Path(os.path.realpath(self.path))
-            mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text().splitlines()]
-            return (
-                max((len(at), n, kind) for n, (at, kind) in enumerate(mounts) if real.is_relative_to(at))[2] == "tmpfs"
-            )
-        return False
+        return filesystem_of(self.path) == "tmpfs"
 
     def check_room(self, size_bytes: int) -> None:
         """Raise unless two saves of `size_bytes` fit, since the old one goes only when the new one is whole."""

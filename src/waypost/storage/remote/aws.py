@@ -181,6 +181,8 @@ def configure_s3(settings: BucketSettings) -> None:
     config.setdefault("region", first_set("AWS_REGION") or session.get_config_variable("region") or "us-east-1")
     settings.ca_bundle = session.get_config_variable("ca_bundle")
     endpoint = _endpoint(settings, session)
+    if settings.bucket.endswith("--x-s3") and not endpoint:  # A directory bucket, whose sessions come from AWS alone.
+        config.setdefault("s3_express", True)
     if (session.get_config_variable("s3") or {}).get("addressing_style") == "virtual":
         config.setdefault("virtual_hosted_style_request", True)
     if endpoint and _is_true(config.get("virtual_hosted_style_request")) and f"//{settings.bucket}." not in endpoint:

@@ -14,7 +14,7 @@ from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from waypost.storage.base import Listing
-from waypost.storage.remote import aws, faults
+from waypost.storage.remote import aws, faults, gcs
 from waypost.storage.remote.chunks import Chunks
 from waypost.storage.remote.diagnosis import PastTheEnd, Rejected, Unexplained404, WrongRegion, diagnose
 from waypost.storage.remote.faults import Missing, RequestFault, passing
@@ -23,7 +23,6 @@ from waypost.storage.remote.settings import (
     cloud_environment,
     common_settings,
     configure_azure,
-    configure_gcs,
 )
 from waypost.storage.remote.store import RemoteStore, Version, confirm_missing, parse_url
 
@@ -33,10 +32,11 @@ _MAX_PARTS = 10_000
 _WINDOW_BYTES = 64 * _MIB
 _PIECE_BYTES = 256 << 10  # Stays in cache on its way to the caller, and is too small for malloc to map anew.
 _MAX_DRIVERS = 32
+_SIGNATURE_LASTS_S = 240  # obstore repeats a part without signing it anew.
 _UPLOAD_MARK = "waypostupload"
 _CLOUDS: dict[str, tuple[Any, Any]] = {
     "s3": (S3Store, aws.configure_s3),
-    "gs": (GCSStore, configure_gcs),
+    "gs": (GCSStore, gcs.configure_gcs),
     "az": (AzureStore, configure_azure),
 }
 
@@ -67,7 +67,7 @@ class BucketDriver:
         # Single requests are repeated by the store. The parts of an upload are out of its reach.
         retries = {
             "max_retries": 10_000 if windows else 0,
-            "retry_timeout": timedelta(seconds=self.retry_seconds),
+            "retry_timeout": timedelta(seconds=min(self.retry_seconds, _SIGNATURE_LASTS_S)),
             "backoff": {
                 "init_backoff": timedelta(seconds=faults.FIRST_PAUSE_SECONDS),
                 "max_backoff": timedelta(seconds=min(faults.LONGEST_PAUSE_SECONDS, max(0.2, self.retry_seconds / 4))),
@@ -96,7 +96,7 @@ class BucketDriver:
     def _client(self, windows: int = 0) -> Iterator[Any]:
         faults.refuse_after_fork()
         region = self._settings.config.get("region")
-        if isinstance(credentials := self._settings.credential_provider, aws.Credentials):
+        if isinstance(credentials := self._settings.credential_provider, aws.Credentials | gcs.Credentials):
             credentials()  # Here its faults keep their words, which they lose on the way through obstore.
         with self._lock:
             client = self._clients.get(windows) or self._build(windows)

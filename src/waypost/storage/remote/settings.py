@@ -113,10 +113,6 @@ def common_settings(scheme: str, bucket: str, options: Mapping[str, Any]) -> Buc
     return settings
 
 
-def configure_gcs(settings: BucketSettings) -> None:
-    settings.set_endpoint(settings.config.pop("endpoint", None) or first_set("GOOGLE_BASE_URL"), "base_url")
-
-
 def configure_azure(settings: BucketSettings) -> None:
     """Adds the variables that the `az` CLI reads, and obstore does not."""
     config = settings.config

@@ -284,4 +284,8 @@ class RemoteStore:
         self._retrying("delete", key, attempt)
 
     def remove_folder(self, folder: str) -> None:
-        """A folder is only a prefix, and is gone with its last file."""
+        """A folder is only a prefix, and is gone with its last file; but not on Azure with a hierarchical namespace."""
+        if folder and self.url.startswith("az:"):
+            with suppress(StorageError):
+                if self.list(folder) == Listing():
+                    self.delete(folder)

@@ -1,0 +1,84 @@
+"""The manual's Slurm recipe on a real Slurm of one node, inside namespaces that have only loopback. It needs root."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from soak import ROOT
+
+CONFIG = """
+ClusterName=soak
+SlurmctldHost=localhost
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+AuthInfo=cred_expire=5
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+SelectType=select/cons_tres
+ReturnToService=2
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName=localhost CPUs=2
+PartitionName=all Nodes=localhost Default=YES
+"""
+STEPS = 240
+
+
+def run() -> str:
+    if not shutil.which("slurmctld") or os.getuid():
+        return "skipped: it needs root, and Debian's slurmctld and slurmd"
+    with tempfile.TemporaryDirectory() as folder:
+        inside = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]
+        # Slurm resolves no name on a host that has only 127.0.0.1.
+        boot = "hostname localhost && ip link set lo up && ip address add 192.0.2.1 dev lo"
+        boot += ' && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+        command = [*inside, boot, "sh", sys.executable, "-m", "soak.slurm", folder]
+        return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def _submit(folder: Path) -> str:
+    import faulty_job
+    from ranks import run_ranks
+
+    recipe = re.search(r"## Slurm.*?```sh\n(.*?)```", (ROOT / "docs/recovery.md").read_text(), re.S)[1]
+    smaller = {"--nodes=4": "--nodes=1", "=64 --gpus-per-node=8": "=2", "per-node 8": "per-node 2"}
+    for old, new in {**smaller, "train.py": f"{faulty_job.__file__} {folder}"}.items():
+        assert old in recipe, old
+        recipe = recipe.replace(old, new)
+    (folder / "job.sh").write_text(recipe)
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+    faults = [{"do": "kill", "on": 1, "step": 5}]
+    faulty_job.write_plan(folder, steps=STEPS, every=1000, pause=0.3, stop_on=["SIGTERM", "SIGUSR1"], faults=faults)
+    os.environ.update(SLURM_CONF=str(folder / "slurm.conf"), GLOO_SOCKET_IFNAME="lo")
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with (folder / "daemons.log").open("wb") as log:
+        for daemon in ("slurmctld", "slurmd"):  # They end with the namespace.
+            subprocess.Popen([daemon, "-D"], stdout=log, stderr=log)
+    time.sleep(3)
+    # The warning comes five minutes before the limit, and so within the first.
+    subprocess.run(["sbatch", "--time=6", "--output=output", "job.sh"], cwd=folder, check=True, stdout=sys.stderr)
+    deadline = time.monotonic() + 900
+    while subprocess.check_output(["squeue", "--noheader"]):
+        assert time.monotonic() < deadline, (folder / "daemons.log").read_text()
+        time.sleep(1)
+    output, job = (folder / "output").read_text(), subprocess.check_output(["scontrol", "show", "job"], text=True)
+    requeues, stops = int(re.search(r"Restarts=(\d+)", job)[1]), re.findall(r"on SIGUSR1; step (\d+) is saved", output)
+    assert "JobState=COMPLETED" in job and requeues == len(stops) > 0 and "was killed by SIGKILL" in output, output
+    assert [each["step"] for each in faulty_job.events(folder, "resumed", rank=0)][2:] == list(map(int, stops)), output
+    expected = run_ranks(2, faulty_job.unbroken, STEPS)[0][STEPS]
+    assert [each["state"] for each in faulty_job.events(folder, "end")] == [expected] * 2
+    version = subprocess.check_output(["sbatch", "--version"], text=True).strip()
+    return f"{version}: bit-equal after a kill and {requeues} requeues before the time limit, which cost no step"
+
+
+if __name__ == "__main__":
+    print(_submit(Path(sys.argv[1])))
