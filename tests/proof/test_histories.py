@@ -35,6 +35,11 @@ class Commit:
     pinned: bool = False
 
 
+def records_in(folder):
+    """A snapshot has a note in place of one."""
+    return [*folder.rglob("checkpoint.json"), *folder.rglob("snapshot_*.json")]
+
+
 class Job:
     """A Checkpointer whose storage can fail from a chosen operation on, or stand still there."""
 
@@ -110,7 +115,7 @@ class History(RuleBasedStateMachine):
         shutil.rmtree(self.root)
 
     def names(self, folder):
-        return {path.parent.name for path in folder.rglob("checkpoint.json")} if folder else set()
+        return {path.parent.name for path in records_in(folder)} if folder else set()
 
     def whole(self):
         held = self.shared | self.names(self.node)
@@ -191,9 +196,15 @@ class History(RuleBasedStateMachine):
             step = job.checkpointer.resume(step=chosen and chosen.step)
         except waypost.CorruptError:
             assert not whole and (self.line or self.shared or self.has_shared)
+            assert files_under(self.run) == before
             self.seen["refusal"] += 1
             return
-        finally:
+        job.checkpointer.wait()
+        if owed := self.names(self.run) - self.shared:  # An upload that a kill had cut short.
+            assert self.node and owed <= {commit.name for commit in whole}
+            assert self.shared - self.names(self.run) <= {commit.name for commit in self.line if not commit.pinned}
+            self.shared, self.has_shared = self.names(self.run), True
+        elif not self.node:
             assert files_under(self.run) == before
         job.head, job.expects = chosen or (whole[-1] if whole else None), self.claims + 1
         assert (step, job.x.tolist()) == (job.step, [job.head.value if job.head else -1] * 3)
@@ -252,14 +263,15 @@ class History(RuleBasedStateMachine):
     def damage(self, index, how):
         commit = self.whole()[-1 - index % len(self.whole())]
         commit.damaged = True
-        for folder in [record.parent for record in self.root.rglob(f"{commit.name}/checkpoint.json")]:
+        for folder in {record.parent for record in records_in(self.root) if record.parent.name == commit.name}:
             shard = next(folder.glob("*.safetensors"))
             if how == "lost":
                 shard.unlink()
             elif how == "cut":
                 shard.write_bytes(shard.read_bytes()[:-1])
             else:
-                flip(folder / "checkpoint.json" if how == "record" else shard, None if how == "data" else 20)
+                for path in records_in(folder) if how == "record" else [shard]:
+                    flip(path, None if how == "data" else 20)
 
     @precondition(stored)
     @rule(index=INDEX)

@@ -290,7 +290,59 @@ def test_a_rollback_has_a_healthy_snapshot_from_before_the_spike(run, ram, shows
                 dist.barrier()
         return restores, state["x"].item()
 
-    assert run_ranks(2, work) == [([10, 1] if shows_at else [9], 14)] * 2
+    # Step 9's slot is overwritten unless the ranks learn of the spike first.
+    assert run_ranks(2, work) in [[(each, 14)] * 2 for each in ([[10, 1], [10, 9]] if shows_at else [[9]])]
+
+
+def test_a_spike_that_shows_late_and_comes_again_goes_back_to_the_location(run, ram):
+    batches = waypost.data.Batches(torch.arange(100), batch_size=1, shuffle=False)
+    state, restores = {"batches": batches, "sick": 0}, []
+    options = {"guard": waypost.Guard(metrics=["loss"]), "on_restore": lambda event: restores.append(event.to_step)}
+    with waypost.Checkpointer(run, state, every=10, local=Local(ram, every=1), **options) as checkpointer:
+        for _ in checkpointer.steps(19):
+            checkpointer.wait()
+            state["sick"] += bool(next(batches).item() == 14 or state["sick"])
+            checkpointer.observe(loss=float("nan") if state["sick"] > 2 else 1.0)
+    assert (restores, state["sick"]) == ([16, 10], 0)
+
+
+@pytest.mark.parametrize("dies_at", [4, 7])
+def test_a_milestone_whose_upload_a_kill_cuts_short_is_uploaded_after_the_resume(run, ram, dies_at):
+    def work(is_first):
+        x, keep = torch.zeros(1000), waypost.Keep(last=1, every=4)
+        location = scripted(run, lambda operation, key: is_first and operation == "write" and time.sleep(60))
+        with waypost.Checkpointer(location, {"x": x}, every=4, keep=keep, local=Local(ram, every=1)) as checkpointer:
+            resumed = checkpointer.resume()
+            for step in range(resumed + 1, 11):
+                x.fill_(step)
+                checkpointer.maybe_save(step)
+                if is_first and step == dies_at:
+                    while step not in snapshots_in(ram):
+                        time.sleep(0.01)
+                    die()
+        return resumed
+
+    with pytest.raises(Died):
+        run_alone(work, True)
+    assert steps_of(run) == []
+    assert run_alone(work, False) == dies_at
+    assert [(each.step, each.read("x")[0]) for each in waypost.checkpoints(run)] == [(4, 4), (8, 8), (10, 10)]
+
+
+@pytest.mark.parametrize("has_tier", [False, True])
+def test_checkpointers_that_share_a_loop_resume_at_one_step(tmp_path, ram, monkeypatch, has_tier):
+    monkeypatch.setattr(Budget, "is_time", lambda self: self is first_budget.setdefault(0, self))
+    options = {"every": 4, "local": Local(ram, every="auto") if has_tier else None}
+    for expected in (0, 4):
+        first_budget, states = {}, [{"x": torch.zeros(1)} for _ in range(2)]
+        first, second = (waypost.Checkpointer(tmp_path / str(n), states[n], **options) for n in range(2))
+        with pytest.raises(CrashError), first, second:
+            assert (first.resume(), second.resume()) == (expected, expected)
+            for step in range(expected + 1, 8):
+                for each in (first, second):
+                    each.maybe_save(step)
+                    each.wait()
+            raise CrashError
 
 
 @pytest.mark.parametrize(("room", "warned"), [(1, "has no snapshot"), (3, "overwrites the last")])
@@ -358,6 +410,17 @@ def test_a_lone_process_saves_its_last_step_when_an_exception_ends_it_and_delete
                 raise error
     assert [(each.step, each.read("x")[0]) for each in waypost.checkpoints(run)] == [(4, 4), (6, 6)]
     assert waypost.checkpoints(run)[-1].metrics == {"loss": 6}
+
+
+def test_ctrl_c_after_resuming_an_older_step_leaves_the_later_ones_on_the_line(run, monkeypatch):
+    monkeypatch.setattr(Budget, "interval_s", 0.0)
+    with waypost.Checkpointer(run, {"x": torch.zeros(1)}, every=5) as checkpointer:
+        list(checkpointer.steps(10))
+    with pytest.raises(KeyboardInterrupt), waypost.Checkpointer(run, {"x": torch.zeros(1)}, every=5) as checkpointer:
+        for step in range(checkpointer.resume(step=5) + 1, 9):
+            checkpointer.maybe_save(step)
+        raise KeyboardInterrupt
+    assert steps_of(run) == [5, 10]
 
 
 def test_ctrl_c_in_the_middle_of_a_lone_snapshot_still_saves_a_whole_one(run, monkeypatch):

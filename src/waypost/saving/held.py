@@ -38,6 +38,8 @@ class HeldSnapshot:
         self._location = _WithoutDeleting(location.writer, location.prefix_strategy)
         self._snapshot: Snapshot | None = None
         self.is_on = False
+        self.is_paused = False
+        """After a resume from a chosen step: a save that nobody has asked for must not cut the later ones off."""
 
     @property
     def is_held(self) -> bool:
@@ -50,7 +52,8 @@ class HeldSnapshot:
     def is_due(self) -> bool:
         """Call after every step at which nothing is saved."""
         self._budget.stepped()
-        return self.is_on and self._budget.is_time() and not self._saver.busy and self._ranks.size == 1
+        is_able = self.is_on and not (self.is_paused or self._saver.busy) and self._ranks.size == 1
+        return is_able and self._budget.is_time()
 
     def take(
         self, state: Mapping[str, Any], step: int, metrics: Callable[[], Mapping[str, Any] | None], details: SaveDetails

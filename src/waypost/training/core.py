@@ -152,7 +152,8 @@ class Core:
     @property
     def uploads(self) -> bool:
         """Whether a save would have to wait for one that is on its way to the location."""
-        return self.saver.busy or (self._uploader is not None and self._uploader.busy)
+        uploader = self.tier.uploader if self.tier else None
+        return self.saver.busy or (uploader is not None and uploader.busy)
 
     @property
     def needs_script(self) -> bool:
@@ -174,13 +175,13 @@ class Core:
     def load(self, state: MutableMapping[str, Any], source: RunSource, options: LoadOptions) -> LoadReport | None:
         return load_into(state, source, options, self.ranks, self.events)
 
-    def adopt(self, source: RunSource) -> None:
+    def adopt(self, source: RunSource, *, pays_debt: bool = False) -> None:
         """The state is now what was loaded from `source`, so that counts as its last save."""
         stored, shared = source.stored, source.newest_at_location
         checkpoint = Checkpoint(stored) if stored else None
         self.held.forget()
         if self.tier:
-            self.tier.adopt(source)
+            self.tier.adopt(source, pays_debt=pays_debt)
         self.durable.resumed(checkpoint if source.is_at_location else None)
         self.staged.resumed(checkpoint)
         if self.snapshots:
@@ -190,8 +191,10 @@ class Core:
 
     def continue_from(self, source: RunSource) -> None:
         """`adopt`, and have the next save claim an attempt that continues from there."""
-        self.adopt(source)
+        self.adopt(source, pays_debt=True)
         self.writer.resumed(source.cut, source.offer.next_attempt, source.rollbacks)
+        if self.tier and self.tier.owed:
+            self.tier.upload_held(self.tier.owed, self.ranks)
 
     def warm(self, state: Mapping[str, Any]) -> None:
         """Get staging memory ready for the first save. Any rank may call this alone."""
@@ -199,6 +202,8 @@ class Core:
             self.saver.warm(state)
 
     def settle(self, *, forgive: bool) -> BaseException | None:
+        if self.tier:
+            self.tier.settle_debt(wait=True)
         failure = self.staged.settle(forgive=forgive)
         return (None if self.durable is self.staged else self.durable.settle(forgive=forgive)) or failure
 
@@ -230,6 +235,9 @@ class Core:
         failures: list[BaseException | None] = []
         self.has_staged = True  # First, since warming would write over a snapshot.
         self.held.forget()
+        self.held.is_paused = False
+        if self.tier:
+            self.tier.settle_debt(wait=details.is_durable)
 
         def stage() -> PendingSave:
             is_bypassed = details.is_durable and self.owes_the_location
@@ -257,12 +265,12 @@ class Core:
         """If the tier has a checkpoint that the location lacks. No save may be running."""
         if not (self.tier and self.tier.uploader and self.tier.is_ahead and (folder := self.tier.newest)):
             return
-        pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.tier.disk.store, folder)))
         if self.snapshots is None:
+            pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.tier.disk.store, folder)))
             if failure := self._upload(folder.step, lambda: local, scheduled=scheduled):
                 raise failure
         elif not self.snapshots.upload_newest() and folder == self.tier.checkpoints.newest:  # The one it resumed.
-            upload = self.tier.uploader.start(self.ranks.operation(f"upload(step={folder.step})"), local)
+            upload = self.tier.upload_held(folder, self.ranks)
             self.tier.uploader.join()
             self.durable.resumed(upload.wait())
 

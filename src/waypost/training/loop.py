@@ -90,6 +90,17 @@ class Loop:
         assert self.position.completed is not None
         return self.position.completed
 
+    def start_afresh(self) -> None:
+        """For a framework that has found nothing of this run to resume, or has been told not to."""
+        self._end_if_rescuing()
+        self._join()
+        self.tracker.start()
+        self._emit(RestoreBegan("resume"))
+        self._loaded(0)
+        self.sibling.has_resumed = True
+        self._restored()
+        self.core.warm(self.state)
+
     def _resume(self, step: int | None, before: int | None) -> None:
         failure = self.core.settle(forgive=True)
         is_first = self.position.completed is None
@@ -112,6 +123,8 @@ class Loop:
             raise self.position.nowhere_to_go_back() from None
         if source.stored:
             self._go_on_counting(source.stored.record(), source.newest_at_location, is_restart=is_first)
+        self.core.held.is_paused = step is not None
+        self.sibling.has_resumed = True
         self.observer.begin_step()
         self._restored()
         self.core.warm(self.state)
@@ -124,7 +137,8 @@ class Loop:
         behind_s = 0.0
         if self.core.tier and self.core.tier.is_ahead:  # The location's schedule counts from its own last commit.
             behind_s = resumed.trained_seconds - (at_location.trained_seconds if at_location else 0.0)
-            self._owes_upload = self.schedule.was_due_between(at_location.step if at_location else 0, resumed.step)
+            uploaded = self.core.tier.owed or at_location
+            self._owes_upload = self.schedule.was_due_between(uploaded.step if uploaded else 0, resumed.step)
         age_s = sealed.seconds_since(resumed.created) + behind_s
         self.schedule.resumed(age_s=age_s, trained_s=resumed.trained_seconds, restarts=resumed.restarts + is_restart)
         self.schedule.cost_s = self.schedule.cost_s or resumed.stall_seconds or None
@@ -190,7 +204,9 @@ class Loop:
             self.core.upload_newest(scheduled=True)
         due, due_locally = is_last or self.schedule.is_due_at(step), self.local_schedule.is_due_at(step)
         self.local_schedule.stepped()
-        agreed, wants_snapshot = None, bool(snapshots and snapshots.is_wanted())
+        # Each would go by its own budget, and so resume at a step of its own.
+        is_shared = isinstance(self.local_schedule, Budget) and self.sibling.shares_its_loop
+        agreed, wants_snapshot = None, bool(snapshots and not is_shared and snapshots.is_wanted())
         # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
         if not (self.best or (self.guard and (due or (due_locally and not snapshots)))):
             agreed = self.meetings.pass_by(has_news=self._has_news(), snapshot=wants_snapshot)
@@ -211,10 +227,11 @@ class Loop:
             is_durable = due or agreed.save or bool(owes_upload and snapshots)
             is_local = due_locally or agreed.save_locally
             if is_first and not self.core.has_staged and not (is_durable or (is_local and not snapshots)):
-                self.core.saver.rehearse(self.state, has_trained=True)
+                self.core.saver.rehearse(self.saver.items, has_trained=True)
                 self.core.warm(self.state)  # The ranks may have turned out to hold different tensors.
             if not (is_durable or is_local):
-                self.saver.hold(step, metrics)
+                if not self.sibling.shares_its_loop:
+                    self.saver.hold(step, metrics)
                 return None
             save = self.saver.start(step, metrics, scheduled=True, durable=is_durable)
             self.saver.provisional = None if due else step

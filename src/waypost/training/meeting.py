@@ -167,7 +167,7 @@ class Sibling:
 
     def __init__(self, group: object, rescue: Callable[[], None]) -> None:
         self._group, self.rescue = group, rescue
-        self.is_in_steps = False
+        self.is_in_steps = self.has_resumed = False
         self.resumed_from = ""
         """When the checkpoint was made that it has resumed and not yet trained on from."""
         self.stop_signal: str | None = None
@@ -186,6 +186,11 @@ class Sibling:
 
     def at_boundary(self) -> None:
         self._boundaries, self.resumed_from = (self._boundaries[1], next(_clock)), ""
+
+    @property
+    def shares_its_loop(self) -> bool:
+        """Whether another has resumed, and has been told of the last step too, or of none yet."""
+        return any(each.has_resumed and not 0 < each._boundaries[1] < self._boundaries[0] for each in self.others())
 
     def may_exit(self, step: int, signal_name: str) -> bool:
         """This one has saved `step` for a stop. Have those that the same loop drives? If not, they are about to."""

@@ -107,12 +107,8 @@ class Restoring:
                 f"{what} The run has used its {limit} rollbacks, and nothing was deleted. "
                 "Mend the cause, or raise max_rollbacks."
             )
-        # If leaving out one step's batches did not help, the cause came earlier: leave out all since the
-        # checkpoint, and where there is nothing between, the checkpoint itself is suspect.
-        last = self._rollbacks[-1] if self._rollbacks else None
-        again = last is not None and alarm.step <= last.step
-        suspect = again and last is not None and alarm.step == last.to_step + 1
-        source, report = self._load_before([alarm.step - 1] * suspect + [alarm.step], what)
+        again = bool(self._rollbacks) and alarm.step <= self._rollbacks[-1].step
+        source, report = self._load_before([*self._further_back(alarm), alarm.step] if again else [alarm.step], what)
         cut = source.cut
         assert cut is not None
         self.core.adopt(source)
@@ -129,6 +125,20 @@ class Restoring:
         self._skip(rollbacks)
         self.core.events.emit(RolledBack(alarm.step, cut.step, alarm.cause, skips, len(rollbacks), limit))
         self._tell(RestoreEvent(reason="rollback", from_step=alarm.step, to_step=cut.step, report=report))
+
+    def _further_back(self, alarm: Alarm) -> list[int]:
+        """The steps to roll back before, by preference, for a spike that has come again.
+
+        Leaving out one step's batches did not help, so the cause came earlier, and all since the checkpoint are left
+        out. The checkpoint itself is suspect where there is nothing between, and a snapshot always is.
+        """
+        last = self._rollbacks[-1]
+        limits = [last.to_step] * (alarm.step == last.to_step + 1) + [min(last.to_step + 1, alarm.step)]
+        if self.core.snapshots:
+            at_location = self.core.saver.last_good
+            is_snapshot = at_location is None or at_location < last.to_step
+            limits = [last.to_step if at_location is None else at_location + 1] * is_snapshot + limits
+        return limits
 
     def disown(self, checkpoint: Checkpoint, alarm: Alarm) -> None:
         """Cut the line before the spike, past a checkpoint that was saved before the alarm was known."""

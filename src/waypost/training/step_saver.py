@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from waypost.errors import CheckpointError, StorageError
@@ -18,6 +18,22 @@ from waypost.training.observer import Best, Observer
 
 log = logging.getLogger("waypost")
 Metrics = Mapping[str, Any] | None
+
+
+class _Collected(Mapping[str, Any]):
+    """Made when it is first looked at: inside the save, which times that, and tells all ranks if it fails."""
+
+    def __init__(self, collect: Callable[[], Mapping[str, Any]]) -> None:
+        self._items = cache(collect)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+    def __len__(self) -> int:
+        return len(self._items())
 
 
 @dataclass(kw_only=True)
@@ -34,6 +50,13 @@ class StepSaver:
         self.provisional: int | None = None
         """The step that was last saved because a clock said so, which the script could not foresee."""
         self._saved_metrics: set[str] = set()
+        self.collect: Callable[[], Mapping[str, Any]] | None = None
+        """For a framework, which builds what is saved anew each time. `state` then has only its live objects."""
+
+    @property
+    def items(self) -> Mapping[str, Any]:
+        """For one save."""
+        return _Collected(self.collect) if self.collect else self.state
 
     def start(self, step: int, metrics: Metrics, *, scheduled: bool, durable: bool = True) -> PendingSave | None:
         same = (self.core.durable if durable else self.core.staged).holding(step)
@@ -45,12 +68,12 @@ class StepSaver:
         self.local_schedule.saving()
         if durable:
             self.schedule.saving()
-        return self.core.start(self.state, step, partial(self._metrics_to_save, metrics), details, scheduled=scheduled)
+        return self.core.start(self.items, step, partial(self._metrics_to_save, metrics), details, scheduled=scheduled)
 
     def hold(self, step: int, metrics: Metrics) -> None:
         """Keep a snapshot in memory, if this process does that and can afford one now."""
         if self.core.held.is_due() and (details := self._details(durable=True)).healthy:
-            self.core.held.take(self.state, step, partial(self.observer.metrics, metrics), details)
+            self.core.held.take(self.items, step, partial(self.observer.metrics, metrics), details)
 
     def _details(self, durable: bool) -> SaveDetails:
         return SaveDetails(

@@ -14,7 +14,7 @@ from waypost.errors import CheckpointError, NotFoundError
 from waypost.format.record import CONFIG_NAME, RECORD_NAME
 from waypost.recovery.status import replace_file
 from waypost.recovery.tier.disk import Disk, LocalCopy, key_of
-from waypost.recovery.tier.notes import Note, completed, noted_ranks, record_of
+from waypost.recovery.tier.notes import OWED_NAME, Note, completed, noted_ranks, record_of
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
 
@@ -80,6 +80,8 @@ def _write_record(disk: Disk, token: str, notes: list[Note]) -> None:
     path.mkdir(0o700, exist_ok=True)
     if notes[0].config is not None:
         replace_file(path / CONFIG_NAME, notes[0].config)
+    if notes[0].is_durable:
+        replace_file(path / OWED_NAME, b"")
     replace_file(path / RECORD_NAME, record)
 
 

@@ -25,6 +25,8 @@ from waypost.state.manifest import Manifest, Personal
 from waypost.storage.base import Readable
 
 _NAME = re.compile(r"snapshot_([0-9]{3,7})_of_([0-9]{3,7})\.json")
+OWED_NAME = "owed"
+"""An empty file beside the record of a snapshot that was on its way to the location."""
 
 
 def note_name(rank: int, ranks: int) -> str:
@@ -52,6 +54,7 @@ class Note(sealed.Sealed, kw_only=True):
     stall_seconds: float
     trained_seconds: float
     restarts: Count
+    is_durable: bool = False
     digests: bytes = b""
     values: dict[str, bytes] = {}
     """`completed` adds these two, so that only a recovery pays for them."""
@@ -72,6 +75,7 @@ class Note(sealed.Sealed, kw_only=True):
             metrics=snapshot.metrics,
             epoch=snapshot.epoch,
             healthy=details.healthy,
+            is_durable=details.is_durable,
             config=None if rank else details.config,
             stall_seconds=round(snapshot.stall_seconds, 6),
             trained_seconds=round(details.trained_seconds, 3),

@@ -32,6 +32,8 @@ class Shelf:
         self.newest: Folder | None = None
         """The last that all ranks hold."""
         self._older: Folder | None = None
+        self.owed: Folder | None = None
+        """An earlier process's, while it is being uploaded."""
         self._age = 0
         self._inherited: set[Folder] = set()
         self._is_occupied = self._must_clear = self._has_warned = False
@@ -39,7 +41,7 @@ class Shelf:
 
     @property
     def kept(self) -> set[Folder]:
-        return {each for each in (self.newest, self._older) if each}
+        return {each for each in (self.newest, self._older, self.owed) if each}
 
     def go_on_from(self, folder: Folder | None) -> None:
         if self._keeps_an_older and not (folder and self._older and self._older.step < folder.step):

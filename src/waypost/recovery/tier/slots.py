@@ -20,6 +20,7 @@ from waypost.format.record import CONFIG_NAME, DEFAULT_PART, RECORD_NAME, File
 from waypost.format.shard_writer import BLOCK_BYTES, METADATA, file_hash, lay_out, table_slot, value_contents
 from waypost.host_memory import address_of
 from waypost.recovery.status import replace_file
+from waypost.recovery.tier.notes import OWED_NAME
 from waypost.run.names import Folder, shard_name
 from waypost.saving.hash_helper import HashHelper
 from waypost.saving.plan import SavePlan, Stretch, content_of
@@ -168,7 +169,8 @@ class Slot:
         """Into the folder at `path`. The note comes last, and whole."""
         path.parent.mkdir(0o700, exist_ok=True)
         path.mkdir(0o700, exist_ok=True)
-        self._links = [path / each for each in (name, RECORD_NAME, CONFIG_NAME, *(file.path for file in files))]
+        names = (name, RECORD_NAME, CONFIG_NAME, OWED_NAME, *(file.path for file in files))
+        self._links = [path / each for each in names]
         for file in files:
             os.link(self._shards[file.part].path, path / file.path)
         replace_file(path / name, note)

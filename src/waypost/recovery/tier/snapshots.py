@@ -119,9 +119,14 @@ class Snapshots(Background):
         self._rests_until = 0.0
         self._has_warned = False
 
-    def go_on_from(self, folder: Folder | None) -> None:
+    def go_on_from(self, folder: Folder | None, owed: Folder | None) -> None:
+        """`owed` stays in the tier until `paid()`."""
         self._turn = self._turn_before = self._whole = None
+        self._shelf.owed = owed
         self._shelf.go_on_from(folder)
+
+    def paid(self) -> None:
+        self._shelf.owed = None
 
     def close(self) -> None:
         self._whole = self._uploading = None

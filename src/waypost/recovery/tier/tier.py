@@ -7,16 +7,20 @@ from contextlib import suppress
 from waypost.cluster.groups import Ranks
 from waypost.errors import StorageError
 from waypost.events import EventStream, TierCleared
+from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.sources import RunSource
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.nodes import Nodes
 from waypost.recovery.tier.saving import TierDestination
 from waypost.recovery.tier.settings import Local, interval_of, schedule_of
 from waypost.recovery.tier.snapshots import Snapshots
+from waypost.recovery.tier.source import TierSource
 from waypost.recovery.tier.upload import Uploader
 from waypost.run.names import Folder
+from waypost.run.stored import Stored
 from waypost.saving import pending
 from waypost.saving.destination import RunLocation
+from waypost.saving.pending import PendingSave
 from waypost.saving.save import Saver
 from waypost.saving.staging import Staging
 
@@ -45,6 +49,8 @@ class Tier:
         self.checkpoints = TierDestination(location, disk, self._nodes, staging)
         self.uploader = Uploader(location, self.checkpoints, disk, events) if disk.is_cache else None
         self.snapshots = None
+        self.owed: Folder | None = None
+        """A snapshot that an earlier process died uploading. It may be a best or a milestone."""
         if disk.is_cache and (local.every == "auto" or disk.is_in_memory()):
             self.snapshots = Snapshots(
                 saver=saver,
@@ -62,16 +68,32 @@ class Tier:
             saver.on_cost = self.schedule.charge
         self._writer.is_stored = not disk.is_cache
 
-    def adopt(self, source: RunSource) -> None:
+    def adopt(self, source: RunSource, *, pays_debt: bool) -> None:
         """Go on from what was loaded from `source`."""
         folder, shared = source.stored.place if source.stored else None, source.newest_at_location
         self.checkpoints.newest = self.checkpoints.healthy = folder
         self._writer.is_stored = not self.disk.is_cache or shared is not None
         if self.snapshots:
-            self.snapshots.go_on_from(folder)
+            self.owed = source.owed if pays_debt and isinstance(source, TierSource) else None
+            self.snapshots.go_on_from(folder, self.owed)
         if self.uploader:
             self.uploader.uploaded = folder if source.is_at_location else None
             self.uploader.last_good = shared.step if shared else None
+
+    def upload_held(self, folder: Folder, ranks: Ranks) -> PendingSave:
+        """Start uploading a checkpoint from its files."""
+        assert self.uploader is not None
+        pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.disk.store, folder)))
+        return self.uploader.start(ranks.operation(f"upload(step={folder.step})"), local)
+
+    def settle_debt(self, *, wait: bool) -> None:
+        """The upload of `owed` is given one try. Its failure is logged, and ends no job."""
+        if self.owed and self.uploader and self.snapshots and (wait or not self.uploader.busy):
+            self.uploader.join()
+            if self.uploader.last:
+                pending.take_error(self.uploader.last)
+            self.owed = None
+            self.snapshots.paid()
 
     @property
     def newest(self) -> Folder | None:
@@ -85,6 +107,11 @@ class Tier:
         if self.snapshots and (last := self._saver.last) and not pending.has_failed(last):
             return (last.wait().attempt, last.step) < (newest.attempt, newest.step)
         return True
+
+    def give_up_newest(self) -> None:
+        """Training has ended, and steps after the location's newest are of no use to anyone."""
+        if self.uploader:
+            self.uploader.uploaded = self.newest
 
     def close(self) -> None:
         self.checkpoints.close()
