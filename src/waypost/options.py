@@ -14,8 +14,8 @@ from waypost.storage.locations import Location, StorageOptions
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    client: Literal["checkpointer", "function", "framework"]
-    """Who is about to write: a `Checkpointer`, `waypost.save`, or a framework's trainer."""
+    client: Literal["checkpointer", "function"]
+    """Who is about to write: a `Checkpointer`, or `waypost.save`."""
     location: Location | None
     storage_options: StorageOptions | None = None
     keep: Keep | None = None

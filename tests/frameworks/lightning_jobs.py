@@ -2,7 +2,10 @@
 
 import argparse
 import logging
+import os
+import signal
 import warnings
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -14,11 +17,16 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.tuner import Tuner
+from omegaconf import OmegaConf
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+import waypost
+from waypost import tools
 from waypost.interop.lightning import Trainer, read
+from waypost.interop.lightning_trainer import as_file
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 EVERY_4 = {"every_n_train_steps": 4, "save_top_k": -1, "save_last": True}
@@ -29,7 +37,7 @@ class Model(pl.LightningModule):
     def __init__(self, width=7, lr=0.01, extra=None, fail_at=None, activation=None, options=None, normalise=True):
         super().__init__()
         self.save_hyperparameters(ignore=["extra", "fail_at"])
-        self.net = nn.Sequential(mlp(width=width, dropout=0.2), nn.BatchNorm1d(1, track_running_stats=normalise))
+        self.net = nn.Sequential(mlp(width=width, dropout=0.2), nn.BatchNorm1d(1, track_running_stats=bool(normalise)))
         self.extra, self.fail_at, self.seen, self.loaded = extra, fail_at, [], None
 
     def configure_model(self):
@@ -37,6 +45,8 @@ class Model(pl.LightningModule):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch, index):
+        if self.fail_at == (self.global_step, "requeue"):
+            os.kill(os.getpid(), signal.SIGUSR1)
         if self.global_step == self.fail_at:
             raise RuntimeError("the loss is on fire")
         self.seen.append(self.global_step)
@@ -56,10 +66,27 @@ class Model(pl.LightningModule):
         self.loaded = checkpoint["extra"]
 
 
-def _data():
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (row + torch.randn(5) for row in self.rows)
+
+
+LOADERS = {
+    "plain": DataLoader,
+    "shuffled": partial(DataLoader, shuffle=True),
+    "stream": lambda rows, **options: DataLoader(Stream(rows), **options),
+    "stateful": partial(StatefulDataLoader, shuffle=True),
+    "batches": waypost.data.Batches,
+}
+
+
+def _data(loader="plain"):
     """Six batches for each rank."""
     rows = 24 * (dist.get_world_size() if dist.is_initialized() else 1)
-    return DataLoader(torch.randn(rows, 5, generator=torch.Generator().manual_seed(1)), batch_size=4)
+    return LOADERS[loader](torch.randn(rows, 5, generator=torch.Generator().manual_seed(1)), batch_size=4)
 
 
 def _trainer(folder, location, savers=(EVERY_4,), sharded=False, **options):
@@ -78,15 +105,17 @@ def _trainer(folder, location, savers=(EVERY_4,), sharded=False, **options):
 
 def fit(folder, location, *, ckpt_path=None, model=None, validate=False, then_validate=None, die=None, **options):
     """Without `location`, the same job on Lightning's own `Trainer`."""
+    os.environ["WAYPOST_RECOVERY"] = "0"  # Or an exception would save whichever step a clock had chosen.
+    loader = options.pop("loader", "plain")
     trainer = _trainer(folder, location if die is None else dying(location, **die), **options)
     module = Model(**model or {})
     try:
-        trainer.fit(module, _data(), _data() if validate else None, ckpt_path=ckpt_path)
+        trainer.fit(module, _data(loader), _data() if validate else None, ckpt_path=ckpt_path)
         resumed_from = trainer.ckpt_path
         moments = whole([state["exp_avg"] for state in trainer.optimizers[0].state.values()])
         if then_validate:
             trainer.validate(module, _data(), ckpt_path=then_validate, verbose=False)
-    except Exception as error:
+    except (Exception, waypost.Preempted) as error:
         return type(error).__name__, str(error)
     return {
         "weights": whole(dict(module.state_dict())),
@@ -111,14 +140,20 @@ def read_both(location, name, file):
     return read(location, name), torch.load(file, weights_only=False)
 
 
-def reload_with_odd_hyperparameters(folder, location):
-    module = Model(width=9, activation=nn.ReLU, options=argparse.Namespace(depth=(1, 2)))
+def reload_with_odd_hyperparameters(folder, location, how):
+    options = OmegaConf.create({"depth": [1, 2]}) if how == "best" else argparse.Namespace(depth=[1, 2])
+    module = Model(width=9, activation=nn.ReLU, options=options, normalise=(True, lambda: None))
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        _trainer(folder, location, max_steps=4).fit(module, _data())
-    torch.save(read(location), folder / "model.ckpt")
-    again = Model.load_from_checkpoint(folder / "model.ckpt", weights_only=False)
-    return [str(each.message) for each in warned], dict(again.hparams), again.state_dict(), module.state_dict()
+        (trainer := _trainer(folder, location, max_steps=4)).fit(module, _data())
+    if how == "export":
+        tools.export(location, file := folder / "model.ckpt")
+    else:
+        file = as_file(location, trainer.checkpoint_callback.best_model_path if how == "path" else how)
+    again = Model.load_from_checkpoint(file, weights_only=False, normalise=True)
+    hyperparameters = again.hparams.activation is nn.ReLU, again.hparams.options.depth, type(again.hparams.options)
+    weights = again.state_dict(), module.state_dict()
+    return [str(each.message) for each in warned], hyperparameters == (True, [1, 2], type(options)), *weights
 
 
 def tune_then_fit(folder, location):

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from frameworks.jobs import assert_killed_saving, damage, jobs_from, require, steps
@@ -22,18 +24,15 @@ def own_file(folder, step):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_a_kill_or_damage_ends_in_the_weights_that_lightnings_own_files_give(job, tmp_path, run, layout):
+def test_a_kill_or_damage_ends_in_the_weights_of_lightnings_unbroken_run(job, tmp_path, run, layout):
     own = tmp_path / "own"
-    # Sharded, Lightning gives all ranks the running statistics of one; Waypost gives each its own.
-    layout = {**layout, "model": {"normalise": "sharded" not in layout}}
     unbroken = job("fit", own, None, **layout)
-    expected = {step: job("fit", own, None, ckpt_path=own_file(own, step), savers=[], **layout) for step in (8, 12)}
 
     killed = job("fit", tmp_path, run, ckpt_path="last", die={"step": 12}, may_die=True, **layout)
     assert_killed_saving(killed, run, 12)
     resumed = job("fit", tmp_path, run, ckpt_path="last", **layout)
     assert resumed["seen"][0] == 8 and unbroken["seen"][0] == 0
-    assert_same(resumed["weights"], expected[8]["weights"])
+    assert_same(resumed["weights"], unbroken["weights"])
     assert steps(run) == [4, 8, 12, 16]
 
     run = tmp_path / "damaged"
@@ -41,7 +40,7 @@ def test_a_kill_or_damage_ends_in_the_weights_that_lightnings_own_files_give(job
     damage(run, 16)
     resumed = job("fit", tmp_path, run, ckpt_path="last", **layout)
     assert resumed["seen"][0] == 12 and "step_00000012" in resumed["resumed_from"]
-    assert_same(resumed["weights"], expected[12]["weights"])
+    assert_same(resumed["weights"], unbroken["weights"])
     assert not (tmp_path / "names").exists()
 
 
@@ -89,25 +88,20 @@ def test_a_checkpoint_holds_all_that_lightnings_file_does(job, tmp_path, run):
     job("fit", tmp_path, run, **options)
     job("fit", tmp_path, None, **options)
     ours, own = job("read_both", run, "epoch=0-step=4.ckpt", own_file(tmp_path, 4))
+    for each in (ours, own):  # Lightning saves before it has counted the batch as done.
+        assert each.pop("loops")["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"] == 4
     assert_same(dict(sorted(ours.items())), dict(sorted(own.items())))
     assert ours["state_dict"]._metadata == own["state_dict"]._metadata
     assert_same(job("fit", tmp_path, run, ckpt_path="last")["loaded"], model["extra"])
 
 
-def test_two_callbacks_that_save_one_step_leave_its_later_state(job, tmp_path, run):
+def test_two_callbacks_that_ask_for_one_step_share_one_save(job, tmp_path, run):
     savers = [{"every_n_train_steps": 3, "filename": "{step}"}, {"monitor": "val_loss", "save_weights_only": True}]
     job("fit", tmp_path, run, savers=savers, validate=True)
-    assert sorted(path.name for path in run.glob("step_*")) == ["step_00000012-a0003", "step_00000018-a0003"]
+    assert sorted(path.name for path in run.glob("step_*")) == ["step_00000012-a0001", "step_00000018-a0001"]
     job("fit", tmp_path, None, savers=savers, validate=True, max_epochs=1)
     resumed = job("fit", tmp_path, run, savers=savers, validate=True, ckpt_path="last", max_epochs=4)
     assert resumed["seen"][0] == 18 and resumed["best"][1] == "epoch=1-step=12.ckpt"
-
-
-def test_a_kill_while_a_step_is_saved_again_leaves_its_first_copy(job, tmp_path, run):
-    options = {"savers": [EVERY_3, {"monitor": "val_loss"}], "validate": True}
-    killed = job("fit", tmp_path, run, die={"step": 6, "at": "a0002/checkpoint.json"}, may_die=True, **options)
-    assert killed.code == -9 and (run / "step_00000006-a0002/intent.json").exists()
-    assert job("fit", tmp_path, run, ckpt_path="last", **options)["seen"][0] == 6
 
 
 def test_last_passes_over_checkpoints_without_optimizers(job, tmp_path, run):
@@ -169,11 +163,40 @@ def test_state_that_needs_pickle_is_refused_by_key(job, tmp_path, run):
     assert kind == "UnsavableError" and "trainer/extra/hook" in text
 
 
-def test_hyperparameters_that_need_pickle_are_described_with_a_warning(job, tmp_path, run):
-    warned, hyperparameters, reloaded, trained = job("reload_with_odd_hyperparameters", tmp_path, run)
-    assert any("trainer/hyper_parameters/activation" in text for text in warned)
-    assert "ReLU" in hyperparameters["activation"] and hyperparameters["options"].depth == (1, 2)
+@pytest.mark.parametrize("how", ["export", "best", "path"])
+def test_load_from_checkpoint_gets_classes_and_omegaconf_back(job, tmp_path, run, how):
+    warned, are_back, reloaded, trained = job("reload_with_odd_hyperparameters", tmp_path, run, how)
+    assert are_back
+    assert [text.split()[0] for text in warned if "stores no pickle" in text][:1] == [
+        "trainer/hyper_parameters/normalise/1"
+    ]
     assert_same(reloaded, trained)
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful", "batches"])
+def test_a_resume_at_any_step_is_exact(job, tmp_path, run, loader):
+    options = {"loader": loader, "max_steps": 14, "accumulate_grad_batches": 1 + (loader == "shuffled")}
+    options |= {"validate": True, "max_epochs": 6, "savers": [{"every_n_train_steps": 1}]}
+    unbroken = job("fit", tmp_path / "own", None, **options)
+    for step in (1, 5, 6, 7, 12):
+        failure = job("fit", tmp_path, run, ckpt_path="last", model={"fail_at": step}, **options)
+        assert failure == ("RuntimeError", "the loss is on fire") and steps(run) == [step]
+    assert_same(job("fit", tmp_path, run, ckpt_path="last", **options)["weights"], unbroken["weights"])
+
+
+def test_slurms_requeue_goes_on_from_its_own_step(job, tmp_path, run, monkeypatch):
+    unbroken = job("fit", tmp_path / "own", None)
+    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked')
+    (tmp_path / "scontrol").chmod(0o700)
+    slurm = {"NTASKS": "1", "JOB_ID": "77", "JOB_NAME": "job", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    for name, value in {"PATH": f"{tmp_path}:{os.environ['PATH']}", **{f"SLURM_{n}": slurm[n] for n in slurm}}.items():
+        monkeypatch.setenv(name, value)
+    assert job("fit", tmp_path, run, model={"fail_at": (8, "requeue")})[0] == "Preempted"
+    assert (tmp_path / "asked").read_text() == "requeue 77\n"
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    resumed = job("fit", tmp_path, run)
+    assert resumed["seen"][0] == 9
+    assert_same(resumed["weights"], unbroken["weights"])
 
 
 def test_the_tuner_and_save_checkpoint_still_use_lightnings_files(job, tmp_path, run):

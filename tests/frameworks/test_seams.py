@@ -1,5 +1,3 @@
-from importlib.metadata import version
-
 import pytest
 
 from waypost.interop import seams
@@ -10,11 +8,10 @@ class Owner:
         pass
 
 
-def test_another_release_is_refused():
-    series = ".".join(version("pytest").split(".")[:2])
-    seams.check("pytest", series, Owner, {"_save": ["path"]})
-    with pytest.raises(ImportError, match=f"pytest 1.0, but {series}.* is installed"):
-        seams.check("pytest", "1.0", Owner, {"_save": ["path"]})
+def test_any_release_whose_seams_fit_is_taken():
+    seams.check("pytest", Owner, {"_save": ["path"]})
+    with pytest.raises(ImportError, match=r"_save\(file\), which now takes \(path\) in pytest"):
+        seams.check("pytest", Owner, {"_save": ["file"]})
 
 
 def test_a_missing_framework_names_its_extra():

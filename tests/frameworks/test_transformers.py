@@ -31,10 +31,9 @@ def assert_same_job(ours, own):
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_a_kill_or_damage_ends_in_the_weights_that_the_trainers_own_files_give(job, tmp_path, run, kind):
-    own = tmp_path / "own"
-    job("train", own, ours=False, stop_at=8, **kind)
-    expected = {step: job("train", own, ours=False, resume=str(own / f"checkpoint-{step}"), **kind) for step in (8, 4)}
+def test_a_kill_or_damage_ends_in_the_weights_of_the_stock_trainers_unbroken_run(job, tmp_path, run, kind):
+    unbroken = job("train", tmp_path / "own", ours=False, **kind)
+    expected = {step: unbroken | {name: unbroken[name][step:] for name in ("seen", "draws")} for step in (4, 8)}
 
     assert_killed_saving(job("train", run, die=8, may_die=True, **kind), run, 8)
     resumed = job("train", run, resume=True, **kind)
@@ -47,6 +46,64 @@ def test_a_kill_or_damage_ends_in_the_weights_that_the_trainers_own_files_give(j
     assert resumed["seen"][0] == 8
     assert_same_job(resumed, expected[8])
     waypost.checkpoints(run)[-1].verify()
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_sigterm_saves_that_step_and_the_job_goes_on_exactly(job, tmp_path, run, jit):
+    options = {"gradient_accumulation_steps": 3, "logging_steps": 4, "enable_jit_checkpoint": jit}
+    unbroken = job("train", tmp_path / "own", ours=False, **options)
+    job("train", run, signal_at=4, **options)
+    assert steps(run) == [4, 5] and own_steps(run) == []
+    resumed = job("train", run, resume=True, **options)
+    assert_same_job(resumed, unbroken | {name: unbroken[name][5:] for name in ("seen", "draws")})
+
+
+def test_timed_saves_and_keep_add_to_the_trainers_own(job, run):
+    job("train", run, save_steps=5, save_total_limit=2, waypost={"every": 2, "keep": waypost.Keep(last=1, every=4)})
+    assert steps(run) == [4, 8, 10, 12]
+
+
+def test_the_guard_stops_before_a_diverged_step_is_saved_and_a_rollback_is_refused(job, run):
+    kind, text = job("train", run, waypost={"guard": waypost.Guard()})
+    assert kind == "ValueError" and 'action="stop"' in text
+    kind, text = job("train", run, learning_rate=1e30, save_steps=1, waypost={"guard": waypost.Guard(action="stop")})
+    assert kind == "SpikeError", text
+    assert steps(run)[-1] < int(text.split()[2].strip(","))
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["map", "stream"])
+@pytest.mark.parametrize(("first", "then"), [(2, 1), (1, 3)])
+def test_another_number_of_ranks_neither_skips_nor_repeats_a_sample(job, run, stream, first, then):
+    seen = job("samples_seen", run, stream=stream, stop_at=5, world_size=first, batch_size=3)
+    assert len(seen) == 15 * first
+    seen += job("samples_seen", run, stream=stream, world_size=then, batch_size=3 if then == 1 else 1)
+    assert sorted(seen) == (list(range(15 * first + 12)) if stream else sorted([*range(48)] * 2))
+
+
+@pytest.mark.parametrize("kind", ["tied", "experts", "lora", "resized"])
+def test_an_export_is_what_save_model_writes(job, tmp_path, kind):
+    exported, saved, *merged = job("export_and_save_model", tmp_path, kind)
+    assert "tokenizer.json" in saved
+    assert_same(exported, saved)
+    if merged:
+        assert_same(*merged)
+    if kind == "resized":
+        name, again = "base_model.model.transformer.wte.weight", job("export_and_save_model", tmp_path, kind, 4)[1]
+        assert_same(again["adapter_model.safetensors"][name], saved["adapter_model.safetensors"][name])
+
+
+def test_a_checkpointers_export_is_what_save_pretrained_writes(job, tmp_path):
+    assert_same(*job("export_from_a_checkpointer", tmp_path))
+
+
+def test_on_save_finds_its_folder_when_folders_are_asked_for(job, run):
+    assert job("folders_in_on_save", run) == [True] * 3
+    assert own_steps(run) == steps(run) == [8, 12]
+
+
+@pytest.mark.parametrize("mixin_first", [False, True])
+def test_a_subclass_finds_its_own_files_when_it_resumes(job, run, mixin_first):
+    assert [job("with_own_files", run, mixin_first, steps) for steps in (2, 3)] == [[], ["at 2"]]
 
 
 def test_peft_stores_the_adapters_alone(job, run):
@@ -121,9 +178,7 @@ def test_a_resume_takes_a_url_another_run_or_the_trainers_own_folder(job, tmp_pa
 
 
 def test_a_run_is_never_buried_or_silently_started_afresh(job, run):
-    kind, text = job("train", run, resume=True)
-    assert kind == "ValueError" and "No valid checkpoint" in text
-    job("train", run, max_steps=4)
+    assert job("train", run, resume=True, max_steps=4)["seen"] == [0, 1, 2, 3]
     before = files_under(run)
     kind, text = job("train", run)
     assert kind == "AlreadyExistsError" and "resume_from_checkpoint=True" in text

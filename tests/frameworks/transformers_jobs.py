@@ -1,13 +1,18 @@
 """Transformers and Accelerate jobs, with Waypost or with their own files."""
 
+import json
 import os
 import random
 import runpy
 import signal
+import threading
+from pathlib import Path
 
 import accelerate
 import numpy as np
 import peft
+import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from frameworks.jobs import EXAMPLES, dying, run_example
@@ -15,9 +20,11 @@ from kit import caught, mlp, whole
 from transformers import EarlyStoppingCallback, GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
 import waypost
+from waypost import tools
 from waypost.interop.transformers import Trainer, WaypostMixin
 
 transformers.logging.set_verbosity_error()
+QUIET = {"use_cpu": True, "disable_tqdm": True, "report_to": []}
 SCORES = {2: 5.0, 4: 1.0, 6: 4.0, 8: 3.0, 10: 6.0, 12: 7.0}
 
 
@@ -32,6 +39,9 @@ class Watch(TrainerCallback):
             raise RuntimeError("stopped")
         if state.global_step == self.signal_at:
             os.kill(os.getpid(), signal.SIGTERM)
+            for timer in [each for each in threading.enumerate() if isinstance(each, threading.Timer)]:
+                timer.cancel()  # The Trainer's own handler waits three seconds.
+                timer.function()
 
 
 def _model(lora=False):
@@ -47,7 +57,7 @@ def _model(lora=False):
 def _trainer(folder, ours, *, lora=False, waypost=None, callbacks=(), **arguments):
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     arguments = {"max_steps": 12, "save_steps": 4, "logging_steps": 2, "learning_rate": 0.01, **arguments}
-    arguments |= {"per_device_train_batch_size": 2, "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    arguments = {"per_device_train_batch_size": 2, **QUIET, **arguments}
     # Eight batches for each rank, so that step 4 is inside an epoch and step 8 at its end.
     tokens = torch.randint(32, (16 * world_size, 8), generator=torch.Generator().manual_seed(1))
     rows = [{"input_ids": row, "labels": row} for row in tokens]
@@ -66,20 +76,131 @@ def _trainer(folder, ours, *, lora=False, waypost=None, callbacks=(), **argument
 def train(folder, *, ours=True, resume=None, die=None, stop_at=None, signal_at=None, patience=None, **options):
     if die is not None:
         options["waypost"] = {"location": dying(folder, die)}
+    if stop_at is not None:  # Or the exception would save whichever step a clock had chosen.
+        os.environ["WAYPOST_RECOVERY"] = "0"
     watch = Watch(stop_at, signal_at)
     stopping = [EarlyStoppingCallback(patience)] if patience else []
     try:
         trainer = _trainer(folder, ours, callbacks=[watch, *stopping], **options)
         trainer.train(resume_from_checkpoint=resume)
-    except Exception as error:
+    except (Exception, waypost.Preempted) as error:
         return type(error).__name__, str(error)
+    weights = trainer.accelerator.get_state_dict(trainer.deepspeed) if trainer.deepspeed else trainer.model.state_dict()
     return {
-        "weights": whole(dict(trainer.model.state_dict())),
+        "weights": whole(dict(weights or {})),
         "seen": watch.seen,
         "draws": watch.draws,
         "losses": [(entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry],
         "best": trainer.state.best_model_checkpoint,
     }
+
+
+def samples_seen(folder, *, stream, stop_at=None, batch_size=2):
+    """Over two epochs of 48, on all ranks, up to the last save."""
+
+    class Numbers(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows)
+
+    class Counting(torch.nn.Linear):
+        def forward(self, x):
+            seen.append(x.flatten().int().tolist())
+            return {"loss": super().forward(x).sum()}
+
+    os.environ["WAYPOST_RECOVERY"] = "0"
+    rows, seen = [{"x": torch.tensor([float(number)])} for number in range(48)], []
+    length = {"max_steps": 9} if stream else {"num_train_epochs": 2}
+    args = TrainingArguments(str(folder), per_device_train_batch_size=batch_size, save_steps=5, **length, **QUIET)
+    data = Numbers() if stream else rows
+    trainer = Trainer(Counting(1, 1), args, train_dataset=data, callbacks=[Watch(stop_at, None)])
+    caught(trainer.train, True) if stop_at else trainer.train(True)
+    return sorted(accelerate.utils.gather_object([number for batch in seen for number in batch]))
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(32)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
+
+
+def _pretrained(kind, folder):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    if not (folder / "base").exists():
+        experts = transformers.MixtralConfig(**sizes, num_local_experts=3)
+        base = transformers.MixtralForCausalLM(experts) if kind == "experts" else _model()
+        base.save_pretrained(folder / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    if kind == "resized":
+        torch.seed()  # As in a new process.
+        model.resize_token_embeddings(36, mean_resizing=False)
+    if kind in ("lora", "resized"):
+        lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, lora)
+    return model
+
+
+def _contents(folder):
+    readers = {
+        ".json": lambda path: json.loads(path.read_text()),
+        ".safetensors": lambda path: dict(sorted(safetensors.torch.load_file(path).items())),
+    }
+    return {path.name: readers[path.suffix](path) for path in sorted(folder.iterdir()) if path.suffix in readers}
+
+
+def export_and_save_model(folder, kind, steps=2):
+    """The files of both, and for an adapter the weights of its merged export and of PEFT's own merge."""
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 8))]
+    args = TrainingArguments(str(folder / "run"), max_steps=steps, learning_rate=0.1, **QUIET)
+    trainer = Trainer(_pretrained(kind, folder), args, train_dataset=rows, processing_class=tokenizer())
+    trainer.train(True)
+    trainer.save_model(folder / "saved")
+    tools.export(folder / "run", folder / f"exported{steps}")
+    found = [_contents(folder / name) for name in (f"exported{steps}", "saved")]
+    if kind in ("lora", "resized"):
+        tools.export(folder / "run", folder / f"merged{steps}", merge=True)
+        merged = transformers.AutoModelForCausalLM.from_pretrained(folder / f"merged{steps}")
+        found += [dict(each.state_dict()) for each in (merged, trainer.model.merge_and_unload())]
+    return found
+
+
+def export_from_a_checkpointer(folder):
+    model = _model()
+    with waypost.Checkpointer(folder / "run", {"net": model, "optim": torch.optim.SGD(model.parameters())}) as ckpt:
+        ckpt.save(1)
+    tools.export(folder / "run", folder / "exported")
+    model.save_pretrained(folder / "saved")
+    return _contents(folder / "exported"), _contents(folder / "saved")
+
+
+def folders_in_on_save(folder):
+    class Look(TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            stored = GPT2LMHeadModel.from_pretrained(f"{args.output_dir}/checkpoint-{state.global_step}")
+            fits.append(all(map(torch.equal, stored.parameters(), model.parameters())))
+
+    fits = []
+    _trainer(folder, True, callbacks=[Look()], waypost={"folders": True}, save_total_limit=2).train()
+    return fits
+
+
+def with_own_files(folder, mixin_first, steps):
+    """A subclass that keeps a file in the checkpoint's folder, and what it finds there when it resumes."""
+
+    class Noting(transformers.Trainer if mixin_first else Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            step = self.state.global_step
+            Path(self.args.output_dir, f"checkpoint-{step}", "note").write_text(f"at {step}")
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            found.extend([Path(checkpoint, "note").read_text()] if checkpoint else [])
+
+    found, kind = [], type("Mixed", (WaypostMixin, Noting), {}) if mixin_first else Noting
+    args = TrainingArguments(str(folder), max_steps=steps, **QUIET)
+    kind(_model(), args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}]).train(True)
+    return found
 
 
 def mix_into_a_subclass(folder):

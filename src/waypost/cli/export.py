@@ -26,6 +26,7 @@ def export(
         str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floating-point tensors, as to bfloat16.")
     ] = None,
     max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Split safetensors at this size.")] = "5GB",
+    merge: Annotated[bool, typer.Option("--merge", help="Fold PEFT's adapters into their base model.")] = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     option: Options = None,
@@ -40,6 +41,7 @@ def export(
             only=only or (),
             dtype=dtype,
             max_shard_bytes=_bytes(max_shard_size),
+            merge=merge,
             overwrite=overwrite,
             storage_options=storage(option),
             dest_storage_options=storage(dest_option),

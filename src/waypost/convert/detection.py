@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from waypost.convert import dcp_files, hugging_face, llmq, megatron
+from waypost.convert import dcp_files, deepspeed_files, hugging_face, llmq, megatron
 from waypost.convert.foreign import Extent, ForeignState, as_items
 from waypost.convert.json_files import read_json
 from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, refuse_pointer
@@ -17,7 +17,7 @@ from waypost.storage.locations import Location, StorageOptions, open_store, spli
 
 _NUMBERED = re.compile(r"(?:.*[-_.=])?(?:step|iter|checkpoint|ckpt)[-_=]?([0-9]{1,18})(?:\.[a-z]+)?")
 _TRACKER_NAME = "latest_checkpointed_iteration.txt"
-_FORMATS = "DCP, Megatron-LM's torch_dist, llmq, Hugging Face safetensors and torch.save"
+_FORMATS = "DCP, Megatron-LM's torch_dist, DeepSpeed's ZeRO, llmq, Hugging Face safetensors and torch.save"
 
 
 def read_foreign(location: Location, options: StorageOptions | None) -> ForeignState:
@@ -96,6 +96,8 @@ def _read_folder(store: Store, listing: Listing) -> ForeignState | None:
         return megatron.read_megatron(store, listing)
     if dcp_files.METADATA_NAME in listing.files or any(name.endswith(".distcp") for name in listing.files):
         return dcp_files.read_dcp(store)
+    if deepspeed_files.is_zero(listing):
+        return deepspeed_files.read_zero(store, listing)
     if llmq.is_llmq(listing):
         return llmq.read_llmq(store, listing)
     return hugging_face.read_folder(store, listing)

@@ -106,6 +106,7 @@ _ENUMS = {
     "megatron.core.transformer.enums": [
         *("ModelType", "LayerType", "AttnType", "AttnMaskType", "AttnBackend", "CudaGraphScope")
     ],
+    "deepspeed.runtime.zero.config": ["ZeroStageEnum"],
     "signal": ["Signals"],
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -135,6 +136,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, args, __: rebuild(*args),
 }
 _CLASSES = {
+    *(f"deepspeed.runtime.fp16.loss_scaler.{name}" for name in ("LossScaler", "DynamicLossScaler")),
+    "deepspeed.utils.tensor_fragment.fragment_address",
     *("argparse.Namespace", "types.SimpleNamespace", "_io.BytesIO", "torch.Tensor", "torch.nn.parameter.Parameter"),
     *("numpy.dtype", "numpy.ndarray", "numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
     *(f"{_DCP}.metadata.{name}" for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")),
@@ -218,6 +221,8 @@ def settle(value: Any, url: str) -> Any:
         match fields.kind:
             case "Namespace" | "SimpleNamespace":
                 return argparse.Namespace(**walk(fields.state or {}))
+            case "LossScaler" | "DynamicLossScaler" | "fragment_address":
+                return walk(fields.state)
             case "BytesIO":
                 return bytes(fields.state[0])
             case "dtype":

@@ -52,12 +52,10 @@ log = logging.getLogger("waypost")
 
 INSTRUCTIONS = "WAYPOST_DRILL"
 _AWAIT_END_S = 60
-_REFUSALS = {
-    "function": "it saves with waypost.save() or a DCP Writer before it has a Checkpointer, and only a "
-    "Checkpointer tells the drill of steps and resumes. Let a waypost.Checkpointer save the state.",
-    "framework": "it uses the Lightning or Transformers adapter, where the framework decides when to save and how to "
-    "resume. Run it twice into new locations, kill and restart one, and use `waypost diff --values`.",
-}
+_REFUSAL = (
+    "it saves with waypost.save() or a DCP Writer before it has a Checkpointer, and only a "
+    "Checkpointer tells the drill of steps and resumes. Let a waypost.Checkpointer save the state."
+)
 
 
 def install() -> None:
@@ -84,8 +82,8 @@ class _Plugin:
         return ScratchRun(store.url, self._kill, self._messenger)
 
     def redirect(self, options: RunOptions) -> RunOptions:
-        if options.client == "framework" or (options.client == "function" and self._run is None):
-            self._halt(Refused(_REFUSALS[options.client]))
+        if options.client == "function" and self._run is None:
+            self._halt(Refused(_REFUSAL))
         location = options.local.path if options.location is None and options.local else options.location
         assert location is not None
         scratch, real = self._claim(location, options.storage_options)
@@ -95,6 +93,7 @@ class _Plugin:
         self._messenger.tell(Opened(real))
         # Without any of these the real job saves only when the script says so, and then so must this one.
         is_scheduled = (options.schedule and options.schedule.is_set) or options.local or options.stops_on_signals
+        os.environ[environment.RESUME] = "1"  # As under `waypost run`, a trainer need not be told to resume.
         os.environ[environment.SWITCH[0]] = "0"  # So that the recovery context shows no tier either.
         schedule, keep = Schedule(1 if is_scheduled else None), options.keep or Keep(last=2)
         return replace(options, location=scratch, schedule=schedule, keep=keep, local=None)

@@ -15,7 +15,7 @@ from waypost.storage.base import Readable
 VERSION = 1
 FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
-    | {"packed", "reach", "settings", "shared", "snapshot"}
+    | {"packed", "pretrained", "reach", "settings", "shared", "snapshot"}
 )
 """What `requires` may list."""
 MAX_BYTES = 64 << 20

@@ -1,93 +1,174 @@
-"""What the trainers' adapters add to the Checkpointer's core.
+"""What the trainers' adapters add to a Checkpointer.
 
-A framework decides when to save and what to keep, builds its state anew for each save, and needs parts of a checkpoint
+A framework has saves and a retention of its own, builds its state anew for each save, and needs parts of a checkpoint
 before the objects for the rest exist.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from waypost.cluster.groups import Ranks
 from waypost.errors import NotFoundError, noted_on
-from waypost.format.keys import item_of
+from waypost.events import StepDone, WaitDone
 from waypost.format.record import RECORD_NAME
-from waypost.loading.checkpoint import Checkpoint, stored_of
+from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import read_first_whole
 from waypost.loading.sources import RunSource
-from waypost.options import RunOptions, settled
+from waypost.recovery import environment
+from waypost.recovery.status import reached_before
+from waypost.recovery.tier.settings import Local
 from waypost.run.line import Run
 from waypost.run.names import Folder
 from waypost.run.retention import Keep
-from waypost.saving.snapshot import SaveDetails
+from waypost.saving.schedule import Schedule
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
-from waypost.training.core import Core
+from waypost.training.checkpointer import Checkpointer
+from waypost.training.guard import Guard
+from waypost.training.signals import DEFAULT
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The Checkpointer's arguments that a trainer takes too."""
+
+    every: int | str | timedelta | None = "10m"
+    keep: Keep | None = None
+    local: Local | None = None
+    guard: Guard | None = None
+    stop_on: Any = None
+    prefix_strategy: Callable[[int], str] | None = None
+    storage_options: StorageOptions | None = None
+    timeout: str | timedelta = "10m"
+
+    @classmethod
+    def take_from(cls, arguments: dict[str, Any]) -> Settings:
+        return cls(**{name: arguments.pop(name) for name in cls.__dataclass_fields__.keys() & arguments.keys()})
+
+    def check(self, location: Location) -> None:
+        """Raise now what training would raise once it has been set up."""
+        open_store(location, self.storage_options)
+        Schedule(self.every)
+        for name, kind in (("keep", Keep), ("local", Local), ("guard", Guard)):
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")
+        if self.guard and self.guard.action == "rollback":
+            raise ValueError(
+                "A trainer's loop cannot be taken back to an earlier step while it runs, nor be made to skip a batch. "
+                'Give Guard(action="stop") or Guard(action="warn").'
+            )
+
+
+class Found(NamedTuple):
+    checkpoint: Checkpoint
+    result: Any
+    is_ours: bool
+    """Whether it is on this run's line, and so is resumed rather than loaded."""
+    is_newest: bool
+
+
 class FrameworkRun:
-    """Call its methods on every rank, unless they say otherwise."""
+    """One call of a trainer's loop. Call its methods on every rank, unless they say otherwise."""
 
     def __init__(
         self,
         location: Location,
-        keep: Keep | None,
-        prefix_strategy: Callable[[int], str] | None,
-        storage_options: StorageOptions | None,
-        timeout: str | timedelta,
-    ) -> None:
-        self._arguments = location, keep, prefix_strategy, storage_options, timeout
-        keep = Keep(last=1) if keep is None else keep
-        options = settled(RunOptions(client="framework", location=location, storage_options=storage_options, keep=keep))
-        self.core = Core(options, Ranks(None, timeout), prefix_strategy=prefix_strategy)
-        self.url, self.ranks, self.storage_options = self.core.store.url, self.core.ranks, storage_options
-        self._is_warm = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Launchers that spawn their ranks pickle the trainer."""
-        return FrameworkRun, self._arguments
-
-    def save(
-        self,
-        state: Mapping[str, Any],
-        step: int,
-        metrics: Mapping[str, Any],
+        settings: Settings,
+        *,
+        collect: Callable[[], Mapping[str, Any]],
         wanted: Callable[[list[int]], Collection[int]],
+        read_apart: Collection[str],
+        saves_unasked: bool,
     ) -> None:
-        """Start a save. Once it is committed, `wanted` says which of the run's steps stay."""
-        details = SaveDetails()
-        self.core.wait()
-        assert self.core.writer.pruner is not None
-        self.core.writer.pruner.also_keep = wanted
-        self.core.start(state, step, lambda: metrics, details, scheduled=False)
+        """`collect` gives the items of a save, and `wanted` those of the run's steps that the framework keeps.
 
-    def warm(self, state: Mapping[str, Any]) -> None:
-        """Any rank may call this alone, at every step."""
-        if not self._is_warm:
-            self._is_warm = True
-            self.core.warm(state)
+        `read_apart` are the items that the adapter reads itself. Without `saves_unasked`, only `save` saves.
+        """
+        self.live: dict[str, Any] = {}
+        """The objects that a resume loads in place."""
+        arguments: dict[str, Any] = vars(settings) | {"keep": settings.keep or Keep(last=1)}
+        arguments["stop_on"] = () if not saves_unasked else DEFAULT if settings.stop_on is None else settings.stop_on
+        self._checkpointer = Checkpointer(location, self.live, allow_extra=read_apart, **arguments)
+        self.loop, self._saves_unasked = self._checkpointer._loop, saves_unasked
+        self.core, self.storage_options = self.loop.core, settings.storage_options
+        self.url, self.ranks = self.core.store.url, self.core.ranks
+        assert self.core.writer.pruner is not None
+        self.loop.saver.collect, self.core.writer.pruner.also_keep = collect, wanted
+        self._step = 0
+        if saves_unasked:
+            self._checkpointer.__enter__()
+
+    @property
+    def must_resume(self) -> bool:
+        """Whether the job has been started again after a failure or a requeue, whatever the script asks for."""
+        is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        return is_requeued or os.environ.get(environment.RESUME) == "1" or reached_before(self.url) > 0
+
+    def has_checkpoints(self) -> bool:
+        """At the location."""
+        return self.ranks.from_first("resume()", lambda: next(Run(self.core.store).line(), None) is not None, bool)
+
+    def begin(self, found: Found | None, remedy: str) -> None:
+        """Once `live` is filled: resume `found` into it if that is this run's, and otherwise start the run."""
+        if found and found.is_ours:
+            step = self._step = found.checkpoint.step
+            self.loop.resume(None, before=step + 1) if found.is_newest else self.loop.resume(step)
+            self.loop.saver.provisional = step  # The framework may have yet to ask for it.
+        else:
+            if self._saves_unasked:  # Raise now what the first save would raise hours from now.
+                self.ranks.from_first("train()", lambda: self.core.writer.refuse_to_bury(remedy))
+            self.loop.start_afresh()
+
+    def go_on(self) -> None:
+        """In place of `begin`, where the live state is that of the run's newest checkpoint, or further."""
+        read_first_whole(source := self.core.source(), lambda _: True, self.ranks)
+        self.core.continue_from(source)
+        self.loop.start_afresh()
+
+    def observe(self, **metrics: Any) -> None:
+        """Any ranks may call this."""
+        self._checkpointer.observe(**metrics)
+
+    def save(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """For a save that the framework asks for. It replaces an earlier one of that step."""
+        self.loop.saver.provisional = step
+        self.loop.save_by_hand(step, metrics, in_steps=True)
+
+    def end_step(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        """The state stands between two steps: save if that is due, and act on the guard and on signals."""
+        if step > self._step:
+            self._step = step
+            if self._saves_unasked:
+                self.loop.between_steps(step, metrics, in_steps=False, is_last=False)
+            else:
+                self.core.events.emit(StepDone(step))
+
+    def end(self) -> None:
+        """The loop has ended. What the framework has not had saved is not saved for it, nor kept in the tier."""
+        self.core.wait()
+        self.core.held.forget()
+        self.loop.signals.is_idle = True
+        if self.core.tier:
+            self.core.tier.give_up_newest()
 
     def wait(self) -> Checkpoint | None:
         """The checkpoint that was last saved or resumed, once it is durable. Any rank may call this alone."""
         self.core.wait()
+        self.core.events.emit(WaitDone())
         saves = self.core.durable
         return saves.last.wait() if saves.last and not saves.has_failed else None
 
-    def release(self, error: BaseException | None = None) -> None:
-        """`wait`, and give back the staging memory. A failed save does not hide an `error` that is on its way."""
-        try:
-            with noted_on(error):
-                self.core.wait()
-        finally:
-            self.core.release()
-            self._is_warm = False
-
-    def refuse_to_bury(self, remedy: str) -> None:
-        """Raise now what the first save would raise hours from now."""
-        self.ranks.from_first("train()", lambda: self.core.writer.refuse_to_bury(remedy))
+    def close(self, error: BaseException | None = None) -> None:
+        """A failed save does not hide an `error` that is on its way."""
+        self.loop.position.left(None)  # The framework has saved what it means to.
+        self.loop.signals.dealt_with()
+        with noted_on(error):
+            self._checkpointer.close()
 
     def recognises(self, path: Location) -> bool:
         """Whether `path` is a Waypost run or checkpoint, and not the framework's own. One rank may call this."""
@@ -101,33 +182,28 @@ class FrameworkRun:
         return store.url == self.url or RECORD_NAME in listing.files or any(map(Folder.parse, listing.folders))
 
     def read_newest(
-        self,
-        read: Callable[[Checkpoint], T | None],
-        *,
-        path: Location | None = None,
-        step: int | None = None,
-        to_resume: bool,
-    ) -> tuple[Checkpoint, T] | None:
+        self, read: Callable[[Checkpoint], Any], *, path: Location | None = None, step: int | None = None
+    ) -> Found | None:
         """The newest checkpoint in which no rank's `read` finds damage or returns None, and what it returned.
 
-        `path` is a run or a checkpoint; by default this run, which gives None if it is empty. With `to_resume`, the
-        next save continues from that checkpoint, if it is one of this run's.
+        `path` is a run or a checkpoint; by default this run, which gives None if it is empty.
         """
         self.core.wait()
         source = self.core.source(step=step) if path is None else self._source_at(path, step)
         if (result := read_first_whole(source, read, self.ranks)) is None or source.stored is None:
             return None
-        if to_resume and source.where.url == self.url:
-            self.core.continue_from(source)
-        return Checkpoint(source.stored), result
-
-    def holds(self, checkpoint: Checkpoint) -> bool:
-        return split_location(checkpoint.url)[0] == self.url
+        is_ours = source.where.url == self.url
+        return Found(Checkpoint(source.stored), result, is_ours, is_ours and source.step is None)
 
     def _source_at(self, path: Location, step: int | None) -> RunSource:
         parent, name = split_location(path)
         if parent != self.url or not (folder := Folder.parse(name)):
-            return RunSource(open_store(path, self.storage_options), self.storage_options, step=step)
+            store = open_store(path, self.storage_options)
+            return (
+                self.core.source(step=step)
+                if store.url == self.url
+                else RunSource(store, self.storage_options, step=step)
+            )
         if not self.ranks.from_first(
             "resume()", lambda: folder in [s.folder for s in Run(self.core.store).line()], bool
         ):
@@ -135,5 +211,7 @@ class FrameworkRun:
         return self.core.source(step=folder.step)
 
 
-def items_of(checkpoint: Checkpoint) -> set[str]:
-    return {item_of(key) for key in stored_of(checkpoint).record().entries}
+def own_part(checkpoint: Checkpoint, item: str, rank: int, ranks: int) -> tuple[Any, bool]:
+    """What this rank saved under `item`, and True; or on another number of ranks the first rank's, and False."""
+    is_same = checkpoint.world_size == ranks
+    return checkpoint.read(item, rank=rank * is_same), is_same

@@ -20,29 +20,24 @@ def importing(package: str) -> Iterator[None]:
         raise ImportError(f"Waypost cannot work with this {package}: {error}. {_remedy(package)}") from error
 
 
-def check(package: str, series: str, owner: type, methods: Mapping[str, Sequence[str]]) -> None:
-    """Raise unless `package` is of the release `series`, and `owner` has `methods` with just these arguments.
+def check(package: str, owner: type, methods: Mapping[str, Sequence[str]]) -> None:
+    """Raise unless `owner` has `methods`, each beginning with these arguments. The release's number does not matter.
 
     An override of a method that has gone would never be called, and checkpoints would silently go elsewhere.
     """
-    installed = version(package)
-    if installed.split(".")[:2] != series.split("."):
-        raise ImportError(
-            f"Waypost overrides private methods of {package} {series}, but {installed} is installed. {_remedy(package)}"
-        )
     for name, expected in methods.items():
         method = getattr(owner, name, None)
         found = list(inspect.signature(method).parameters)[1:] if callable(method) else None
-        if found != list(expected):
+        if found is None or found[: len(expected)] != list(expected):
             change = "is gone" if found is None else f"now takes ({', '.join(found)})"
             raise ImportError(
                 f"Waypost overrides {owner.__name__}.{name}({', '.join(expected)}), which {change} "
-                f"in {package} {installed}. {_remedy(package)}"
+                f"in {package} {version(package)}. {_remedy(package)}"
             )
 
 
 def _remedy(package: str) -> str:
-    return f'Install Waypost with its "{package}" extra, which picks a version that fits.'
+    return f'Install Waypost with its "{package.removeprefix("pytorch_")}" extra, which picks a version that fits.'
 
 
 @contextmanager
@@ -56,3 +51,14 @@ def replaced(instance: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del vars(instance)[name]
         vars(instance).update(before)
+
+
+@contextmanager
+def skipped(owner: type, name: str) -> Iterator[None]:
+    """Have a base class's method do nothing for a while, so that only what its subclasses add is done."""
+    method = vars(owner)[name]
+    setattr(owner, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        setattr(owner, name, method)

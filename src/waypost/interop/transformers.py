@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import os
+import shutil
 import tempfile
-from collections.abc import Callable
-from datetime import timedelta
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from waypost.api import load_from
-from waypost.device import Accelerator
 from waypost.errors import MismatchError
-from waypost.interop import seams
-from waypost.interop.framework_run import FrameworkRun, items_of
+from waypost.interop import draws, seams
+from waypost.interop.framework_run import Found, FrameworkRun, Settings, own_part
+from waypost.interop.transformers_data import Feed, Place
+from waypost.interop.transformers_files import processor_files, read_files, write_files
 from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
 from waypost.loading.load import LoadOptions
-from waypost.options import RunOptions, settled
 from waypost.run.damage import verify
+from waypost.state import pretrained
 from waypost.state.findings import Globs
-from waypost.state.markers import Trainable
-from waypost.state.streams import global_streams
-from waypost.storage.locations import Location, StorageOptions
+from waypost.state.markers import Trainable, trained_names
+from waypost.storage.locations import Location
+from waypost.tools.exporting import export
 
 with seams.importing("transformers"):
     import transformers
+    from transformers import trainer as trainer_module
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState, TrainerState
 
@@ -33,51 +39,62 @@ __all__ = ["Trainer", "WaypostMixin"]
 _SEAMS = {
     "_finalize_training": ("trial", "num_train_samples", "start_time"),
     "_get_output_dir": ("trial",),
+    "_init_training_state": (),
     "_load_best_model": (),
     "_load_from_checkpoint": ("resume_from_checkpoint", "model"),
     "_load_optimizer_and_scheduler": ("checkpoint",),
     "_load_rng_state": ("checkpoint",),
+    "_maybe_log_save_evaluate": ("tr_loss", "grad_norm"),
+    "_prepare_for_training": (),
+    "_run_epoch": ("model", "epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch"),
     "_save_checkpoint": ("model", "trial"),
+    "get_batch_samples": ("epoch_iterator",),
+    "set_initial_training_values": ("args", "dataloader"),
 }
+_READ_APART = ("trainer_state", "best_step", "asked_steps", "epoch", "place", "folder", pretrained.FILES_ITEM)
+_OPTIONAL = ("optim", "sched", "scaler")
 _Base: Any = object
 
 
 class _Training:
     """What one call of `train()` knows about its checkpoints."""
 
-    def __init__(self, run: FrameworkRun) -> None:
-        self.run = run
-        self.resumed: Checkpoint | None = None
-        self.rngs: dict[str, Any] = {}
+    def __init__(self, run: FrameworkRun, trial: Any) -> None:
+        self.run, self.trial = run, trial
+        self.found: Found | None = None
+        self.feed = Feed()
+        self.place: dict[str, Any] | None = None
+        """What was stored of the place in the data and of the running sums, until the loop goes on from there."""
+        self.rngs: draws.Draws | None = None
+        self.asked_steps: list[int] = []
+        """Those that the Trainer has had saved, and which count toward its limit."""
         self.best_step: int | None = None
         """Of the best checkpoint. The best evaluation may have come at a step that was not saved."""
         self.best: Checkpoint | None = None
         self.weights: Any = None
+        self.files: dict[str, Any] | None = None
+        self.is_asked = False
+        self.losses: list[torch.Tensor] = []
+        self.last_step = 0
 
 
 class WaypostMixin(_Base):
     """Put it before `Trainer`, or a subclass of it, among a class's bases.
 
-    Checkpoints are then written in the background to the run at `location`, by default `output_dir`.
+    Checkpoints are then written in the background to the run at `location`, by default `output_dir`. It also takes a
+    Checkpointer's `every`, `keep`, `local`, `guard`, `stop_on`, `prefix_strategy`, `storage_options` and `timeout`.
+    With `folders`, each of the Trainer's saves is also exported as `checkpoint-N` before `on_save` is called.
     `resume_from_checkpoint` takes True for the newest that is whole, a Waypost checkpoint's URL, or
     one of the `Trainer`'s own folders.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        location: Location | None = None,
-        prefix_strategy: Callable[[int], str] | None = None,
-        storage_options: StorageOptions | None = None,
-        timeout: str | timedelta = "10m",
-        **kwargs: Any,
-    ) -> None:
-        settled(RunOptions(client="framework", location=location))  # Before the Trainer creates output_dir.
-        seams.check("transformers", "5.27", transformers.Trainer, _SEAMS)
+    def __init__(self, *args: Any, location: Location | None = None, folders: bool = False, **kwargs: Any) -> None:
+        seams.check("transformers", transformers.Trainer, _SEAMS)
+        self._waypost_settings = Settings.take_from(kwargs)
+        self._waypost_location, self._waypost_folders = location, folders
+        self._waypost: Any = None
         super().__init__(*args, **kwargs)
-        self._waypost_location = location
-        self._waypost_options = None, prefix_strategy, storage_options, timeout
-        self._waypost = _Training(self._open_run(None))
+        self._waypost_settings.check(self._location(None))
         _check_setup(self)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -88,131 +105,319 @@ class WaypostMixin(_Base):
                 f"WaypostMixin has no effect after the Trainer. Put it first in the bases of {cls.__name__}."
             )
 
-    def _open_run(self, trial: Any) -> FrameworkRun:
-        location = folder = self._get_output_dir(trial)
-        if self._waypost_location is not None:
-            location = os.fspath(self._waypost_location) + folder.removeprefix(self.args.output_dir)
-        return FrameworkRun(location, *self._waypost_options)
+    def _location(self, trial: Any) -> str:
+        folder: str = self._get_output_dir(trial)
+        if self._waypost_location is None:
+            return folder
+        return os.fspath(self._waypost_location) + folder.removeprefix(self.args.output_dir)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        training = self._waypost = _Training(self._open_run(trial))
-        # `train()` reads the trainer's state from a local folder, whatever else is overridden.
-        with tempfile.TemporaryDirectory(prefix="waypost-") as folder:
-            if resume_from_checkpoint and self._find_checkpoint(resume_from_checkpoint, folder):
-                resume_from_checkpoint = folder
-            if self.args.save_strategy != "no":
-                training.run.refuse_to_bury("Call train(resume_from_checkpoint=True)")
+        run = FrameworkRun(
+            self._location(trial),
+            self._waypost_settings,
+            collect=self._collect,
+            wanted=self._wanted,
+            read_apart=_READ_APART + _OPTIONAL,
+            saves_unasked=self.args.save_strategy != "no",
+        )
+        self._waypost = _Training(run, trial)
+        # `train()` reads the trainer's state from a local folder, whatever else is overridden. And a subclass's own
+        # `_save_checkpoint` may stand before this class, so that is replaced on the object.
+        with tempfile.TemporaryDirectory(prefix="waypost-") as folder, ExitStack() as patches:
+            patches.enter_context(seams.replaced(self, _save_checkpoint=self._ask))
+            for callback in self._sigterm_callbacks():  # It would save in the middle of a step.
+                hooks = ("on_step_begin", "on_pre_optimizer_step", "on_step_end")
+                patches.enter_context(seams.replaced(callback, **dict.fromkeys(hooks, lambda *_, **__: None)))
             try:
-                output = super().train(resume_from_checkpoint, trial, *args, **kwargs)
+                source = self._find_checkpoint(resume_from_checkpoint, Path(folder))
+                output = super().train(source, trial, *args, **kwargs)
             except BaseException as error:
-                training.run.release(error)
+                run.close(error)
                 raise
-        training.run.release()
+        run.close()
         return output
 
-    def _find_checkpoint(self, wanted: Any, folder: str) -> bool:
-        training, source = self._waypost, None if wanted is True else os.fspath(wanted)
-        run = training.run
-        if source and not run.ranks.from_first("resume()", partial(run.recognises, source), bool):
-            return False
-
-        def read(checkpoint: Checkpoint) -> Any:
-            if "trainer_state" not in items_of(checkpoint):
-                raise MismatchError(
-                    f"{checkpoint.url} was not saved by a Transformers Trainer. To start from its weights, "
-                    "use waypost.load."
-                )
-            # The Trainer acts on its state before there is an optimizer to load, and cannot fall back after that.
-            files = stored_of(checkpoint).record().files[self.args.process_index :: self.args.world_size]
-            verify(stored_of(checkpoint), only={file.path for file in files})
-            return checkpoint.read("trainer_state", rank=0), checkpoint.read("best_step", rank=0)
-
-        if (found := run.read_newest(read, path=source, to_resume=True)) is None:
-            return False
-        training.resumed, (fields, best_step) = found
+    def _find_checkpoint(self, wanted: Any, folder: Path) -> str | None:
+        """The folder from which the Trainer is to resume, which is `folder` for a checkpoint of Waypost's."""
+        training, run = self._waypost, self._waypost.run
+        path = None if isinstance(wanted, bool | None) else os.fspath(wanted)
+        # With nothing at the location, the local tier may still have the job's last steps.
+        if wanted is True or run.must_resume or (self.args.save_strategy != "no" and not run.has_checkpoints()):
+            training.found = run.read_newest(self._read)
+        if training.found is None and path and run.ranks.from_first("resume()", partial(run.recognises, path), bool):
+            training.found = run.read_newest(self._read, path=path)
+        if training.found is None:
+            return _newest_folder(self.args.output_dir) if wanted is True else path
+        items = training.found.result
+        fields, best_step = items["trainer_state"], items["best_step"]
+        line = checkpoints(run.url, storage_options=run.storage_options) if training.found.is_ours else []
+        training.asked_steps = items.get("asked_steps", [each.step for each in line])
         if best_step is not None:
             fields["best_model_checkpoint"] = None
-            line = checkpoints(run.url, storage_options=run.storage_options) if run.holds(training.resumed) else []
             training.best = next((each for each in line if each.step == best_step), None)
-            training.best_step = best_step if training.best else None
-        TrainerState(**fields).save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
-        return True
+            training.best_step = best_step if training.best or best_step == fields["global_step"] else None
+        if place := items.get("place"):
+            training.place, training.feed.place = place, Place(**place["data"])
+        write_files(folder, items.get("folder", {}))
+        TrainerState(**fields).save_to_json(str(folder / TRAINER_STATE_NAME))
+        return str(folder)
+
+    def _read(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        stored, rank, ranks = stored_of(checkpoint), self.args.process_index, self.args.world_size
+        entries = stored.record().entries
+        if "trainer_state" not in entries:
+            raise MismatchError(
+                f"{checkpoint.url} was not saved by a Transformers Trainer. For its weights, use waypost.load."
+            )
+        # The Trainer acts on its state before there is an optimizer to load, and cannot fall back after that.
+        verify(stored, only={file.path for file in stored.record().files[rank::ranks]})
+        names = entries.keys() & {"trainer_state", "best_step", "asked_steps", "folder"}
+        items = {name: checkpoint.read(name, rank=0) for name in names}
+        items["stored"] = entries.keys() & set(_OPTIONAL)
+        if "folder" in entries:
+            items["folder"] |= own_part(checkpoint, "folder", rank, ranks)[0]
+        if "place" in entries:
+            items["place"], is_same = own_part(checkpoint, "place", rank, ranks)
+            items["place"]["data"]["at_last"] = items["place"]["data"]["at_last"] if is_same else None
+        return items
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **named: Any) -> tuple[Any, ...]:
+        """After a change of the batch size, the steps so far no longer say how many are left."""
+        epochs, per_epoch, *middle, max_steps = super().set_initial_training_values(args, dataloader, *more, **named)
+        training, accumulation = self._waypost, args.gradient_accumulation_steps
+        if training is None:
+            return epochs, per_epoch, *middle, max_steps
+        feed = training.feed
+        if args.ignore_data_skip:
+            feed.place = Place(feed.place.epoch)
+        feed.place.resize(self.get_total_train_batch_size(args) // accumulation)
+        if training.place:
+            done, left = training.found.checkpoint.step, feed.updates_left(dataloader, accumulation)
+            if args.max_steps < 0 and left is not None and not args.ignore_data_skip:
+                max_steps += done + left - (feed.place.epoch + 1) * per_epoch
+            elif left is not None:
+                epochs = feed.place.epoch + 1 + math.ceil(max(0, max_steps - done - left) / per_epoch)
+            if done >= max_steps:
+                epochs = feed.place.epoch + bool(feed.place.updates)
+        return epochs, per_epoch, *middle, max_steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        epoch, batches = super()._init_training_state(*args, **kwargs)
+        training, accumulation = self._waypost, self.args.gradient_accumulation_steps
+        place, training.last_step = training.feed.place, self.state.global_step
+        if training.place is None:  # From the start, or from a checkpoint that knows only its step.
+            place.epoch, place.batches, place.updates = epoch, batches, batches // accumulation
+        return place.epoch, place.updates * accumulation
 
     def _weights(self) -> Any:
         """For PEFT, as in the Trainer's own checkpoints, the adapters without the frozen base."""
         if self._waypost.weights is None:
-            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            self._waypost.weights = Trainable(model) if getattr(model, "peft_config", None) else model
+            model = self.model_wrapped
+            if getattr(inner := self.accelerator.unwrap_model(model, keep_torch_compile=False), "peft_config", None):
+                model = Trainable(model)
+                kept = {id(parameter) for parameter in pretrained.exported_parameters(inner)}
+                named = model.model.named_parameters(remove_duplicate=False)
+                trained_names(model).update(name for name, parameter in named if id(parameter) in kept)
+            self._waypost.weights = model
         return self._waypost.weights
 
     def _items(self) -> dict[str, Any]:
-        items = {"optim": self.optimizer, "sched": self.lr_scheduler, "scaler": self.accelerator.scaler}
+        optimizer = self.model_wrapped.optimizer if self.is_deepspeed_enabled else self.optimizer
+        items = {"optim": optimizer, "sched": self.lr_scheduler, "scaler": self.accelerator.scaler}
         return {"model": self._weights(), **{name: item for name, item in items.items() if item is not None}}
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self.args.save_strategy != "no":
-            self._waypost.run.warm({"model": self._weights()} if self.args.save_only_model else self._items())
-        return super().training_step(*args, **kwargs)
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        training = self._waypost
+        with (
+            seams.replaced(trainer_module, deepspeed_load_checkpoint=lambda *_, **__: None)
+            if training.found
+            else ExitStack()
+        ):
+            prepared = super()._prepare_for_training(*args, **kwargs)
+        if training.found is None:
+            training.run.live.update(self._items())
+            training.run.begin(None, "Call train(resume_from_checkpoint=True)")
+        return prepared
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        training, state, step = self._waypost, self.state, self.state.global_step
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        base = seams.skipped(transformers.Trainer, "_load_from_checkpoint")  # The weights come with the optimizer.
+        with base if self._waypost and self._waypost.found else ExitStack():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        training, found, run = self._waypost, self._waypost.found, self._waypost.run
+        if found is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        items, stored = self._items(), found.result["stored"]
+        run.live.update({name: item for name, item in items.items() if name == "model" or name in stored})
+        before = draws.take(on_devices=True)
+        if not found.is_ours:
+            options = LoadOptions(allow_extra=Globs(_READ_APART + _OPTIONAL, name="allow_extra"), to_resume=True)
+            load_from(found.checkpoint, run.live, options, run.ranks, run.storage_options)
+        run.begin(found, "Call train(resume_from_checkpoint=True)")
+        run.live.update(items)
+        # The Trainer wants its RNGs back only when it is about to train.
+        training.rngs = draws.take(on_devices=True) if "optim" in stored else None
+        draws.give(before)
+        self._name_best()
+        with seams.skipped(transformers.Trainer, "_load_optimizer_and_scheduler"):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._waypost.found is None:
+            super()._load_rng_state(checkpoint)
+        draws.give(self._waypost.rngs)
+
+    def _run_epoch(self, **arguments: Any) -> None:
+        training, accumulation = self._waypost, self.args.gradient_accumulation_steps
+        feed, stored, loader, training.place = training.feed, training.place, arguments["train_dataloader"], None
+        with ExitStack() as stack:
+            if stored and "loss" in stored:
+                self._tr_loss += stored["loss"].to(self._tr_loss.device)
+                self._globalstep_last_logged, self.current_flos = stored["logged_step"], stored["flos"]
+            if stored and feed.place.updates:
+                left = 0 if self.state.global_step >= self.state.max_steps else feed.batches_left(loader)
+                if left is not None:
+                    arguments["steps_in_epoch"] = feed.place.updates * accumulation + left
+                    arguments["num_update_steps_per_epoch"] = feed.place.updates + math.ceil(left / accumulation)
+                if left != 0:
+                    feed.replay(loader, stack)
+                draws.give(training.rngs)
+                training.rngs = None
+            super()._run_epoch(**arguments)
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        batches = self._waypost.feed.counting(epoch_iterator) if self._waypost else epoch_iterator
+        return super().get_batch_samples(batches, *args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)
+        if self._waypost and self._waypost_settings.guard:
+            self._waypost.losses.append(loss.detach())
+        return loss
+
+    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        """The Trainer calls this after each update, and once more at the end of each epoch."""
+        training, step = self._waypost, self.state.global_step
+        is_update, training.last_step = step > training.last_step, step
+        if not is_update:
+            if not self.control.should_training_stop:  # Otherwise the epoch may have been cut short.
+                training.feed.end_epoch()
+        else:
+            training.feed.place.updates += 1
+            if training.losses:
+                norm = {} if grad_norm is None else {"grad_norm": grad_norm}
+                training.run.observe(loss=torch.stack(training.losses).sum(), **norm)
+                training.losses.clear()
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        if is_update:
+            training.run.end_step(step, self._logged_metrics())
+            for callback in self._sigterm_callbacks():
+                callback.on_epoch_end(self.args, self.state, self.control)
+            if self._sigterm_callbacks() and self.control.should_training_stop:
+                with suppress(OSError):  # It has made that for its mark.
+                    Path(self._get_output_dir(None), f"checkpoint-{step}").rmdir()
+
+    def _sigterm_callbacks(self) -> list[Any]:
+        """Those of `enable_jit_checkpoint`."""
+        return [each for each in self.callback_handler.callbacks if getattr(each, "jit_manager", None)]
+
+    def _logged_metrics(self) -> dict[str, float]:
+        step, history = self.state.global_step, self.state.log_history if self.is_world_process_zero() else []
+        logged = [entry for entry in history[-8:] if entry.get("step") == step]
+        return {name: value for entry in logged for name, value in entry.items() if isinstance(value, float)}
+
+    def _ask(self, model: Any, trial: Any) -> None:
+        """In place of `_save_checkpoint`."""
+        training, step = self._waypost, self.state.global_step
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         self._name_best()
-        if state.best_global_step == step:
+        if self.state.best_global_step == step:
             training.best_step = step
-        items = {"model": self._weights()} if self.args.save_only_model else self._items()
-        metrics = {}
+        training.asked_steps = [*self._wanted(training.asked_steps, coming=step), step]
+        with seams.replaced(training, is_asked=True):
+            training.run.save(step, self._logged_metrics())
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")
+        if self._waypost_folders:
+            self._write_folder(folder)
+        elif self.args.enable_jit_checkpoint and self.control.should_training_stop:
+            self._name_best()  # The save on SIGTERM, which the Trainer then marks as complete.
+
+    def _wanted(self, steps: list[int], coming: int | None = None) -> list[int]:
+        """`save_total_limit`: the newest and the best always stay, and count toward it."""
+        training, limit = self._waypost, self.args.save_total_limit
+        asked = sorted(set(training.asked_steps) - {coming}, key=lambda step: (step == training.best_step, step))
+        return sorted(asked[-limit:] if limit and limit > 0 else asked)
+
+    def _collect(self) -> dict[str, Any]:
+        training, state = self._waypost, self.state
+        if training.is_asked and self.args.save_only_model:
+            items = {"model": self._weights()}
+        else:
+            sums = {"loss": self._tr_loss, "logged_step": self._globalstep_last_logged, "flos": self.current_flos}
+            items = self._items() | {"place": {"data": dict(vars(training.feed.place)), **sums}}
+        if (folder := self._files_of_subclasses()) is not None:
+            items["folder"] = folder
         if self.is_world_process_zero():
             stateful = [
                 cb for cb in (*self.callback_handler.callbacks, self.control) if isinstance(cb, ExportableState)
             ]
             state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
+            training.files = processor_files(self) if training.files is None else training.files
             items |= {"trainer_state": dict(vars(state)), "best_step": training.best_step}
+            items |= {"asked_steps": training.asked_steps, pretrained.FILES_ITEM: training.files}
             items["epoch"] = int(state.epoch or 0)
-            logged = [entry for entry in state.log_history if entry.get("step") == step]
-            metrics = {name: x for entry in logged for name, x in entry.items() if isinstance(x, float)}
-        training.run.save(items, step, metrics, partial(_wanted, self.args.save_total_limit, training.best_step))
+        return items
+
+    def _files_of_subclasses(self) -> dict[str, Any] | None:
+        """What their `_save_checkpoint` adds to the folder. Each rank has one of its own for that."""
+        if type(self)._save_checkpoint is transformers.Trainer._save_checkpoint:
+            return None
+        training, real = self._waypost, Path(self.args.output_dir)
+        with tempfile.TemporaryDirectory(prefix="waypost-") as scratch:
+            output = Path(scratch, real.absolute().name)
+            with seams.replaced(self.args, output_dir=str(output)):
+                folder = Path(self._get_output_dir(training.trial), f"checkpoint-{self.state.global_step}")
+                folder.mkdir(parents=True)
+                with seams.skipped(transformers.Trainer, "_save_checkpoint"):
+                    type(self)._save_checkpoint(self, self.model_wrapped, training.trial)
+            files = read_files(folder)
+            shutil.rmtree(folder)
+            if training.is_asked:  # Such as a model card.
+                write_files(real, read_files(output))
+            return files
+
+    def _write_folder(self, folder: Path) -> None:
+        training = self._waypost
+        saved = training.run.wait()
+        if self.args.should_save:
+            export(saved, folder, only="model", overwrite=True, storage_options=training.run.storage_options)
+            self.state.save_to_json(str(folder / TRAINER_STATE_NAME))
+            if "folder" in stored_of(saved).record().entries:
+                write_files(folder, saved.read("folder", rank=0))
+            for step in set(training.asked_steps) - set(self._wanted([])) - {saved.step}:
+                shutil.rmtree(folder.with_name(f"checkpoint-{step}"), ignore_errors=True)
 
     def _name_best(self) -> Checkpoint | None:
         """Wait for the last save, and set `best_model_checkpoint`: a checkpoint has its URL once it is committed."""
-        training = self._waypost
-        if (last := training.run.wait()) and last.step == training.best_step:
-            training.best = last
+        training, run = self._waypost, self._waypost.run
+        last = run.wait()
+        if training.best_step is not None and (training.best is None or training.best.step != training.best_step):
+            line = (
+                [last]
+                if last and last.step == training.best_step
+                else checkpoints(run.url, storage_options=run.storage_options)
+            )
+            training.best = next((each for each in line if each.step == training.best_step), training.best)
         if training.best:
             self.state.best_model_checkpoint = training.best.url
-        return training.best
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self._waypost.resumed is None:  # Otherwise the weights come with the optimizer, in one load.
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        training = self._waypost
-        if training.resumed is None:
-            super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        stored = items_of(training.resumed)
-        items = {name: item for name, item in self._items().items() if name == "model" or name in stored}
-        options = LoadOptions(allow_extra=Globs(stored - items.keys(), name="allow_extra"), to_resume=True)
-        # The Trainer wants its RNGs back only after it has skipped through the data.
-        streams = global_streams(Accelerator.find(may_start=False))
-        before = {key: stream.get() for key, stream in streams.items()}
-        load_from(training.resumed, items, options, training.run.ranks, training.run.storage_options)
-        if "optim" in stored:
-            training.rngs = {key: stream.get() for key, stream in streams.items()}
-        for key, stream in streams.items():
-            stream.set(before[key])
-        self._name_best()
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        if self._waypost.resumed is None:
-            super()._load_rng_state(checkpoint)
-        streams = global_streams(Accelerator.find(may_start=False))
-        for key, state in self._waypost.rngs.items():
-            streams[key].set(state)
+        best: Checkpoint | None = training.best
+        return best
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        self._waypost.run.end()
         if self._name_best() is None:
             return super()._finalize_training(trial, num_train_samples, start_time)
         # Its last tidying takes the best checkpoint for one of its own folders.
@@ -223,30 +428,30 @@ class WaypostMixin(_Base):
         if (best := self._name_best()) is None:
             super()._load_best_model()
         else:
-            load_from(best, {"model": self._weights()}, LoadOptions(), self._waypost.run.ranks, None)
+            options = LoadOptions(weights_only=True)
+            load_from(best, {"model": self._weights()}, options, self._waypost.run.ranks, None)
 
 
 class Trainer(WaypostMixin, transformers.Trainer):
     """`transformers.Trainer` with `WaypostMixin`."""
 
 
-def _wanted(limit: int | None, best_step: int | None, steps: list[int]) -> list[int]:
-    """`save_total_limit`: the newest and the best always stay, and count toward it."""
-    if limit is None or limit <= 0:
-        return steps
-    return sorted(steps, key=lambda step: (step == best_step, step))[-limit:]
+def _newest_folder(output_dir: str) -> str | None:
+    """Of the Trainer's own, from before the job moved to Waypost."""
+    folders = [path.parent for path in Path(output_dir).glob(f"checkpoint-*/{TRAINER_STATE_NAME}")]
+    steps = {int(number): path for path in folders if (number := path.name.partition("-")[2]).isdecimal()}
+    return str(steps[max(steps)]) if steps else None
 
 
 def _check_setup(trainer: Any) -> None:
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     unsupported = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
         "FSDP1": trainer.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) == 1,
         "XLA": trainer.args.device.type == "xla",
     }
     for name, is_used in unsupported.items():
         if is_used:
-            raise ValueError(f"Waypost cannot save under {name}. Use one device, DDP or FSDP2.")
+            raise ValueError(f"Waypost cannot save under {name}. Use one device, DDP, FSDP2 or DeepSpeed.")
     if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
         raise ValueError(
             "The Hub takes only the Trainer's own checkpoint folders, which Waypost does not write. "

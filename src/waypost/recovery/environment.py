@@ -20,6 +20,7 @@ INTERVAL = ("WAYPOST_RECOVERY_INTERVAL", "MS_RECOVERY_INTERVAL")
 # What a supervisor tells its trainer.
 RESCUE = "WAYPOST_RESCUE"
 STATUS = "WAYPOST_STATUS"
+RESUME = "WAYPOST_RESUME"
 
 DEFAULT_INTERVAL_S = 30.0
 """Also the longest that "auto" chooses."""

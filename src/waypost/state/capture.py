@@ -24,7 +24,7 @@ from waypost.format.containers import Branch, name_of
 from waypost.format.keys import OWN_ITEM, are_plain, escape, item_of
 from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
-from waypost.state import ddp, gradients, memory, metrics, packing, settings, torch_private
+from waypost.state import ddp, gradients, memory, metrics, packing, pretrained, settings, torch_private, zero
 from waypost.state.capturer import Capturer, Within
 from waypost.state.describing import Describer
 from waypost.state.manifest import Captured
@@ -68,6 +68,10 @@ def capture(
     """
     walk = _Look(members) if early else Capture(members)
     parts = [name for name in state if _has_own_shards(name, state[name])][:_MAX_PARTS]
+    engines, state = zero.take_out(state)
+    for engine in engines:
+        walk.part = engine.name if engine.name in parts else DEFAULT_PART
+        engine.save(walk)
     for name, value in state.items():
         walk.part = name if name in parts else DEFAULT_PART
         walk.entry(value, escape(name))
@@ -79,6 +83,8 @@ def capture(
         for name, buffer in view.unsaved_buffers(key):
             with suppress(UnsavableError):  # Its module makes it anew, and did not ask for it to be saved.
                 walk.own("buffers", name, buffer.detach())
+    for key, view in () if early else views:
+        pretrained.save(walk, key, view)
     for key, view in views + held.views:
         if "torchmetrics" in sys.modules:
             metrics.save(walk, key, view)
@@ -151,9 +157,9 @@ class Capture(Capturer):
             shared = packing.repeated([np.fromiter(self._containers, np.uint64), tensors, *inside])
             for key, self.part, within, branch, packed in rows:
                 if len(shared) and np.isin(packed.identities, shared).any():
-                    self._value(self._inside(within, super()._encode_branch, branch, key), key)
+                    self.tree(self._inside(within, super()._encode_branch, branch, key), key)
                 else:
-                    self._value(self._packed(packed.description, key), key)
+                    self.tree(self._packed(packed.description, key), key)
 
     def special(self, value: Any, key: str | None) -> Tree | None:
         if key is None:
@@ -208,7 +214,7 @@ class Capture(Capturer):
     def _stateful(self, value: Any, key: str) -> Tree:
         if type(value).__module__.startswith("deepspeed.runtime.zero"):
             raise UnsavableError(
-                f"{key} is partitioned by DeepSpeed, which Waypost cannot load. Use its own checkpoints."
+                f"{key} is partitioned by DeepSpeed. Make its engine an item of the state, beside it or in its place."
             )
         state = value.state_dict()
         if is_optimizer_like(value):
@@ -229,7 +235,7 @@ class Capture(Capturer):
             self.optimizers[key] = given
             for number, view in enumerate(views):
                 self._keep_inner(view.holder, view.packed, f"{key}/{number}" if len(views) > 1 else key)
-        return self._value(tagged("optimizer", None), key)
+        return self.tree(tagged("optimizer", None), key)
 
     def _keep_inner(self, outer: Any, state: Any, key: str) -> None:
         """A wrapper such as SAM may leave the optimizer inside it out of its `state_dict()`."""
@@ -261,14 +267,14 @@ class Capture(Capturer):
                         self.own("parameters", f"{key}/{number}", parameter.detach())
 
     def stream(self, stream: Stream, key: str) -> Tree:
-        return self._value(tagged("generator", self.encode(stream.get(), None), stream.kind), key)
+        return self.tree(tagged("generator", self.encode(stream.get(), None), stream.kind), key)
 
     def _object(self, state: Any, key: str) -> Tree:
         branch = containers.split(state)
         if branch is not None and branch.kind in containers.KEYED and not is_stateful(state):
-            return self._value(tagged("object", self.encode(state, key)), key)
+            return self.tree(tagged("object", self.encode(state, key)), key)
         # In a box, since the state may need an entry of its own, and this key is taken.
-        return self._value(tagged("object", self.encode({"state": state}, key), "boxed"), key)
+        return self.tree(tagged("object", self.encode({"state": state}, key), "boxed"), key)
 
     def _modules(self, modules: Sequence[nn.Module | Trainable], key: str) -> Tree:
         seen: dict[str, Any] = {}
@@ -296,7 +302,7 @@ class Capture(Capturer):
                         f"{key} holds two different values called {name}. A list of modules is merged by "
                         "name, as pipeline stages are; put unrelated modules in a dict or an nn.ModuleList."
                     )
-        return self._value(tagged("module", None), key)
+        return self.tree(tagged("module", None), key)
 
     def finish_optimizers(self) -> None:
         self._within = Within.GROWN

@@ -82,7 +82,7 @@ class Capturer(SmallEncoder):
         if isinstance(value, torch.Tensor):
             return self._tensor(value, key)
         tree = self.encode(value, key)
-        return tree if tree is ENTRY else self._value(tree, key)
+        return tree if tree is ENTRY else self.tree(tree, key)
 
     def own(self, feature: str, name: str | None, value: Any, *, like: Any = None) -> None:
         """Store something of Waypost's own. `like` is the parameter that it is placed as."""
@@ -94,6 +94,10 @@ class Capturer(SmallEncoder):
             self._like = None
             self.features.add(feature)
 
+    def within(self, within: Within, value: Any, key: str) -> Tree:
+        """`entry`, for a value that stands where `within` says."""
+        return self._inside(within, self.entry, value, key)
+
     def _inside(self, within: Within, walk: Callable[[Any, str], Tree], value: Any, key: str) -> Tree:
         before, self._within = self._within, within
         try:
@@ -101,7 +105,8 @@ class Capturer(SmallEncoder):
         finally:
             self._within = before
 
-    def _value(self, tree: Tree, key: str) -> Tree:
+    def tree(self, tree: Tree, key: str) -> Tree:
+        """Store a value that has been encoded."""
         self.out.values[key] = msgspec.json.encode(tree)
         return ENTRY
 
@@ -135,7 +140,7 @@ class Capturer(SmallEncoder):
             local = _without_subclass(local, key)
         if local.layout is not torch.strided or local.is_nested:
             if placed is None and not local.is_nested:
-                return self._value(self.encode(sparse.split(local, key), key) | {"type": "sparse"}, key)
+                return self.tree(self.encode(sparse.split(local, key), key) | {"type": "sparse"}, key)
             refuse_without_bytes(local, key)
         held = [local]
         self._batches.append(
@@ -169,7 +174,7 @@ class Capturer(SmallEncoder):
             "shape": list(outer.shape),
             "stride": list(outer.stride()),
         }
-        return self._value(tagged("subclass", described, name_of(type(local))), key)
+        return self.tree(tagged("subclass", described, name_of(type(local))), key)
 
     def _array(self, array: np.ndarray[Any, Any], key: str) -> Tree:
         described = memory.describe_numpy_dtype(array.dtype)

@@ -88,6 +88,10 @@ class ModuleView:
             module = torch_private.children(module)[inner]
         return module
 
+    @property
+    def unwrapped(self) -> nn.Module | None:
+        return self.owner("")
+
     def unsaved_buffers(self, key: str) -> Iterator[tuple[str, torch.Tensor]]:
         """Those that `state_dict()` leaves out, by key. They are saved for a model that is built without values."""
         if self._flat and not any(torch_private.members_of(self._flat.modules, "non_persistent_buffers_set")):
@@ -105,8 +109,7 @@ class ModuleView:
             if is_flat_weight or getattr(getattr(owner, leaf, None), "ds_numel", 0):
                 raise UnsavableError(
                     f"{key}/{self.name(raw)} is empty, because its values are partitioned out of sight, as by "
-                    "DeepSpeed's ZeRO stage 3. Waypost cannot save or load that: use the framework's own "
-                    "checkpoints, or shard with FSDP2."
+                    "DeepSpeed's ZeRO stage 3. Make the engine an item of the state, in place of its module."
                 )
 
     def name(self, raw: str) -> str:

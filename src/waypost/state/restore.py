@@ -29,6 +29,7 @@ from waypost.state import (
     restore_subclasses,
     settings,
     torch_private,
+    zero,
 )
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
 from waypost.state.modules import as_modules
@@ -72,7 +73,10 @@ class LoadPlan(Restorer):
 
         self.later(self._learn_sharing)
         # Models first: they give other tensors their meshes, and have first claim on shared memory.
-        for name in sorted(state, key=lambda name: as_modules(state[name]) is None):
+        engines, rest = zero.take_out(state)
+        for engine in engines:
+            self.later(partial(engine.restore, self))
+        for name in sorted(rest, key=lambda name: as_modules(state[name]) is None):
             self.later(partial(item, name))
         for name, live in (own or {}).items():
             if (key := f"{OWN_ITEM}/{name}") in self.source.entries:
@@ -80,7 +84,7 @@ class LoadPlan(Restorer):
         if rng:
             self.later(partial(restore_streams.restore_globals, self))
         self.later(partial(restore_optimizers.restore_sole_parameters, self), turn=2)
-        held = Held(state)
+        held = Held(rest)
         for key, view in () if self.terms.weights_only else held.views:
             for kind in (metrics, ddp):
                 self.later(partial(kind.restore, self, key, view), turn=2)

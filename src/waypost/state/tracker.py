@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from waypost.state import settings
+from waypost.state import settings, zero
 from waypost.state.gradients import mark_applied
 from waypost.state.markers import Trainable
 from waypost.state.optimizers import is_optimizer_like, parameters_of
@@ -29,7 +29,8 @@ class Tracker:
 
     def start(self) -> None:
         """Look at the state as the script has built it. That may be done again, until training begins."""
-        objects = find(self._state, object) | Held(self._state).objects
+        engines, state = zero.take_out(self._state)
+        objects = {} if engines else find(state, object) | Held(state).objects  # An engine's settings are its config's.
         self.constructed = settings.Constructed(objects)
         optimizers = [each for each in objects.values() if is_optimizer_like(each)]
         models = [each.model if isinstance(each, Trainable) else each for each in objects.values()]

@@ -23,7 +23,7 @@ _DTYPES = {
 }
 # What an earlier export may have left. A loader would mix it with the new files, or prefer it.
 _EARLIER = {
-    "safetensors": re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
+    "safetensors": re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
     "dcp": re.compile(r"\.metadata|__\d+_\d+\.distcp"),
 }
 
@@ -45,6 +45,7 @@ def export(
     only: str | Iterable[str] = (),
     dtype: object = None,
     max_shard_bytes: int = 5_000_000_000,
+    merge: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions | None = None,
     dest_storage_options: StorageOptions | None = None,
@@ -54,6 +55,8 @@ def export(
 
     `dest` is a file if it ends in `.safetensors` or is for torch, and otherwise a folder. `format` defaults
     to what its ending says, or safetensors. `only` chooses items, and `dtype` casts floating-point tensors.
+    A Hugging Face model's folder is what `save_pretrained` would have written; `merge` folds its adapters into their
+    base. A `.ckpt` of a Lightning checkpoint is Lightning's file.
     An export that fails removes the files that it wrote, and leaves an earlier export as it was.
     """
     above, name = split_location(dest)
@@ -77,19 +80,24 @@ def export(
     listing = store.list("")
     if is_file and (not name or name in listing.folders):
         raise ValueError(f"{above}/{name} is a folder, and this export is one file. Add a name such as state.pt.")
-    if RECORD_NAME in listing.files and any(".shard_" in file for file in listing.files):
+    if RECORD_NAME in listing.files and any(file.endswith(".safetensors") for file in listing.files):
         raise ValueError(f"{store.url} is a checkpoint, which never changes. Export to another folder.")
     earlier = [file for file in listing.files if (file == name if is_file else _EARLIER[format].fullmatch(file))]
     if earlier and not overwrite:
         raise AlreadyExistsError(f"{store.url}/{earlier[0]} exists. Export elsewhere, or replace it with --overwrite.")
 
+    from waypost.tools.framework_outputs import framework_outputs
     from waypost.tools.outputs import ExportPlan
 
     try:
-        plan = ExportPlan(stored, [only] if isinstance(only, str) else list(only), cast, format)
-        outputs = plan.outputs(name if is_file else None, max_shard_bytes)
+        chosen, file_name = [only] if isinstance(only, str) else list(only), name if is_file else None
+        if planned := framework_outputs(stored, chosen, cast, format, file_name, max_shard_bytes, merge=merge):
+            outputs, notes = planned
+        else:
+            plan = ExportPlan(stored, chosen, cast, format)
+            outputs, notes = plan.outputs(file_name, max_shard_bytes), plan.notes
         if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
-            plan.notes.append(f"{kept[0]} was there already, and was left as it is.")
+            notes.append(f"{kept[0]} was there already, and was left as it is.")
             outputs = [output for output in outputs if output.name not in kept]
         meter = Meter(progress, sum(output.size for output in outputs))
         earlier += [output.name for output in outputs if output.name in listing.files and output.name not in earlier]
@@ -106,5 +114,5 @@ def export(
         format=format,
         files=[output.name for output in outputs],
         size_bytes=sum(output.size for output in outputs),
-        notes=plan.notes,
+        notes=notes,
     )

@@ -20,7 +20,7 @@ from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.contents import PlainDecoder
 from waypost.loading.slabs import TensorStream
 from waypost.loading.tensors import CheckpointReader
-from waypost.run.reader import Found, variants
+from waypost.run.reader import Found, first_held, variants
 from waypost.run.stored import Stored
 from waypost.state import memory
 from waypost.state.restore import LoadPlan
@@ -32,7 +32,7 @@ from waypost.storage.replacing import NewFile
 _CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 
-def _small(name: str, data: bytes) -> NewFile:
+def small_file(name: str, data: bytes) -> NewFile:
     return NewFile(name, len(data), [memoryview(data)])
 
 
@@ -112,7 +112,7 @@ class ExportPlan(PlainDecoder):
             return [NewFile(file_name, archive.size, archive.chunks(self._stream(archive.tensors)))]
         folder = dcp_files.DcpFiles({key.rpartition("/")[2]: value for key, value in self._state.items()})
         data = NewFile(dcp_files.DATA_NAME, folder.size, folder.chunks(self._stream(folder.tensors)))
-        return [data, _small(dcp_files.METADATA_NAME, folder.metadata)]
+        return [data, small_file(dcp_files.METADATA_NAME, folder.metadata)]
 
     def _stream(self, tensors: list[torch.Tensor]) -> Callable[[], Iterator[memoryview]]:
         """Gives the bytes of one of `tensors` after another."""
@@ -151,19 +151,36 @@ class ExportPlan(PlainDecoder):
             )
         if left_out := [name for name in self._state if name not in by_item]:
             self.notes.append(f"safetensors holds only tensors, so these were left out: {', '.join(left_out)}.")
-        files, index = hugging_face.plan_files(tensors, None if file_name else max_shard_bytes)
+        outputs = self.weights_files(tensors, file_name, None if file_name else max_shard_bytes)
+        if not file_name and len(by_item) == 1:
+            config = hugging_face.model_config(Checkpoint(self._source.stored).config, self._dtype)
+            outputs[:0] = [small_file(hugging_face.CONFIG_NAME, config)] if config else []
+        return outputs
+
+    def weights_files(self, tensors: dict[str, torch.Tensor], name: str | None, max_bytes: int | None) -> list[NewFile]:
+        """Stand-ins as safetensors: one file called `name`, or else as transformers names them, the index last."""
+        files, index = hugging_face.plan_files(tensors, max_bytes)
         outputs = [
             NewFile(
-                file_name or file.name,
+                name or file.name,
                 len(file.header) + sum(tensor.nbytes for tensor in file.tensors),
                 self._with_header(file.header, file.tensors),
             )
             for file in files
         ]
-        if not file_name and len(by_item) == 1:
-            config = hugging_face.model_config(Checkpoint(self._source.stored).config, self._dtype)
-            outputs += [_small(hugging_face.CONFIG_NAME, config)] if config else []
-        return outputs + ([_small(hugging_face.INDEX_NAME, index)] if index else [])
+        return outputs + ([small_file(hugging_face.INDEX_NAME, index)] if index else [])
+
+    def stand_in(self, source: str | torch.Tensor, dtype: str) -> torch.Tensor:
+        """A new one, for the tensor at a key or for one in memory. `dtype` gives way to the export's own."""
+        wanted = memory.torch_dtype(self._dtype if self._dtype and dtype in _CASTABLE else dtype, self._source.url)
+        if isinstance(source, str):
+            held = first_held(self._source, source)
+            assert isinstance(held.entry, TensorEntry)
+            self._origins[id(made := torch.empty(held.entry.shape, dtype=wanted, device="meta"))] = held
+        else:
+            made = torch.empty(source.shape, dtype=wanted, device="meta")
+            self._unpacked[id(made)] = made, source.to(wanted).contiguous()
+        return made
 
 
 def _tensors_in(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:

@@ -1,0 +1,112 @@
+"""Where DeepSpeed's ZeRO keeps each parameter: which stretch of it this rank has, and in which flat tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from waypost.errors import UnsavableError
+from waypost.format.layout import Box, Shape
+from waypost.state.markers import Piece
+
+
+class Fragment(NamedTuple):
+    """This rank's elements of one parameter, which may be none."""
+
+    shape: Shape
+    start: int
+    size: int
+    flat: torch.Tensor
+    """The master weights that hold them, by which the optimizer also knows its state."""
+    at: int
+    group: int | None
+    """None for a parameter that is frozen."""
+
+    def pieces(self, flat: torch.Tensor | None = None) -> list[Piece]:
+        """Of the master weights, or of a tensor that is laid out as they are."""
+        values, at, found = (self.flat if flat is None else flat).detach(), self.at, []
+        for box in boxes_of(self.shape, self.start, self.start + self.size):
+            part = values.narrow(0, at, size := math.prod(box.size)).view(box.size)
+            found.append(Piece(part, offset=box.offset, global_shape=self.shape))
+            at += size
+        return found
+
+
+def boxes_of(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The fewest boxes that hold a stretch of a row-major tensor, in its order."""
+    if start >= stop:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    row = math.prod(shape[1:])
+
+    def within(index: int, first: int, last: int) -> Iterator[Box]:
+        for offset, size in boxes_of(shape[1:], first - index * row, last - index * row):
+            yield Box((index, *offset), (1, *size))
+
+    low, high = -(-start // row), stop // row
+    if low > high:
+        yield from within(high, start, stop)
+        return
+    yield from within(low - 1, start, low * row)
+    if high > low:
+        yield Box((low, *[0] * len(shape[1:])), (high - low, *shape[1:]))
+    yield from within(high, high * row, stop)
+
+
+def check(engine: Any, key: str) -> None:
+    optimizer = engine.optimizer
+    unsupported = {
+        "offloading to NVMe": getattr(optimizer, "swap_optimizer", False)
+        or getattr(optimizer, "params_in_nvme_and_cpu", False),
+        "offloading of only a part of the optimizer": getattr(optimizer, "partial_offload", 1) not in (0, 1),
+        "expert parallelism": engine.has_moe_layers,
+        "pipeline or tensor parallelism": engine.pipeline_parallelism or engine.mp_world_size > 1,
+        "quantized weights": engine.zero_quantized_nontrainable_weights(),
+        "Muon": any(group.get("use_muon") for group in optimizer.optimizer.param_groups),
+    }
+    for name, is_used in unsupported.items():
+        if is_used:
+            raise UnsavableError(f"{key} is a DeepSpeed engine with {name}, which Waypost cannot save. Turn that off.")
+
+
+def fragments(engine: Any) -> dict[int, Fragment]:
+    """By the id of each parameter that is partitioned."""
+    optimizer, found = engine.optimizer, {}
+    if not hasattr(optimizer, "fp32_partitioned_groups_flat"):
+        groups = getattr(optimizer, "bit16_groups", None) or optimizer.bf16_groups
+        for number, (parameters, group) in enumerate(zip(groups, optimizer.optimizer.param_groups, strict=True)):
+            for parameter in parameters:
+                start = size = at = 0
+                if mapping := parameter._hp_mapping:
+                    start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+                    at = mapping.hp_fragment_address.start
+                found[id(parameter)] = Fragment(tuple(parameter.shape), start, size, group["params"][0], at, number)
+        return found
+    trained = {id(parameter) for group in optimizer.fp16_groups for parameter in group}
+    for parameter in (each for each in engine.module.parameters() if hasattr(each, "ds_tensor")):
+        flat, at, group, share = parameter.ds_tensor, 0, None, parameter.partition_numel()
+        if id(parameter) in trained:
+            number, at, _ = optimizer.grad_position[optimizer.get_param_id(parameter)]
+            flat, group = optimizer.fp32_partitioned_groups_flat[number], optimizer.sub_group_to_group_id[number]
+        start = dist.get_rank(parameter.ds_process_group) * share
+        size = max(0, min(share, parameter.ds_numel - start))
+        found[id(parameter)] = Fragment(tuple(parameter.ds_shape), start, size, flat, at, group)
+    return found
+
+
+@torch.no_grad()
+def spread_masters(optimizer: Any) -> None:
+    """Make the model's own weights anew from the master weights. Call on every rank."""
+    if not hasattr(optimizer, "fp32_partitioned_groups_flat"):
+        optimizer.update_lp_params()
+        return
+    optimizer.checkpoint_event_prologue()
+    for low, high in zip(optimizer.fp16_partitioned_groups_flat, optimizer.fp32_partitioned_groups_flat, strict=True):
+        low.copy_(high)
+    optimizer.checkpoint_event_epilogue()

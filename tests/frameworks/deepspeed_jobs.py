@@ -1,0 +1,113 @@
+"""DeepSpeed on the CPU, over gloo."""
+
+import logging
+import os
+from contextlib import nullcontext, suppress
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+import accelerate
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from frameworks import transformers_jobs
+from frameworks.jobs import dying
+from kit import caught, mlp, whole
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import waypost
+
+logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It is only slow.
+deepspeed.comm.torch.build_shm_op = lambda: None  # An optional extension, which it would compile.
+
+
+def _model():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(mlp(width=7, dropout=0.2), torch.nn.Linear(1, 1))
+    model[1].bias.requires_grad_(False)
+    return model
+
+
+def _optimizer(model):
+    groups = [[each for each in model.parameters() if each.requires_grad and each.dim() == dim] for dim in (2, 1)]
+    return torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], lr=0.01)
+
+
+def _engine(stage, precision):
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}
+    config["zero_optimization"] = {"stage": stage, "stage3_param_persistence_threshold": 4}
+    config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 6}}
+    if precision:
+        config[precision] = {"enabled": True} | (
+            {"initial_scale_power": 17, "loss_scale_window": 3} if precision == "fp16" else {}
+        )
+    model = _model()
+    return deepspeed.initialize(model=model, optimizer=_optimizer(model), config=config)[0]
+
+
+def _truth(engine):
+    """By DeepSpeed's own accessors."""
+    if hasattr(engine.optimizer, "_relink_hp_params_optimizer_state"):
+        engine.optimizer._hp_optimizer_states_linked = False  # It links only the first group by itself.
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
+    trained = {name: each for name, each in engine.module.named_parameters() if each.requires_grad}
+    return {
+        "weights": {name: safe_get_full_fp32_param(each).clone() for name, each in trained.items()},
+        "moments": {name: safe_get_full_optimizer_state(each, "exp_avg_sq").clone() for name, each in trained.items()},
+        "progress": (engine.global_steps, engine.skipped_steps, float(engine.optimizer.loss_scale), engine.get_lr()),
+    }
+
+
+def _step(engine):
+    for _ in range(2):
+        batch = torch.randn(2, 5).to(next(engine.parameters()).dtype)
+        engine.backward((engine(batch).float() - 1).square().mean())
+        engine.step()
+
+
+def train(run, stage, precision, total, *, die=None, own_folder=None):
+    engine = _engine(stage, precision)
+    torch.manual_seed(dist.get_rank())
+    checkpointer = waypost.Checkpointer(dying(run, die) if die else run, {"model": engine}, every=4)
+    with suppress(Exception) if die and dist.get_rank() else nullcontext(), checkpointer:
+        for _ in checkpointer.steps(total):
+            _step(engine)
+    if own_folder:
+        engine.save_checkpoint(own_folder)
+    return None if die else _truth(engine)
+
+
+def load_without_deepspeed(run, sharded):
+    model = _model()
+    if sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    optimizer = _optimizer(model)
+    waypost.load(run, {"model": model, "optim": optimizer}, cast=True)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    found = whole(
+        {"weights": trained, "moments": {n: optimizer.state[each]["exp_avg_sq"] for n, each in trained.items()}}
+    )
+    model(torch.randn(2, 5)).sum().backward()
+    optimizer.step()
+    return found
+
+
+def save_in_an_accumulation(run):
+    engine = _engine(2, None)
+    engine.backward(engine(torch.randn(2, 5)).sum())
+    engine.step()
+    return caught(waypost.save, run, {"model": engine}, step=1)
+
+
+def under_the_trainer(folder, stage, **options):
+    # Accelerate knows of no DeepSpeed without a GPU.
+    accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
+    config = {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}
+    config |= {
+        "zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True},
+        "gradient_accumulation_steps": "auto",
+    }
+    return transformers_jobs.train(folder, deepspeed=config, use_cpu=False, **options)

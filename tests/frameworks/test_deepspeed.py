@@ -1,0 +1,39 @@
+import pytest
+from frameworks.jobs import assert_killed_saving, jobs_from, require
+from kit import assert_same
+
+from waypost import tools
+
+
+@pytest.fixture(scope="module")
+def job():
+    require("deepspeed", "transformers")
+    yield from jobs_from("frameworks.deepspeed_jobs")
+
+
+@pytest.mark.parametrize(("stage", "precision", "size"), [(1, "bf16", 2), (2, "fp16", 3), (3, "fp16", 2), (3, None, 3)])
+def test_zero_resumes_exactly_and_loads_into_any_layout(job, tmp_path, run, stage, precision, size):
+    unbroken = job("train", tmp_path / "unbroken", stage, precision, 12, own_folder=tmp_path / "own", world_size=size)
+    assert precision != "fp16" or unbroken["progress"][1] > 0  # The loss scaler has been at work.
+    assert_killed_saving(job("train", run, stage, precision, 12, die=12, may_die=True, world_size=size), run, 12)
+    assert_same(job("train", run, stage, precision, 12, world_size=size), unbroken)
+    tools.import_checkpoint(tmp_path / "own", imported := tmp_path / "imported")
+    for source, ranks in ((run, 5 - size), (imported, 2)):
+        assert_same(job("train", source, stage % 3 + 1, precision, 12, world_size=ranks), unbroken)
+    del unbroken["progress"]
+    assert_same(job("load_without_deepspeed", run, size == 3, world_size=size - 1), unbroken)
+
+
+def test_a_save_in_the_middle_of_an_accumulation_is_refused(job, run):
+    kind, text = job("save_in_an_accumulation", run, world_size=2)
+    assert kind == "UnsavableError" and "accumulation" in text
+
+
+@pytest.mark.parametrize(("stage", "lora"), [(2, True), (3, False)])
+def test_the_transformers_trainer_resumes_exactly_under_zero(job, tmp_path, run, stage, lora):
+    options = {"world_size": 2, "lora": lora}
+    unbroken = job("under_the_trainer", tmp_path / "own", stage, ours=False, **options)
+    assert_killed_saving(job("under_the_trainer", run, stage, die=8, may_die=True, **options), run, 8)
+    resumed = job("under_the_trainer", run, stage, resume=True, **options)
+    assert resumed["seen"][0] == 4
+    assert_same([resumed[name] for name in ("losses", "weights")], [unbroken[name] for name in ("losses", "weights")])

@@ -1,0 +1,30 @@
+import pytest
+from frameworks.jobs import assert_killed_saving, jobs_from, require
+from kit import assert_same
+
+
+@pytest.fixture(scope="module")
+def job():
+    require("trl", "datasets", "peft")
+    yield from jobs_from("frameworks.trl_jobs")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SFT", {}),
+        ("SFT", {"lora": True, "stream": True}),
+        ("SFT", {"stream": True, "world_size": 2}),
+        ("DPO", {"stream": True}),
+        ("DPO", {"lora": True}),
+        ("GRPO", {}),
+    ],
+    ids=str,
+)
+def test_kills_during_saves_end_in_the_stock_trainers_unbroken_run(job, tmp_path, run, kind, options):
+    job("make_base", base := tmp_path / "base")
+    unbroken = job("train", tmp_path / "own", base, kind, ours=False, **options)
+    for step in (4, 8):
+        assert_killed_saving(job("train", run, base, kind, die=step, may_die=True, **options), run, step)
+    assert_same(job("train", run, base, kind, **options), unbroken)
+    assert (run / "README.md").exists()  # The model card, which their _save_checkpoint writes.
