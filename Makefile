@@ -58,6 +58,8 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 $(VENV)/.installed-frameworks: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[frameworks]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==5.3.0 'huggingface-hub<2' \
+		'tokenizers<0.23' 'httpx<1' 'httpcore<2'
 	touch $@
 
 $(VENV)/.installed-soak: $(VENV)/.installed-dev

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torchmetrics
 import xxhash
@@ -18,6 +19,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import waypost
+from waypost import tools
 from waypost.format import sealed
 from waypost.recovery.tier.disk import Disk
 
@@ -128,7 +130,7 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
     (stored,) = waypost.checkpoints(run)
     stored.verify()
     assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(
-        sealed.FEATURES - {"reach", "packed", "snapshot"}
+        sealed.FEATURES - {"reach", "packed", "pretrained", "snapshot"}
     )
 
     def resume(rank):
@@ -161,6 +163,14 @@ def test_a_claims_reach_stands_for_the_claims_before_it(tmp_path):
         assert checkpointer.resume() == state["n"] == 111
         checkpointer.save(112)
     assert [each.step for each in waypost.checkpoints(run)] == [100, 112]
+
+
+def test_a_pretrained_model_is_exported_without_its_library(tmp_path):
+    """GPT-2 with tied embeddings, whose every weight is 0.5."""
+    tools.export(Path(__file__).parent / "fixtures" / "pretrained-1", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == ["GPT2LMHeadModel"]
+    tensors = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
+    assert tensors["transformer.wte.weight"].tolist() == [[0.5] * 2] * 3 and "lm_head.weight" not in tensors
 
 
 Step = namedtuple("Step", ["seen", "reward", "next_seen"])

@@ -8,7 +8,6 @@ import argparse
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments, set_seed
 
-import waypost
 from waypost.interop.transformers import Trainer
 
 parser = argparse.ArgumentParser()
@@ -32,4 +31,4 @@ trainer = Trainer(
     ),
     train_dataset=[{"input_ids": tokens, "labels": tokens} for tokens in counting],
 )
-trainer.train(resume_from_checkpoint=bool(waypost.checkpoints(args.output_dir)))
+trainer.train(resume_from_checkpoint=True)  # An empty run starts from the beginning.

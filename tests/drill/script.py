@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 import waypost
-from waypost.interop.framework_run import FrameworkRun
 
 quirks, rank = set(sys.argv[1:]), int(os.environ["RANK"])
 if rank == 0:
@@ -40,8 +39,6 @@ if "peeks" in quirks:
 if "bucket" in quirks:
     location = os.environ["BUCKET_RUN"]
     options["storage_options"] = json.loads(os.environ["BUCKET_OPTIONS"])
-if "adapter" in quirks:
-    FrameworkRun(location, None, None, None, "1m").save(state, 1000, {}, list)
 if "save-only" in quirks:
     waypost.save(location, state, step=1000)
 if "two-runs" in quirks:

@@ -25,7 +25,7 @@ def drill(folder, *quirks, code, options=(), steps=3, **environment):
 
     def run(_):
         with tempfile.TemporaryDirectory() as temporary:
-            for module in ("drill.plugin", "training.checkpointer", "interop.framework_run"):
+            for module in ("drill.plugin", "training.checkpointer"):
                 importlib.import_module(f"waypost.{module}")
             os.chdir(folder)
             os.environ.update(environment, TMPDIR=temporary)
@@ -133,7 +133,6 @@ def test_a_script_that_saves_by_hand_is_killed_at_its_own_saves(tmp_path):
     ("quirk", "code", "said"),
     [
         ("save-only", 2, "Let a waypost.Checkpointer save"),
-        ("adapter", 2, "Lightning or Transformers"),
         ("two-runs", 2, "a drill follows one run"),
         ("fails", 5, r"(?s)with no kill, after step 1.*a bug of the script's"),
         ("fails-later", 5, r"(?s)started again after a kill.*a bug of the script's"),

@@ -1,5 +1,6 @@
 """DeepSpeed on the CPU, over gloo."""
 
+import importlib
 import logging
 import os
 from contextlib import nullcontext, suppress
@@ -21,7 +22,8 @@ import waypost
 
 logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
 deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It is only slow.
-deepspeed.comm.torch.build_shm_op = lambda: None  # An optional extension, which it would compile.
+importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # An extension that it would compile.
+importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # Once, since it takes seconds.
 
 
 def _model():

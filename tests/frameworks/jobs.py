@@ -1,13 +1,13 @@
 """Jobs run in forks of one process that has imported the frameworks, so that pytest's own never has to."""
 
 import importlib
-import importlib.util
 import multiprocessing
 import os
 import runpy
 import signal
 import sys
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
 
 import cloudpickle
@@ -20,9 +20,12 @@ import waypost
 
 EXAMPLES = Path(__file__).parents[2] / "examples/frameworks"
 
+OLDEST = Path(sys.prefix, "oldest")
+"""Has the oldest release of Transformers that Waypost allows."""
+
 
 def require(*packages):
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+    if missing := [str(each) for each in packages if not (OLDEST.exists() if each is OLDEST else find_spec(each))]:
         give_up = pytest.fail if os.environ.get("WAYPOST_REQUIRE_FRAMEWORKS") else pytest.skip
         give_up(f"{', '.join(missing)} not installed: run `make frameworks`")
 
@@ -35,7 +38,9 @@ def _as_rank(rank, module, name, world_size, args, options):
     return getattr(importlib.import_module(module), name)(*args, **options)
 
 
-def _serve(module, pipe):
+def _serve(module, pipe, first_path):
+    if first_path:
+        sys.path[:0], sys.modules["kernels"] = first_path, None  # That optional package is too new for what is there.
     importlib.import_module(module)
     ranks.CONTEXT = multiprocessing.get_context("fork")
     while True:
@@ -53,10 +58,10 @@ def _serve(module, pipe):
         pipe.send_bytes(cloudpickle.dumps(reply))
 
 
-def jobs_from(module):
+def jobs_from(module, *first_path):
     """The body of a fixture that runs the functions of `module` as jobs."""
     ours, theirs = ranks.CONTEXT.Pipe()
-    server = ranks.CONTEXT.Process(target=_serve, args=(module, theirs))
+    server = ranks.CONTEXT.Process(target=_serve, args=(module, theirs, first_path))
     server.start()
     theirs.close()
 

@@ -142,7 +142,7 @@ def read_both(location, name, file):
 
 def reload_with_odd_hyperparameters(folder, location, how):
     options = OmegaConf.create({"depth": [1, 2]}) if how == "best" else argparse.Namespace(depth=[1, 2])
-    module = Model(width=9, activation=nn.ReLU, options=options, normalise=(True, lambda: None))
+    module = Model(width=9, activation=nn.ReLU, options=options, normalise=(True, nn.Tanh()))
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         (trainer := _trainer(folder, location, max_steps=4)).fit(module, _data())

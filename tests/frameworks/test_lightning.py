@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -220,3 +223,11 @@ def test_the_example_resumes(job, run, flags):
     first = waypost.checkpoints(run)[-1]
     assert job("example", run, "--epochs", 2, *flags, world_size=world_size) == first.url
     assert steps(run)[-1] == 2 * first.step
+
+
+def test_a_pytorch_lightning_script_that_never_asks_to_resume_passes_the_drill(tmp_path):
+    require("pytorch_lightning")
+    script = Path(__file__).with_name("older_lightning.py")
+    line = [Path(sys.executable).with_name("waypost"), "drill", "--seed=1", "--steps=7", script, "run"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "resumes exactly" in done.stdout + done.stderr, done.stderr

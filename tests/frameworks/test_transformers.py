@@ -58,6 +58,16 @@ def test_sigterm_saves_that_step_and_the_job_goes_on_exactly(job, tmp_path, run,
     assert_same_job(resumed, unbroken | {name: unbroken[name][5:] for name in ("seen", "draws")})
 
 
+def test_a_restart_goes_on_from_a_snapshot_though_the_script_asks_for_no_resume(job, tmp_path, run, ram, monkeypatch):
+    options = {"waypost": {"local": waypost.Local(ram, every=1)}, "world_size": 2}
+    assert job("train", run, signal_at=(7, "kill"), may_die=True, **options).code == -9 and steps(run) == [4]
+    monkeypatch.setenv("WAYPOST_RESUME", "1")
+    resumed, unbroken = job("train", run, **options), job("train", tmp_path / "own", ours=False, world_size=2)
+    first = resumed["seen"][0]
+    assert first > 4 and steps(run) == [4, 8, 12]
+    assert_same_job(resumed, unbroken | {name: unbroken[name][first:] for name in ("seen", "draws")})
+
+
 def test_timed_saves_and_keep_add_to_the_trainers_own(job, run):
     job("train", run, save_steps=5, save_total_limit=2, waypost={"every": 2, "keep": waypost.Keep(last=1, every=4)})
     assert steps(run) == [4, 8, 10, 12]

@@ -6,6 +6,7 @@ import random
 import runpy
 import signal
 import threading
+import time
 from pathlib import Path
 
 import accelerate
@@ -37,6 +38,9 @@ class Watch(TrainerCallback):
         self.draws.append((random.random(), np.random.rand()))
         if state.global_step == self.stop_at:
             raise RuntimeError("stopped")
+        if self.signal_at == (state.global_step, "kill"):
+            time.sleep(0.5)  # For the last snapshot's thread.
+            os.kill(os.getpid(), signal.SIGKILL)
         if state.global_step == self.signal_at:
             os.kill(os.getpid(), signal.SIGTERM)
             for timer in [each for each in threading.enumerate() if isinstance(each, threading.Timer)]:
@@ -115,6 +119,10 @@ def samples_seen(folder, *, stream, stop_at=None, batch_size=2):
     trainer = Trainer(Counting(1, 1), args, train_dataset=data, callbacks=[Watch(stop_at, None)])
     caught(trainer.train, True) if stop_at else trainer.train(True)
     return sorted(accelerate.utils.gather_object([number for batch in seen for number in batch]))
+
+
+def release():
+    return transformers.__version__
 
 
 def tokenizer():

@@ -1,13 +1,15 @@
-"""TRL's trainers on `datasets`."""
+"""TRL's trainers, and torchtitan's wrappers. Both import `datasets`, which takes long."""
 
+import importlib.util
 import os
+import sys
 
 import datasets
 import peft
 import torch
 import transformers
 import trl
-from frameworks.jobs import dying
+from frameworks.jobs import dying, run_example
 from frameworks.transformers_jobs import QUIET, tokenizer
 from kit import caught, whole
 
@@ -58,3 +60,12 @@ def train(folder, base, kind, *, ours=True, lora=False, stream=False, die=None):
     trainer.train(resume_from_checkpoint=ours)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     return {"weights": whole(dict(trainer.model.state_dict())), "losses": losses}
+
+
+def torchtitan_example(run, steps, *, die=None):
+    # Without the package's __init__, which imports GPU kernels.
+    sys.modules["torchtitan"] = importlib.util.module_from_spec(importlib.util.find_spec("torchtitan"))
+    arguments = "torchtitan_loop.py", run, "--steps", steps
+    if die:
+        return caught(run_example, arguments[0], dying(run, die), *arguments[2:])
+    return whole(dict(run_example(*arguments)["model"].state_dict()))
