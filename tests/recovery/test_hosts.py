@@ -41,7 +41,7 @@ def check_the_end(two, folder, commands, *, resumed_from):
 def test_peers_find_each_other_though_a_hosts_own_name_is_loopback(tmp_path, two):
     write_plan(tmp_path, steps=20, every=100, local={"every": 1}, faults=[{"do": "kill", "on": "b", "step": 12}])
     check_the_end(two, tmp_path, [start(two, tmp_path, name, C10D) for name in "ab"], resumed_from=10)
-    assert len(events(tmp_path, "fault")) == 1 and "Could not read" not in two.output
+    assert len(events(tmp_path, "fault")) == 1 and " from 127." not in two.output
 
 
 @pytest.mark.parametrize("rendezvous", [STATIC, C10D], ids=["static", "c10d"])

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from waypost.interop import seams
-from waypost.interop.lightning_trainer import ConnectorMixin, SavesMixin, TrainerMixin, as_file, read
+from waypost.interop.lightning_saves import SavesMixin
+from waypost.interop.lightning_trainer import ConnectorMixin, TrainerMixin, as_file, read
 
 # Lightning comes as two packages, whose classes do not mix. The script has imported its own, or has only one.
 _IS_OLDER = "lightning.pytorch" not in sys.modules and (

@@ -29,7 +29,7 @@ class Feed:
         self._loader, self._kind, feed = loader, type(loader), self
         self._fetches_ahead = not all(map(_has_length, loader.flattened))
 
-        class Followed(self._kind):  # type: ignore[name-defined, misc]
+        class Followed(self._kind):  # type: ignore[name-defined]
             def __iter__(self) -> Any:
                 feed._begin_epoch()
                 return self
