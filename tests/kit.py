@@ -134,8 +134,8 @@ class ScriptedStore(LocalStore):
 
         return operation
 
-    write, create, read, open, list, delete, remove_folder = map(
-        _scripted, ["write", "create", "read", "open", "list", "delete", "remove_folder"]
+    write, create, replace, read, open, list, delete, remove_folder = map(
+        _scripted, ["write", "create", "replace", "read", "open", "list", "delete", "remove_folder"]
     )
 
 

@@ -128,7 +128,7 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
     (stored,) = waypost.checkpoints(run)
     stored.verify()
     assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(
-        sealed.FEATURES - {"reach", "packed", "snapshot"}
+        sealed.FEATURES - {"lease", "packed", "reach", "score", "snapshot", "thinned"}
     )
 
     def resume(rank):
@@ -161,6 +161,22 @@ def test_a_claims_reach_stands_for_the_claims_before_it(tmp_path):
         assert checkpointer.resume() == state["n"] == 111
         checkpointer.save(112)
     assert [each.step for each in waypost.checkpoints(run)] == [100, 112]
+
+
+def test_a_thinned_checkpoint_its_scores_and_a_lease_open(tmp_path, monkeypatch):
+    """The weight is WEIGHT times the step. A follower had step 2 in hand when it died."""
+    run = shutil.copytree(Path(__file__).parent / "fixtures" / "thinned-1", tmp_path / "run")
+    thinned, _, _ = found = waypost.checkpoints(run)
+    assert [(each.step, each.thinned) for each in found] == [(1, True), (2, False), (3, False)]
+    thinned.verify()
+    assert (thinned.keys(), thinned.metrics) == (["model/weight"], {"loss": 0.25, "accuracy": 0.5})
+    assert_same(thinned.read("model/weight"), WEIGHT)
+    assert [each.step for each in waypost.tools.prune(run, waypost.Keep(last=1), dry_run=True) if each.reasons] == [3]
+    monkeypatch.setattr("time.time", lambda: 0)
+    assert [each.step for each in waypost.tools.prune(run, waypost.Keep(last=1)) if each.reasons] == [2, 3]
+    monkeypatch.setattr(sealed, "FEATURES", sealed.FEATURES - {"thinned"})
+    with pytest.raises(waypost.CheckpointError, match="newer Waypost"):
+        waypost.checkpoints(Path(__file__).parent / "fixtures" / "thinned-1")
 
 
 Step = namedtuple("Step", ["seen", "reward", "next_seen"])

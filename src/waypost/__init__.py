@@ -27,11 +27,13 @@ if TYPE_CHECKING:
     from waypost.api import load, save
     from waypost.events import LoadReport
     from waypost.loading.checkpoint import Checkpoint, checkpoints
+    from waypost.loading.following import follow
     from waypost.recovery.tier.settings import Local
     from waypost.run.retention import Keep
     from waypost.saving.pending import PendingSave
     from waypost.state.markers import PerRank, Piece, Trainable
     from waypost.training.checkpointer import Checkpointer
+    from waypost.training.fork import Fork
     from waypost.training.guard import Guard, OutlierDetector
     from waypost.training.restoring import RestoreEvent
 
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Checkpoint": "loading.checkpoint",
     "Checkpointer": "training.checkpointer",
+    "Fork": "training.fork",
     "Guard": "training.guard",
     "OutlierDetector": "training.guard",
     "RestoreEvent": "training.restoring",
@@ -50,6 +53,7 @@ _HOMES = {
     "Piece": "state.markers",
     "Trainable": "state.markers",
     "checkpoints": "loading.checkpoint",
+    "follow": "loading.following",
     "load": "api",
     "save": "api",
 }
@@ -61,6 +65,7 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "CorruptError",
+    "Fork",
     "Guard",
     "Keep",
     "LoadReport",
@@ -79,6 +84,7 @@ __all__ = [
     "SupersededError",
     "Trainable",
     "checkpoints",
+    "follow",
     "load",
     "save",
 ]

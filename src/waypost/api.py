@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from waypost.cluster.groups import Ranks
-from waypost.convert.pretrained import PretrainedSource, names_a_file
-from waypost.errors import NotFoundError
+from waypost.convert.detection import is_foreign
+from waypost.convert.source import ForeignSource
 from waypost.events import EventStream, LoadReport
+from waypost.format.config import to_yaml
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.loading.load import LoadOptions, load_into
-from waypost.loading.sources import RunSource, Source
+from waypost.loading.renaming import Renames
+from waypost.loading.sources import EitherSource, RunSource, Source
 from waypost.options import RunOptions, settled
 from waypost.run.names import check_step
-from waypost.run.stored import Stored
+from waypost.run.steps import split_step
 from waypost.run.writer import RunWriter
 from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
@@ -24,7 +27,6 @@ from waypost.saving.save import Saver
 from waypost.saving.snapshot import SaveDetails
 from waypost.state.findings import Globs
 from waypost.state.markers import check_state
-from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ def save(
     *,
     step: int = 0,
     metrics: Mapping[str, Any] | None = None,
+    config: Any = None,
     prefix_strategy: Callable[[int], str] | None = None,
     storage_options: StorageOptions | None = None,
     group: ProcessGroup | None = None,
@@ -49,14 +52,16 @@ def save(
 
     Call on every rank of `group`. `step` must be higher than any that the run has. Tensors are written
     from where they lie, with no staging copy. The global RNGs are left out; a `Checkpointer` saves them.
+    `config` is stored beside it, as a `Checkpointer`'s is.
     """
     ranks, step = Ranks(group, timeout), check_step(step)
+    details = SaveDetails(config=None if config is None else to_yaml(config))
     options = settled(RunOptions(client="function", location=location, storage_options=storage_options))
     store = open_store(options.location or location, storage_options)
     await_writes(store.url)
     saver = Saver(ranks, EventStream(store.url, lambda: ranks.rank), _plans)
     destination = RunLocation(RunWriter(store, append=True), prefix_strategy)
-    return saver.save(state, step, destination, lambda: metrics, SaveDetails()).wait()
+    return saver.save(state, step, destination, lambda: metrics, details).wait()
 
 
 def load(
@@ -66,6 +71,8 @@ def load(
     step: int | None = None,
     allow_missing: str | Iterable[str] = (),
     allow_extra: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    grow: str | Iterable[str] = (),
     cast: bool = False,
     storage_options: StorageOptions | None = None,
     group: ProcessGroup | None = None,
@@ -77,14 +84,21 @@ def load(
     `state` does not have are not read. `allow_missing` and `allow_extra` are key globs for what may be
     wanted but not stored, and stored but not wanted. `cast` converts tensors to their live dtypes.
 
-    A Hugging Face folder or a safetensors file is loaded into each model of `state`, as step 0.
+    `rename` maps stored keys to live ones, as {"model/fc.*": "model/head.*"}; optimizer state follows its parameter.
+    A larger live tensor that a glob of `grow` covers takes the stored values in its leading corner and keeps its own
+    elsewhere, where its optimizer state is zero.
+
+    It also takes "RUN@STEP", and whatever `waypost import` takes. If that has one set of weights, each model gets them.
     """
     ranks = Ranks(group, timeout)
     check_state(state, to_load=True)
     options = LoadOptions(
         allow_missing=Globs(allow_missing, name="allow_missing"),
         allow_extra=Globs(allow_extra, name="allow_extra"),
+        rename=Renames(rename),
+        grow=Globs(grow, name="grow"),
         cast=cast,
+        caller="load",
     )
     step = None if step is None else check_step(step)
     return load_from(location_or_checkpoint, state, options, ranks, storage_options, step=step)
@@ -100,23 +114,20 @@ def load_from(
     step: int | None = None,
 ) -> LoadReport:
     """From whatever `where` turns out to be: a checkpoint, a run, or another program's weights."""
-    place: Stored | Store
+    source: Source
     if isinstance(where, Checkpoint):
-        place = stored_of(where)
-        sources: list[Source] = [RunSource(place, storage_options, step=step)]
+        await_writes(url := stored_of(where).store.url)
+        source = RunSource(stored_of(where), storage_options, step=step)
     else:
-        place = open_store(where, storage_options)
-        sources = [RunSource(place, storage_options, step=step)]
-        sources.insert(0 if names_a_file(where) else 1, PretrainedSource(place, where, storage_options, state, step))
-    await_writes(url := place.store.url if isinstance(place, Stored) else place.url)
-    events, missing = EventStream(url, lambda: ranks.rank), None
-    for source in sources:
-        try:
-            if report := load_into(state, source, options, ranks, events):
-                return report
-        except NotFoundError as error:  # Every rank has the same error, so all go on together.
-            if not isinstance(source, RunSource):
-                raise
-            missing = error
-    assert missing is not None
-    raise missing
+        location, at = split_step(where, storage_options)
+        if None not in (at, step) and at != step:
+            raise ValueError(f"{location}@{at} and step={step} name different steps. Give only one of them.")
+        await_writes(url := (store := open_store(location, storage_options)).url)
+        step = step if at is None else at
+        foreign = ForeignSource(location, storage_options, state, step, is_renamed=bool(options.rename))
+        source = EitherSource(
+            partial(is_foreign, location, storage_options), foreign, RunSource(store, storage_options, step=step)
+        )
+    report = load_into(state, source, options, ranks, EventStream(url, lambda: ranks.rank))
+    assert report is not None
+    return report

@@ -138,7 +138,7 @@ def test_a_checkpoint_deleted_during_a_read_is_not_found_rather_than_damaged(two
             shutil.rmtree(two / "step_00000002-a0002", ignore_errors=True)
 
     with pytest.raises(waypost.NotFoundError, match="deleted while it was being read"):
-        waypost.load(scripted(two, script), fresh())
+        waypost.load(scripted(two, script), fresh(), step=2)
 
 
 def test_a_key_overwritten_from_a_damaged_checkpoint_is_not_left_that_way(run):

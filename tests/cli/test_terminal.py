@@ -23,6 +23,7 @@ HOSTILE = '[red]\x1b]0;x\x07<script>alert(1)</script>\u202e\n"'
 ARGUMENTS = {
     **{name: [] for name in ("list", "show", "verify", "pin", "unpin", "seal")},
     **{name: ["out"] for name in ("diff", "copy", "export", "import", "report")},
+    "average": ["out", "--last", "2"],
     "prune": ["--last", "1"],
 }
 
@@ -39,6 +40,20 @@ def test_mistakes_get_a_message_and_their_exit_code(name, tmp_path, monkeypatch)
     assert "hunter2" not in command(name, "absent", *ARGUMENTS[name], "-o", "hunter2", code=2).err
     command(name, code=2)
     assert os.listdir() == []
+
+
+def test_list_and_show_fit_a_terminal_and_lose_nothing(run, monkeypatch):
+    metrics, key = {f"validation/metric_{number}": number / 7 for number in range(20)}, "long" * 60
+    waypost.save(run, {"model": {key: torch.ones(2)}, key: key}, step=5, metrics=metrics, config={key: 1})
+    monkeypatch.delenv("COLUMNS", raising=False)
+    assert f"model/{key}" in command("show", run).out and len(command("list", run).row(5)) > 20
+    monkeypatch.setenv("COLUMNS", "80")
+    listed, shown = command("list", run), command("show", run)
+    assert max(map(len, (listed.out + listed.err + shown.out).splitlines())) <= 80
+    assert "No room for 19 metrics" in listed.err and all(name in shown.out for name in metrics)
+    assert f"model/{key}" in "".join(line.split()[0] for line in shown.out.splitlines() if line.strip())
+    assert command("list", run, "--metric", "*_14").row(5)[-2:] == ["2", "ok"]
+    assert "The run has: validation/metric_0" in command("list", run, "--metric", "loss", code=3).err
 
 
 def test_another_format_is_pointed_to_import(tmp_path):

@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import shutil
+import struct
 from itertools import groupby
 from pathlib import Path
 
@@ -281,3 +282,37 @@ def test_thousands_of_files_need_few_descriptors(tmp_path):
     assert sorted(first_tokens(Batches(files, batch_size=500), 4)) == list(range(2000))
     assert len(os.listdir("/dev/fd")) <= before + 16
     assert pickle.loads(pickle.dumps(files))[1999][0].item() == 1999
+
+
+def write_megatron(prefix, documents, dtype, code):
+    lengths = np.array([len(each) for each in documents], "<i4")
+    starts = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
+    bounds = np.arange(len(lengths) + 1, dtype="<i8")
+    prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + starts.tobytes() + bounds.tobytes())
+    np.concatenate(documents).astype(dtype).tofile(prefix.with_suffix(".bin"))
+    return prefix.with_suffix(".bin")
+
+
+@pytest.mark.parametrize(("dtype", "code", "first"), [("<u2", 8, 40000), ("<i4", 4, 70000), ("<i8", 5, 1 << 33)])
+def test_megatrons_index_gives_the_dtype_and_the_length(tmp_path, dtype, code, first):
+    file = write_megatron(tmp_path / "text", [range(first, first + 3), range(first + 3, first + 9)], dtype, code)
+    for given in (None, "uint16"):
+        files = TokenFiles(file, seq_len=4, dtype=given)
+        assert (len(files), files[1][1].tolist()) == (2, list(range(first + 5, first + 9)))
+    file.write_bytes(file.read_bytes()[:-8])
+    with pytest.raises(ValueError, match="truncated: its index promises 9 tokens"):
+        TokenFiles(file, seq_len=4)
+    for size in (40, 5):
+        os.truncate(tmp_path / "text.idx", size)
+        with pytest.raises(ValueError, match="truncated index, text.idx"):
+            TokenFiles(file, seq_len=4, dtype="uint16")
+
+
+def test_a_position_in_a_megatron_file_that_was_read_without_its_index_still_holds(tmp_path):
+    file = write_megatron(tmp_path / "text", [range(70000, 70050)], "<i4", 4)
+    (tmp_path / "text.idx").rename(tmp_path / "aside")
+    next(before := Batches(TokenFiles(file, seq_len=4, dtype="uint32"), batch_size=2))
+    (tmp_path / "aside").rename(tmp_path / "text.idx")
+    (after := Batches(TokenFiles(file, seq_len=4), batch_size=2)).load_state_dict(before.state_dict())
+    assert torch.equal(next(after)[0], next(before)[0])

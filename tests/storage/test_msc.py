@@ -29,6 +29,30 @@ def test_a_file_profile_is_a_folder(open_profile, tmp_path):
     assert [path.read_bytes() for path in tmp_path.glob("*/run/file")] == [b"data"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("msc.yaml", "profiles:\n\tlocal: SECRET\n", "does not parse as YAML, at line 2"),
+        ("msc.json", '{"profiles": {\n"local": "SECRET",\n}}', "does not parse as JSON, at line [23]"),
+        ("msc.yaml", "profiles:\n  local:\n    storage_provider: {type: SECRET}\n", "is malformed at line [23]"),
+    ],
+)
+def test_a_configuration_at_fault_is_named_with_its_line_and_not_quoted(tmp_path, monkeypatch, name, text, said):
+    (tmp_path / name).write_text(text.replace("SECRET", SECRET_KEY))
+    monkeypatch.setenv("MSC_CONFIG", str(tmp_path / name))
+    with pytest.raises(StorageError, match=f"{tmp_path / name} {said}") as error:
+        open_store("msc://local/run")
+    assert SECRET_KEY not in whole_story(error.value)
+
+
+def test_an_aws_configuration_that_does_not_parse_is_named_with_its_line(tmp_path, monkeypatch, moto):
+    (tmp_path / "config").write_text(f"[default]\nregion = us-east-1\n{SECRET_KEY}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    with pytest.raises(StorageError, match="config cannot be parsed, at line 3") as error:
+        open_store(moto.new_url(), {"endpoint": moto.endpoint}).list("")
+    assert SECRET_KEY not in whole_story(error.value)
+
+
 def test_a_missing_bucket_is_neither_an_empty_run_nor_a_missing_file(open_profile, moto):
     store = open_profile(msc_s3_profile(moto.endpoint, "no-such-bucket"))
     for operation in (

@@ -5,7 +5,23 @@ import sys
 
 import typer
 
-from waypost.cli import copy, demo, diff, drill, export, importing, listing, pin, prune, report, run, seal, show, verify
+from waypost.cli import (
+    average,
+    copy,
+    demo,
+    diff,
+    drill,
+    export,
+    importing,
+    listing,
+    pin,
+    prune,
+    report,
+    run,
+    seal,
+    show,
+    verify,
+)
 from waypost.cli.terminal import reporting
 
 app = typer.Typer(
@@ -18,6 +34,7 @@ app.command("list")(reporting(listing.list_checkpoints))
 for command in (show.show, verify.verify, diff.diff, prune.prune, pin.pin, pin.unpin, copy.copy, export.export):
     app.command()(reporting(command))
 app.command("import")(reporting(importing.import_checkpoint))
+app.command()(reporting(average.average))
 app.command()(reporting(seal.seal))
 app.command()(reporting(report.report))
 app.command()(demo.demo)

@@ -22,7 +22,7 @@ def import_checkpoint(
         typer.Option(metavar="KEY=ITEM", help="Make a part an item, as in app/model=model. Repeatable."),
     ] = None,
     strip_prefix: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Take this off the names of weights, as with 'module.'.")
+        str | None, typer.Option(metavar="TEXT", help="Take this off the names of weights; '' keeps all.")
     ] = None,
     as_json: AsJson = False,
     option: Options = None,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 import typer
 
 from waypost.cli import terminal
 from waypost.cli.terminal import AsJson, Options, Where, emit, say, storage, table
+from waypost.errors import NotFoundError
 from waypost.format.sealed import seconds_since
 from waypost.tools import listing
 from waypost.tools.text import brief, counted, number
@@ -18,6 +20,9 @@ from waypost.units import format_bytes
 def list_checkpoints(
     location: Where,
     all: Annotated[bool, typer.Option("--all", "-a", help="Add unfinished, damaged and off-line saves.")] = False,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Show only these metrics. Repeatable.")
+    ] = None,
     as_json: AsJson = False,
     option: Options = None,
 ) -> None:
@@ -26,9 +31,7 @@ def list_checkpoints(
     if as_json:
         emit(shown)
     elif shown:
-        names = list(dict.fromkeys(name for each in shown for name in each.metrics))
-        columns = ["step", *["attempt"] * all, "age", "size", "ranks", *names, "pinned", "health"]
-        table(columns, (_row(each, names, attempt=all) for each in shown), right=range(len(columns) - 2))
+        _print(shown, metric or [], attempt=all)
     if hidden:
         damaged = sum(each.health == "damaged" for each in hidden)
         which = f", {damaged} of them damaged" if damaged else ""
@@ -37,6 +40,30 @@ def list_checkpoints(
             raise typer.Exit(terminal.DAMAGE_OR_DIFFERENCE)
     elif not shown:
         say("The run has no checkpoint yet.", file=sys.stderr)
+
+
+def _print(shown: list[listing.Listed], globs: list[str], *, attempt: bool) -> None:
+    """With as many of the metrics as the terminal has room for."""
+
+    def cells(names: list[str]) -> list[list[str]]:
+        columns = ["step", *["attempt"] * attempt, "age", "size", "ranks", *names, "pinned", "health"]
+        return [columns, *(_row(each, names, attempt=attempt) for each in shown)]
+
+    known = list(dict.fromkeys(name for each in shown for name in each.metrics))
+    names = list(dict.fromkeys(name for glob in globs or ["*"] for name in known if fnmatchcase(name, glob)))
+    if globs and not names:
+        raise NotFoundError(f"No metric matches {' or '.join(globs)}. The run has: {', '.join(known) or 'none'}.")
+    count = len(names)
+    if limit := terminal.width():
+        widths = [max(map(terminal.size_of, column)) + 2 for column in zip(*cells(names), strict=True)]
+        while count > 1 and sum(widths) - 2 > limit:
+            count -= 1
+            del widths[-3]
+    columns, *rows = cells(names[:count])
+    table(columns, rows, right=range(len(columns) - 2), fit=True)
+    if left := names[count:]:
+        which = brief(", ".join(left), 200)
+        terminal.paragraph(f"No room for {counted(len(left), 'metric')}: {which}. Choose with --metric.", sys.stderr)
 
 
 def _row(each: listing.Listed, metrics: list[str], *, attempt: bool) -> list[str]:
@@ -48,7 +75,7 @@ def _row(each: listing.Listed, metrics: list[str], *, attempt: bool) -> list[str
         number(each.world_size),
         *(brief(number(each.metrics.get(name)), 40) for name in metrics),
         "yes" if each.pinned else "",
-        each.health + ("" if each.on_line else ", off the line"),
+        each.health + ", weights only" * each.thinned + ("" if each.on_line else ", off the line"),
     ]
 
 

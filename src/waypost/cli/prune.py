@@ -19,6 +19,9 @@ def prune(
     location: Where,
     last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep the newest N.")] = None,
     every: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep the steps that N divides.")] = None,
+    weights_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Keep the models of the steps that N divides.")
+    ] = None,
     lowest: Annotated[str | None, typer.Option(metavar=_BEST, help="Keep the N lowest by a metric.")] = None,
     highest: Annotated[str | None, typer.Option(metavar=_BEST, help="Keep the N highest by a metric.")] = None,
     damaged: Annotated[bool, typer.Option("--damaged", help="Also delete damaged checkpoints.")] = False,
@@ -28,9 +31,9 @@ def prune(
     option: Options = None,
 ) -> None:
     """Delete the checkpoints that a policy does not keep, and say why the others stay."""
-    if (last, every, lowest, highest) == (None,) * 4:
+    if (last, every, weights_every, lowest, highest) == (None,) * 5:
         raise ValueError("prune needs a policy. Give --last, --every, --lowest or --highest, as in --last 3.")
-    keep = Keep(last=last, every=every, lowest=_ranking(lowest, "--lowest"), highest=_ranking(highest, "--highest"))
+    keep = Keep(last, every, _ranking(lowest, "--lowest"), _ranking(highest, "--highest"), weights_every)
     results = tools.prune(
         location, keep, dry_run=dry_run, damaged=damaged, off_line=off_line, storage_options=storage(option)
     )
@@ -43,7 +46,7 @@ def prune(
             str(r.step),
             str(r.attempt),
             format_bytes(r.size_bytes or 0),
-            "keep" if r.reasons else verb,
+            ("would thin" if dry_run else "thinned") if r.thinned else "keep" if r.reasons else verb,
             ", ".join(r.reasons),
         ]
         for r in results

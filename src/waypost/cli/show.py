@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from waypost import tools
-from waypost.cli.terminal import AsJson, Options, Where, emit, say, storage, table
+from waypost.cli.terminal import AsJson, Options, Where, emit, paragraph, say, storage, table
 from waypost.tools.showing import TensorInfo
 from waypost.tools.text import brief, counted, number, settings
 from waypost.units import format_bytes
@@ -28,19 +28,20 @@ def show(
         return
     epoch = "" if found.epoch is None else f", epoch {found.epoch}"
     size = f"{format_bytes(found.size_bytes)} from {counted(found.world_size, 'rank')}"
-    say(found.url, f"step {found.step}{epoch}: {size}, saved at {found.created}")
+    paragraph(found.url)
+    paragraph(f"step {found.step}{epoch}: {size}, saved at {found.created}{', weights only' * found.thinned}")
     if found.metrics:
-        say("metrics: " + ", ".join(f"{name} {number(value)}" for name, value in found.metrics.items()))
+        paragraph("metrics: " + ", ".join(f"{name} {number(value)}" for name, value in found.metrics.items()))
     for key, place in found.data.items():
-        say(f"position of {key}: " + ", ".join(f"{name} {value}" for name, value in place.items()))
+        paragraph(f"position of {key}: " + ", ".join(f"{name} {value}" for name, value in place.items()))
     if found.tensors:
         say("")
         rows = ([t.key, t.dtype, str(list(t.shape)), format_bytes(t.size_bytes), _sharding(t)] for t in found.tensors)
-        table(["tensor", "dtype", "shape", "size", "sharding"], rows, right=[3])
+        table(["tensor", "dtype", "shape", "size", "sharding"], rows, right=[3], fit=True)
     for heading, values in (("key", found.values.items()), ("config", () if globs else settings(found.config))):
         if listed := [[key, brief(value)] for key, value in values]:
             say("")
-            table([heading, "value"], listed)
+            table([heading, "value"], listed, fit=True)
 
 
 def _sharding(tensor: TensorInfo) -> str:

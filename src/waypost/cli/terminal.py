@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -92,19 +95,50 @@ def emit(result: Any) -> None:
     sys.stdout.write(json.dumps(msgspec.to_builtins(result), indent=2) + "\n")
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[str]], *, right: Iterable[int] = ()) -> None:
-    """Plain aligned columns that are never cut or wrapped. rich would take a second for a thousand rows."""
+def width() -> int | None:
+    """Of the terminal. A pipe has none, so that scripts get whole lines, unless COLUMNS gives one."""
+    return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() or "COLUMNS" in os.environ else None
+
+
+def paragraph(text: str, file: Any = None) -> None:
+    limit = width()
+    lines = textwrap.wrap(printable(text), limit, subsequent_indent="  ", break_on_hyphens=False) if limit else [text]
+    say(*lines, file=file)
+
+
+def size_of(cell: str) -> int:
     from rich.cells import cell_len
 
-    lines = [[printable(cell) for cell in row] for row in [columns, *rows]]
-    sizes = [[len(cell) if cell.isascii() else cell_len(cell) for cell in line] for line in lines]
-    widths, right = [max(column) for column in zip(*sizes, strict=True)], set(right)
+    return len(cell) if cell.isascii() else cell_len(cell)
 
-    def padded(index: int, cell: str, size: int) -> str:
-        space: str = " " * (widths[index] - size)
+
+def table(
+    columns: Sequence[str], rows: Iterable[Sequence[str]], *, right: Iterable[int] = (), fit: bool = False
+) -> None:
+    """Plain aligned columns. To `fit` the terminal, the widest cells go on in further lines; nothing is cut.
+
+    rich would take a second for a thousand rows.
+    """
+    from rich.cells import chop_cells
+
+    lines = [[printable(cell) for cell in row] for row in [columns, *rows]]
+    widths, right = [max(map(size_of, column)) for column in zip(*lines, strict=True)], set(right)
+    if fit and (limit := width()):
+        room = limit - 2 * (len(widths) - 1)
+        widest = next((cap for cap in range(room, 2, -1) if sum(min(each, cap) for each in widths) <= room), 2)
+        widths = [min(each, widest) for each in widths]
+
+    def folded(line: list[str]) -> Iterable[Sequence[str]]:
+        parts = [
+            [cell] if size_of(cell) <= most else chop_cells(cell, most) for cell, most in zip(line, widths, strict=True)
+        ]
+        return itertools.zip_longest(*parts, fillvalue="")
+
+    def padded(index: int, cell: str) -> str:
+        space: str = " " * (widths[index] - size_of(cell))
         return space + cell if index in right else cell + space
 
-    say(*("  ".join(map(padded, range(len(widths)), *pair)).rstrip() for pair in zip(lines, sizes, strict=True)))
+    say(*("  ".join(itertools.starmap(padded, enumerate(part))).rstrip() for line in lines for part in folded(line)))
 
 
 @contextmanager

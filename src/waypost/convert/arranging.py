@@ -51,43 +51,12 @@ def renamed(items: dict[str, Any], rename: Mapping[str, str], url: str) -> dict[
     return moved | items
 
 
-def without_prefix(items: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """Take what a wrapper added off the names of weights, in models and in optimizers."""
-    count = 0
-
-    def short(name: Any) -> Any:
-        nonlocal count
-        if type(name) is not str or not name.startswith(prefix):
-            return name
-        count += 1
-        return name.removeprefix(prefix)
-
-    def shortened(named: dict[Any, Any]) -> dict[Any, Any]:
-        if len(result := {short(name): value for name, value in named.items()}) < len(named):
-            raise ValueError(f"Without {prefix!r}, two weights would have one name.")
-        return result
-
-    def item(value: Any) -> Any:
-        if not is_optimizer(value):
-            return shortened(value) if isinstance(value, dict) else value
-        groups = [
-            {name: list(map(short, each)) if name in ("params", "param_names") else each for name, each in g.items()}
-            for g in value["param_groups"]
-        ]
-        return {**value, "state": shortened(value.get("state", {})), "param_groups": groups}
-
-    result = {name: item(value) for name, value in items.items()}
-    if not count:
-        raise ValueError(f"No weight's name starts with {prefix!r}.")
-    return result
-
-
 class Arrangement(SmallEncoder):
     def __init__(self, items: dict[str, Any]) -> None:
         super().__init__()
         check_state(items, to_load=False)
         self.entries: dict[str, Entry] = {}
-        self._tensors: dict[str, ForeignTensor] = {}
+        self.tensors: dict[str, ForeignTensor] = {}
         self.notes: list[str] = []
         self._first: dict[ForeignTensor, str] = {}
         for name, value in items.items():
@@ -95,7 +64,7 @@ class Arrangement(SmallEncoder):
                 self._entry(value, escape(name))
 
     def reader(self, url: str, *, threads: int) -> ForeignReader:
-        return ForeignReader(url, self.entries, self._tensors, threads=threads)
+        return ForeignReader(url, self.entries, self.tensors, threads=threads)
 
     def _entry(self, value: Any, key: str) -> None:
         if (tree := self.encode(value, key)) is not ENTRY:
@@ -116,7 +85,7 @@ class Arrangement(SmallEncoder):
         else:
             part = item_of(key) if item_of(key) in _OWN_SHARDS else DEFAULT_PART
             self.entries[key] = TensorEntry(value.dtype, value.shape, part, rank=0, form=form)
-            self._tensors[key] = value
+            self.tensors[key] = value
         return ENTRY
 
     def _optimizer(self, key: str, saved: dict[str, Any], items: dict[str, Any]) -> bool:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Callable
+from functools import partial
 
 from waypost.convert import dcp_files, hugging_face, llmq, megatron
 from waypost.convert.foreign import Extent, ForeignState, as_items
 from waypost.convert.json_files import read_json
 from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, refuse_pointer
 from waypost.convert.torch_reader import is_torch_file, read_saved
-from waypost.errors import CorruptError, MismatchError, NotFoundError
+from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError
+from waypost.format.record import RECORD_NAME
 from waypost.run.line import Run
-from waypost.run.names import INTENT_NAME
+from waypost.run.names import ATTEMPTS, INTENT_NAME, MARKS, Folder
+from waypost.run.steps import split_step
 from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 
@@ -20,22 +25,51 @@ _TRACKER_NAME = "latest_checkpointed_iteration.txt"
 _FORMATS = "DCP, Megatron-LM's torch_dist, llmq, Hugging Face safetensors and torch.save"
 
 
-def read_foreign(location: Location, options: StorageOptions | None) -> ForeignState:
-    """A file, a folder, or a folder of numbered checkpoints: its newest, or the one at `@STEP`."""
+def is_foreign(location: Location, options: StorageOptions | None) -> bool:
+    """Whether it is a file, or a folder with something in it that is not Waypost's own format."""
+    above, name = split_location(location)
+    store = open_store(location, options)
+    if os.path.isfile(store.url):
+        return True
+    listing = store.list("")
+    if listing == Listing():
+        try:
+            return bool(name) and _is_file(open_store(above, options), name)
+        except StorageError as error:  # Keys that are good for the run alone.
+            if error.is_outage:
+                raise
+            return False
+    # A run may hold exported weights too, and the shards of a save that did not finish are safetensors files.
+    if {ATTEMPTS, MARKS} & set(listing.folders) or any(map(Folder.parse, listing.folders)):
+        return False
+    return llmq.is_llmq(listing) or not {INTENT_NAME, RECORD_NAME} & set(listing.files)
+
+
+def read_foreign(
+    location: Location,
+    options: StorageOptions | None,
+    *,
+    step: int | None = None,
+    for_load: bool = False,
+    weights_only: bool = False,
+) -> ForeignState:
+    """A file, a folder, or a folder of numbered checkpoints: its newest, or the one of `step` or at `@STEP`."""
     above, name = split_location(location)
     parent = open_store(above, options)
     if name and _is_file(parent, name):
         found = _read_file(parent, name)
     else:
-        store, step = open_store(location, options), None
-        if store.list("") == Listing() and (at_step := re.fullmatch(r"(.+)@([0-9]{1,18})", store.url)):
-            store, step = open_store(at_step[1], options), int(at_step[2])
-        found = _read_run(store, step, options)
+        location, at = split_step(location, options)
+        read = partial(_read_folder, for_load=for_load, weights_only=weights_only)
+        found = _read_run(open_store(location, options), step if at is None else at, options, read)
+        step = None if found.url != open_store(location, options).url else step if at is None else at
     if found.step is None:
-        counts = (found.items.get(name) for name in ("step", "global_step", "iteration"))
+        counts = (found.items.get(name) for name in ("step", "global_step", "iteration", "iter_num"))
         found.step = next((count for count in counts if type(count) is int and count >= 0), None)
     if found.step is None and (numbered := _NUMBERED.fullmatch(found.url.rpartition("/")[2])):
         found.step = int(numbered[1])
+    if step not in (None, 0, found.step):
+        raise NotFoundError(f"{found.url} is one checkpoint, not a run, and has no step {step}. Leave the step out.")
     return found
 
 
@@ -64,15 +98,20 @@ def _read_file(store: Store, name: str) -> ForeignState:
     )
 
 
-def _read_run(store: Store, step: int | None, options: StorageOptions | None) -> ForeignState:
+def _read_run(
+    store: Store,
+    step: int | None,
+    options: StorageOptions | None,
+    read: Callable[[Store, Listing], ForeignState | None],
+) -> ForeignState:
     listing = store.list("")
     if listing == Listing():
         raise NotFoundError(f"There is nothing at {store.url}. Check the location.")
     if Run(store).folders or INTENT_NAME in listing.files:
         raise MismatchError(f"{store.url} is in Waypost's own format already. Use `waypost copy`.")
-    if step is None and (found := _read_folder(store, listing)):
-        return found
     steps = {int(match[1]): match[0] for match in map(_NUMBERED.fullmatch, listing.folders) if match}
+    if (step is None or not steps) and (found := read(store, listing)):
+        return found
     if step is None and _TRACKER_NAME in listing.files:
         try:
             step = read_json(store, _TRACKER_NAME, int)
@@ -82,20 +121,20 @@ def _read_run(store: Store, step: int | None, options: StorageOptions | None) ->
             steps = {0: "release"}
     if steps and (name := steps.get(max(steps) if step is None else step)):
         inner = open_store(f"{store.url}/{name}", options)
-        if found := _read_folder(inner, inner.list("")):
+        if found := read(inner, inner.list("")):
             return found
         raise CorruptError(f"{inner.url} is incomplete: it holds no checkpoint. Name an earlier one.")
     if step is not None:
         have = ", ".join(map(str, sorted(steps)[-10:])) or "none"
         raise NotFoundError(f"{store.url} has no folder for step {step}. The steps that it has: {have}.")
-    raise NotFoundError(f"{store.url} holds no checkpoint that Waypost can import. It reads {_FORMATS}.")
+    raise NotFoundError(f"{store.url} holds no checkpoint. Besides its own, Waypost reads {_FORMATS}.")
 
 
-def _read_folder(store: Store, listing: Listing) -> ForeignState | None:
+def _read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only: bool) -> ForeignState | None:
     if megatron.is_megatron(store, listing):
         return megatron.read_megatron(store, listing)
     if dcp_files.METADATA_NAME in listing.files or any(name.endswith(".distcp") for name in listing.files):
         return dcp_files.read_dcp(store)
     if llmq.is_llmq(listing):
         return llmq.read_llmq(store, listing)
-    return hugging_face.read_folder(store, listing)
+    return hugging_face.read_folder(store, listing, for_load=for_load, weights_only=weights_only)

@@ -233,6 +233,14 @@ def as_items(saved: Any) -> dict[str, Any]:
     return {"model": saved} if tensors and not others else dict(saved)
 
 
+def is_weights(value: Any) -> bool:
+    """Whether it is a module's state dict."""
+    if not isinstance(value, dict) or not all(type(name) is str for name in value):
+        return False
+    tensors = [isinstance(each, ForeignTensor) for name, each in value.items() if not name.endswith("_extra_state")]
+    return bool(tensors) and all(tensors)
+
+
 def is_optimizer(value: Any) -> bool:
     """DCP drops empty dicts, so the state of one that has not stepped may be absent."""
     return (

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from waypost.convert.foreign import Extent, ForeignState, ForeignTensor
 from waypost.convert.json_files import read_json
-from waypost.convert.pretrained import Naming
+from waypost.convert.naming import fit_to_skeleton
 from waypost.convert.safetensors_files import (
     INDEX_SUFFIX,
     SINGLE_NAME,
@@ -25,6 +26,7 @@ from waypost.convert.safetensors_files import (
 )
 from waypost.convert.torch_reader import read_saved
 from waypost.errors import CorruptError, MismatchError
+from waypost.format.layout import Count
 from waypost.format.record import MAX_HEADER_BYTES
 from waypost.state import memory
 from waypost.storage.base import Listing, Store
@@ -32,8 +34,11 @@ from waypost.storage.base import Listing, Store
 CONFIG_NAME = "config.json"
 INDEX_NAME = SINGLE_NAME + INDEX_SUFFIX
 
-_PICKLED_NAME = "pytorch_model.bin"
-_TRAINER_FILES = {"optim": "optimizer.pt", "sched": "scheduler.pt"}
+_PICKLED_NAMES = ("pytorch_model.bin", "adapter_model.bin")
+_TRAINER_STATE = "trainer_state.json"
+# Accelerate numbers all but the first of each kind. The Trainer has one of each, in files that end in .pt.
+_FURTHER_MODEL = re.compile(r"(?:model|pytorch_model)(_[0-9]+)\.(?:safetensors|bin)")
+_TRAINING = re.compile(r"(optim|sched)(?:izer|uler)(_[0-9]+)?\.(?:pt|bin)")
 
 
 def read_safetensors(store: Store, key: str) -> dict[str, ForeignTensor]:
@@ -42,77 +47,74 @@ def read_safetensors(store: Store, key: str) -> dict[str, ForeignTensor]:
     return {name: tensors[place] for name, place in places.items()}
 
 
-def read_folder(store: Store, listing: Listing) -> ForeignState | None:
-    """None if it has no weights. A `Trainer`'s folder gives its optimizer and scheduler too."""
-    found = ForeignState("safetensors", store.url)
+def read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only: bool) -> ForeignState | None:
+    """None if it has no weights. The folder of a `Trainer` or an `Accelerator` gives its optimizers and schedulers too.
+
+    `for_load` leaves the names as they are in the file, since the live model will say what they are to be.
+    """
+    found, read = ForeignState("safetensors", store.url), {CONFIG_NAME, _TRAINER_STATE}
 
     def unpickled(name: str) -> Any:
+        read.add(name)
         refuse_pointer(file := Extent.of_file(store, name))
         return read_saved(file, found.sums)
 
-    if key := find_weights(store, listing):
-        weights = read_safetensors(store, key)
-    elif _PICKLED_NAME in listing.files:
-        found.format, weights = "torch", unpickled(_PICKLED_NAME)
-    elif _PICKLED_NAME + INDEX_SUFFIX in listing.files:
-        found.format, weights = "torch", {}
-        for file, names in files_of_index(store, _PICKLED_NAME + INDEX_SUFFIX).items():
+    def weights_in(name: str) -> dict[str, Any]:
+        parts = files_of_index(store, name) if name.endswith(INDEX_SUFFIX) else {}
+        read.update([name, *parts])
+        if name.removesuffix(INDEX_SUFFIX).endswith(SUFFIX):
+            return read_safetensors(store, name)
+        found.format, weights = "torch", {} if parts else unpickled(name)
+        for file, names in parts.items():
             part = unpickled(file)
             check_indexed(store, file, names, part if isinstance(part, dict) else ())
             weights |= part
-    else:
+        if not isinstance(weights, dict):
+            raise CorruptError(f"{store.url}/{name} is malformed: it does not hold a state dict.")
+        return weights
+
+    pickled = (name + end for name in _PICKLED_NAMES for end in ("", INDEX_SUFFIX) if name + end in listing.files)
+    if (first := find_weights(store, listing) or next(pickled, None)) is None:
         return None
-    if not isinstance(weights, dict):
-        raise CorruptError(f"{store.url}/{_PICKLED_NAME} is malformed: it does not hold a state dict.")
+    found.items = {"model": weights_in(first)}
+    for name in listing.files:
+        if name not in read and (model := _FURTHER_MODEL.fullmatch(name)) and f"model{model[1]}" not in found.items:
+            found.items[f"model{model[1]}"] = weights_in(name)
+        elif not weights_only and (training := _TRAINING.fullmatch(name)):
+            found.items["".join(training.groups(""))] = unpickled(name)
     if CONFIG_NAME in listing.files:
         found.config = read_json(store, CONFIG_NAME, dict[str, Any])
-        weights = _as_the_model_names_them(weights, found.config, found.notes)
-    found.items = {"model": weights} | {i: unpickled(n) for i, n in _TRAINER_FILES.items() if n in listing.files}
+        if not for_load:
+            found.items["model"] = _as_the_model_names_them(found.items["model"], found.config, found.notes)
+    if _TRAINER_STATE in listing.files:
+        found.step = read_json(store, _TRAINER_STATE, _TrainerState).global_step
+    if left := [name for name in [*listing.files, *(f"{each}/" for each in listing.folders)] if name not in read]:
+        found.notes.append(f"Not imported: {', '.join(left)}.")
     return found
 
 
+class _TrainerState(msgspec.Struct):
+    global_step: Count | None = None
+
+
 def _as_the_model_names_them(weights: dict[str, Any], config: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    """A resume is strict, so it needs the tied names and the prefix that the file leaves out."""
+    """A resume is strict, so it needs the tensors as the model has them, with the tied names and the prefix."""
     architectures = config.get("architectures")
     if not (isinstance(architectures, list) and architectures and isinstance(architecture := architectures[0], str)):
         return weights
-    if (model := _skeleton(architecture, config)) is None:
+    if (skeleton := fit_to_skeleton(architecture, config, weights)) is None:
         notes.append(
             f"Names are as in the file, so tied weights may be absent: no installed transformers builds {architecture}."
         )
         return weights
-    naming = Naming(model)
-    naming.tie_shared(dict(model.named_parameters(remove_duplicate=False)))
-    stored = {name: twin for name in model.state_dict() if (twin := naming.stored_name(name, weights))}
-    used = set(stored.values())
-    unused = [name for name in weights if name not in used]
-    obsolete = [name for name in unused if naming.is_obsolete(name)]
-    if added := [name for name in stored if name not in weights]:
+    fitted, used = skeleton[0], skeleton[0].used
+    if added := [name for name in fitted.made if name not in weights]:
         notes.append(f"Named {len(added)} of the tensors as {architecture} does, such as {added[0]}.")
-    if obsolete:
+    if obsolete := sorted(fitted.obsolete - used):
         notes.append(f"Left out {len(obsolete)} of the tensors, which {architecture} ignores, such as {obsolete[0]}.")
-    return {name: weights[twin] for name, twin in stored.items()} | {n: weights[n] for n in unused if n not in obsolete}
-
-
-def _skeleton(architecture: str, config: dict[str, Any]) -> torch.nn.Module | None:
-    """One of transformers' own models, without memory. Code that a config points to is never loaded."""
-    if find_spec("transformers") is None:
-        return None
-    try:
-        import transformers
-
-        kind = getattr(transformers, architecture)
-        if not issubclass(kind, transformers.PreTrainedModel):
-            return None
-        # These settings can name a kernel or a backbone to download, and change no weight's name.
-        if config.get("use_pretrained_backbone") or config.get("backbone"):
-            return None
-        settings = {name: value for name, value in config.items() if not name.endswith("_implementation")}
-        with torch.device("meta"):
-            model: torch.nn.Module = kind(kind.config_class.from_dict(settings, attn_implementation="eager"))
-    except Exception:  # Whatever it is, the weights can still be imported under their own names.
-        return None
-    return model
+    rest = {name: value for name, value in weights.items() if name not in used and name not in fitted.obsolete}
+    made = {name: each.value for name, each in fitted.made.items()}
+    return made | {name: value for name, value in rest.items() if name not in made}
 
 
 class WeightsFile(NamedTuple):

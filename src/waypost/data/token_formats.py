@@ -21,6 +21,13 @@ _PROBE_BYTES = 16 * 1024
 _LLMC_HEADER_BYTES = 1024
 _LLMC = {struct.pack("<i", 20240520): (1, "<u2"), struct.pack("<i", 20240801): (7, "<u4")}
 
+# Megatron's index starts with a magic, a version, the dtype's code and the numbers of sequences and documents. Each
+# sequence's length follows, as int32, and then where each starts, as int64.
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_HEADER = struct.Struct("<9sQBQQ")
+# Ids are never negative, so these are the dtypes that such a file has when it is read without its index.
+_INDEX_DTYPES = {1: "<u1", 2: "<u1", 3: "<u2", 4: "<u4", 5: "<i8", 8: "<u2"}
+
 # Read as raw tokens, these would train a model on noise without any error.
 _NOT_TOKENS = {
     b"PK\x03\x04": "is a zip archive, as numpy.savez and torch.save write. Save the tokens with numpy.save",
@@ -52,18 +59,19 @@ class TokenFile:
 
 
 def inspect(name: str, path: Path, raw_dtype: np.dtype[Any] | None) -> TokenFile:
-    """Describe the file, or raise `BadFile`. `raw_dtype` counts only if it has no header."""
+    """Describe the file, or raise `BadFile`. `raw_dtype` counts only if it has neither a header nor an index."""
     # Opening a named pipe would block.
     if path.exists() and not path.is_file():
         raise BadFile("is not a regular file, so it cannot be memory-mapped. Write the tokens to a file")
     with open(path, "rb") as stream:
         size = os.fstat(stream.fileno()).st_size
-        dtype, header_bytes, tokens = _layout(stream.read(_HEAD_BYTES), size, raw_dtype)
+        indexed = _megatron_layout(path.with_suffix(".idx")) if path.suffix == ".bin" else None
+        dtype, header_bytes, tokens = indexed or _layout(stream.read(_HEAD_BYTES), size, raw_dtype)
         expected = header_bytes + tokens * dtype.itemsize
         if size != expected:
             raise BadFile(
-                f"is {'truncated' if size < expected else 'too long'}: its header promises {tokens:,} tokens "
-                f"in {expected:,} bytes, but it has {size:,} bytes. Copy or write it again"
+                f"is {'truncated' if size < expected else 'too long'}: its {'index' if indexed else 'header'} "
+                f"promises {tokens:,} tokens in {expected:,} bytes, but it has {size:,} bytes. Copy or write it again"
             )
         return TokenFile(name, path, dtype, header_bytes, tokens, fingerprint(stream, dtype, header_bytes, tokens))
 
@@ -90,13 +98,39 @@ def _layout(head: bytes, size: int, raw_dtype: np.dtype[Any] | None) -> tuple[np
         if head.startswith(magic):
             raise BadFile(problem)
     if raw_dtype is None:
-        raise BadFile('has no .npy or llm.c header. If it holds raw tokens, give dtype="uint16" or "uint32"')
+        raise BadFile(
+            "has no .npy or llm.c header, and no Megatron .idx beside it. "
+            'If it holds raw tokens, give dtype="uint16" or "uint32"'
+        )
     if size % raw_dtype.itemsize:
         raise BadFile(
             f"is truncated, or not {raw_dtype.name}: {size:,} bytes are no whole number of tokens. "
             "Check dtype, or copy the file again"
         )
     return raw_dtype, 0, size // raw_dtype.itemsize
+
+
+def _megatron_layout(index: Path) -> tuple[np.dtype[Any], int, int] | None:
+    """None if there is no such index."""
+    if not index.is_file():
+        return None
+    with open(index, "rb") as stream:
+        head, size = stream.read(_INDEX_HEADER.size), os.fstat(stream.fileno()).st_size
+        if not _INDEX_MAGIC.startswith(head[: len(_INDEX_MAGIC)]):
+            return None
+        _, version, code, sequences, documents = _INDEX_HEADER.unpack(head.ljust(_INDEX_HEADER.size, b"\0"))
+        if size < _INDEX_HEADER.size + 12 * sequences + 8 * documents:
+            raise BadFile(f"has a truncated index, {index.name}. Copy or write that again")
+        if version != 1 or code not in _INDEX_DTYPES:
+            raise BadFile(f"has an index of version {version} and dtype {code}, not of token ids. Save them as .npy")
+        if not sequences:
+            raise BadFile(f"is empty, as {index.name} says. Leave it out of paths")
+        stream.seek(_INDEX_HEADER.size + 4 * (sequences - 1))
+        (length,) = struct.unpack("<i", stream.read(4))
+        stream.seek(_INDEX_HEADER.size + 12 * sequences - 8)
+        (start,) = struct.unpack("<q", stream.read(8))
+    dtype = np.dtype(_INDEX_DTYPES[code])
+    return dtype, 0, start // dtype.itemsize + length
 
 
 def _npy_layout(head: bytes) -> tuple[np.dtype[Any], int, int]:

@@ -29,8 +29,9 @@ class TokenFiles(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     """Token files, cut into `(inputs, targets)`: `seq_len` int64s each, the targets one token ahead.
 
     `paths` is a file, a glob pattern, or several of either; the files are taken in order of name.
-    `.npy` and llm.c files are recognised by their headers. Any other file is raw little-endian tokens,
-    and needs `dtype`: "uint16" or "uint32". A file that is truncated or malformed raises `ValueError`.
+    `.npy` and llm.c files are recognised by their headers, and Megatron's `.bin` by the `.idx` beside it.
+    Any other file is raw little-endian tokens, and needs `dtype`: "uint16" or "uint32".
+    A file that is truncated or malformed raises `ValueError`.
 
     `Batches` shuffles the files each epoch and the chunks within each file, and refuses to resume on
     files that have changed.

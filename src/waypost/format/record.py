@@ -18,6 +18,7 @@ RECORD_NAME = "checkpoint.json"
 CONFIG_NAME = "config.yaml"
 HASH = "xxh3"
 DEFAULT_PART = "state"
+THINNED = "thinned"
 MAX_HEADER_BYTES = 100_000_000  # What the safetensors library accepts.
 MAX_BLOCK_BYTES = 16 << 20
 _PLAIN_PATH = re.compile(r"(?:[\w-]{1,255}/){0,2}[\w-][\w.-]{0,254}", re.ASCII)  # The usual, known at once.
@@ -159,6 +160,11 @@ class Summary(sealed.Sealed, kw_only=True):
     restarts: Count = 0
     nonfinite: Count | None = None
     """How many of its weights hold a NaN or an infinity, if the save counted them."""
+
+    @property
+    def is_thinned(self) -> bool:
+        """Whether only its models are left."""
+        return THINNED in self.requires
 
 
 class _Frame(Summary, kw_only=True):

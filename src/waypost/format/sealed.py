@@ -15,7 +15,7 @@ from waypost.storage.base import Readable
 VERSION = 1
 FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
-    | {"packed", "reach", "settings", "shared", "snapshot"}
+    | {"lease", "packed", "reach", "score", "settings", "shared", "snapshot", "thinned"}
 )
 """What `requires` may list."""
 MAX_BYTES = 64 << 20

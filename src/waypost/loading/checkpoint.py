@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import logging
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from typing import Any, cast
 
-from waypost.errors import CorruptError, NotFoundError
+from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.format.keys import OWN_ITEM, item_of, leaves
 from waypost.format.record import Summary
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.damage import verify
 from waypost.run.line import Run
-from waypost.run.pruning import metrics_of
 from waypost.run.reader import StateReader
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.locations import Location, StorageOptions, open_store
@@ -24,11 +25,13 @@ log = logging.getLogger("waypost")
 class Checkpoint:
     """The state at one step, committed and never changed. It holds no tensors and needs no process group.
 
-    Get one from `waypost.checkpoints`, `waypost.save` or `PendingSave.wait`.
+    Get one from `waypost.checkpoints`, `waypost.follow`, `waypost.save` or `PendingSave.wait`.
     """
 
     def __init__(self, _stored: Stored) -> None:
         self._stored = _stored
+        self._marks: Callable[[], marks.Marks] | None = None
+        """A look that it shares with the others of one listing."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Checkpoint, (self._stored,)
@@ -67,7 +70,20 @@ class Checkpoint:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return metrics_of(self._summary)
+        """Those that it was saved with, and its scores."""
+        return marks.metrics_of(self._summary) | self._scores()
+
+    def _scores(self) -> dict[str, Any]:
+        if self._stored.folder:
+            return (self._marks() if self._marks else marks.Marks(self._stored.run)).scores(self._stored.place)
+        with suppress(StorageError):  # Whoever was given one folder may not be let into the one above it.
+            return marks.Marks(self._stored.run).scores(self._stored.place)
+        return {}
+
+    @property
+    def thinned(self) -> bool:
+        """Whether `Keep(weights_every=...)` has left only its models."""
+        return self._summary.is_thinned
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -110,6 +126,21 @@ class Checkpoint:
         """Read every byte, and raise `CorruptError`, naming each bad file, unless all are as they were saved."""
         verify(self._stored)
 
+    def score(self, **metrics: Any) -> None:
+        """Attach metrics that came after the save, such as an evaluator's. Durable on return; one process is enough.
+
+        They are numbers or one-element tensors. `Keep` ranks by them, and each replaces any earlier one of its name.
+        """
+        if not metrics:
+            raise ValueError("score() needs a metric, as in score(val_loss=1.5).")
+        stored, numbers = self._stored, {name: _number(name, value) for name, value in metrics.items()}
+        kind, self._marks = marks.put_score(stored.run, stored.place, numbers), None
+        if not stored.exists():
+            marks.remove(stored.run, stored.place, kind)
+            raise NotFoundError(
+                f"{self.url} cannot be scored, because it has been deleted. waypost.follow() spares it."
+            )
+
     def pin(self) -> None:
         """Keep it whatever the retention policy says, until `unpin`."""
         marks.put(self._stored.run, self._stored.place, marks.PIN)
@@ -131,6 +162,13 @@ class Checkpoint:
         return f"<Checkpoint {self.url}>"
 
 
+def _number(name: str, value: Any) -> int | float:
+    with suppress(ValueError, RuntimeError):
+        if type(number := value.item() if hasattr(value, "item") else value) in (int, float):
+            return cast("int | float", number)
+    raise TypeError(f"The score {name} must be a number or a one-element tensor, not a {type(value).__name__}.")
+
+
 def stored_of(checkpoint: Checkpoint) -> Stored:
     return checkpoint._stored
 
@@ -143,9 +181,11 @@ def checkpoints(location: Location, *, storage_options: StorageOptions | None = 
     """
     store = open_store(location, storage_options)
     damage: list[CorruptError] = []
+    marked = cache(partial(marks.Marks, store))
 
     def opened(stored: Stored) -> Checkpoint | None:
         checkpoint = Checkpoint(stored)
+        checkpoint._marks = marked
         try:
             checkpoint._summary = stored.summary()
         except CorruptError as error:

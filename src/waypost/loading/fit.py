@@ -32,6 +32,10 @@ class Fit(msgspec.Struct, array_like=True):
     """Those of all ranks together; `problems` now has every reason to refuse."""
     extra: list[str]
     resized: list[str]
+    refused_missing: list[str] = []
+    refused_extra: list[str] = []
+    untaken: list[str] = []
+    """Where there are problems: the stored keys that no rank takes, also of items that none asked for."""
 
 
 def _distinct(lists: Iterable[Iterable[str]]) -> list[str]:
@@ -42,23 +46,37 @@ def judge_fit(
     reader: StateReader, matches: Sequence[Match], *, every_item: bool, allow_missing: Globs, allow_extra: Globs
 ) -> Fit:
     each = [match.findings for match in matches]
-    lists = ("problems", "missing", "derived", "from_first_rank", "reset", "merged", "cast", "notes")
+    lists = ("problems", "missing", "derived", "from_first_rank", "reset", "merged", "cast", "notes", "excused")
     total = Findings()
     for name in lists:
         setattr(total, name, _distinct(getattr(findings, name) for findings in each))
+    for findings in each:
+        total.wanted |= findings.wanted
+        total.misfits |= findings.misfits
+        total.needs_cast |= findings.needs_cast
 
     taken = np.bitwise_or.reduce([np.frombuffer(match.taken, np.uint8) for match in matches])
     wanted = {item for match in matches for item in match.items}
     left = [key for key, bit in zip(reader.usage(()), np.unpackbits(taken).tolist(), strict=False) if not bit]
-    left = [key for key in left if item_of(key) != OWN_ITEM and (every_item or item_of(key) in wanted)]
+    untaken = [key for key in left if item_of(key) != OWN_ITEM]
+    left = [key for key in untaken if every_item or item_of(key) in wanted]
     offered = set().union(*(f.offered for f in each)).difference(*(f.accepted for f in each))
     extra = leaves(_distinct([left, sorted(offered)]))
 
-    total.problems += [f"{key} is wanted, but was not saved" for key in total.missing if not allow_missing.covers(key)]
+    refused = []
+    for keys, allowed, fate in (
+        (total.missing, allow_missing, "are not stored, and keep their values"),
+        (extra, allow_extra, "are stored, but not used"),
+    ):
+        unnamed, excused = [key for key in keys if not allowed.covers(key)], set(total.excused)
+        refused.append([key for key in unnamed if key not in excused])
+        if passed := [key for key in unnamed if key in excused]:
+            listed = ", ".join(passed[:8]) + ", ..." * (len(passed) > 8)
+            total.notes.append(f"As with from_pretrained, {len(passed)} weights {fate}: {listed}.")
+    total.problems += [f"{key} is wanted, but was not saved" for key in refused[0]]
     total.problems += [
         f"{key} was saved, but no rank wants it{_OF_SOME_RANKS * (key in offered and key not in reader.entries)}"
-        for key in extra
-        if not allow_extra.covers(key)
+        for key in refused[1]
     ]
 
     labels: dict[str, set[int | str]] = {}
@@ -66,4 +84,5 @@ def judge_fit(
         for key, label in findings.per_rank_keys.items():
             labels.setdefault(key, set()).add(label)
     resized = [key for key, now in labels.items() if now != {holders.key for holders in reader.per_rank[key]}]
-    return Fit(total, extra, _distinct([resized, *(findings.split_anew for findings in each)]))
+    resized = _distinct([resized, *(findings.split_anew for findings in each)])
+    return Fit(total, extra, resized, refused[0], refused[1], untaken if total.problems else [])

@@ -20,6 +20,8 @@ from waypost.events import EventStream, LoadDone, LoadReport, WeightsRead
 from waypost.format.keys import ancestors, escape
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.fit import Fit, Match, judge_fit
+from waypost.loading.remedies import Caller, remedy
+from waypost.loading.renaming import NO_RENAMES, Renamed, Renames
 from waypost.loading.sources import RunSource, Source
 from waypost.loading.tensors import CheckpointReader
 from waypost.parallel import without_collector
@@ -39,6 +41,12 @@ R = TypeVar("R")
 class LoadOptions:
     allow_missing: Globs = NO_KEYS
     allow_extra: Globs = NO_KEYS
+    rename: Renames = NO_RENAMES
+    grow: Globs = NO_KEYS
+    without: Globs = NO_KEYS
+    """Neither read nor missed."""
+    caller: Caller = "framework"
+    """Whose arguments the remedy for a mismatch may name."""
     cast: bool = False
     to_resume: bool = False
     """Every stored item is wanted, with the global RNGs."""
@@ -146,7 +154,8 @@ class _Load:
         self._terms = Terms(
             rank=operation.rank,
             members=members,
-            allow_missing=options.allow_missing,
+            allow_missing=Globs([*options.allow_missing.patterns, *options.without.patterns], name="allow_missing"),
+            grow=options.grow,
             allow_extra=options.allow_extra,
             cast=options.cast,
             rewind=options.rewind,
@@ -156,10 +165,12 @@ class _Load:
 
     def run(self, reader: StateReader) -> LoadReport:
         """Plan without changing anything, read the tensors in place, and only then give the objects their state."""
-        operation = self._operation
+        operation, options = self._operation, self._options
+        if options.rename or options.without.patterns:
+            reader = Renamed(reader, options.rename, options.without)
         plan, fit = self._plan(reader)
         if fit.findings.problems:
-            operation.from_first(lambda: self._refuse(reader, fit.findings.problems), None)
+            operation.from_first(lambda: self._refuse(reader, fit), None)
         bytes_read = _together(
             operation, self._source, partial(self._read, reader, plan), lambda counts: sum(counts), (int, int)
         )
@@ -176,6 +187,8 @@ class _Load:
         def match() -> Match:
             rng = options.to_resume and reader.created >= options.rngs_since
             plan.match(self._state, rng=rng, own=options.own, tracker=options.tracker)
+            plan.findings.missing = [key for key in plan.findings.missing if key not in reader.optional]
+            plan.findings.excused = list(reader.excused)
             missing = set(plan.findings.missing)
             plan.findings.problems += [
                 f"{key} is not stored here, and was overwritten from a damaged checkpoint; start again with step="
@@ -185,8 +198,13 @@ class _Load:
             return Match.of(plan.findings, [escape(name) for name in self._state], reader.usage(plan.taken))
 
         def decide(matches: list[Match]) -> Fit:
-            missing, extra = options.allow_missing, options.allow_extra
-            return judge_fit(reader, matches, every_item=options.to_resume, allow_missing=missing, allow_extra=extra)
+            missing, extra = terms.allow_missing, options.allow_extra
+            fit = judge_fit(reader, matches, every_item=options.to_resume, allow_missing=missing, allow_extra=extra)
+            # A glob with a slip in it would load the very thing that it was meant to change.
+            for name, globs in (("without", options.without), ("grow", options.grow)):
+                keys = [*reader.entries, *reader.hidden, *fit.findings.missing] if globs.patterns else []
+                fit.findings.problems += [f"{name} has {each!r}, which matches no key" for each in globs.unused(keys)]
+            return fit
 
         while True:
             plan = LoadPlan(reader, terms)
@@ -207,14 +225,14 @@ class _Load:
             plan.tensors.read()
         return reader.bytes_read
 
-    def _refuse(self, reader: StateReader, problems: list[str]) -> None:
+    def _refuse(self, reader: StateReader, fit: Fit) -> None:
         safe = "Nothing was overwritten."
         if damage := self._source.damage:
             safe = f"It was tried after damage, which may have overwritten some of the state: {' '.join(damage)}"
         raise MismatchError(
             f"{reader.url} does not fit the state:\n"
-            + "".join(f"  {problem}\n" for problem in problems)
-            + f"{safe} {reader.advice}, or name keys in allow_missing= and allow_extra=."
+            + "".join(f"  {problem}\n" for problem in fit.findings.problems)
+            + f"{safe} {remedy(reader, fit, self._options.caller)}"
         )
 
     def _report(self, reader: StateReader, fit: Fit, bytes_read: int) -> LoadReport:

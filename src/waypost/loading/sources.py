@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import msgspec
@@ -12,6 +12,7 @@ from waypost.errors import CheckpointError, CorruptError, NotFoundError, Storage
 from waypost.format import sealed
 from waypost.format.record import Cut, Rollback, Summary
 from waypost.loading.tensors import CheckpointReader
+from waypost.run.leases import Lease
 from waypost.run.line import Run
 from waypost.run.names import Folder
 from waypost.run.reader import StateReader
@@ -35,6 +36,25 @@ class Source(Protocol):
 
     def pass_over(self, damage: CorruptError) -> None:
         """On the first rank: some rank has found the current state damaged."""
+
+
+class EitherSource:
+    """One of two, as the first rank finds."""
+
+    def __init__(self, is_first: Callable[[], bool], first: Source, second: Source) -> None:
+        self._is_first, self._first, self._chosen, self.step = is_first, first, second, second.step
+
+    @property
+    def damage(self) -> Sequence[str]:
+        return self._chosen.damage
+
+    def readers(self, operation: Operation) -> Generator[StateReader, None, None]:
+        if operation.from_first(self._is_first, bool):
+            self._chosen = self._first
+        yield from self._chosen.readers(operation)
+
+    def pass_over(self, damage: CorruptError) -> None:
+        self._chosen.pass_over(damage)
 
 
 class Offer(msgspec.Struct, array_like=True):
@@ -67,7 +87,10 @@ class RunSource:
         self.where, self._storage_options = where, storage_options
         self.step, self._before, self._to_resume = step, before, to_resume
         self._run: Run | None = None
-        self._spiked = 0
+        self._spiked = self._thinned = 0
+        self._was_overtaken = False
+        """Retention has taken the checkpoint that was being read."""
+        self._lease: Lease | None = None
         self.offer = Offer()
         self.stored: Stored | None = None
         """The checkpoint that is being tried, and after a load the one that was loaded."""
@@ -99,22 +122,46 @@ class RunSource:
         """Those that the run had made by `stored`, or since."""
         return (self.offer.rollbacks or self.stored.record().rollbacks) if self.stored else []
 
+    @property
+    def _takes_newest(self) -> bool:
+        """Then a newer checkpoint serves as well as one that has gone. For a job that resumes, that is a rival's."""
+        return self.step is None and not (self._to_resume or isinstance(self.where, Stored))
+
     def readers(self, operation: Operation) -> Generator[CheckpointReader, None, None]:
         candidates = self.candidates()
-        while stored := self._agree(operation, candidates):
-            yield CheckpointReader(stored, is_remote=self.offer.is_remote)
+        try:
+            while stored := self._agree(operation, candidates):
+                yield CheckpointReader(stored, is_remote=self.offer.is_remote)
+        finally:
+            if self._lease:
+                self._lease.close()
+                self._lease = None
 
     def pass_over(self, damage: CorruptError) -> None:
         assert self.stored is not None
-        if isinstance(explained := self.stored.explain(damage), NotFoundError):
+        if not isinstance(explained := self.stored.explain(damage), NotFoundError):
+            self._note(self.stored, str(explained))
+        elif self._takes_newest and self.stored.folder:
+            self._was_overtaken = True
+        else:
             raise explained
-        self._note(self.stored, str(explained))
 
     def _agree(self, operation: Operation, candidates: Iterator[Stored]) -> Stored | None:
-        self.offer = operation.from_first(lambda: self._choose(candidates), Offer)
-        if operation.rank:
-            self.stored = self._open()
-        return self.stored
+        def is_overtaken(failed: list[bool]) -> bool:
+            self._was_overtaken = any(failed) and self.stored is not None and self.stored.has_changed()
+            return self._was_overtaken
+
+        while True:
+            self.offer, failure = operation.from_first(lambda: self._choose(candidates), Offer), None
+            try:
+                self.stored = self._open() if operation.rank else self.stored
+            except (NotFoundError, StorageError) as error:
+                failure = error
+            may_race = self._takes_newest and self.offer.folder and operation.size > 1
+            if not (may_race and operation.agree(failure is not None, is_overtaken, types=(bool, bool))):
+                if failure:
+                    raise failure
+                return self.stored
 
     def _choose(self, candidates: Iterator[Stored]) -> Offer:
         stored = self.stored = next(candidates, None)
@@ -146,20 +193,45 @@ class RunSource:
 
     def candidates(self) -> Iterator[Stored]:
         """For one rank alone: those whose records are whole. It ends only for a run to resume that is truly empty."""
+        yield from self._usable()
+        while self._was_overtaken:
+            assert not isinstance(self.where, Stored)
+            # A job may prune faster than this reads, so from now on it is asked to spare what is being read.
+            self._lease = self._lease or Lease(self.where, None)
+            self._was_overtaken, self.offer, self._spiked, self._thinned = False, Offer(), 0, 0
+            yield from self._usable()
+        self._check_none_is_an_answer()
+
+    def _usable(self) -> Iterator[Stored]:
         for stored in self._listed():
             try:
+                if self._lease:
+                    self._lease.hold(stored.folder)
                 record = stored.record(stored.fetch())
             except CorruptError as error:
                 self._note(stored, str(error))
                 continue
-            if not record.healthy and self.step is None and self._run is not None:
+            except NotFoundError:
+                if not (self._takes_newest and stored.folder):
+                    raise
+                self._was_overtaken = True
+                return
+            if record.is_thinned and (self._to_resume or self.damage):
+                self._thinned += 1
+            elif record.is_thinned and self._takes_newest and self._has_newer(stored):
+                self._was_overtaken = True
+            elif not record.healthy and self.step is None and self._run is not None:
                 self._spiked += 1
                 self._note(stored, f"{stored.url} was saved after a spike; only step={record.step} loads it.")
             elif self.step in (None, record.step):
                 yield stored
             else:
                 raise NotFoundError(f"{stored.url} is the checkpoint of step {record.step}, not {self.step}.")
-        self._check_none_is_an_answer()
+            if self._was_overtaken:
+                return
+
+    def _has_newer(self, stored: Stored) -> bool:
+        return stored.folder is not None and next(Run(stored.store).line(), stored).folder != stored.folder
 
     def _look(self, store: Store) -> Run:
         return Run(store)
@@ -198,6 +270,13 @@ class RunSource:
                 "Restore the files named, or choose another step or run."
             )
             raise CorruptError(f"{what} be loaded:\n" + "".join(f"  {each}\n" for each in self.damage) + remedy)
+        if self._thinned:
+            what = f"Every checkpoint that {url} has left" if step is None else f"Step {step} of {url}"
+            raise NotFoundError(
+                f"{what} has been thinned to its models, so training cannot go on from it. Nothing was changed. "
+                f'Resume from another step, or start a new run from its weights with init_from="{url}'
+                f'{"" if step is None else f"@{step}"}".'
+            )
         assert self._run is not None
         steps = [each.folder.step for each in self._run.line() if each.folder]
         if not steps:

@@ -75,7 +75,7 @@ class CheckpointReader(RecordReader, StateReader):
 
     def __init__(self, stored: Stored, *, is_remote: bool = False) -> None:
         super().__init__(stored)
-        self.created, self.is_remote = self.record.created, is_remote
+        self.created, self.is_remote, self.is_thinned = self.record.created, is_remote, self.record.is_thinned
         self._overlaps: dict[Hashable, list[_Overlap]] = {}
         hints = stored.store.hints
         self._scratch_bytes = min(max(_SCRATCH_BYTES[0], hints.request_bytes * hints.parallel), _SCRATCH_BYTES[1])

@@ -115,7 +115,7 @@ def delete_remains(store: Store, folder: Folder) -> None:
     except NotFoundError:
         pass
     else:
-        _delete_own(store, folder, intent.files)
+        delete_own(store, folder, [*intent.files, folder.going_key])
         # Intent last: dying halfway then leaves remains that the next sweep can still name.
         store.delete(folder.intent_key)
     store.remove_folder(folder.name)
@@ -131,15 +131,15 @@ def delete_checkpoint(store: Store, folder: Folder) -> None:
         record = stored.record()
         keys = [file.path if file.spread else f"{folder.name}/{file.path}" for file in record.files]
         keys += [f"{folder.name}/{CONFIG_NAME}"] if record.config else []
-        keys.append(folder.intent_key)
+        keys += [folder.going_key, folder.intent_key]
     # Record first: dying halfway then leaves stray shards, not a checkpoint with holes.
     store.delete(folder.record_key)
-    _delete_own(store, folder, keys)
+    delete_own(store, folder, keys)
     delete_remains(store, folder)
     store.delete(folder.mark_key(marks.DAMAGED))
 
 
-def _delete_own(store: Store, folder: Folder, keys: list[str]) -> None:
+def delete_own(store: Store, folder: Folder, keys: list[str]) -> None:
     each(store.delete, [key for key in keys if stays_inside(key) and folder.owns(key)], threads=store.hints.parallel)
 
 

@@ -1,13 +1,28 @@
-"""Pins and verdicts of damage, which lie outside the checkpoints' folders because those never change."""
+"""What is said of a checkpoint after its commit: pins, verdicts of damage, scores, and readers' leases."""
 
 from __future__ import annotations
 
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
+from waypost.format.record import Summary
+from waypost.format.values import Decoder, Encoder
+from waypost.run.leases import Terms
 from waypost.run.names import MARKS, Folder
 from waypost.storage.base import Store
 
 PIN = "pin"
 DAMAGED = "damaged"
+_SCORE = re.compile(r"score-([0-9]{1,18})-[0-9a-f]{8}")
+
+
+class Score(sealed.Sealed, kw_only=True):
+    metrics: dict[str, Any]
 
 
 def put(run: Store, folder: Folder, kind: str) -> None:
@@ -19,10 +34,51 @@ def remove(run: Store, folder: Folder, kind: str) -> None:
 
 
 def read_all(run: Store) -> dict[Folder, set[str]]:
-    """A mark is its file's name, so that a torn pin still holds."""
-    found: dict[Folder, set[str]] = {}
-    for name in run.list(MARKS).files:
-        stem, _, kind = name.removesuffix(".json").partition(".")
-        if folder := Folder.parse(stem):
-            found.setdefault(folder, set()).add(kind)
-    return found
+    return Marks(run).kinds
+
+
+def scores_among(kinds: Iterable[str]) -> list[str]:
+    """In the order in which they were given."""
+    return [kind for _, kind in sorted((int(match[1]), match[0]) for match in map(_SCORE.fullmatch, kinds) if match)]
+
+
+def put_score(run: Store, folder: Folder, metrics: Mapping[str, Any]) -> str:
+    """Returns the kind of the new mark. It is numbered, since the clocks of those who score may differ."""
+    earlier = scores_among(read_all(run).get(folder, ()))
+    kind = f"score-{int(earlier[-1].split('-')[1]) + 1 if earlier else 1}-{secrets.token_hex(4)}"
+    encoded = {name: Encoder().encode(value, None) for name, value in metrics.items()}
+    run.create(folder.mark_key(kind), sealed.seal(Score(**sealed.current(["score"]), metrics=encoded)))
+    return kind
+
+
+def metrics_of(stored: Summary | Score) -> dict[str, Any]:
+    return {name: Decoder().decode(tree, None) for name, tree in stored.metrics.items()}
+
+
+class Marks:
+    """One look at a run's marks. A pin is its file's name, so that a torn one still holds."""
+
+    def __init__(self, run: Store, read_before: dict[str, dict[str, Any]] | None = None) -> None:
+        """`read_before` has the scores that earlier looks read, which never change. This look adds to it."""
+        self._run, self._scores = run, {} if read_before is None else read_before
+        self.kinds: dict[Folder, set[str]] = {}
+        self.leases: list[Terms] = []
+        for name in run.list(MARKS).files:
+            stem, _, kind = name.removesuffix(".json").partition(".")
+            if folder := Folder.parse(stem):
+                self.kinds.setdefault(folder, set()).add(kind)
+            elif lease := Terms.parse(name):
+                self.leases.append(lease)
+
+    def has(self, folder: Folder, kind: str) -> bool:
+        return kind in self.kinds.get(folder, ())
+
+    def scores(self, folder: Folder) -> dict[str, Any]:
+        """Of two under one name, the later counts. One that is torn was never reported as stored."""
+        found: dict[str, Any] = {}
+        for key in map(folder.mark_key, scores_among(self.kinds.get(folder, ()))):
+            with suppress(NotFoundError, CorruptError):
+                if key not in self._scores:
+                    self._scores[key] = metrics_of(sealed.read(self._run, key, Score))
+                found |= self._scores[key]
+        return found

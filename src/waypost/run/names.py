@@ -40,6 +40,11 @@ class Folder(NamedTuple):
     def intent_key(self) -> str:
         return f"{self.name}/{INTENT_NAME}"
 
+    @property
+    def going_key(self) -> str:
+        """Is there while the checkpoint is being deleted or thinned."""
+        return f"{self.name}/going.json"
+
     def mark_key(self, kind: str) -> str:
         return f"{MARKS}/{self.name}.{kind}.json"
 

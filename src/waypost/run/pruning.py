@@ -9,16 +9,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, NotFoundError
-from waypost.format.record import Cut, Summary
-from waypost.format.values import Decoder
+from waypost.format.record import Cut
 from waypost.parallel import each
-from waypost.run import marks
-from waypost.run.commit import delete_checkpoint
+from waypost.run import leases, marks
 from waypost.run.damage import verify
 from waypost.run.line import Link, Run
+from waypost.run.marks import metrics_of
 from waypost.run.names import Folder
-from waypost.run.retention import LAST_FINITE, Candidate, Keep, reasons_to_keep
+from waypost.run.retention import LAST_FINITE, Candidate, Keep, keeps_weights_only, reasons_to_keep
+from waypost.run.retiring import NOT_THINNED, retire
 from waypost.run.stored import Stored
+from waypost.run.thinning import finish_thinning
 from waypost.storage.base import Store
 from waypost.units import format_bytes
 
@@ -32,15 +33,19 @@ class Decision(NamedTuple):
     reasons: list[str]
     """Why it stays; empty if it is to go."""
 
+    @property
+    def is_to_thin(self) -> bool:
+        return keeps_weights_only(self.reasons) and not self.candidate.thinned
 
-def metrics_of(summary: Summary) -> dict[str, Any]:
-    return {name: Decoder().decode(tree, None) for name, tree in summary.metrics.items()}
+    @property
+    def loses_files(self) -> bool:
+        return not self.reasons or self.is_to_thin
 
 
 def count_nonfinite(line: Sequence[Candidate], count: Callable[[int], int]) -> list[Candidate]:
     """`line`, with what retention must know of the steps whose save did not count their non-finite weights."""
     known = {each.step: each for each in line}
-    for step in sorted((one.step for one in line if one.healthy and not one.damaged), reverse=True):
+    for step in sorted((one.step for one in line if one.healthy and not (one.damaged or one.thinned)), reverse=True):
         if known[step].nonfinite is None:
             with suppress(CorruptError, NotFoundError):
                 known[step] = known[step]._replace(nonfinite=count(step))
@@ -61,6 +66,10 @@ class Pruner:
         self._links: dict[int, Link] = {}
         self._read_back: Folder | None = None
         self._warned_of: Folder | None = None
+        self._scores: dict[str, dict[str, Any]] = {}
+        self._marks: marks.Marks | None = None
+        self._settled: set[Folder] = set()
+        """Those that are known to be thinned to the end, or that cannot be."""
 
     def look(self) -> Run:
         return Run(self._store, self._links)
@@ -69,10 +78,14 @@ class Pruner:
         if folder not in self._known:
             try:
                 summary = Stored(self._store, folder).summary()
-                self._known[folder] = (
-                    Candidate(folder.step, metrics_of(summary), healthy=summary.healthy, nonfinite=summary.nonfinite),
-                    summary.size_bytes,
+                candidate = Candidate(
+                    folder.step,
+                    metrics_of(summary),
+                    healthy=summary.healthy,
+                    nonfinite=summary.nonfinite,
+                    thinned=summary.is_thinned,
                 )
+                self._known[folder] = candidate, summary.size_bytes
             except NotFoundError:
                 return None
             except CorruptError:
@@ -84,15 +97,16 @@ class Pruner:
         folders = list(self.look().line_folders())
         self._known = {folder: self._known[folder] for folder in folders if folder in self._known}
         seen = each(self._look_at, folders, threads=self._store.hints.parallel)
-        marked = marks.read_all(self._store)
+        marked = self._marks = marks.Marks(self._store, self._scores)
         line = []
         for folder, found in zip(folders, seen, strict=True):
             if found is not None:
-                kinds = marked.get(folder, set())
-                damaged = found[0].damaged or marks.DAMAGED in kinds
-                line.append(
-                    Decision(folder, found[0]._replace(pinned=marks.PIN in kinds, damaged=damaged), found[1], [])
+                candidate = found[0]._replace(
+                    metrics={**found[0].metrics, **marked.scores(folder)},
+                    pinned=marked.has(folder, marks.PIN),
+                    damaged=found[0].damaged or marked.has(folder, marks.DAMAGED),
                 )
+                line.append(Decision(folder, candidate, found[1], []))
         return line
 
     def _decide(self, coming: int | None) -> list[Decision]:
@@ -102,7 +116,7 @@ class Pruner:
         current = {each.folder.step: each for each in sorted(line, key=lambda d: (not d.candidate.damaged, d.folder))}
 
         def count(step: int) -> int:
-            folder, candidate, size_bytes, _ = current[step]
+            candidate, size_bytes = self._known[folder := current[step].folder]
             number = Stored(self._store, folder).count_nonfinite()
             self._known[folder] = candidate._replace(nonfinite=number), size_bytes
             return number
@@ -111,7 +125,13 @@ class Pruner:
         reasons = reasons_to_keep(self._keep, candidates, spare=self._spare, coming=coming)
         for step in set(self.also_keep(sorted(current))) & current.keys():
             reasons[step].append("the framework's rule")
+        assert self._marks is not None
+        # On a full disk, the job's next checkpoint matters more than a follower's backlog.
+        most_awaited = leases.MOST_AWAITED if coming is None else 0
+        spared = leases.spared(self._marks.leases, [d.folder for d in current.values()], most_awaited=most_awaited)
         for decision in line:
+            if decision.folder in spared:
+                decision.reasons.append(spared[decision.folder])
             if decision is current[decision.folder.step]:
                 decision.reasons.extend(reasons[decision.folder.step])
             elif decision.candidate.pinned or decision.candidate.damaged:
@@ -121,8 +141,8 @@ class Pruner:
     def is_sound(self, decisions: Sequence[Decision] | None = None) -> bool:
         """If the deletions would leave one checkpoint only, read it back. One that is damaged is marked so."""
         decisions = self._decide(None) if decisions is None else decisions
-        left = [each.folder for each in decisions if each.reasons and not each.candidate.damaged]
-        if len(left) != 1 or left[0] == self._read_back or all(each.reasons for each in decisions):
+        left = [d.folder for d in decisions if not (d.loses_files or d.candidate.damaged or d.candidate.thinned)]
+        if len(left) != 1 or left[0] == self._read_back or not any(each.loses_files for each in decisions):
             return True
         try:
             held = self._store.list(left[0].name).files if self._is_partial else None
@@ -147,22 +167,39 @@ class Pruner:
             if LAST_FINITE in decision.reasons and self._warned_of != folder:
                 self._warned_of = folder
                 log.warning("The weights hold NaN or infinity after step %d, so that checkpoint stays.", folder.step)
-            if decision.reasons:
+            if decision.candidate.thinned and folder not in self._settled:
+                finish_thinning(self._store, folder)
+                self._settled.add(folder)
+            if not decision.loses_files or (decision.is_to_thin and folder in self._settled):
                 log.debug("Kept step %d: %s", folder.step, ", ".join(decision.reasons))
             elif head != Cut(folder.attempt, folder.step):
                 check()  # Before each, because a successor may be continuing from this very checkpoint.
-                has_deleted |= self._delete(decision)
+                has_deleted |= self._retire(decision)
+        for lease in self._marks.leases if self._marks else ():
+            if lease.has_run_out:
+                self._store.delete(lease.key)
         return has_deleted
 
-    def _delete(self, decision: Decision) -> bool:
-        """Delete the checkpoint, unless it has been pinned since the decision."""
-        started = time.monotonic()
-        if marks.PIN in marks.read_all(self._store).get(decision.folder, ()):
+    def _retire(self, decision: Decision) -> bool:
+        assert self._marks is not None
+        started, folder = time.monotonic(), decision.folder
+        known = self._known.pop(folder, None)
+        if why := retire(self._store, folder, self._marks, keep_weights=decision.is_to_thin):
+            if why.startswith(NOT_THINNED):
+                log.warning("Step %d stays whole: it was %s.", folder.step, why)
+                self._settled.add(folder)
+            self._known |= {folder: known} if known else {}
             return False
-        delete_checkpoint(self._store, decision.folder)
-        self._known.pop(decision.folder, None)
+        left = self._look_at(folder) if decision.is_to_thin else None
+        verb, place = ("Thinned", "in") if decision.is_to_thin else ("Deleted", "from")
+        size = format_bytes(decision.size_bytes - (left[1] if left else 0))
         log.info(
-            "Deleted step %d from %s: %s in %.3f s",
-            *(decision.folder.step, self._store.url, format_bytes(decision.size_bytes), time.monotonic() - started),
+            "%s step %d %s %s: %s in %.3f s",
+            verb,
+            folder.step,
+            place,
+            self._store.url,
+            size,
+            time.monotonic() - started,
         )
         return True

@@ -67,8 +67,15 @@ class StateReader(ValueReader):
     """Whether ranks that want the same bytes should fetch them once, and pass them on."""
     loading_ranks = 1
     """How many are reading it together."""
-    advice = "Build the state as it was saved"
-    """For a state that does not fit."""
+    is_thinned = False
+    optional: Collection[str] = ()
+    """Live keys that such a state is not meant to have, such as tables that the model computes."""
+    excused: Collection[str] = ()
+    """Keys that may be missing or extra, with a warning, because the program that wrote it lets them be."""
+    moved: Collection[str] = ()
+    """The keys that have been renamed."""
+    hidden: Collection[str] = ()
+    """Those that are stored, but have been left out."""
 
     @property
     @abstractmethod

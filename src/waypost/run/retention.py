@@ -37,6 +37,7 @@ class Keep:
 
     `last` keeps the newest so many, and `every` the steps that it divides; those do not use up `last`.
     `lowest` and `highest` keep the best by a metric: `("val_loss", 2)`, or just the name for one.
+    Of the steps that `weights_every` divides, the models stay when the rest goes.
     The newest checkpoint, the last with finite weights, and pinned ones always stay.
     """
 
@@ -44,11 +45,14 @@ class Keep:
     every: int | None = None
     lowest: tuple[str, int] | str | None = None
     highest: tuple[str, int] | str | None = None
+    weights_every: int | None = None
 
     def __post_init__(self) -> None:
-        if (self.last, self.every, self.lowest, self.highest) == (None,) * 4:
-            raise ValueError("Keep() has no rule. Give last, every, lowest or highest; leave out keep= to keep all.")
-        for name in ("last", "every"):
+        if (self.last, self.every, self.lowest, self.highest, self.weights_every) == (None,) * 5:
+            raise ValueError(
+                "Keep() has no rule. Give last, every, weights_every, lowest or highest; leave out keep= to keep all."
+            )
+        for name in ("last", "every", "weights_every"):
             if getattr(self, name) is not None:
                 _check_count(name, getattr(self, name))
         rankings(self)
@@ -76,9 +80,15 @@ class Candidate(NamedTuple):
     damaged: bool = False
     nonfinite: int | None = None
     """How many of its weights hold a NaN or an infinity, if that is known."""
+    thinned: bool = False
 
 
 LAST_FINITE = "the last with finite weights"
+_WEIGHTS = "weights every"
+
+
+def keeps_weights_only(reasons: Sequence[str]) -> bool:
+    return len(reasons) == 1 and reasons[0].startswith(_WEIGHTS)
 
 
 def reasons_to_keep(
@@ -91,7 +101,8 @@ def reasons_to_keep(
     """
     reasons: dict[int, list[str]] = {each.step: [] for each in line}
     newest_first = sorted(line, key=lambda each: -each.step)
-    good = [each for each in newest_first if each.healthy and not each.damaged]
+    usable = [each for each in newest_first if each.healthy and not each.damaged]
+    good = [each for each in usable if not each.thinned]  # Only these can be resumed from.
     spiked = [each for each in newest_first if not each.healthy and not each.damaged]
 
     def give(reason: str, candidates: Sequence[Candidate]) -> None:
@@ -106,15 +117,17 @@ def reasons_to_keep(
         # By their number, since a sound model may hold some, as in a mask.
         fewest = min((each for each in good if each.nonfinite is not None), key=lambda each: each.nonfinite or 0)
         give(LAST_FINITE, [fewest] if fewest is not good[0] else [])
-    majors = [each for each in good if keep.every and each.step % keep.every == 0]
+    majors = [each for each in usable if keep.every and each.step % keep.every == 0]
     give(f"every {keep.every}", majors)
     if keep.last:
         major_steps = {each.step for each in majors}
         count = keep.last - (coming is not None and not (keep.every and coming % keep.every == 0))
         give(f"last {keep.last}", [each for each in good if each.step not in major_steps][:count])
     for ranking in rankings(keep):
-        scored = [(score, each.step, each) for each in good if (score := ranking.score(each.metrics)) is not None]
+        scored = [(score, each.step, each) for each in usable if (score := ranking.score(each.metrics)) is not None]
         give(f"{ranking.word} {ranking.metric}", [each for _, _, each in sorted(scored)[: ranking.count]])
     if spare:
         give("until the newest has proved healthy", [each for each in good[1:2] if not reasons[each.step]])
+    if interval := keep.weights_every:
+        give(f"{_WEIGHTS} {interval}", [each for each in usable if each.step % interval == 0])
     return reasons

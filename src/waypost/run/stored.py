@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import xxhash
@@ -76,6 +77,28 @@ class Stored:
             return False
         return True
 
+    def is_going(self) -> bool:
+        """Whether retention has begun to delete or to thin it."""
+        with suppress(NotFoundError):
+            self.store.read(self.place.going_key, 1)
+            return True
+        return False
+
+    def is_being_deleted(self) -> bool:
+        """For a reader that has just taken a lease on it. One that has gone already raises `NotFoundError`."""
+        is_going = self.is_going()
+        return not self.summary().is_thinned and is_going
+
+    def is_thinned(self) -> bool:
+        """As of now, whatever has been read before."""
+        with suppress(CorruptError, NotFoundError):
+            return self.summary().is_thinned
+        return False
+
+    def has_changed(self) -> bool:
+        """Whether retention has deleted or thinned it since its record was read."""
+        return not self.exists() or bool(self._parsed and not self._parsed[1].is_thinned and self.is_thinned())
+
     def summary(self) -> Summary:
         summary = sealed.unseal(self.fetch(), Summary, self.record_url)
         self._check_place(summary)
@@ -118,9 +141,10 @@ class Stored:
 
     def explain(self, damage: CorruptError) -> CorruptError | NotFoundError:
         """Deletion removes the record first, so shards that fail after it has gone are not damage."""
-        if self.exists():
+        if not self.has_changed():
             return damage
-        return NotFoundError(f"{self.url} was deleted while it was being read. Pin it to keep it.")
+        fate = "thinned" if self.exists() else "deleted"
+        return NotFoundError(f"{self.url} was {fate} while it was being read. Pin it to keep it.")
 
     def count_nonfinite(self) -> int:
         """Read the weights, and count those that hold a NaN or an infinity."""

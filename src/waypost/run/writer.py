@@ -143,7 +143,7 @@ class RunWriter:
 
     def _refuse_to_cut_at_a_gap(self, head: Cut) -> None:
         """If another job has gone on and pruned `head`, a claim would leave the line without either's work."""
-        if Stored(self.store, Folder(head.step, head.attempt)).exists():
+        if (stored := Stored(self.store, Folder(head.step, head.attempt))).exists() and not stored.is_thinned():
             return
         newest = next(Run(self.store).line(), None)
         if not (newest and newest.folder and newest.folder.step > head.step) or _is_damaged(newest):

@@ -50,6 +50,7 @@ class Schedule:
         if mtbf is not None and not self._auto:
             raise ValueError('mtbf is used only by every="auto".')
         self._mtbf_s = None if mtbf is None else to_seconds(mtbf, name="mtbf")
+        self._milestones: list[int] = []
         self.is_set = every is not None
         self._clock = clock
         self.cost_s: float | None = None
@@ -81,12 +82,17 @@ class Schedule:
             return 0.0  # Save now, to learn the cost.
         return best_interval(self.cost_s, self._mtbf_s or (self.trained_s + _PRIOR_SECONDS) / (self.restarts + 1))
 
+    def insist_on(self, *intervals: int | None) -> None:
+        """A clock would hardly ever come upon the steps that these divide, so a timed schedule saves at them too."""
+        if self._auto or self._seconds is not None:
+            self._milestones = list(filter(None, intervals))
+
     def is_due_at(self, step: int) -> bool:
-        return self._steps is not None and step > 0 and step % self._steps == 0
+        return step > 0 and self.was_due_between(step - 1, step)
 
     def was_due_between(self, first: int, last: int) -> bool:
         """Whether a save was due after step `first`, up to `last`."""
-        return self._steps is not None and first // self._steps < last // self._steps
+        return any(first // each < last // each for each in ([self._steps] if self._steps else self._milestones))
 
     def is_time(self) -> bool:
         interval = self.interval_s

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import msgspec
 
@@ -29,6 +29,9 @@ class Globs:
                 path = path.rpartition("/")[0]
         return False
 
+    def unused(self, keys: Collection[str]) -> list[str]:
+        return [each for each in self.patterns if not any(map(Globs(each, name="keys").covers, keys))]
+
 
 NO_KEYS = Globs((), name="keys")
 
@@ -37,6 +40,12 @@ class Findings(msgspec.Struct, array_like=True):
     problems: list[str] = []
     missing: list[str] = []
     """Wanted, but not stored."""
+    wanted: dict[str, tuple[int, ...]] = {}
+    """The shapes of the models' tensors among those."""
+    excused: list[str] = []
+    misfits: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+    """The live shape and the stored one, where they differ."""
+    needs_cast: bool = False
     offered: set[str] = set()
     """Stored inside a value and passed over here; extra unless another rank takes it."""
     accepted: set[str] = set()

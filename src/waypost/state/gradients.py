@@ -161,7 +161,7 @@ def _stored(restorer: Restorer, key: str, place: _Place) -> Any:
     if key not in restorer.source.entries:
         raise restorer.malformed(key, "it is listed, but not stored")
     if restorer.pick(key) is not None:
-        with restorer.within(mode=LoadMode(loose=True, like=place.like)):
+        with restorer.within(mode=LoadMode(loose=True, like=place.like, like_key=key.split("/", 3)[3])):
             return restorer.decode(ENTRY, key)
     # They have yet to be averaged over the ranks, so each new rank may as well begin with that average.
     entry = follow(restorer.source, key)[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -17,6 +18,7 @@ from waypost.format.keys import OWN_ITEM, unescape
 from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, type_of
 from waypost.state import ddp, memory, metrics, torch_private
+from waypost.state.adapters import as_adapter
 from waypost.state.markers import Trainable
 from waypost.state.modules import EXTRA_STATE, ModuleView
 from waypost.state.restore_tensors import LoadMode
@@ -66,13 +68,15 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
         view.refuse_if_partitioned(key)
         adapting = [prefix for prefix, module in view.submodules if torch_private.adapts_to_loads(module)]
         loaded_frozen, adapted = [], []
+        adapter = as_adapter(view, restorer.source.children.get(key, ())) if "peft" in sys.modules else None
         for raw, live in view.state.items():
             name = view.name(raw)
-            below = f"{key}/{name}"
+            below = f"{key}/{adapter.stored.get(name, name) if adapter else name}"
             is_lazy = type(live) is not torch.Tensor and nn.parameter.is_lazy(live)
             if below not in entries and name not in inline():
-                if name not in view.left_out and not is_lazy:
+                if name not in view.left_out and not is_lazy and (adapter is None or name in adapter.names):
                     findings.missing.append(below)
+                    findings.wanted |= {below: tuple(live.shape)} if isinstance(live, torch.Tensor) else {}
                 continue
             if name in view.left_out:
                 loaded_frozen.append(name)
@@ -108,7 +112,7 @@ def _own_tensor(view: ModuleView, raw: str) -> torch.Tensor | None:
 def _is_resized(restorer: Restorer, key: str, live: torch.Tensor, raw: str, adapting: list[str]) -> bool:
     """Whether the shape differs, where a hook may be there to change it."""
     entry = restorer.entry_at(key) if raw.startswith(tuple(adapting)) and type(live) is torch.Tensor else None
-    return isinstance(entry, TensorEntry) and entry.shape != live.shape
+    return isinstance(entry, TensorEntry) and entry.shape != live.shape and not restorer.terms.grow.covers(key)
 
 
 def _made_by_hooks(restorer: Restorer, key: str, view: ModuleView, adapting: list[str]) -> Iterator[tuple[str, str]]:

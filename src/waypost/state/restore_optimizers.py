@@ -201,7 +201,7 @@ def _states(
     for member in members:
         if member.index is not None:
             below = f"{key}/state/{member.name}"
-            mode = LoadMode(loose=True, like=member.like, on_device=on_device)
+            mode = LoadMode(loose=True, like=member.like, like_key=member.name, on_device=on_device)
             with restorer.within(mode=mode, as_rank=owners.rank_for(member)):
                 states.append((member, restorer.decode(ENTRY, below, view.packed["state"].get(member.index))))
     return states

@@ -17,7 +17,8 @@ from waypost.format.record import TensorEntry
 from waypost.format.shard_reader import Shortcut
 from waypost.run.reader import Found, StateReader
 from waypost.state import memory, torch_private
-from waypost.state.findings import Findings
+from waypost.state.findings import NO_KEYS, Findings, Globs
+from waypost.state.growing import Growth
 from waypost.state.markers import Piece, as_pieces
 from waypost.state.sharding import Locator, MeshShare, check_local_shape
 
@@ -29,6 +30,7 @@ class LoadMode(NamedTuple):
     """A live tensor that does not fit is replaced, not refused."""
     like: Any = None
     """The parameter, or its `Piece`, whose optimizer state this is."""
+    like_key: str = ""
     on_device: bool = False
     """That optimizer keeps its step counts on the parameter's device."""
     keeps_ties: bool = False
@@ -48,8 +50,11 @@ class _Sized(NamedTuple):
 class TensorRestorer:
     """Plans reads into tensors. Nothing live is written before `read()`."""
 
-    def __init__(self, source: StateReader, locator: Locator, findings: Findings, *, cast: bool) -> None:
+    def __init__(
+        self, source: StateReader, locator: Locator, findings: Findings, *, cast: bool, grow: Globs = NO_KEYS
+    ) -> None:
         self._source, self._locator, self._findings, self._cast = source, locator, findings, cast
+        self._growth = Growth(source, grow)
         self.reads: list[tuple[Any, torch.Tensor]] = []
         self.written: set[str] = set()
         """The keys of the live tensors that `read()` overwrites."""
@@ -91,6 +96,8 @@ class TensorRestorer:
 
     def restore(self, key: str, found: Found, live: Any, mode: LoadMode) -> Any:
         """What will hold the tensor once it is read: `live` itself, wherever it can."""
+        if self._growth.is_on:
+            found, live = self._grown(key, found, live, mode)
         entry = found.entry
         assert isinstance(entry, TensorEntry)
         if isinstance(live, torch.Tensor):
@@ -106,10 +113,43 @@ class TensorRestorer:
             return live  # This rank holds none of the pieces.
         return self._fresh(key, found, entry, live, mode)
 
-    def _misfit(self, entry: TensorEntry, shape: Sequence[int], dtype: str, key: str) -> str | None:
+    def _grown(self, key: str, found: Found, live: Any, mode: LoadMode) -> tuple[Found, Any]:
+        """`found` as large as it is to become, and what to load it into."""
+        assert isinstance(found.entry, TensorEntry)
+        if mode.like is not None:
+            shape = self._growth.shape_of_state(mode.like_key, found.entry.shape)
+            if shape is None:
+                self._findings.problems.append(
+                    f"{key} is not shaped like its parameter, so it cannot grow with it; leave that state out, "
+                    f'as with Fork(..., without="{key.partition("/state/")[0]}")'
+                )
+            elif shape != found.entry.shape:
+                return self._growth.enlarge(key, found, shape), None  # A new tensor, with zeros beyond the corner.
+            return found, live
+        shape = pieces[0].global_shape if (pieces := as_pieces(live)) else getattr(live, "shape", None)
+        if shape is None or isinstance(live, np.ndarray) or not self._growth.allows(key, found, shape):
+            return found, live
+        if any(live is each for each in self.stand_ins.values()):
+            self._findings.problems.append(
+                f"{key} is on the meta device, so it has no values to grow by; initialise it"
+            )
+        return self._growth.enlarge(key, found, shape), live
+
+    def _planned(self, found: Found, box: Box, target: torch.Tensor) -> list[tuple[Any, torch.Tensor]]:
+        """The read that fills `target` with `box`, as far as that is stored."""
+        if not self._growth.is_on or (real := self._growth.real(found)) is None:
+            return [(self._source.prepare(found, box), target)]
+        assert isinstance(real.entry, TensorEntry)
+        if (corner := box.overlap(Box.whole(real.entry.shape))) is None:
+            return []
+        return [(self._source.prepare(real, corner), memory.box_of(target.detach(), (0,) * len(box.size), corner.size))]
+
+    def _misfit(self, entry: TensorEntry, shape: Sequence[int], dtype: str, key: str, *, is_loose: bool) -> str | None:
         if entry.shape != shape:
+            self._findings.misfits |= {} if is_loose else {key: (tuple(shape), entry.shape)}
             return f"{key} has shape {tuple(shape)}, but was saved with {entry.shape}"
         if entry.dtype != dtype and not self._cast:
+            self._findings.needs_cast = True
             return f"{key} is {dtype}, but was saved as {entry.dtype} (waypost.load takes cast=True)"
         return None
 
@@ -138,7 +178,7 @@ class TensorRestorer:
             self._findings.cast.append(key)
         self.written.add(key)
         for box, tensor in parts:
-            self.reads.append((self._source.prepare(found, box), tensor))
+            self.reads += self._planned(found, box, tensor)
         return True
 
     def _fit(
@@ -156,10 +196,12 @@ class TensorRestorer:
         dtype = memory.DTYPE_NAMES.get(plain.dtype, "")
         if mode.loose and entry.dtype != dtype:
             return False
-        if misfit := self._misfit(entry, share.shape if share else plain.shape, dtype, key):
-            if share and mode.like is None:
-                mode = LoadMode()  # A sharded tensor of another shape is another model, not one that grew.
-            elif plain.numel() == 0 and not isinstance(local, nn.Parameter):
+        is_sharded = share is not None and mode.like is None
+        is_placeholder = not is_sharded and plain.numel() == 0 and not isinstance(local, nn.Parameter)
+        mode = LoadMode() if is_sharded else mode  # A sharded tensor of another shape is another model's.
+        shape = share.shape if share else plain.shape
+        if misfit := self._misfit(entry, shape, dtype, key, is_loose=mode.loose or is_placeholder):
+            if is_placeholder:
                 return False
             return self._refuse(misfit, mode)
         if share:
@@ -177,9 +219,8 @@ class TensorRestorer:
 
     def _now(self, found: Found, box: Box) -> torch.Tensor:
         assert isinstance(found.entry, TensorEntry)
-        prepared = self._source.prepare(found, box)
         tensor = torch.empty(box.size, dtype=memory.torch_dtype(found.entry.dtype, found.key), device="cpu")
-        self._source.read([(prepared, tensor)])
+        self._source.read(self._planned(found, box, tensor.zero_() if self._growth.real(found) else tensor))
         return tensor
 
     def _are_equal(self, one: Found, other: Found, parts: list[tuple[Box, torch.Tensor]]) -> bool:
@@ -202,14 +243,14 @@ class TensorRestorer:
         for piece in pieces:
             tensor = piece.tensor
             dtype = memory.DTYPE_NAMES.get(tensor.dtype, "")
-            if misfit := self._misfit(entry, piece.global_shape, dtype, key):
+            if misfit := self._misfit(entry, piece.global_shape, dtype, key, is_loose=False):
                 self._refuse(misfit, LoadMode())
             elif tensor.is_meta or not memory.has_memory(tensor) or memory.overlaps_itself(tensor):
                 self._refuse(f"{key} has no memory of its own to load into", LoadMode())
             elif tensor.numel():
                 self._findings.cast += [key] * (dtype != entry.dtype)
                 self.written.add(key)
-                self.reads.append((self._source.prepare(found, Box(piece.offset, tuple(tensor.shape))), tensor))
+                self.reads += self._planned(found, Box(piece.offset, tuple(tensor.shape)), tensor)
         return live
 
     def _array(self, key: str, found: Found, entry: TensorEntry, live: Any, mode: LoadMode) -> Any:
@@ -273,11 +314,18 @@ class TensorRestorer:
         entry = found.entry
         assert isinstance(entry, TensorEntry)
         # The shards are checked first, so that a malformed record cannot ask for memory.
-        prepared = [self._source.prepare(found, box) for box, _ in boxes]
+        is_grown = self._growth.real(found) is not None
+        prepared = [] if is_grown else [self._source.prepare(found, box) for box, _ in boxes]
         dtype = memory.torch_dtype(entry.dtype, found.key)
         tensor = torch.empty_strided(shape, strides_for(shape, entry.form.order), dtype=dtype, device=device)
         views = [memory.box_of(tensor.detach(), at, box.size) for box, at in boxes]
-        self.reads += zip(prepared, views, strict=True)
+        if is_grown:
+            tensor.zero_()
+            self.reads += [
+                read for (box, _), view in zip(boxes, views, strict=True) for read in self._planned(found, box, view)
+            ]
+        else:
+            self.reads += zip(prepared, views, strict=True)
         return tensor
 
     def _device(self, key: str, entry: TensorEntry, live: Any, mode: LoadMode) -> torch.device:

@@ -39,6 +39,7 @@ class Terms:
     members: Sequence[int] = (0,)
     allow_missing: Globs = NO_KEYS
     allow_extra: Globs = NO_KEYS
+    grow: Globs = NO_KEYS
     cast: bool = False
     weights_only: bool = False
     rewind: bool = False
@@ -72,7 +73,7 @@ class Restorer(SmallDecoder):
         self.taken: set[str] = set()
         self.locator = Locator(terms.members)
         self.names = ParameterNames()
-        self.tensors = TensorRestorer(source, self.locator, self.findings, cast=terms.cast)
+        self.tensors = TensorRestorer(source, self.locator, self.findings, cast=terms.cast, grow=terms.grow)
         self._later: list[deque[Any]] = [deque(), deque(), deque()]
         self.optimizers: dict[str, list[Any]] = {}
         self.group_origins: dict[int, int] = {}

@@ -50,6 +50,14 @@ class CachedBlob(Protocol):
         """These bytes will be read once. If that is quicker without the cache, returns how to read them now."""
 
 
+@runtime_checkable
+class Replacing(Protocol):
+    """A `Store` in which checkpoints can be thinned."""
+
+    def replace(self, key: str, data: bytes) -> None:
+        """Swap a small file for another, durably. Whatever happens, readers find the one or the other, whole."""
+
+
 class Readable(Protocol):
     """The part of a `Store` that reading a known file takes."""
 

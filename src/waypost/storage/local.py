@@ -122,6 +122,10 @@ def _write_all(fd: int, chunks: Iterable[memoryview], on_written: _OnWritten | N
     flush(batch)
 
 
+def _write_whole(data: bytes, fd: int) -> None:
+    _write_all(fd, [memoryview(data)], None)
+
+
 def _write_file(path: str, flags: int, mode: int, fill: Callable[[int], None]) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode & 0o666)
     try:
@@ -139,7 +143,7 @@ def _write_file(path: str, flags: int, mode: int, fill: Callable[[int], None]) -
 def _create_file(path: str, data: bytes, mode: int) -> None:
     """Make `path` appear whole, or raise `FileExistsError`."""
     temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.waypost-tmp")
-    fill = partial(_write_all, chunks=[memoryview(data)], on_written=None)
+    fill = partial(_write_whole, data)
     _write_file(temporary, os.O_EXCL, mode, fill)
     try:
         os.link(temporary, path)
@@ -338,11 +342,21 @@ class LocalStore:
                         raise
 
     def rename(self, key: str, to: str) -> None:
-        """For files that replace others. Checkpoints never do."""
+        """For files that replace others. A save never does."""
         path = self._path(to)
         with _reporting("write", path):
             os.replace(self._path(key), path)
             _sync_path(os.path.dirname(path))
+
+    def replace(self, key: str, data: bytes) -> None:
+        temporary = os.path.join(os.path.dirname(key), f".{secrets.token_hex(8)}.waypost-tmp")
+        with _reporting("write", self._path(key)):
+            _write_file(self._path(temporary), os.O_EXCL, self._mode, partial(_write_whole, data))
+        try:
+            self.rename(temporary, key)
+        finally:
+            with suppress(OSError):
+                os.unlink(self._path(temporary))
 
     def remove_folder(self, folder: str) -> None:
         path = self._path(folder)

@@ -1,9 +1,10 @@
 """The functions behind the `waypost` command. None needs a process group.
 
-Each takes a run, a checkpoint's folder, `RUN@STEP` or a `Checkpoint`. Only `export`, `import_checkpoint`
-and `diff(values=True)` import torch.
+Each takes a run, a checkpoint's folder, `RUN@STEP` or a `Checkpoint`. Only `export`, `import_checkpoint`,
+`average` and `diff(values=True)` import torch.
 """
 
+from waypost.tools.averaging import average
 from waypost.tools.comparing import diff
 from waypost.tools.copying import copy
 from waypost.tools.exporting import export
@@ -16,6 +17,7 @@ from waypost.tools.showing import show
 from waypost.tools.verifying import verify
 
 __all__ = [
+    "average",
     "copy",
     "diff",
     "export",

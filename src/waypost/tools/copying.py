@@ -43,7 +43,7 @@ def copy(
     dest_storage_options: StorageOptions | None = None,
     progress: Progress | None = None,
 ) -> list[Copied]:
-    """Copy a checkpoint, or a run's line, with its pins into the run `dest`: a new one, or an earlier copy.
+    """Copy a checkpoint, or a run's line, with its pins and scores into the run `dest`: a new one, or an earlier copy.
 
     Each file is read back and verified before the record is written, so a copy that is cut short shows
     only whole checkpoints. Running it again copies what is still lacking.
@@ -68,10 +68,12 @@ def copy(
                 result = msgspec.structs.replace(result, outcome="copied", bytes_written=written)
             if marks.PIN in pins.get(folder, ()):
                 marks.put(store, folder, marks.PIN)
+            for key in map(folder.mark_key, marks.scores_among(pins.get(folder, ()))):
+                create(store, key, sealed.fetch(stored.run, key), is_copy=True)
         except (CorruptError, NotFoundError) as error:
             if not Stored(store, folder).exists():
                 delete_remains(store, folder)
-            if stored.exists():
+            if not stored.has_changed():
                 result = msgspec.structs.replace(result, outcome="damaged", problem=str(error))
             elif target.chosen:
                 raise stored.explain(CorruptError()) from None
@@ -130,7 +132,9 @@ def _copy_checkpoint(source: Stored, dest: Stored, meter: Meter) -> int | None:
     with suppress(NotFoundError):
         if dest.fetch() != data:
             with suppress(CorruptError):
-                dest.summary()
+                if (theirs := dest.summary()).token == record.token and (theirs.is_thinned or record.is_thinned):
+                    meter.add(record.size_bytes)
+                    return None  # Each run is thinned by its own policy.
                 raise AlreadyExistsError(f"{dest.url} is another checkpoint than {source.url}. Copy to a new location.")
         elif not _is_marked(store, folder) and not find_faults(dest, quick=True):
             commit(store, folder, data, is_copy=True)  # A copy that was killed may not have synced it.

@@ -12,7 +12,6 @@ from waypost.loading.contents import jsonable
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.names import Folder
-from waypost.run.pruning import metrics_of
 from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.targets import Target, Where, resolve
@@ -32,10 +31,12 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
     world_size: int | None = None
     epoch: int | None = None
     metrics: dict[str, Any] = {}
+    """Its scores too."""
+    thinned: bool = False
 
 
 def list_checkpoints(where: Where, *, all: bool = False, storage_options: StorageOptions | None = None) -> list[Listed]:
-    """The checkpoints that a resume could use, oldest first. Shards are not read.
+    """The checkpoints that a load could use, oldest first. Shards are not read.
 
     `all` adds saves that are unfinished, known to be damaged, or off the line. A checkpoint that is
     named by its step or folder is always listed.
@@ -53,17 +54,17 @@ def split(where: Where, *, all: bool, storage_options: StorageOptions | None) ->
     return shown, hidden
 
 
-def survey(target: Target) -> list[tuple[Listed, Summary | None]]:
+def survey(target: Target, marked: marks.Marks | None = None) -> list[tuple[Listed, Summary | None]]:
     """Every save that the target covers, by step and then by attempt."""
     run = target.run
     if run is None:
         stored = target.one()
-        return [_look(stored, stored.place, set(), on_line=True)]
-    marked, line = marks.read_all(run.store), set(run.line_folders())
+        return [_look(stored, stored.place, None, on_line=True)]
+    marked, line = marked or marks.Marks(run.store), set(run.line_folders())
     folders = [target.chosen.place] if target.chosen else run.folders
 
     def look(folder: Folder) -> tuple[Listed, Summary | None]:
-        return _look(Stored(run.store, folder), folder, marked.get(folder, set()), on_line=folder in line)
+        return _look(Stored(run.store, folder), folder, marked, on_line=folder in line)
 
     # Threads only wait for each other on a local disk, where the time goes into parsing.
     threads = run.store.hints.parallel * 2 if run.store.hints.gap_bytes else 1
@@ -76,11 +77,14 @@ def survey(target: Target) -> list[tuple[Listed, Summary | None]]:
     return found
 
 
-def _look(stored: Stored, folder: Folder, kinds: set[str], *, on_line: bool) -> tuple[Listed, Summary | None]:
+def _look(
+    stored: Stored, folder: Folder, marked: marks.Marks | None, *, on_line: bool
+) -> tuple[Listed, Summary | None]:
+    kinds = marked.kinds.get(folder, set()) if marked else set()
     known: dict[str, Any] = {**folder._asdict(), "url": stored.url, "on_line": on_line, "pinned": marks.PIN in kinds}
     try:
         summary = stored.summary()
-        metrics = jsonable(metrics_of(summary))
+        metrics = jsonable(marks.metrics_of(summary) | (marked.scores(folder) if marked else {}))
     except NotFoundError:
         return Listed(health="unfinished", **known), None
     except CorruptError:
@@ -92,6 +96,7 @@ def _look(stored: Stored, folder: Folder, kinds: set[str], *, on_line: bool) -> 
         world_size=summary.world_size,
         epoch=summary.epoch,
         metrics=metrics,
+        thinned=summary.is_thinned,
         **known,
     )
     return listed, summary

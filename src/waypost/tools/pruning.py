@@ -7,14 +7,16 @@ import msgspec
 from waypost.errors import CorruptError, NotFoundError, SupersededError
 from waypost.format.record import Cut
 from waypost.loading.checkpoint import Checkpoint
-from waypost.run import marks
-from waypost.run.commit import delete_checkpoint, sweep
+from waypost.run import leases, marks
+from waypost.run.commit import sweep
 from waypost.run.damage import find_faults
 from waypost.run.line import Run, claimed_numbers
 from waypost.run.names import Folder
-from waypost.run.pruning import count_nonfinite, metrics_of
-from waypost.run.retention import Candidate, Keep, rankings, reasons_to_keep
+from waypost.run.pruning import count_nonfinite
+from waypost.run.retention import Candidate, Keep, keeps_weights_only, rankings, reasons_to_keep
+from waypost.run.retiring import retire
 from waypost.run.stored import Stored
+from waypost.run.thinning import finish_thinning
 from waypost.storage.locations import StorageOptions
 from waypost.tools.listing import Listed, survey
 from waypost.tools.targets import Target, Where, resolve
@@ -27,6 +29,8 @@ class Pruned(msgspec.Struct, frozen=True, kw_only=True):
     size_bytes: int | None
     reasons: list[str]
     """Why it stays. One without a reason was deleted, or in a dry run would be."""
+    thinned: bool = False
+    """Whether it was reduced to its models now, or in a dry run would be."""
 
 
 def _run_of(target: Target) -> Run:
@@ -71,32 +75,41 @@ def prune(
         raise TypeError(f"prune needs a policy such as waypost.Keep(last=3), not {keep!r}.")
     target = resolve(where, storage_options)
     run = _run_of(target)
-    reasons, newest = _decide(run, keep, damaged=damaged, off_line=off_line)
+    marked = marks.Marks(run.store)
+    reasons, newest = _decide(run, keep, marked, damaged=damaged, off_line=off_line)
     results = []
     for listed, why in reasons:
         folder = Folder(listed.step, listed.attempt)
         if target.chosen and folder != target.chosen.place:
             continue
-        if not why and not dry_run:
-            why = _delete(run, folder)
-        results.append(Pruned(**folder._asdict(), url=listed.url, size_bytes=listed.size_bytes, reasons=why))
+        is_to_thin = keeps_weights_only(why) and not listed.thinned
+        if listed.thinned and not dry_run:
+            finish_thinning(run.store, folder)
+        if (is_to_thin or not why) and not dry_run and (objection := _retire(run, folder, marked, is_to_thin)):
+            why, is_to_thin = [*why, objection], False
+        results.append(
+            Pruned(**folder._asdict(), url=listed.url, size_bytes=listed.size_bytes, reasons=why, thinned=is_to_thin)
+        )
     if not dry_run and not target.chosen:
         sweep(run.store, up_to=newest)
     return results
 
 
-def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[list[tuple[Listed, list[str]]], Cut]:
+def _decide(
+    run: Run, keep: Keep, marked: marks.Marks, *, damaged: bool, off_line: bool
+) -> tuple[list[tuple[Listed, list[str]]], Cut]:
     whole_run = Target(run.store.url, run, None)
     whole_run.one()
-    found = [pair for pair in survey(whole_run) if pair[0].health != "unfinished"]
+    found = [pair for pair in survey(whole_run, marked) if pair[0].health != "unfinished"]
     line = {
         listed.step: Candidate(
             listed.step,
-            metrics_of(summary) if summary else {},
+            marks.metrics_of(summary) | marked.scores(Folder(listed.step, listed.attempt)) if summary else {},
             pinned=listed.pinned,
             healthy=listed.health != "spiked",
             damaged=listed.health == "damaged",
             nonfinite=summary.nonfinite if summary else None,
+            thinned=listed.thinned,
         )
         for listed, summary in found
         if listed.on_line
@@ -104,7 +117,7 @@ def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[lis
     # All the others may be deleted on the strength of the newest, so all of it is read first.
     newest = None
     for listed, _ in reversed(found):
-        if listed.on_line and listed.health != "damaged":
+        if listed.on_line and listed.health != "damaged" and not listed.thinned:
             if not _is_whole(Stored(run.store, Folder(listed.step, listed.attempt))):
                 line[listed.step] = line[listed.step]._replace(damaged=True)
                 continue
@@ -123,7 +136,13 @@ def _decide(run: Run, keep: Keep, *, damaged: bool, off_line: bool) -> tuple[lis
     stored = {each.step: Stored(run.store, Folder(each.step, each.attempt)) for each, _ in found if each.on_line}
     by_step = reasons_to_keep(keep, count_nonfinite(list(line.values()), lambda step: stored[step].count_nonfinite()))
 
+    spared = leases.spared(marked.leases, [each.place for each in stored.values()])
+
     def reasons(listed: Listed) -> list[str]:
+        lease = spared.get(Folder(listed.step, listed.attempt))
+        return [*by_policy(listed), *filter(None, [lease])]
+
+    def by_policy(listed: Listed) -> list[str]:
         pinned = ["pinned"] if listed.pinned else []
         if not listed.on_line:
             return pinned if off_line else [*pinned, "off the line, so deleted only on request"]
@@ -141,17 +160,15 @@ def _is_whole(stored: Stored) -> bool:
         ) from None
 
 
-def _delete(run: Run, folder: Folder) -> list[str]:
-    """Returns why it stays after all."""
+def _retire(run: Run, folder: Folder, marked: marks.Marks, keep_weights: bool) -> str | None:
+    """Returns why it stays as it is after all."""
     # A job that has rolled back or resumed since the decision may be continuing from this very checkpoint.
     if claimed_numbers(run.store) != run.claimed:
-        return ["a job began a new attempt meanwhile; prune again"]
-    if marks.PIN in marks.read_all(run.store).get(folder, ()):
-        return ["pinned"]
+        return "a job began a new attempt meanwhile; prune again"
     try:
-        delete_checkpoint(run.store, folder)
+        return retire(run.store, folder, marked, keep_weights=keep_weights)
     except NotFoundError:
-        pass  # The job's own policy was quicker.
+        return None  # The job's own policy was quicker.
     except CorruptError:
-        return ["its record and intent are both damaged, so its files are not known; delete it by hand"]
-    return []
+        run.store.delete(folder.going_key)
+        return "its record and intent are both damaged, so its files are not known; delete it by hand"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from html import escape
 from importlib.resources import files
 
@@ -14,8 +15,8 @@ from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.contents import jsonable
 from waypost.parallel import each
 from waypost.run.line import Attempt, read_attempt
+from waypost.run.marks import Marks, metrics_of
 from waypost.run.names import Folder
-from waypost.run.pruning import metrics_of
 from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.charts import Marker, Point, chart
@@ -40,7 +41,8 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
     """The HTML of a page about a run; given one checkpoint, about the run up to it. Only records are read."""
     target = resolve(where, storage_options)
     run, last = target.run, target.chosen.place if target.chosen else None
-    saves = survey(Target(target.url, run, None) if run else target)
+    marked = Marks(run.store) if run else None
+    saves = survey(Target(target.url, run, None) if run else target, marked)
     claims = each(lambda n: read_attempt(run.store, n), run.claimed, threads=run.store.hints.parallel) if run else []
     attempts = [claim for claim in claims if claim and (last is None or claim.attempt <= last.attempt)]
     saves = [save for save in saves if last is None or (save[0].attempt, save[0].step) <= (last.attempt, last.step)]
@@ -62,8 +64,12 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
             if isinstance(found := value(summary), int | float)
         ]
 
+    def metric(name: str, summary: Summary) -> object:
+        scores = marked.scores(Folder(summary.step, summary.attempt)) if marked else {}
+        return (metrics_of(summary) | scores).get(name)
+
     names = list(dict.fromkeys(name for listed, _ in whole for name in listed.metrics))
-    metrics = {name: series(lambda summary, name=name: metrics_of(summary).get(name)) for name in names}  # type: ignore[misc]
+    metrics = {name: series(partial(metric, name)) for name in names}
     totals = itertools.accumulate(summary.size_bytes for _, summary in whole)
     used = [Point(listed.step, total) for (listed, _), total in zip(whole, totals, strict=True)]
     url = run.store.url if run else target.url
@@ -133,7 +139,8 @@ def _saves(saves: Sequence[_Save], metrics: Sequence[str]) -> str:
         if summary:
             times = map(_seconds, (summary.stall_seconds, summary.write_seconds))
             known = [_when(summary.created), str(summary.world_size), format_bytes(summary.size_bytes), *times]
-        state = [listed.health, *["pinned"] * listed.pinned, *["off the line"] * (not listed.on_line)]
+        flags = {"weights only": listed.thinned, "pinned": listed.pinned, "off the line": not listed.on_line}
+        state = [listed.health, *(flag for flag, is_set in flags.items() if is_set)]
         values = [brief(number(listed.metrics.get(name)), 40) for name in metrics]
         rows.append([f"{listed.step:,}", str(listed.attempt), *known, *values, ", ".join(state)])
     return _table("Saves", ["step", "attempt", "when", "ranks", "size", "stall", "write", *metrics, "health"], rows)

@@ -11,8 +11,8 @@ from waypost.errors import CorruptError, NotFoundError
 from waypost.format.keys import leaves
 from waypost.format.layout import Grid
 from waypost.format.record import TensorEntry
+from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.contents import Contents, jsonable, matches, size_of
-from waypost.run.pruning import metrics_of
 from waypost.run.reader import Found
 from waypost.run.stored import RecordReader
 from waypost.storage.locations import StorageOptions
@@ -43,6 +43,7 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     world_size: int
     size_bytes: int
     metrics: dict[str, Any]
+    thinned: bool
     config: Any
     data: dict[str, dict[str, Any]]
     """By key, where each stream of batches stood."""
@@ -69,7 +70,8 @@ def show(where: Where, *, keys: str | Iterable[str] = (), storage_options: Stora
         created=record.created,
         world_size=record.world_size,
         size_bytes=record.size_bytes,
-        metrics=jsonable(metrics_of(record)),
+        metrics=jsonable(Checkpoint(stored).metrics),
+        thinned=record.is_thinned,
         config=config,
         data=_positions(values),
         tensors=[describe(contents, key, held) for key, held in contents.tensors().items() if matches(key, patterns)],

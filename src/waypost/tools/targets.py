@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import NamedTuple, TypeAlias
 
 from waypost.errors import NotFoundError
@@ -11,13 +10,12 @@ from waypost.format.record import RECORD_NAME
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.run.line import Run
 from waypost.run.names import INTENT_NAME, Folder
+from waypost.run.steps import split_step
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 
 Where: TypeAlias = Location | Checkpoint
-
-_AT_STEP = re.compile(r"(.+)@([0-9]{1,18})/?", re.DOTALL)
 
 
 class Target(NamedTuple):
@@ -53,21 +51,15 @@ def resolve(where: Where, options: StorageOptions | None) -> Target:
     if isinstance(where, Checkpoint):
         stored = stored_of(where)
         return Target(stored.url, Run(stored.store) if stored.folder else None, stored)
-    text = os.fspath(where) if isinstance(where, os.PathLike) else where
-    at_step = _AT_STEP.fullmatch(text) if isinstance(text, str) else None
-    if at_step is None or _has_files(text, options):
-        return _open(open_store(text, options), options)
-    target, step = _open(open_store(at_step[1], options), options), int(at_step[2])
+    location, step = split_step(where, options)
+    target = _open(open_store(location, options), options)
+    if step is None:
+        return target
     found = {stored.place.step: stored for stored in target.checkpoints()}
     if step not in found:
         have = ", ".join(map(str, list(found)[-10:]))
         raise NotFoundError(f"{target.url} has no step {step}. It has {'..., ' * (len(found) > 10)}{have}.")
     return Target(found[step].url, target.run, found[step])
-
-
-def _has_files(text: str, options: StorageOptions | None) -> bool:
-    """A folder may really be called `run@5`. A bucket may not."""
-    return bool(split_location(text)[1]) and open_store(text, options).list("") != Listing()
 
 
 def _open(store: Store, options: StorageOptions | None) -> Target:

@@ -30,6 +30,7 @@ from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
 from waypost.storage.locations import Location, StorageOptions
 from waypost.training.core import Core
+from waypost.training.fork import Fork
 from waypost.training.guard import Guard
 from waypost.training.loop import Loop
 from waypost.training.observer import Best, Observer
@@ -63,7 +64,7 @@ class Checkpointer:
         local: Local | None = None,
         guard: Guard | None = None,
         config: Any = None,
-        init_from: Location | Checkpoint | Callable[..., object] | None = None,
+        init_from: Location | Checkpoint | Fork | Callable[..., object] | None = None,
         allow_missing: str | Iterable[str] = (),
         allow_extra: str | Iterable[str] = (),
         on_restore: Callable[[RestoreEvent], object] | None = None,
@@ -90,6 +91,7 @@ class Checkpointer:
             allow_missing=Globs(allow_missing, name="allow_missing"),
             allow_extra=Globs(allow_extra, name="allow_extra"),
             to_resume=True,
+            caller="resume",
             own=observer.own_state,
             tracker=tracker,
         )
@@ -118,6 +120,8 @@ class Checkpointer:
             cache = core.tier.disk if core.tier and core.tier.uploader else None
             core.events.listeners.append(StatusListener(status, cache.path if cache else None, core.needs_script))
         assert run.schedule is not None
+        if run.keep:
+            run.schedule.insist_on(run.keep.every, run.keep.weights_every)
         saver = StepSaver(
             state=state,
             core=core,
@@ -125,7 +129,7 @@ class Checkpointer:
             schedule=run.schedule,
             local_schedule=core.tier.schedule if core.tier else Schedule(None),
             observer=observer,
-            best=Best(core.store, run.keep) if run.keep and rankings(run.keep) else None,
+            best=Best(core.store, run.keep, lambda: ranks.rank == 0) if run.keep and rankings(run.keep) else None,
         )
         self._loop = Loop(
             saver=saver,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 
 from waypost.data import Batches
 from waypost.errors import StorageError
+from waypost.run.leases import in_force
+from waypost.run.marks import Marks
 from waypost.run.pruning import Pruner
 from waypost.run.retention import Keep, rankings
 from waypost.state.markers import PerRank
@@ -88,12 +90,22 @@ class Observer:
 class Best:
     """Used by the first rank only."""
 
-    def __init__(self, store: Store, keep: Keep) -> None:
-        self._pruner = Pruner(store, keep)
+    def __init__(self, store: Store, keep: Keep, is_first_rank: Callable[[], bool] = lambda: True) -> None:
+        self._store, self._pruner, self._is_first_rank = store, Pruner(store, keep), is_first_rank
         self._rankings = rankings(keep)
         self.names = {ranking.metric for ranking in self._rankings}
-        self.unseen = set(self.names)
+        self._unseen = set(self.names)
         self.forget()
+
+    @property
+    def unseen(self) -> set[str]:
+        """The metrics that no rank has given, that nobody has scored, and that no follower may yet score."""
+        if self._unseen and self._is_first_rank():
+            with suppress(StorageError):
+                marks = Marks(self._store)
+                scored = {name for folder in marks.kinds for name in marks.scores(folder)}
+                self._unseen -= self.names if in_force(marks.leases) else scored
+        return self._unseen
 
     def forget(self) -> None:
         """What was noted may not be on the line any more."""
@@ -109,7 +121,7 @@ class Best:
 
     def is_new(self, metrics: Mapping[str, Any]) -> bool:
         """Whether `metrics` has a new best, which from now on counts as saved."""
-        self.unseen -= metrics.keys()
+        self._unseen -= metrics.keys()
         if not self._beats(metrics):
             return False
         with suppress(StorageError):  # Then try to save; that save will report the outage.

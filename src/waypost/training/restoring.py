@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
@@ -27,8 +28,9 @@ from waypost.run.line import check_job_still_newest
 from waypost.state.markers import Trainable
 from waypost.state.modules import as_modules
 from waypost.state.survey import find
-from waypost.storage.locations import Location, open_store
+from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.core import Core
+from waypost.training.fork import Fork
 from waypost.training.guard import Alarm
 
 log = logging.getLogger("waypost")
@@ -38,7 +40,7 @@ log = logging.getLogger("waypost")
 class RestoreEvent:
     """What `on_restore` is told after a load."""
 
-    reason: Literal["resume", "fallback", "rollback", "init"]
+    reason: Literal["resume", "fallback", "rollback", "init", "fork"]
     from_step: int | None
     """The step that was left: the spike's, the newest that was passed over, or where this process was."""
     to_step: int
@@ -51,16 +53,17 @@ class Restoring:
     state: MutableMapping[str, Any]
     core: Core
     options: LoadOptions
-    init_from: Location | Checkpoint | Callable[..., object] | None
+    init_from: Location | Checkpoint | Fork | Callable[..., object] | None
     on_restore: Callable[[RestoreEvent], object] | None
     config: bytes | None
 
     def __post_init__(self) -> None:
         if self.on_restore is not None and not callable(self.on_restore):
             raise TypeError(f"on_restore must be a function of one event, not {self.on_restore!r}.")
-        if not (self.init_from is None or callable(self.init_from) or isinstance(self.init_from, Checkpoint)):
-            open_store(self.init_from, self.core.storage_options)
-        if not (self.init_from is None or callable(self.init_from) or _models(self.state)):
+        where = self.init_from.location if isinstance(self.init_from, Fork) else self.init_from
+        if not (self.init_from is None or callable(self.init_from) or isinstance(where, Checkpoint)):
+            _check_location(where, self.core.storage_options)
+        if not (isinstance(self.init_from, Fork | None) or callable(self.init_from) or _models(self.state)):
             raise ValueError("init_from loads the state's models, but it has none. Give a function instead.")
         _warn_of_mistakes(self.state, self.init_from)
         self._ranks, self._writer = self.core.ranks, self.core.writer
@@ -79,6 +82,9 @@ class Restoring:
         report = self._load(source, rewind=at is not None, rngs_since=rngs_since)
         if report is None and not may_be_empty:
             raise NotFoundError(f"There is no checkpoint at {self.core.store.url}.")
+        fork = self.init_from if isinstance(self.init_from, Fork) and not (report or environment.is_rescue()) else None
+        if fork:
+            report = self._fork(fork, rewind=at is not None, rngs_since=rngs_since)
         self.on_overwrite()
         self.core.continue_from(source)
         self.on_loaded(report.step if report else 0)
@@ -87,6 +93,9 @@ class Restoring:
             reached = max(source.reached(), reached_before(self.core.store.url))
             if reached > (done := report.step if report else 0):
                 self.core.events.emit(StepsLost(done, reached))
+        if fork and report:
+            self._tell(RestoreEvent(reason="fork", from_step=None, to_step=report.step, report=report))
+            return source
         if report is None or source.stored is None:
             if not environment.is_rescue():
                 self._initialise()
@@ -155,16 +164,30 @@ class Restoring:
                 if name in streams:
                     streams[name].skip(start, stop)
 
+    def _fork(self, fork: Fork, **changes: Any) -> LoadReport:
+        options = dataclasses.replace(
+            self.options,
+            rename=fork.rename,
+            grow=fork.grow,
+            without=fork.without,
+            caller="fork",
+            on_overwrite=self.on_overwrite,
+            **changes,
+        )
+        report = load_from(fork.location, self.state, options, self._ranks, self.core.storage_options)
+        self.core.events.emit(WeightsRead())
+        return report
+
     def _initialise(self) -> None:
         source, report = self.init_from, None
-        if source is None:
+        if source is None or isinstance(source, Fork):
             return
         if callable(source):
             arguments = () if _takes_nothing(source) else (self.state,)
             self._ranks.together("init_from", lambda: source(*arguments))
         else:
             options = dataclasses.replace(
-                self.options, cast=True, to_resume=False, weights_only=True, own=None, tracker=None
+                self.options, cast=True, to_resume=False, weights_only=True, own=None, tracker=None, caller="init"
             )
             report = load_from(source, _models(self.state), options, self._ranks, self.core.storage_options)
             self.core.events.emit(WeightsRead())
@@ -186,6 +209,11 @@ class Restoring:
             changed := list(configs.changes(configs.as_plain(before), yaml.safe_load(self.config)))
         ):
             log.warning("The config has changed since %s: %s", checkpoint.url, "; ".join(changed))
+
+
+def _check_location(where: Any, storage_options: StorageOptions | None) -> None:
+    """Without looking at it, since it is needed only at the first start."""
+    open_store(re.sub("@[0-9]+/?$", "", where) if isinstance(where, str) else where, storage_options)
 
 
 def _models(state: MutableMapping[str, Any]) -> dict[str, Any]:
@@ -215,7 +243,7 @@ def _warn_of_mistakes(state: Mapping[str, Any], init_from: object) -> None:
             "Load those parameters yourself at every start, before resuming.",
             min(trainables),
         )
-    elif init_from is not None and not callable(init_from):
+    elif not (isinstance(init_from, Fork | None) or callable(init_from)):
         others = {name: item for name, item in state.items() if not as_modules(item)}
         for key in find(others, nn.Module):
             log.warning("init_from loads only the modules that are items of the state, so not %s.", key)

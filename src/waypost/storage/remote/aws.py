@@ -64,8 +64,11 @@ def _new_session(profile: str | None, *, may_lack_profile: bool = False) -> Any:
             'or correct AWS_PROFILE or storage_options["profile"].'
         )
     except exceptions.ConfigParseError as error:  # Its cause quotes the line, which may hold a key.
+        cause = error.kwargs.get("error") or error.__context__
+        line = getattr(cause, "lineno", None) or next((number for number, _ in getattr(cause, "errors", ())), None)
         problem = (
-            f"{error.kwargs['path']} cannot be parsed. Correct it; `aws configure list` shows whether it is valid."
+            f"{error.kwargs['path']} cannot be parsed{f', at line {line}' if line else ''}. "
+            "Correct it; `aws configure list` shows whether it is valid."
         )
     raise StorageError(problem, is_outage=False)
 

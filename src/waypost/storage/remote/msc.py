@@ -16,6 +16,7 @@ from waypost.storage.local import LocalStore
 from waypost.storage.remote import faults
 from waypost.storage.remote.chunks import Chunks
 from waypost.storage.remote.faults import RequestFault, passing
+from waypost.storage.remote.msc_config import fault_in_config
 from waypost.storage.remote.settings import pop_seconds
 from waypost.storage.remote.store import RemoteStore, Version, confirm_missing, parse_url
 
@@ -189,6 +190,8 @@ def _resolve(msc: Any, profile: str) -> Any:
         # Its message can quote the configuration, keys included.
         unknown = re.search(r"profile.*not found", str(error), re.IGNORECASE)
         problem = "is not defined" if unknown else f"could not be opened ({type(error).__name__})"
+        if fault := fault_in_config(error):
+            problem = f"could not be opened: {fault}"
         if isinstance(error, ImportError):
             problem = "needs a package that is not installed, such as multi-storage-client[boto3] for S3"
     raise StorageError(

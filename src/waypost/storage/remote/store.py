@@ -283,6 +283,9 @@ class RemoteStore:
 
         self._retrying("delete", key, attempt)
 
+    def replace(self, key: str, data: bytes) -> None:
+        self.write(key, [memoryview(data)], len(data))  # An object appears whole or not at all.
+
     def remove_folder(self, folder: str) -> None:
         """A folder is only a prefix, and is gone with its last file; but not on Azure with a hierarchical namespace."""
         if folder and self.url.startswith("az:"):

@@ -1,0 +1,135 @@
+"""What would make a checkpoint fit, in the arguments that the caller has. No I/O."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from waypost.format.keys import ancestors, item_of
+from waypost.format.layout import Shape
+from waypost.format.record import TensorEntry
+from waypost.loading.fit import Fit
+from waypost.loading.renaming import Renames
+from waypost.run.reader import StateReader, first_held
+from waypost.state.findings import Globs
+from waypost.state.growing import can_grow
+
+Caller = Literal["load", "init", "fork", "resume", "framework"]
+
+_MOST_TRIED = 24
+_SPARE = "unused"
+
+
+def remedy(reader: StateReader, fit: Fit, caller: Caller) -> str:
+    if reader.is_thinned and fit.refused_missing:
+        thinned = "It has been thinned to its models, so load only those, or choose a step that is whole."
+        if any(item_of(key) not in reader.items for key in fit.refused_missing):
+            return thinned
+    arguments = {} if caller == "framework" else _arguments(reader, fit, caller)
+    if not arguments:
+        return "Build the state as it was saved."
+    given = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in arguments.items())
+    if arguments.keys() <= {"allow_missing", "allow_extra"} or caller in ("load", "fork"):
+        return f"Build the state as it was saved, or give {'the Fork ' * (caller == 'fork')}{given}."
+    if caller == "init":
+        call = f"lambda: waypost.load({json.dumps(reader.url)}, {{...the models...}}, cast=True, {given})"
+        return f"Build the state as it was saved, or give init_from={call}."
+    fork = f"waypost.Fork({json.dumps(reader.url)}, {given})"
+    return f"Build the state as it was saved, or go on in a new run with init_from={fork}."
+
+
+def _arguments(reader: StateReader, fit: Fit, caller: Caller) -> dict[str, Any]:
+    findings = fit.findings
+    rename = _renames(reader, fit)
+    moved = Renames(rename)
+    arrived = {moved(key) for key in fit.untaken if moved(key) != key}
+
+    def is_mended(key: str) -> bool:
+        paths = [key, *ancestors(key), *(path.partition("/state/")[2] for path in [key, *ancestors(key)])]
+        return any(path in arrived or moved(path) != path for path in filter(None, paths))
+
+    missing, extra = ([key for key in keys if not is_mended(key)] for keys in (fit.refused_missing, fit.refused_extra))
+    grow = [key for key, (live, stored) in findings.misfits.items() if can_grow(stored, live)]
+    other = [key for key in findings.misfits if key not in grow]
+    fitting = set(reader.entries).difference(fit.untaken, findings.misfits)
+    arguments: dict[str, Any] = {"rename": rename, "grow": _patterns(grow, fitting | set(other))}
+    if caller == "fork" or (caller == "resume" and (rename or grow or other)):
+        arguments["without"] = _patterns([*other, *missing, *extra], {*fitting, *grow, *arrived})
+    else:
+        # A tensor of another shape is put aside under a name that nothing wants.
+        rename |= {key: f"{_SPARE}/{key}" for key in other}
+        has_state = any(key.endswith("/param_groups") for key in fitting)
+        arguments["allow_missing"] = _patterns([*other, *missing], {*fitting, *grow, *arrived})
+        arguments["allow_extra"] = _patterns(extra, fitting) + [_SPARE] * bool(other and has_state)
+    arguments["cast"] = findings.needs_cast and caller == "load"
+    return {name: value for name, value in arguments.items() if value}
+
+
+def _patterns(keys: Sequence[str], others: Collection[str]) -> list[str]:
+    """A few globs that cover `keys`, and none of `others`."""
+    named = Globs([glob.escape(key) for key in keys if "/state/" not in key], name="keys")
+    keys = [key for key in keys if "/state/" not in key or not named.covers(key)]
+    if len(keys) <= 3:
+        return list(map(glob.escape, keys))
+    shared = {start for key in others for start in [*_starts(key), f"{key}/"]}
+    found = []
+    for key in keys:
+        start = next((start for start in _starts(key) if start not in shared), key)
+        found.append(glob.escape(start.removesuffix("/")) + "*" * start.endswith("."))
+    return list(dict.fromkeys(found))
+
+
+def _starts(key: str) -> Iterator[str]:
+    return (key[: match.end()] for match in re.finditer("[./]", key))
+
+
+def _renames(reader: StateReader, fit: Fit) -> dict[str, str]:
+    """Rules under which stored tensors that nobody wants become wanted ones of the same shapes."""
+    wanted = {key: shape for key in fit.refused_missing if (shape := fit.findings.wanted.get(key)) is not None}
+    spare: dict[str, Shape] = {}
+    for key in fit.untaken if wanted else ():
+        entry = first_held(reader, key).entry if key in reader.entries and key not in reader.moved else None
+        if isinstance(entry, TensorEntry) and "/state/" not in key:
+            spare[key] = entry.shape
+    taken = [key for key in set(reader.entries).difference(fit.untaken) if "/state/" not in key]
+    rename: dict[str, str] = {}
+    for new in list(wanted)[: _MOST_TRIED * 4]:
+        alike = [old for old, shape in spare.items() if new in wanted and shape == wanted[new]]
+        alike.sort(key=lambda old: -len(set(re.split("[./]", old)) & set(re.split("[./]", new))))
+        rules = dict.fromkeys(rule for old in alike[:4] for rule in _rules(old, new))
+        tried = [(_moves(rule, spare, wanted, taken), rule) for rule in itertools.islice(rules, _MOST_TRIED)]
+        moves, rule = max(tried, key=lambda pair: len(pair[0]), default=({}, ("", "")))
+        if moves:
+            rename[rule[0]] = rule[1]
+            for old, arrived in moves.items():
+                del spare[old], wanted[arrived]
+    return rename
+
+
+def _rules(old: str, new: str) -> Iterator[tuple[str, str]]:
+    """That turn `old` into `new`, the widest first: another start, and then another end."""
+    for start in _starts(old):
+        if new.endswith(rest := old[len(start) :]) and (other := new[: -len(rest)]).endswith((".", "/")):
+            is_item = start.endswith("/") and other.endswith("/")
+            yield (start[:-1], other[:-1]) if is_item else (f"{start}*", f"{other}*")
+    (path, dot, leaf), (new_path, _, new_leaf) = old.rpartition("."), new.rpartition(".")
+    if dot and path == new_path:
+        yield f"{item_of(old)}/*.{leaf}", f"{item_of(old)}/*.{new_leaf}"
+        yield old, new
+
+
+def _moves(
+    rule: tuple[str, str], spare: Mapping[str, Shape], wanted: Mapping[str, Shape], taken: Sequence[str]
+) -> dict[str, str]:
+    """Nothing, if the rule would also move what fits as it is, or move something to where it does not fit."""
+    rename = Renames(dict([rule]))
+    moves = {old: new for old in spare if (new := rename(old)) != old}
+    if any(wanted.get(new, spare[old]) != spare[old] for old, new in moves.items()):
+        return {}
+    if any(rename(key) != key for key in taken) or any(new in taken for new in moves.values()):
+        return {}
+    return {old: new for old, new in moves.items() if new in wanted}

@@ -1,0 +1,51 @@
+"""Deleting or thinning one checkpoint, unless a pin or a lease has come first."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from waypost.errors import CorruptError, MismatchError, StorageError
+from waypost.format import sealed
+from waypost.run import leases, marks
+from waypost.run.commit import delete_checkpoint
+from waypost.run.names import Folder
+from waypost.run.stored import Stored
+from waypost.run.thinning import thin, thinned_record
+from waypost.storage.base import Store
+
+NOT_THINNED = "not thinned"
+
+
+def retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: bool) -> str | None:
+    """Returns why it stays as it is after all. `seen` are the marks by which it was judged."""
+    stored, record = Stored(store, folder), None
+    if keep_weights:
+        try:
+            record = thinned_record(stored)
+        except (MismatchError, CorruptError) as error:
+            return f"{NOT_THINNED}, since {error}"
+    # Said before looking for leases, as a reader takes its lease before it looks for this. One must see the other.
+    with suppress(StorageError):  # A full disk needs the deletion most.
+        store.create(folder.going_key, sealed.seal(sealed.Sealed(**sealed.current())))
+    now = marks.Marks(store)
+    if why := _objection(folder, seen, now):
+        store.delete(folder.going_key)
+        return why
+    if record:
+        thin(stored, record)
+        store.delete(folder.going_key)
+        return None
+    delete_checkpoint(store, folder)
+    for kind in marks.scores_among(now.kinds.get(folder, ())):
+        marks.remove(store, folder, kind)
+    return None
+
+
+def _objection(folder: Folder, seen: marks.Marks, now: marks.Marks) -> str | None:
+    if now.has(folder, marks.PIN):
+        return "pinned"
+    if marks.scores_among(now.kinds.get(folder, set()) - seen.kinds.get(folder, set())):
+        return "scored meanwhile"
+    known = {lease.reader for lease in seen.leases}
+    newcomers = [lease for lease in now.leases if lease.reader not in known]
+    return (leases.spared(newcomers, [folder]) | leases.spared(now.leases, [])).get(folder)

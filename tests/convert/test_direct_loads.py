@@ -1,0 +1,194 @@
+"""Other programs' files, loaded with no import and imported with no flags."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from command import command, needs, sharded, steps_of
+from kit import assert_same, flip, mlp, train, whole
+from ranks import run_ranks
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import waypost
+
+SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def trained(seed):
+    train(model := mlp(seed), optim := torch.optim.AdamW(model.parameters()))
+    return {"model": model, "optim": optim}
+
+
+def same_weights(model, expected):
+    torch.testing.assert_close(dict(model.state_dict()), dict(expected.state_dict()), rtol=0, atol=0)
+
+
+def test_each_model_of_an_accelerate_folder_gets_its_own_weights(tmp_path, run):
+    needs("accelerate")
+
+    def save(rank):
+        import accelerate
+
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.prepare(*trained(1).values(), *trained(2).values())
+        accelerator.save_state(tmp_path / "saved")
+
+    run_ranks(1, save, group=False)
+    assert "Not imported: random_states_0.pkl" in command("import", tmp_path / "saved", run).out
+    for source in (tmp_path / "saved", run):
+        first, second = trained(3), trained(4)
+        waypost.load(source, {**first, "model_1": second["model"], "optim_1": second["optim"]})
+        for got, seed in ((first, 1), (second, 2)):
+            same_weights(got["model"], (expected := trained(seed))["model"])
+            assert_same(got["optim"].state_dict()["state"], expected["optim"].state_dict()["state"])
+    with pytest.raises(waypost.MismatchError, match="critic/0.weight is wanted"):
+        waypost.load(tmp_path / "saved", {"model": mlp(), "critic": mlp()})
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod."])
+def test_a_nanogpt_file_gives_its_step_and_needs_no_flag(tmp_path, run, prefix):
+    old = trained(1)
+    weights = {prefix + name: each for name, each in old["model"].state_dict().items()}
+    torch.save({"model": weights, "optim": old["optim"].state_dict(), "iter_num": 2000}, file := tmp_path / "ckpt.pt")
+    assert "is now 0.weight" in command("import", file, run).out
+    for source in (file, run):
+        fork, state = waypost.Fork(source, without="iter_num"), trained(2)
+        with waypost.Checkpointer(tmp_path / "fork", state, init_from=fork) as checkpointer:
+            assert checkpointer.resume() == 2000
+        same_weights(state["model"], old["model"])
+        assert_same(state["optim"].state_dict(), old["optim"].state_dict())
+
+
+def test_a_child_that_is_called_module_keeps_its_name(tmp_path, run):
+    for number, others in enumerate([{}, {"head": nn.Linear(2, 2)}]):
+        torch.save((saved := nn.ModuleDict({"module": mlp(1), **others})).state_dict(), file := tmp_path / "own.pt")
+        command("import", file, run, "--step", number, *([] if others else ["--strip-prefix", ""]))
+        for source in (file, run):
+            waypost.load(source, {"model": (model := nn.ModuleDict({"module": mlp(), **others}))})
+            same_weights(model, saved)
+
+
+def test_the_step_of_a_trainers_folder_is_in_its_state(tmp_path, run):
+    (folder := tmp_path / "last").mkdir()
+    torch.save(mlp(1).state_dict(), folder / "pytorch_model.bin")
+    (folder / "trainer_state.json").write_text('{"global_step": 40, "best_metric": NaN}')
+    command("import", folder, run)
+    assert steps_of(run) == [waypost.load(folder, {"net": (model := mlp())}).step] == [40]
+    same_weights(model, mlp(1))
+
+
+def test_ranks_load_a_step_of_numbered_dcp_folders(tmp_path):
+    for step in (10, 20):
+        dcp.save({"model": mlp(step).state_dict()}, checkpoint_id=tmp_path / f"step_{step}", no_dist=True)
+
+    def load(rank, where):
+        return waypost.load(where, {"model": (model := sharded(mlp()))}).step, whole(model.state_dict())
+
+    results = run_ranks(2, lambda rank: [load(rank, tmp_path), load(rank, f"{tmp_path}@10")])
+    assert_same(results, [[(step, whole(mlp(step).state_dict())) for step in (20, 10)]] * 2)
+
+
+def test_a_direct_load_checks_the_sums_of_torch_save(tmp_path):
+    torch.save({"w": (ones := torch.ones(99))}, file := tmp_path / "w.pt")
+    flip(file, at=file.read_bytes().index(ones.numpy().tobytes()))
+    with pytest.raises(waypost.CorruptError, match="CRC"):
+        waypost.load(file, {"model": {"w": torch.zeros(99)}})
+
+
+def architecture(name):
+    import transformers
+
+    settings = {
+        "BertForPreTraining": {"vocab_size": 32},
+        "ViTModel": {"image_size": 16},
+        "GPTNeoXForCausalLM": {"vocab_size": 32},
+        "MixtralForCausalLM": {"vocab_size": 32, "num_key_value_heads": 2, "num_local_experts": 11},
+    }
+    kind = getattr(transformers, name)
+    return kind, kind.config_class(**SMALL, **settings[name])
+
+
+def write(name, folder):
+    """With the names of early releases."""
+    kind, config = architecture(name)
+    for parameter in (model := kind(config)).parameters():
+        nn.init.normal_(parameter)
+    model.save_pretrained(folder)
+    weights = {n: each.clone() for n, each in load_file(folder / "model.safetensors").items()}
+    for now, then in {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}.items():
+        weights = {n.replace(now, then): each for n, each in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return kind, config
+
+
+@pytest.mark.parametrize("name", ["BertForPreTraining", "ViTModel", "GPTNeoXForCausalLM", "MixtralForCausalLM"])
+def test_weights_that_transformers_converts_load_and_import_as_it_loads_them(tmp_path, run, name):
+    needs("transformers")
+    kind, config = write(name, folder := tmp_path / "hf")
+    expected = kind.from_pretrained(folder)
+    assert load_file(folder / "model.safetensors").keys() - expected.state_dict().keys()
+    command("import", folder, run)
+    for source in (folder, run):
+        report = waypost.load(source, {"model": (model := kind(config))})
+        same_weights(model, expected)
+        assert (report.missing, report.extra) == ((), ())
+
+
+def test_fused_experts_load_into_shards(tmp_path):
+    needs("transformers")
+    kind, config = write("MixtralForCausalLM", tmp_path)
+
+    def load(rank):
+        waypost.load(tmp_path, {"model": (model := sharded(kind(config)))})
+        return whole(model.state_dict())
+
+    assert_same(run_ranks(2, load), [whole(kind.from_pretrained(tmp_path).state_dict())] * 2)
+
+
+def test_another_head_is_passed_by_with_a_warning_but_another_depth_is_refused(tmp_path, caplog):
+    needs("transformers")
+    from transformers import BertConfig, BertForSequenceClassification, BertModel
+
+    _, config = write("BertForPreTraining", tmp_path)
+    report = waypost.load(tmp_path, {"model": (model := BertForSequenceClassification(config))})
+    same_weights(model.bert, BertModel.from_pretrained(tmp_path))
+    assert report.missing == ("model/classifier.weight", "model/classifier.bias")
+    assert all(key.startswith("model/cls.") for key in report.extra) and "model/classifier.weight" in caplog.text
+    for depth in (0, 2):
+        other = BertModel(BertConfig(**SMALL | {"num_hidden_layers": depth}, vocab_size=32))
+        with pytest.raises(waypost.MismatchError, match=r"encoder\.layer\.\d"):
+            waypost.load(tmp_path, {"model": other})
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"num_hidden_layers": 2}))
+    with pytest.raises(waypost.MismatchError, match=r"encoder\.layer\.1"):
+        waypost.load(tmp_path, {"model": other})
+
+
+@pytest.mark.parametrize("method", ["lora", "ia3", "prompt"])
+def test_an_adapter_loads_and_its_import_resumes(tmp_path, run, method):
+    needs("peft")
+    import peft
+
+    def make(seed):
+        kind, config = architecture("GPTNeoXForCausalLM")
+        torch.manual_seed(0)
+        settings = {
+            "lora": peft.LoraConfig(r=2, target_modules=["dense"], modules_to_save=["final_layer_norm"]),
+            "ia3": peft.IA3Config(target_modules=["dense"], feedforward_modules=[]),
+            "prompt": peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+        }
+        model = peft.get_peft_model(kind(config), settings[method])
+        torch.manual_seed(seed)
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            nn.init.normal_(parameter)
+        return model
+
+    (saved := make(1)).save_pretrained(folder := tmp_path / "adapter", safe_serialization=method != "ia3")
+    for wrap in (waypost.Trainable, lambda model: model):
+        assert waypost.load(folder, {"model": wrap(model := make(2))}).missing == ()
+        same_weights(model, saved)
+    command("import", folder, run)
+    with waypost.Checkpointer(run, {"model": waypost.Trainable(model := make(3))}) as checkpointer:
+        checkpointer.resume()
+    same_weights(model, saved)
