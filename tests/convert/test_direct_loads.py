@@ -1,6 +1,7 @@
 """Other programs' files, loaded with no import and imported with no flags."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import waypost
+from waypost.convert.foreign import ForeignTensor, in_memory
+from waypost.convert.transformers_rules import _Conversion, _Workbench
+from waypost.format.layout import Box
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -145,6 +149,41 @@ def test_fused_experts_load_into_shards(tmp_path):
         return whole(model.state_dict())
 
     assert_same(run_ranks(2, load), [whole(kind.from_pretrained(tmp_path).state_dict())] * 2)
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_a_rule_that_only_moves_elements_reads_only_the_box_that_is_wanted(is_traced):
+    needs("transformers")
+    from transformers import core_model_loading as rules
+
+    stored, reads = torch.randn(2, 6, 4, 2), []
+
+    def tensor_of(values):
+        def fill(box, target):
+            reads.append(box.size)
+            in_memory(values).fill(box, target)
+
+        return ForeignTensor("float32", tuple(values.shape), fill)
+
+    class Doubled(rules.ConversionOps):
+        def convert(self, tensors, **_):
+            return {name: each.mul_(2) for name, each in tensors.items()}
+
+    def made(sources, targets, steps, box):
+        rule = rules.WeightConverter(sorted({pattern for pattern, _ in sources}), targets, steps + last)
+        conversion = _Conversion(SimpleNamespace(config=None), rule, targets[0], _Workbench())
+        conversion.sources = {str(at): (pattern, tensor_of(each)) for at, (pattern, each) in enumerate(sources)}
+        conversion.results()[targets[-1]].value.fill(box, got := torch.empty(box.size))
+        return got / (2 - is_traced)
+
+    last = [] if is_traced else [Doubled()]
+    experts = [(pattern, each) for pattern, part in zip(["e.*.a", "e.*.b"], stored, strict=True) for each in part]
+    steps = [rules.MergeModulelist(0), rules.Concatenate(1), rules.Transpose(1, 2)]
+    fused = made(experts, ["fused"], steps, Box((2, 1, 3), (1, 1, 3)))
+    assert torch.equal(fused, torch.cat(list(stored), 1).transpose(1, 2)[2:3, 1:, 3:6])
+    split = made([("qk", stored[0, 0])], ["q", "k"], [rules.Chunk(0)], Box((1, 0), (1, 2)))
+    assert torch.equal(split, stored[0, 0, 3:])
+    assert reads == ([(1, 1), (2, 1), (1, 2)] if is_traced else [(4, 2)] * 13)
 
 
 def test_another_head_is_passed_by_with_a_warning_but_another_depth_is_refused(tmp_path, caplog):

@@ -1,6 +1,8 @@
 """`Keep(weights_every=...)`."""
 
+import errno
 import itertools
+import os
 import shutil
 
 import pytest
@@ -134,6 +136,26 @@ def test_what_cannot_be_thinned_stays_whole(run, tmp_path, caplog):
     register_store("plain", lambda url: plain())
     fill("plain://own", [2, 3])
     assert "no replace()" in tools.prune("plain://own", KEEP)[0].reasons[-1]
+
+
+def test_a_filesystem_without_rename_keeps_it_whole_and_is_still_pruned(run, monkeypatch, caplog):
+    def refuse(*paths):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    go(run, 5)
+    assert kinds(run) == {2: "whole", 4: "whole", 5: "whole"} and "could not be replaced" in caplog.text
+    assert len(os.listdir(shard_of(run, 2).parent)) == len(os.listdir(shard_of(run, 5).parent))
+
+
+@pytest.mark.parametrize("has_location", [True, False])
+def test_a_job_with_a_local_tier_thins_and_forks(run, tmp_path, has_location):
+    go(tmp_path / "base", 2)
+    options = {"local": waypost.Local(tmp_path / "tier", every=1), "init_from": waypost.Fork(tmp_path / "base")}
+    location, every = (run, "10h") if has_location else (None, 1)
+    assert [list(go(location, total, every=every, **options)) for total in (5, 7)] == [[3, 4, 5], [6, 7]]
+    (folder,) = [run] if has_location else [each.parent for each in (tmp_path / "tier").rglob("attempts")]
+    assert kinds(folder) == {4: "thin", 6: "thin", 7: "whole"}
 
 
 @pytest.mark.parametrize("every", ["10h", "auto"])

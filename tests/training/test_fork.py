@@ -55,6 +55,21 @@ def test_what_a_fork_goes_without_keeps_its_live_value(tmp_path):
     assert set(state["optim"].state) == set(state["model"][0].parameters())
 
 
+def test_a_fork_between_the_batches_of_an_accumulation_renames_and_grows_the_gradients(tmp_path):
+    old = trained(language_model(7))
+    with waypost.Checkpointer(tmp_path / "base", old) as checkpointer:
+        old["model"](torch.arange(3)).sum().backward()
+        checkpointer.save(1)
+    model = language_model(9, "head", seed=1)
+    state = {"net": model, "opt": torch.optim.AdamW(model.parameters(), lr=0.5)}
+    rename = {"model/fc.*": "net/head.*", "model": "net", "optim": "opt"}
+    fork = Fork(tmp_path / "base", rename=rename, grow="net/head.*")
+    with waypost.Checkpointer(tmp_path / "fork", state, init_from=fork) as checkpointer:
+        assert checkpointer.resume() == 1
+    assert_same(model["head"].bias.grad, padded(old["model"]["fc"].bias.grad, [9]))
+    assert state["opt"].param_groups[0]["lr"] == 0.5 and len(state["opt"].state) == 4
+
+
 class LanguageModel(nn.ModuleDict):
     def forward(self, values):
         for layer in self.values():

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from waypost.convert.foreign import ForeignTensor, put
+from waypost.convert.tracing import Trace
 from waypost.errors import MismatchError
 from waypost.format.layout import Box
 from waypost.state import memory
@@ -70,7 +71,7 @@ def as_transformers_loads(model: nn.Module, weights: Mapping[str, Any], live: Co
 
 
 class _Workbench:
-    """Holds the results of one conversion at a time, which bounds the memory that they take."""
+    """For conversions that do more than move elements. It holds the results of one at a time, to bound their memory."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -81,7 +82,7 @@ class _Workbench:
         with self._lock:
             if self._last is not conversion:
                 self._last, self._results = None, {}
-                self._results, self._last = conversion.run("cpu"), conversion
+                self._results, self._last = conversion.run(), conversion
             put(target, memory.box_of(self._results[name], *box))
 
 
@@ -94,26 +95,29 @@ class _Conversion:
 
     def results(self) -> dict[str, Made]:
         try:
-            shapes = self.run("meta")
+            with Trace() as trace:
+                shapes = self.run(trace)
         except (RuntimeError, ValueError, LookupError) as error:
             raise MismatchError(
                 f"transformers cannot make {self._target} from {next(iter(self.sources))} and its kin: {error}. "
                 "Nothing was overwritten. Build the model from the config that belongs to the weights."
             ) from error
-        return {
-            name: Made(
-                ForeignTensor(
-                    memory.DTYPE_NAMES[each.dtype], tuple(each.shape), partial(self._workbench.fill, self, name)
-                ),
-                tuple(self.sources),
-            )
-            for name, each in shapes.items()
-        }
+        made = {}
+        for name, each in shapes.items():
+            fill = partial(self._workbench.fill, self, name)
+            tensor = trace.stored_as(each) or ForeignTensor(memory.DTYPE_NAMES[each.dtype], tuple(each.shape), fill)
+            made[name] = Made(tensor, tuple(self.sources))
+        return made
 
-    def run(self, device: str) -> dict[str, torch.Tensor]:
+    def run(self, trace: Trace | None = None) -> dict[str, torch.Tensor]:
+        """With `trace`, on the meta device."""
+
         def read(name: str, stored: ForeignTensor) -> torch.Tensor:
-            tensor = torch.empty(stored.shape, dtype=memory.torch_dtype(stored.dtype, name), device=device)
-            if device != "meta" and tensor.numel():
+            dtype = memory.torch_dtype(stored.dtype, name)
+            tensor = torch.empty(stored.shape, dtype=dtype, device="meta" if trace else "cpu")
+            if trace:
+                trace.note(tensor, stored)
+            elif tensor.numel():
                 stored.fill(Box.whole(stored.shape), tensor)
             return tensor
 

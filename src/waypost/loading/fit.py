@@ -72,7 +72,7 @@ def judge_fit(
         refused.append([key for key in unnamed if key not in excused])
         if passed := [key for key in unnamed if key in excused]:
             listed = ", ".join(passed[:8]) + ", ..." * (len(passed) > 8)
-            total.notes.append(f"As with from_pretrained, {len(passed)} weights {fate}: {listed}.")
+            total.notes.append(f"As with from_pretrained, these weights {fate} ({len(passed)} in all): {listed}.")
     total.problems += [f"{key} is wanted, but was not saved" for key in refused[0]]
     total.problems += [
         f"{key} was saved, but no rank wants it{_OF_SOME_RANKS * (key in offered and key not in reader.entries)}"

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 
-from waypost.errors import CorruptError, MismatchError, StorageError
+from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError
 from waypost.format import sealed
+from waypost.format.record import Record
 from waypost.run import leases, marks
 from waypost.run.commit import delete_checkpoint
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.run.thinning import thin, thinned_record
 from waypost.storage.base import Store
+
+log = logging.getLogger("waypost")
 
 NOT_THINNED = "not thinned"
 
@@ -32,13 +36,30 @@ def retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: boo
         store.delete(folder.going_key)
         return why
     if record:
-        thin(stored, record)
+        return _thin(stored, record)
+    try:
+        delete_checkpoint(store, folder)
+    except (NotFoundError, CorruptError):  # Another was quicker, or its files are not known.
         store.delete(folder.going_key)
-        return None
-    delete_checkpoint(store, folder)
+        store.remove_folder(folder.name)
+        raise
     for kind in marks.scores_among(now.kinds.get(folder, ())):
         marks.remove(store, folder, kind)
     return None
+
+
+def _thin(stored: Stored, record: Record) -> str | None:
+    why = None
+    try:
+        thin(stored, record)
+    except StorageError as error:
+        if stored.is_thinned():
+            raise
+        # A filesystem without rename fails here each time, which must not keep the others from being deleted.
+        log.warning("Step %d stays whole for now, since its record could not be replaced: %s", record.step, error)
+        why = "its record could not be replaced"
+    stored.store.delete(stored.place.going_key)
+    return why
 
 
 def _objection(folder: Folder, seen: marks.Marks, now: marks.Marks) -> str | None:

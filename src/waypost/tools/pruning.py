@@ -170,5 +170,4 @@ def _retire(run: Run, folder: Folder, marked: marks.Marks, keep_weights: bool) -
     except NotFoundError:
         return None  # The job's own policy was quicker.
     except CorruptError:
-        run.store.delete(folder.going_key)
         return "its record and intent are both damaged, so its files are not known; delete it by hand"
