@@ -167,6 +167,7 @@ CHANGES = {
     "grown": (lambda: language_model(9, seed=1), "grow="),
     "shrunk": (lambda: language_model(5, seed=1), ""),
     "nested": (lambda: nn.ModuleDict({"inner": language_model(7, seed=1)}), "rename="),
+    "nested and renamed": (lambda: nn.ModuleDict({"inner": language_model(7, "head", 1)}), "rename="),
     "extended": (lambda: nn.ModuleDict({**language_model(7, seed=1), "more": nn.LSTM(2, 3)}), ""),
 }
 
@@ -201,6 +202,19 @@ def test_the_remedy_that_a_mismatch_names_works(run, tmp_path, change, caller):
     eval(f"attempt({remedy})", {"attempt": attempt, "waypost": waypost, "models": {"model": state["model"]}})
     body = next(module for name, module in state["model"].named_modules() if name.endswith("body"))
     assert_same(body.state_dict(), old["model"]["body"].state_dict())
+
+
+def test_a_remedy_may_take_several_arguments(run):
+    waypost.save(run, {"model": nn.ModuleDict({"a": nn.Linear(2, 3), "b": nn.Linear(3, 4), "old": nn.Linear(9, 9)})})
+    state = {"net": nn.ModuleDict({"a": nn.Linear(2, 3), "c": nn.Linear(3, 4)}).double()}
+    given = {}
+    for expected in (["allow_extra", "rename"], ["cast"]):
+        with pytest.raises(waypost.MismatchError) as error:
+            waypost.load(run, state, **given)
+        more = eval(f"dict({str(error.value).rpartition('or give ')[2][:-1]})")
+        assert sorted(more) == expected
+        given |= more
+    assert waypost.load(run, state, **given).extra == ("net/old.weight", "net/old.bias")
 
 
 def test_changes_that_cannot_be_meant_are_refused(run, tmp_path):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from waypost.format.keys import ancestors, item_of
+from waypost.format.keys import ancestors, item_of, leaves
 from waypost.format.layout import Shape
 from waypost.format.record import TensorEntry
 from waypost.loading.fit import Fit
@@ -32,7 +32,8 @@ def remedy(reader: StateReader, fit: Fit, caller: Caller) -> str:
     arguments = {} if caller == "framework" else _arguments(reader, fit, caller)
     if not arguments:
         return "Build the state as it was saved."
-    given = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in arguments.items())
+    spelled = {name: value is True or json.dumps(value, ensure_ascii=False) for name, value in arguments.items()}
+    given = ", ".join(f"{name}={value}" for name, value in spelled.items())
     if arguments.keys() <= {"allow_missing", "allow_extra"} or caller in ("load", "fork"):
         return f"Build the state as it was saved, or give {'the Fork ' * (caller == 'fork')}{given}."
     if caller == "init":
@@ -53,6 +54,8 @@ def _arguments(reader: StateReader, fit: Fit, caller: Caller) -> dict[str, Any]:
         return any(path in arrived or moved(path) != path for path in filter(None, paths))
 
     missing, extra = ([key for key in keys if not is_mended(key)] for keys in (fit.refused_missing, fit.refused_extra))
+    # What a wide rule takes along, and nobody wants under its new name either.
+    extra += [key for key in leaves(sorted(arrived)) if key not in findings.wanted and "/state/" not in key]
     grow = [key for key, (live, stored) in findings.misfits.items() if can_grow(stored, live)]
     other = [key for key in findings.misfits if key not in grow]
     fitting = set(reader.entries).difference(fit.untaken, findings.misfits)
@@ -104,7 +107,7 @@ def _renames(reader: StateReader, fit: Fit) -> dict[str, str]:
         tried = [(_moves(rule, spare, wanted, taken), rule) for rule in itertools.islice(rules, _MOST_TRIED)]
         moves, rule = max(tried, key=lambda pair: len(pair[0]), default=({}, ("", "")))
         if moves:
-            rename[rule[0]] = rule[1]
+            rename = {rule[0]: rule[1]} | rename  # Ahead of the wider ones, since the first that matches counts.
             for old, arrived in moves.items():
                 del spare[old], wanted[arrived]
     return rename
