@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Protocol
 
 import msgspec
@@ -90,7 +91,6 @@ class RunSource:
         self._spiked = self._thinned = 0
         self._was_overtaken = False
         """Retention has taken the checkpoint that was being read."""
-        self._lease: Lease | None = None
         self.offer = Offer()
         self.stored: Stored | None = None
         """The checkpoint that is being tried, and after a load the one that was loaded."""
@@ -128,14 +128,9 @@ class RunSource:
         return self.step is None and not (self._to_resume or isinstance(self.where, Stored))
 
     def readers(self, operation: Operation) -> Generator[CheckpointReader, None, None]:
-        candidates = self.candidates()
-        try:
+        with closing(self.candidates()) as candidates:
             while stored := self._agree(operation, candidates):
                 yield CheckpointReader(stored, is_remote=self.offer.is_remote)
-        finally:
-            if self._lease:
-                self._lease.close()
-                self._lease = None
 
     def pass_over(self, damage: CorruptError) -> None:
         assert self.stored is not None
@@ -191,22 +186,23 @@ class RunSource:
         stored.record(data)
         return stored
 
-    def candidates(self) -> Iterator[Stored]:
+    def candidates(self) -> Generator[Stored, None, None]:
         """For one rank alone: those whose records are whole. It ends only for a run to resume that is truly empty."""
-        yield from self._usable()
-        while self._was_overtaken:
+        yield from self._usable(None)
+        if self._was_overtaken:
             assert not isinstance(self.where, Stored)
             # A job may prune faster than this reads, so from now on it is asked to spare what is being read.
-            self._lease = self._lease or Lease(self.where, None)
-            self._was_overtaken, self.offer, self._spiked, self._thinned = False, Offer(), 0, 0
-            yield from self._usable()
+            with closing(Lease(self.where, None)) as lease:
+                while self._was_overtaken:
+                    self._was_overtaken, self.offer, self._spiked, self._thinned = False, Offer(), 0, 0
+                    yield from self._usable(lease)
         self._check_none_is_an_answer()
 
-    def _usable(self) -> Iterator[Stored]:
+    def _usable(self, lease: Lease | None) -> Iterator[Stored]:
         for stored in self._listed():
             try:
-                if self._lease:
-                    self._lease.hold(stored.folder)
+                if lease:
+                    lease.hold(stored.folder)
                 record = stored.record(stored.fetch())
             except CorruptError as error:
                 self._note(stored, str(error))
