@@ -128,6 +128,25 @@ def fit(folder, location, *, ckpt_path=None, model=None, validate=False, then_va
     }
 
 
+def fit_with_defaults(folder, location, fail_at=None):
+    """Its logger and its callback choose their own folders, and the last validation is within an accumulation."""
+
+    class Watchful(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters())
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
+
+    os.environ["WAYPOST_RECOVERY"] = "0"
+    options = {"max_epochs": 4, "val_check_interval": 4, "accumulate_grad_batches": 3, "default_root_dir": folder}
+    options |= {"callbacks": [ModelCheckpoint(monitor="val_loss"), ModelCheckpoint()], "accelerator": "cpu"}
+    options |= {"logger": pl.loggers.CSVLogger(folder), "enable_progress_bar": False}
+    trainer, module = Trainer(location=location, **options) if location else pl.Trainer(**options), Watchful()
+    module.fail_at = fail_at
+    failure = caught(trainer.fit, module, _data(), _data(), ckpt_path="last" if location else None)
+    return failure, Path(trainer.checkpoint_callback.best_model_path).name, dict(module.state_dict())
+
+
 def fit_twice(folder, location):
     trainer, module = _trainer(folder, location, max_epochs=1), Model()
     trainer.fit(module, _data())

@@ -187,6 +187,14 @@ def test_a_resume_at_any_step_is_exact(job, tmp_path, run, loader):
     assert_same(job("fit", tmp_path, run, ckpt_path="last", **options)["weights"], unbroken["weights"])
 
 
+def test_waiting_gradients_watched_metrics_and_the_best_checkpoint_outlive_a_restart(job, tmp_path, run):
+    unbroken = job("fit_with_defaults", tmp_path / "own", None)
+    assert job("fit_with_defaults", tmp_path, run, 6)[0] == ("RuntimeError", "the loss is on fire")
+    assert steps(run) == [3, 5]
+    assert_same(job("fit_with_defaults", tmp_path, run), unbroken)
+    assert steps(run) == [3, 7]
+
+
 def test_slurms_requeue_goes_on_from_its_own_step(job, tmp_path, run, monkeypatch):
     unbroken = job("fit", tmp_path / "own", None)
     (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked')

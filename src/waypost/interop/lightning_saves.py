@@ -56,7 +56,7 @@ class SavesMixin:
         self._patches: ExitStack | None = None
         self._feed = Feed()
         self._asked: list[bool] = []
-        self._weights_only = self._must_requeue = self.has_looked = False
+        self._weights_only = self._is_accumulating = self._must_requeue = self.has_looked = False
         self._moment: str | None = None
         """"batch" or "epoch" while one has just ended."""
 
@@ -161,6 +161,11 @@ class SavesMixin:
         run.live.update(wrapper)
         if lightning_state.is_sharded(trainer) or trainer.is_global_zero:
             run.core.warm({"model": pl_module, "optim": list(trainer.optimizers)})
+        if place:  # A scheduler or a callback may watch a metric that is not logged again in this epoch.
+            trainer.callback_metrics.update({n: each.to(pl_module.device) for n, each in place["logged"].items()})
+            for name, gradient in place["gradients"].items() if wrapper else ():
+                parameter = pl_module.get_parameter(name)
+                parameter.grad = gradient.to(parameter.device)
         if place and place["moment"]:
             rngs, batches = draws.take(on_devices=True), fit_loop.epoch_loop.batch_progress.current.completed
             for loader in fit_loop._combined_loader.flattened:
@@ -198,7 +203,7 @@ class SavesMixin:
         trainer = self._trainer
         if moment == "epoch" and not trainer.fit_loop.epoch_loop._num_ready_batches_reached() and trainer.fit_loop.done:
             return  # It was cut short by max_steps, and a longer job would go on from its last batch.
-        with seams.replaced(self, _moment=moment):
+        with seams.replaced(self, _moment=moment, _is_accumulating=not is_whole):
             self._flush(trainer)
             if is_whole:
                 self.run.end_step(trainer.global_step, _metrics(trainer))
@@ -217,11 +222,19 @@ class SavesMixin:
         with seams.replaced(self, _weights_only=weights_only):
             self.run.save(step, _metrics(trainer))
 
+    def _place(self) -> dict[str, Any]:
+        """What this rank needs to go on, beyond Lightning's own checkpoint."""
+        trainer, gradients = self._trainer, {}
+        if self._is_accumulating and not lightning_state.is_sharded(trainer):
+            gradients = {n: p.grad for n, p in trainer.lightning_module.named_parameters() if p.grad is not None}
+        logged = {name: each for name, each in trainer.callback_metrics.items() if type(each) is torch.Tensor}
+        return {"moment": self._moment, "data": self._feed.state(), "logged": logged, "gradients": gradients}
+
     def _collect(self) -> dict[str, Any]:
         trainer = self._trainer
         items = lightning_state.items_of(trainer, self._weights_only)
         if not self._weights_only:
-            items |= {**self.run.live, "place": {"moment": self._moment, "data": self._feed.state()}}
+            items |= {**self.run.live, "place": self._place()}
         if trainer.is_global_zero:
             best = next(iter(trainer.checkpoint_callbacks), None)
             best_step = self.names.get(getattr(best, "best_model_path", ""))

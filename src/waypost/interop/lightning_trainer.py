@@ -107,6 +107,13 @@ def _check_strategy(strategy: Any, strategies: Any) -> None:
         )
 
 
+def _keep_default_folder(callback: Any, stored: dict[str, Any]) -> None:
+    """Each start has a new logger's folder, and a `ModelCheckpoint` forgets its best ones when its folder changes."""
+    folders = getattr(callback, "dirpath", None), stored.get("dirpath")
+    if all(each and os.path.basename(each) == "checkpoints" for each in folders):
+        callback.dirpath = stored["dirpath"]
+
+
 class ConnectorMixin(_Base):
     def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
         if ckpt_path == "last":
@@ -139,6 +146,8 @@ class ConnectorMixin(_Base):
         if fitting and found.is_ours:
             saves.names = {name: step for name, step in names.items() if name != "best"}
             saves.whole_step = found.checkpoint.step
+            for callback in trainer.checkpoint_callbacks:
+                _keep_default_folder(callback, self._loaded_checkpoint.get("callbacks", {}).get(callback.state_key, {}))
 
     def _look_up(self, path: str) -> tuple[int | None, bool]:
         run: FrameworkRun = self.trainer._waypost.run
