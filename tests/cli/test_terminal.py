@@ -112,7 +112,8 @@ class Page(HTMLParser):
         self.text.append(data)
 
 
-def test_names_and_config_values_stay_text(run):
+def test_names_and_config_values_stay_text(run, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
     with waypost.Checkpointer(run, {HOSTILE: torch.ones(1), "v": HOSTILE}, config={HOSTILE: HOSTILE}) as checkpointer:
         checkpointer.save(1, metrics={'<img src="x">[b]': 1.0, "note": HOSTILE, "nan": math.nan, "huge": 10**400})
     fill(run.parent / "other", [1])

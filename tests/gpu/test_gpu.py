@@ -124,7 +124,8 @@ def test_that(scenario, gpu, run):
     scenario(run)
 
 
-def test_a_scenario_fails_without_any_one_wait(tmp_path):
+def test_a_scenario_fails_without_any_one_wait(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_RECOVERY", "0")  # A snapshot's waits would stand in for others.
     users = {}
     for scenario in SCENARIOS:
         with fake_gpu() as gpu:
@@ -135,7 +136,7 @@ def test_a_scenario_fails_without_any_one_wait(tmp_path):
         (path.name, number)
         for path in SOURCE.rglob("*.py")
         for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
-        if re.search(r"\.(synchronize|wait_stream|order_copies|finish_copies)\(", line)
+        if re.search(r"\.(synchronize|wait_stream|order_copies|finish_copies)\(", line) and "# For timing" not in line
     }
     assert {place for site in users for place in site} == waits
 

@@ -308,7 +308,7 @@ def test_a_spike_that_shows_late_and_comes_again_goes_back_to_the_location(run, 
 
 @pytest.mark.parametrize("dies_at", [4, 7])
 def test_a_milestone_whose_upload_a_kill_cuts_short_is_uploaded_after_the_resume(run, ram, dies_at):
-    def work(is_first):
+    def work(_, is_first):
         x, keep = torch.zeros(1000), waypost.Keep(last=1, every=4)
         location = scripted(run, lambda operation, key: is_first and operation == "write" and time.sleep(60))
         with waypost.Checkpointer(location, {"x": x}, every=4, keep=keep, local=Local(ram, every=1)) as checkpointer:
@@ -322,9 +322,7 @@ def test_a_milestone_whose_upload_a_kill_cuts_short_is_uploaded_after_the_resume
                     die()
         return resumed
 
-    with pytest.raises(Died):
-        run_alone(work, True)
-    assert steps_of(run) == []
+    assert run_alone(work, True, may_die=True) == Died(-signal.SIGKILL) and steps_of(run) == []
     assert run_alone(work, False) == dies_at
     assert [(each.step, each.read("x")[0]) for each in waypost.checkpoints(run)] == [(4, 4), (8, 8), (10, 10)]
 

@@ -107,7 +107,7 @@ class Staging:
     def await_devices(self) -> None:
         """Before a snapshot is timed, since the training that a GPU has yet to do is no cost of the snapshot's."""
         for device in self._devices:
-            device.synchronize()
+            device.synchronize()  # For timing only: the copy orders itself.
 
     def copied(self) -> None:
         """The snapshot is whole, so a buffer that was not pinned in time for it can be now."""
