@@ -322,7 +322,7 @@ def test_a_milestone_whose_upload_a_kill_cuts_short_is_uploaded_after_the_resume
                     die()
         return resumed
 
-    assert run_alone(work, True, may_die=True) == Died(-signal.SIGKILL) and steps_of(run) == []
+    assert run_alone(work, True, may_die=True).code == -signal.SIGKILL and steps_of(run) == []
     assert run_alone(work, False) == dies_at
     assert [(each.step, each.read("x")[0]) for each in waypost.checkpoints(run)] == [(4, 4), (8, 8), (10, 10)]
 
