@@ -8,7 +8,10 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from jobs import Command, until
 
-BOOT = 'hostname "$0" && mount --bind "$1" /etc/hosts && mount -t tmpfs tmpfs /dev/shm && shift && exec "$@"'
+BOOT = (
+    'hostname "$0" && mount --bind "$1" /etc/hosts && mount -t tmpfs tmpfs /dev/shm'
+    ' && eval "$2" && shift 2 && exec "$@"'
+)
 OWN_NAMESPACES = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--uts"]
 
 
@@ -47,11 +50,14 @@ class Hosts:
         """Its link stays up, and its packets go nowhere."""
         ip("-n", self._prefix + "switch", "link", "set", f"to-{name}", "nomaster")
 
-    def start(self, name, *arguments):
+    def start(self, name, *arguments, setup="true"):
+        """`setup` is a line for the host's shell, before the command."""
         self.connect(name)
         inside = ["ip", "netns", "exec", self._prefix + name, *OWN_NAMESPACES, "sh", "-c", BOOT, name]
         environment = {"TEST_NODE": name, "GLOO_SOCKET_IFNAME": "eth0"}
-        command = Command(self._folder, *arguments, inside=[*inside, self._folder / f"hosts-{name}"], **environment)
+        command = Command(
+            self._folder, *arguments, inside=[*inside, self._folder / f"hosts-{name}", setup], **environment
+        )
         self.commands.append(self._stack.enter_context(command))
         return command
 

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
 import waypost
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -37,3 +39,15 @@ def test_the_gpt_is_killed_spiked_and_resized(tmp_path):
     assert "At step 46" in output and "Rolled back to step 40" in output and "488 samples" in output
     output = launch("fsdp_gpt.py", tmp_path, "run", "--steps=70", ranks=3)
     assert "from 2 ranks to 3" in output and "step 70 on 3 ranks" in output and "608 samples" in output
+
+
+def test_tensorboard_shows_each_step_once_after_a_kill(tmp_path):
+    launch("tensorboard_curves.py", tmp_path, "run", "--kill-at=70", succeeds=False)
+    assert "Resumed step 50" in launch("tensorboard_curves.py", tmp_path, "run")
+
+    def steps(**options):
+        board = EventAccumulator(str(tmp_path / "run/tensorboard"), **options).Reload()
+        assert b"19 steps redone" in board.Tensors("failures/text_summary")[0].tensor_proto.string_val[0]
+        return [each.step for each in board.Scalars("loss")]
+
+    assert steps() == list(range(1, 101)) and len(steps(purge_orphaned_data=False)) == 119

@@ -21,7 +21,9 @@ from torch.distributed.fsdp import fully_shard
 import waypost
 from waypost import tools
 from waypost.format import sealed
+from waypost.journal import files as journal
 from waypost.recovery.tier.disk import Disk
+from waypost.storage.locations import open_store
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
 WEIGHT = torch.arange(15.0).view(5, 3)
@@ -130,7 +132,7 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
     (stored,) = waypost.checkpoints(run)
     stored.verify()
     assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(
-        sealed.FEATURES - {"lease", "packed", "pretrained", "reach", "score", "snapshot", "thinned"}
+        sealed.FEATURES - {"journal", "lease", "packed", "pretrained", "reach", "score", "snapshot", "thinned"}
     )
 
     def resume(rank):
@@ -235,3 +237,16 @@ def test_a_snapshot_opens_from_its_tier_and_from_a_location(tmp_path):
         return step, state["own"].obj
 
     assert run_ranks(3, resume) == [(2, 1)] * 3
+
+
+def test_a_journal_opens_and_goes_on(tmp_path):
+    """The job raised after step 7 and went on from step 5. Its loss is the step."""
+    run = shutil.copytree(Path(__file__).parent / "fixtures" / "journal-1", tmp_path / "run")
+    before = tools.status(run)
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        for step in checkpointer.steps(12):
+            checkpointer.observe(loss=step)
+    for status, step in ((before, 10), (tools.status(run), 12)):
+        assert (status.state, status.step, status.steps_redone, status.restarts) == ("finished", step, 2, 1)
+        assert [(each.host, each.cause) for each in status.failures] == [("node-0", "raised OSError: no disk")]
+    assert [each.mean for each in journal.read(open_store(run)).journal.metrics["loss"].points] == list(range(1, 13))

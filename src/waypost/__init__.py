@@ -21,11 +21,12 @@ from waypost.errors import (
 
 if TYPE_CHECKING:
     from waypost import data as data
+    from waypost import events as events
     from waypost import recovery as recovery
     from waypost import storage as storage
     from waypost import tools as tools
     from waypost.api import load, save
-    from waypost.events import LoadReport
+    from waypost.events import Event, LoadReport
     from waypost.loading.checkpoint import Checkpoint, checkpoints
     from waypost.loading.following import follow
     from waypost.recovery.tier.settings import Local
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Checkpoint": "loading.checkpoint",
     "Checkpointer": "training.checkpointer",
+    "Event": "events",
     "Fork": "training.fork",
     "Guard": "training.guard",
     "OutlierDetector": "training.guard",
@@ -57,7 +59,7 @@ _HOMES = {
     "load": "api",
     "save": "api",
 }
-_PACKAGES = ("data", "recovery", "storage", "tools")
+_PACKAGES = ("data", "events", "recovery", "storage", "tools")
 
 __all__ = [
     "AlreadyExistsError",
@@ -65,6 +67,7 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "CorruptError",
+    "Event",
     "Fork",
     "Guard",
     "Keep",

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from waypost.cluster.groups import Ranks
 from waypost.convert.detection import is_foreign
 from waypost.convert.source import ForeignSource
-from waypost.events import EventStream, LoadReport
+from waypost.event_stream import EventStream
+from waypost.events import LoadReport
 from waypost.format.config import to_yaml
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.loading.load import LoadOptions, load_into

@@ -1,17 +1,28 @@
-"""The one stream of events from which the log, the recovery context, the supervisor and plugins learn of progress."""
+"""What can happen to a run. `on_event=` is given the events in `__all__`; the others are for Waypost's listeners."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 
-from waypost.units import format_bytes
-
-log = logging.getLogger("waypost")
+__all__ = [
+    "AlarmRaised",
+    "Event",
+    "Failed",
+    "Failure",
+    "Observed",
+    "ReplicasDiffer",
+    "Resumed",
+    "RolledBack",
+    "SaveDone",
+    "SaveFailed",
+    "Started",
+    "Stopping",
+    "StragglerFound",
+    "UploadDone",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +54,110 @@ class LoadReport:
 
 
 class Event(msgspec.Struct, kw_only=True):
-    """`EventStream.emit` fills in whose it is."""
+    """Something that happened to the run at the URL `run`, as `rank` saw it at `time`, in seconds since 1970."""
 
     run: str = ""
     rank: int = 0
+    time: float = 0.0
+
+
+class Started(Event):
+    """The job goes on without having resumed: the run has no checkpoint, or a trainer was not asked to."""
+
+    step: int
+
+
+class Resumed(Event):
+    """The whole state is back at `step`. Whatever the job had done after that step is void."""
+
+    step: int
+    report: LoadReport
+    total: int | None = None
+    """The last step that `steps()` was asked for. If it is not above `step`, nothing is left to do."""
+
+
+class NothingLeft(Event):
+    """`steps(total)` was called on a state that stood at `step` already."""
+
+    step: int
+    total: int
+
+
+class LoopBegan(Event):
+    """`steps()` is about to hand out its first step."""
+
+
+class LoopEnded(Event):
+    """It has made and saved its last."""
+
+
+class Observed(Event):
+    """This rank's metrics of one step. Those on a GPU come once they have arrived, which may be steps later."""
+
+    step: int
+    metrics: dict[str, Any]
+
+
+class Stalled(Event):
+    """Training has stood still for Waypost, and goes on."""
+
+    seconds: float
+
+
+class Closed(Event):
+    error: BaseException | None
+
+
+class Failure(msgspec.Struct, frozen=True, kw_only=True):
+    """One time that a job ended unasked. `rank` and `host` are None where nothing tells whose fault it was."""
+
+    time: str
+    """In ISO 8601."""
+    step: int | None
+    """The last that was finished; None if it came before training."""
+    rank: int | None
+    host: str | None
+    cause: str
+    steps_redone: int
+
+
+class Failed(Event):
+    """An earlier start of the job failed. This one, which went on from `step`, has read that in the run's journal."""
+
+    step: int
+    failure: Failure
+
+
+class AlarmRaised(Event):
+    """The guard is about to take its `action`."""
+
+    step: int
+    cause: str
+    action: str
+
+
+class ReplicasDiffer(Event):
+    """At the save of `step`, parameters that DDP or HSDP should keep equal were not."""
+
+    step: int
+    keys: list[str]
+    """The first hundred."""
+    ranks: list[int]
+    """Those in the minority; all that hold the parameter if there is no majority."""
+    hosts: list[str]
+    """Of each of `ranks`."""
+    description: str
+
+
+class StragglerFound(Event):
+    """The other ranks keep waiting for `slow_rank`. The seconds are of one step, without its waits in collectives."""
+
+    step: int
+    slow_rank: int
+    host: str
+    own_seconds: float
+    others_seconds: float
+    description: str
 
 
 class StepDone(Event):
@@ -76,6 +187,8 @@ class WaitDone(Event):
 
 
 class SaveDone(Event):
+    """A checkpoint has been committed."""
+
     step: int
     url: str
     epoch: int | None
@@ -94,6 +207,8 @@ class SnapshotDone(Event):
 
 
 class UploadDone(Event):
+    """A checkpoint that only the local tier had is now at the location."""
+
     step: int
     url: str
     size_bytes: int
@@ -109,6 +224,8 @@ class SaveFailed(Event):
 
 class RestoreBegan(Event):
     reason: Literal["resume", "rollback"]
+    is_chosen: bool = False
+    """Whether the script has named the step. Until it saves, the run's later steps still stand."""
 
 
 class WeightsRead(Event):
@@ -127,6 +244,7 @@ class CheckpointAdopted(Event):
     step: int | None
     epoch: int | None
     step_at_location: int | None
+    created: str | None
 
 
 class StepsLost(Event):
@@ -137,6 +255,8 @@ class StepsLost(Event):
 
 
 class RolledBack(Event):
+    """The state is back at `to_step`. It is the run's `count`th rollback, of `limit`."""
+
     from_step: int
     to_step: int
     cause: str
@@ -166,90 +286,3 @@ class Rescued(Event):
 
 class TierCleared(Event):
     """The job has ended well, and has left the local tier."""
-
-
-Listener: TypeAlias = Callable[[Event], None]
-"""Is called at once, on whichever thread the event happens. It must not raise."""
-
-_everywhere: list[Listener] = []
-
-
-def subscribe(listener: Listener) -> None:
-    """Listen to all the runs of this process."""
-    _everywhere.append(listener)
-
-
-class EventStream:
-    """One rank's events about one run."""
-
-    def __init__(self, run: str, rank: Callable[[], int]) -> None:
-        self.run, self._rank = run, rank
-        self.listeners: list[Listener] = [_write_log]
-
-    def emit(self, event: Event) -> None:
-        event.run, event.rank = self.run, self._rank()
-        for listener in (*self.listeners, *_everywhere):
-            listener(event)
-
-
-def _write_log(event: Event) -> None:
-    match None if event.rank else event:
-        case SaveDone(step, url, _, size, stall, write) if log.isEnabledFor(logging.INFO):
-            log.info(
-                "Saved step %d to %s: %s, stalled %.3f s, written in %.3f s",
-                step,
-                url,
-                format_bytes(size),
-                stall,
-                write,
-            )
-        case UploadDone(step, url, size, write):
-            log.info("Uploaded step %d to %s: %s in %.3f s", step, url, format_bytes(size), write)
-        case SnapshotDone(step, stall):
-            log.debug("Took a snapshot of step %d in %.4f s", step, stall)
-        case StepsLost(step, reached):
-            count = f"{reached - step} steps are" if reached - step > 1 else "1 step is"
-            log.warning("Going on from step %d, though the job had come to step %d: %s lost.", step, reached, count)
-        case SaveFailed(_, message):
-            log.warning("%s", message)  # In case the script ends without ever waiting.
-        case LoadDone(report, is_resume):
-            _log_load(report, "Resumed" if is_resume else "Loaded")
-        case RolledBack(from_step, to_step, cause, skips, count, limit):
-            skipped = ", ".join(f"samples {start}-{stop} of {name}" for name, (start, stop) in skips.items())
-            log.warning(
-                "At step %d, %s. Rolled back to step %d (%d of %d), skipping %s.",
-                *(
-                    from_step,
-                    cause,
-                    to_step,
-                    count,
-                    limit,
-                    skipped or "nothing, as the state has no waypost.data.Batches",
-                ),
-            )
-        case Stopping(step, signal):
-            log.warning("Stopping on %s; step %d is saved.", signal, step)
-
-
-def _log_load(report: LoadReport, verb: str) -> None:
-    for damage in report.damaged:
-        log.warning("Fell back to step %d, past a newer checkpoint: %s", report.step, damage)
-    notes = [
-        f"{len(keys)} {what}"
-        for keys, what in (
-            (report.derived_rngs, "random streams derived anew"),
-            (report.from_first_rank, "buffers taken from the first rank"),
-            (report.reset, "per-rank values reset"),
-            (report.merged, "per-rank values merged"),
-            (report.missing, "keys missing"),
-            (report.extra, "keys unused"),
-        )
-        if keys
-    ]
-    if report.saved_world_size != report.world_size:
-        notes.insert(0, f"from {report.saved_world_size} ranks to {report.world_size}")
-    log.info(
-        "%s step %d from %s: %s in %.3f s%s",
-        *(verb, report.step, report.url, format_bytes(report.bytes_read), report.seconds),
-        f" ({', '.join(notes)})" if notes else "",
-    )

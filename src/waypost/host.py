@@ -1,10 +1,11 @@
-"""What this process's node has to share among its ranks."""
+"""This process's node: what it has to share among its ranks, and which of its processes live."""
 
 from __future__ import annotations
 
 import math
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -58,3 +59,27 @@ def filesystem_of(path: str) -> str:
         mounts = [line.split()[1:3] for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines()]
         return max((len(at), n, kind) for n, (at, kind) in enumerate(mounts) if real.is_relative_to(at))[2]
     return ""
+
+
+def process_space() -> str | None:
+    """A name shared by exactly those processes that can see each other in /proc."""
+    try:
+        if os.readlink("/proc/self") != str(os.getpid()):
+            return None
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return None
+
+
+def has_exited(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    except OSError:
+        return False
+
+
+def memory_folder() -> Path:
+    """Where a file is in RAM, and outlives its process; or else the temporary folder."""
+    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())

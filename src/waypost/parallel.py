@@ -83,9 +83,9 @@ class Task:
         self.start()
         return not self._ended.is_set
 
-    def wait(self) -> None:
+    def wait(self, timeout_s: float = float("inf")) -> None:
         if self.is_running:
-            self._ended.wait()
+            self._ended.wait(timeout_s)
 
 
 def each(function: Callable[[T], R], items: Sequence[T], *, threads: int) -> list[R]:

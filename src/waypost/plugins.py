@@ -1,6 +1,6 @@
 """Modules that a launcher has Waypost load into a script, through the environment, which also reaches its children.
 
-Each has an `install()`, which may call `events.subscribe`, `options.override` and `storage.locations.wrap_stores`.
+The `install()` of each may call `event_stream.subscribe`, `options.override` and `storage.locations.wrap_stores`.
 """
 
 import importlib

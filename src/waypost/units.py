@@ -31,3 +31,19 @@ def to_seconds(duration: str | timedelta, *, name: str) -> float:
     if seconds <= 0:
         raise ValueError(f"{name}={duration!r} must be longer than zero.")
     return seconds
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{seconds:.3g} s"
+    large, small = ("min", "s") if seconds < 3599.5 else ("h", "min") if seconds < 2 * 86400 else ("d", "h")
+    whole, rest = divmod(round(seconds / _UNITS[small]), round(_UNITS[large] / _UNITS[small]))
+    return f"{whole:,} {large}" + (f" {rest} {small}" if rest else "")
+
+
+def to_bytes(size: str, *, name: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([kmgt])(i?)b?\s*", size, re.IGNORECASE)
+    if match is None:
+        raise ValueError(f"{name}={size!r} is not a size. Give a number and a unit, as in 500MB or 1.5TiB.")
+    base: int = 1024 if match[3] else 1000
+    return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))

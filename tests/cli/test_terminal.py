@@ -21,7 +21,7 @@ from waypost.cli import app
 WAYPOST = [sys.executable, "-c", "from waypost.cli import main; main()"]
 HOSTILE = '[red]\x1b]0;x\x07<script>alert(1)</script>\u202e\n"'
 ARGUMENTS = {
-    **{name: [] for name in ("list", "show", "verify", "pin", "unpin", "seal")},
+    **{name: [] for name in ("list", "show", "verify", "pin", "unpin", "seal", "status")},
     **{name: ["out"] for name in ("diff", "copy", "export", "import", "report")},
     "average": ["out", "--last", "2"],
     "prune": ["--last", "1"],
@@ -67,6 +67,7 @@ def test_looking_and_tidying_never_import_torch(run, tmp_path):
     eventful(run, config={"lr": 1})
     lines = [["list", run], ["show", run], ["verify", run], ["copy", run, tmp_path / "copy"], ["pin", run]]
     lines += [["unpin", run], ["diff", run, run], ["report", run, "-"], ["prune", run, "--last", 1], ["seal", run]]
+    lines += [["status", run]]
     script = f"""
 import sys
 from waypost.cli import app

@@ -39,9 +39,17 @@ def check_the_end(two, folder, commands, *, resumed_from):
 
 
 def test_peers_find_each_other_though_a_hosts_own_name_is_loopback(tmp_path, two):
-    write_plan(tmp_path, steps=20, every=100, local={"every": 1}, faults=[{"do": "kill", "on": "b", "step": 12}])
+    write_plan(
+        tmp_path,
+        steps=20,
+        every=100,
+        local={"every": 1},
+        faults=[{"do": "kill", "on": "b", "step": step} for step in (6, 12)],
+    )
     check_the_end(two, tmp_path, [start(two, tmp_path, name, C10D) for name in "ab"], resumed_from=10)
-    assert len(events(tmp_path, "fault")) == 1 and " from 127." not in two.output
+    assert len(events(tmp_path, "fault")) == 2 and " from 127." not in two.output
+    assert "b has had 2 of the last 2 failures" in two.output
+    assert [(each.host, each.failures) for each in waypost.tools.status(tmp_path / "run").repeated_hosts] == [("b", 2)]
 
 
 @pytest.mark.parametrize("rendezvous", [STATIC, C10D], ids=["static", "c10d"])
@@ -52,6 +60,7 @@ def test_the_survivor_waits_for_a_new_first_node_and_goes_on_from_its_replica(tm
     two.cut_power("a", a)
     b.reach(lambda: "Waiting for them" in b.output)
     check_the_end(two, tmp_path, [start(two, tmp_path, "a", rendezvous), b], resumed_from=10)
+    assert [each.host for each in waypost.tools.status(tmp_path / "run").failures] == ["a"]
 
 
 @pytest.mark.timeout(600)

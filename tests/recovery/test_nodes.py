@@ -75,6 +75,8 @@ def test_a_job_ends_with_the_same_bits_after_losing_a_trainer_a_supervisor_and_a
     assert events(tmp_path, "resumed")[-1]["step"] >= faults[2]["step"] - 2 > 20, "work since step 20 is not lost"
     assert cluster.output.count("was killed by SIGKILL") == 1
     assert "died. torchrun starts all ranks anew" in cluster.output
+    causes = [each.cause.partition(",")[0] for each in waypost.tools.status(tmp_path / "run").failures]
+    assert causes[:2] == ["was killed by SIGKILL", "lost its supervisor"] and len(causes) >= 3
     starts = events(tmp_path, "start")
     assert sorted(each["restarts"] for each in starts) == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
     assert len({each["node"] for each in starts}) == 4, "a node keeps its name, and no other has it"

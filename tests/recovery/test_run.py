@@ -65,6 +65,10 @@ def test_a_job_ends_with_the_same_bits_whatever_befalls_its_trainers(tmp_path):
     assert job.output.count("Traceback") == 1, f"lost connections are not the cause:\n{job.output}"
     assert job.output.index("in hang_in_plain_sight") < job.output.index("made no step within --hang-timeout")
 
+    failures = waypost.tools.status(tmp_path / "run").failures
+    assert [each.rank for each in failures] == [each["rank"] for each in fired]
+    assert all(each.cause.startswith(cause) for each, cause in zip(failures, [*causes, "made no step"], strict=True))
+
     starts = events(tmp_path, "start", rank=1)
     assert len({each["supervisor"] for each in starts}) == 1, "torchrun restarted nothing"
     assert [(each["restarts"], each["need_reset"]) for each in starts] == [(n, n > 0) for n in range(9)]
@@ -83,6 +87,8 @@ def test_a_failure_that_keeps_coming_ends_the_job_with_that_error_and_its_work_s
     (rescued,) = waypost.checkpoints(tmp_path / "run")
     assert rescued.step >= events(tmp_path, "resumed")[-1]["step"] > 0
     rescued.verify()
+    status = waypost.tools.status(tmp_path / "run")
+    assert status.state == "failed" and [(each.rank, each.step) for each in status.failures] == [(1, 17)] * 3
 
 
 def test_by_default_a_failure_costs_one_step_and_a_hang_is_reported(tmp_path, ram):
@@ -112,6 +118,7 @@ def test_a_supervisor_that_stands_still_is_replaced(tmp_path):
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
     assert "the supervisor of rank 1 has been silent" in job.output
+    assert [each.rank for each in waypost.tools.status(tmp_path / "run").failures] == [1]
     assert [each["state"] for each in events(tmp_path, "end")] == [run_ranks(2, faulty_job.unbroken, 20)[0][20]] * 2
 
 
@@ -126,6 +133,7 @@ def test_signals_reach_the_trainers_and_preemption_is_not_retried(tmp_path):
         assert_nothing_left(job)
     assert len(events(tmp_path, "start")) == 2
     assert waypost.checkpoints(tmp_path / "run")[-1].step >= 3
+    assert (status := waypost.tools.status(tmp_path / "run")).state == "preempted" and status.failures == []
     assert "Traceback" not in job.output
 
 

@@ -4,12 +4,13 @@ import logging
 
 import pytest
 import torch
+from command import command
 from kit import assert_same, mlp, train
 from ranks import Died, run_alone
 from storage.faulty import MIB, damage, keys_under, state_at
 
 import waypost
-from waypost.storage import HexPrefixStrategy
+from waypost.storage import HexPrefixStrategy, Listing
 from waypost.storage.locations import open_store
 
 pytestmark = pytest.mark.usefixtures("no_rival")
@@ -107,3 +108,16 @@ def test_the_remains_of_a_killed_save_are_passed_over_and_then_swept(place, stor
 
     assert remains.isdisjoint(keys_under(store))
     assert steps_of(place) == [1, 2]
+
+
+def test_a_job_keeps_its_journal_there_and_the_doctor_leaves_nothing(place):
+    said = command(
+        "doctor", place.url, "--json", options=place.options, code=int(place.url.startswith(("gs:", "msc:")))
+    )
+    assert {each["name"] for each in said.json["checks"] if not each["ok"]} <= {"create-only"}
+    assert open_store(place.url, place.options).list("") == Listing()
+    for total in (2, 4):
+        with waypost.Checkpointer(place.url, {}, storage_options=place.options) as checkpointer:
+            list(checkpointer.steps(total))
+    status = command("status", place.url, "--json", options=place.options).json
+    assert (status["state"], status["step"]) == ("finished", 4)

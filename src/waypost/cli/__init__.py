@@ -10,6 +10,7 @@ from waypost.cli import (
     copy,
     demo,
     diff,
+    doctor,
     drill,
     export,
     importing,
@@ -20,6 +21,7 @@ from waypost.cli import (
     run,
     seal,
     show,
+    status,
     verify,
 )
 from waypost.cli.terminal import reporting
@@ -36,7 +38,9 @@ for command in (show.show, verify.verify, diff.diff, prune.prune, pin.pin, pin.u
 app.command("import")(reporting(importing.import_checkpoint))
 app.command()(reporting(average.average))
 app.command()(reporting(seal.seal))
+app.command()(reporting(status.status))
 app.command()(reporting(report.report))
+app.command()(reporting(doctor.doctor))
 app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT_SETTINGS)(reporting(drill.drill))
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)

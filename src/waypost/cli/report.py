@@ -21,7 +21,7 @@ def report(
     as_json: AsJson = False,
     option: Options = None,
 ) -> None:
-    """Write one HTML page with a run's metrics, saves, restarts, rollbacks, times and storage."""
+    """Write one HTML page with a run's metrics, failures, timeline, saves and storage."""
     html = tools.report(location, storage_options=storage(option)).encode()
     if page == "-":
         sys.stdout.buffer.write(html)

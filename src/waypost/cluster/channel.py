@@ -12,8 +12,9 @@ import msgspec
 
 from waypost import errors
 from waypost.cluster.board import Board, KeyValues, name_ranks, polling
-from waypost.cluster.presence import Handshake, Welcome, has_exited
+from waypost.cluster.presence import Handshake, Welcome
 from waypost.errors import CheckpointError, RankError
+from waypost.host import has_exited
 
 _KINDS: dict[str, type[CheckpointError]] = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, CheckpointError)

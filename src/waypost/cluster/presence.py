@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import secrets
-from pathlib import Path
 
 import msgspec
 import xxhash
 
 from waypost.cluster.board import Board, polling
+from waypost.host import process_space
 
 
 class _Hello(msgspec.Struct, array_like=True):
@@ -26,25 +26,6 @@ class Welcome(msgspec.Struct, array_like=True):
     """The process id of each rank on the same host."""
 
 
-def _host() -> str | None:
-    """A name shared by exactly those processes that can see each other in /proc."""
-    try:
-        if os.readlink("/proc/self") != str(os.getpid()):
-            return None
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return None
-
-
-def has_exited(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-    except OSError:
-        return False
-
-
 class Handshake:
     """Gives the ranks a prefix for their keys that no earlier job on the same store has used.
 
@@ -54,7 +35,7 @@ class Handshake:
 
     def __init__(self, board: Board, rank: int, size: int) -> None:
         self._board, self._rank, self._size = board, rank, size
-        self._hello = _Hello(secrets.token_hex(8), _host(), os.getpid())
+        self._hello = _Hello(secrets.token_hex(8), process_space(), os.getpid())
         self._offered: str | None = None
         self._accepted: Welcome | None = None
 

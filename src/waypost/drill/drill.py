@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from waypost import plugins
-from waypost.cluster.presence import has_exited
 from waypost.drill import plugin
 from waypost.drill.jobs import Launch, Outcome, run_job
 from waypost.drill.kills import choose_kills
@@ -33,6 +32,7 @@ from waypost.drill.options import Options
 from waypost.drill.shield import twins_in
 from waypost.drill.verdict import History, Verdict, changing, first_difference, judge
 from waypost.format.keys import item_of
+from waypost.host import has_exited
 from waypost.launch.agent import BAD_OPTIONS, loopback
 from waypost.loading.contents import matches
 from waypost.recovery import environment

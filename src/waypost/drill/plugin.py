@@ -30,17 +30,8 @@ from waypost.drill.messages import (
     Stepped,
 )
 from waypost.drill.shield import Shield, ShieldedStore
-from waypost.events import (
-    Event,
-    RestoreBegan,
-    RestoreDone,
-    SaveDone,
-    SaveFailed,
-    SaveRequested,
-    StepDone,
-    StepSettled,
-    subscribe,
-)
+from waypost.event_stream import subscribe
+from waypost.events import Event, RestoreBegan, RestoreDone, SaveDone, SaveFailed, SaveRequested, StepDone, StepSettled
 from waypost.options import RunOptions, override
 from waypost.recovery import environment
 from waypost.run.retention import Keep

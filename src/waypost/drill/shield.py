@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import xxhash
 
-from waypost.run.names import ATTEMPTS, MARKS, Folder
+from waypost.run.names import ATTEMPTS, JOURNAL, MARKS, Folder
 from waypost.storage.base import Blob, Listing, Store
 from waypost.storage.local import LocalStore
 
@@ -24,7 +24,11 @@ def twins_in(scratch: Path) -> Path:
 
 def _runs_holding(path: Path) -> list[Path]:
     """Only Waypost's own folders count: a run's folder may also hold data, or the weights to start from."""
-    return [each.parent for each in (path, *path.parents) if each.name in (ATTEMPTS, MARKS) or Folder.parse(each.name)]
+    return [
+        each.parent
+        for each in (path, *path.parents)
+        if each.name in (ATTEMPTS, JOURNAL, MARKS) or Folder.parse(each.name)
+    ]
 
 
 class Shield:

@@ -67,6 +67,7 @@ def _plain(value: Any, depth: int, *, is_secret: bool = False, parent: Any = Non
             for name, child in zip(names, value, strict=False)
         ]
     if is_secret and not (isinstance(value, str) and value in ("", "???")):
+        secrets.remember("secret", value)
         return secrets.HIDDEN
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"

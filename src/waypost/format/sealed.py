@@ -15,7 +15,7 @@ from waypost.storage.base import Readable
 VERSION = 1
 FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
-    | {"lease", "packed", "pretrained", "reach", "score", "settings", "shared", "snapshot", "thinned"}
+    | {"journal", "lease", "packed", "pretrained", "reach", "score", "settings", "shared", "snapshot", "thinned"}
 )
 """What `requires` may list."""
 MAX_BYTES = 64 << 20
@@ -43,11 +43,16 @@ def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def seconds_since(stamp: str) -> float:
+def seconds_of(stamp: str) -> float:
+    """Since 1970. One that is malformed counts as now."""
     try:
-        return (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
-    except (TypeError, ValueError):
-        return 0.0
+        return datetime.fromisoformat(stamp).timestamp()
+    except (TypeError, ValueError, OverflowError):
+        return datetime.now(UTC).timestamp()
+
+
+def seconds_since(stamp: str) -> float:
+    return datetime.now(UTC).timestamp() - seconds_of(stamp)
 
 
 def _opening(body: bytes | memoryview) -> bytes:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
+import sys
+from collections.abc import Mapping
 
 HIDDEN = "(hidden)"
 
@@ -45,6 +49,10 @@ _BY_ITS_LOOK = re.compile(
     r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abps]-)[\w-]{20,}|(?<=\bBearer )\S+"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*|(?<=hooks\.slack\.com/services/)\S+|(?<=/api/webhooks/)\S+"
 )
+
+_LONG_WORD = re.compile(r"[\w=-]{20,}")
+_SHORTEST_KNOWN, _MOST_SCRUBBED = 6, 2000
+_known: set[str] = set()
 
 
 def is_secret(name: str, text: str = "") -> bool:
@@ -89,3 +97,24 @@ def without_secrets(text: str) -> str:
             if value and not text.startswith(HIDDEN, named.end()) and is_secret(named[1], value[0].strip("'\"")):
                 text = text[: named.end()] + HIDDEN + text[value.end() :]
     return _BY_ITS_LOOK.sub(HIDDEN, text)
+
+
+def remember(name: str, value: object) -> None:
+    """If the setting `name` is a secret, have `scrubbed` hide `value` wherever it turns up in this process."""
+    if isinstance(value, Mapping):
+        for inner, each in value.items():
+            remember(str(inner), each)
+    elif isinstance(value, str) and len(value) >= _SHORTEST_KNOWN and is_secret(name, value):
+        _known.add(value)
+
+
+def scrubbed(text: str) -> str:
+    """For text that may quote anything, as an error's does. It errs on the side of hiding."""
+    for name, value in [*os.environ.items(), *itertools.pairwise(sys.argv)]:
+        remember(name if name.isidentifier() or name.startswith("-") else "", value)
+    for name, _, value in (each.partition("=") for each in sys.argv):
+        remember(name, value)
+    for secret in sorted(_known.copy(), key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    text = without_secrets(text[:_MOST_SCRUBBED])
+    return _LONG_WORD.sub(lambda word: HIDDEN if _RANDOM.fullmatch(word[0]) else word[0], text)

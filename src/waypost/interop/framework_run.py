@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from waypost.errors import NotFoundError, noted_on
-from waypost.events import StepDone, WaitDone
+from waypost.events import Event, StepDone, WaitDone
 from waypost.format.record import RECORD_NAME
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import read_first_whole
@@ -26,6 +26,7 @@ from waypost.run.names import Folder
 from waypost.run.retention import Keep
 from waypost.saving.schedule import Schedule
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+from waypost.training.callback import check_callback
 from waypost.training.checkpointer import Checkpointer
 from waypost.training.guard import Guard
 from waypost.training.signals import DEFAULT
@@ -41,6 +42,7 @@ class Settings:
     keep: Keep | None = None
     local: Local | None = None
     guard: Guard | None = None
+    on_event: Callable[[Event], object] | None = None
     stop_on: Any = None
     prefix_strategy: Callable[[int], str] | None = None
     storage_options: StorageOptions | None = None
@@ -54,6 +56,7 @@ class Settings:
         """Raise now what training would raise once it has been set up."""
         open_store(location, self.storage_options)
         Schedule(self.every)
+        check_callback(self.on_event)
         for name, kind in (("keep", Keep), ("local", Local), ("guard", Guard)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")
@@ -128,7 +131,7 @@ class FrameworkRun:
         """In place of `begin`, where the live state is that of the run's newest checkpoint, or further."""
         read_first_whole(source := self.core.source(), lambda _: True, self.ranks)
         self.core.continue_from(source)
-        self.loop.start_afresh()
+        self.loop.start_afresh(source.stored.place.step if source.stored else 0)
 
     def observe(self, **metrics: Any) -> None:
         """Any ranks may call this."""

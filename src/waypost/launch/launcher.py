@@ -18,10 +18,13 @@ from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.utils.api import macros
 
 from waypost.errors import CheckpointError
+from waypost.journal import files as journal
+from waypost.journal.keeper import PATIENCE_S
 from waypost.launch.agent import AgentEnd, await_rendezvous, hasten_regrouping, kind_of_target, new_parser, run_agent
 from waypost.launch.node import LaunchSettings, Node, say
-from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
+from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, handled, signal_name
 from waypost.launch.restart_policy import History
+from waypost.parallel import Task
 from waypost.recovery import environment
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.handing_in import hand_in
@@ -87,9 +90,7 @@ def _turn_on_local_tier() -> Path | None:
     if not environment.lookup(environment.SWITCH):
         os.environ[environment.SWITCH[0]] = "1"
     if (environment.lookup(environment.SWITCH) or ("", ""))[1] == "1" and not environment.lookup(environment.PATH):
-        default = Path(
-            "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), f"waypost-{os.getuid()}"
-        )
+        default = environment.default_tier_path()
         os.environ[environment.PATH[0]] = str(default)
     environment.local_settings()
     if default:
@@ -121,6 +122,7 @@ def launch(arguments: Sequence[str]) -> int:
                 code, why, _ = _run_agents(options, node, settings)
             agreed = node.ending()
             has_spoken = _hand_in(node)
+            _complete_journals(node)
     if default_tier:
         with suppress(OSError):
             default_tier.rmdir()
@@ -140,7 +142,7 @@ def _hand_in(node: Node) -> bool:
             has_spoken = True
             say(f"copying the newest local checkpoint to {run}. Another signal ends that.")
         try:
-            with _stoppable():
+            with handled(_stop, ignored_too=True):
                 handed = hand_in(Disk(progress.tier, run), open_store(run))
         except (CheckpointError, OSError, SignalException) as error:
             why = "it was interrupted." if isinstance(error, SignalException) else error
@@ -151,6 +153,17 @@ def _hand_in(node: Node) -> bool:
         elif handed:
             say(f"{run} has this node's part of step {handed.step}, which counts once the other nodes add theirs.")
     return has_spoken
+
+
+def _complete_journals(node: Node) -> None:
+    """No trainer follows the last one, to tell of its end. What cannot be written waits here for the next launch."""
+
+    def complete() -> None:
+        for run, needs_script, blames in node.journals():
+            with suppress(CheckpointError, ValueError):
+                journal.complete(run, None if needs_script else open_store(run), blames)
+
+    Task("waypost-journal", complete, daemon=True).wait(PATIENCE_S)
 
 
 def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSettings) -> AgentEnd:
@@ -193,16 +206,6 @@ def _explain_supervisor(rank: int, failure: ProcessFailure) -> str:
 
 def _stop(number: int, _: object) -> None:
     raise SignalException(f"Got {signal_name(number)}", signal.Signals(number))
-
-
-@contextmanager
-def _stoppable() -> Iterator[None]:
-    before = {number: signal.signal(number, _stop) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

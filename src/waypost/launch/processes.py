@@ -82,8 +82,9 @@ def signal_name(number: int) -> str:
 
 
 @contextmanager
-def _handled(handler: Callable[[int, object], object]) -> Iterator[None]:
-    heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # As under nohup.
+def handled(handler: Callable[[int, object], object], *, ignored_too: bool = False) -> Iterator[None]:
+    """The signals to stop go to `handler`. By default not those that are ignored, as under nohup."""
+    heeded = [number for number in STOP_SIGNALS if ignored_too or signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, handler) for number in heeded}
     try:
         yield
@@ -96,26 +97,34 @@ def _handled(handler: Callable[[int, object], object]) -> Iterator[None]:
 def uninterrupted() -> Iterator[None]:
     """A signal to stop takes effect at the end of the block."""
     came: list[int] = []
-    with _handled(lambda number, _: came.append(number)):
+    with handled(lambda number, _: came.append(number)):
         yield
     if came:
         signal.raise_signal(came[0])
 
 
 @contextmanager
-def scratch_folder(prefix: str) -> Iterator[Path]:
-    """A temporary folder. Meanwhile a signal to stop is an exception, which ends the job and removes the folder."""
+def exit_on_signals() -> Iterator[None]:
+    """In the block, a signal to stop is a `SystemExit`, so that whatever tidies up gets to run."""
 
     def stop(number: int, _: object) -> None:
         for each in STOP_SIGNALS:  # An impatient second Ctrl-C must not cut the tidying short.
             signal.signal(each, signal.SIG_IGN)
         raise SystemExit(128 + number)
 
+    with handled(stop):
+        yield
+
+
+@contextmanager
+def scratch_folder(prefix: str) -> Iterator[Path]:
+    """A temporary folder. Meanwhile a signal to stop is an exception, which ends the job and removes the folder."""
+
     def remove(folder: str) -> None:
         with uninterrupted():
             shutil.rmtree(folder, ignore_errors=True)
 
-    with _handled(stop), ExitStack() as stack:
+    with exit_on_signals(), ExitStack() as stack:
         with uninterrupted():
             folder = tempfile.mkdtemp(prefix=prefix)
             stack.callback(remove, folder)

@@ -11,13 +11,14 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from waypost.journal.entries import CIRCUMSTANCE, SUPERVISED, Blame
 from waypost.launch.node import LaunchSettings
 from waypost.launch.processes import signal_name
-from waypost.recovery.status import Progress
+from waypost.recovery.status import Incident, Progress, launch_name
 
 PREEMPTED = 75
 HUNG = 124
-_MOST_REPEATS, _MOST_NAMED = 3, 8
+_MOST_REPEATS, _MOST_NAMED, _MOST_INCIDENTS = 3, 8, 32
 _LONGEST_DELAY_S = 30.0
 # A location that has never answered is more likely wrong than down.
 _LONGEST_OUTAGE_S, _LONGEST_FIRST_OUTAGE_S = 6 * 3600.0, 300.0
@@ -38,6 +39,20 @@ class TrainerFailure(msgspec.Struct, kw_only=True):
     """1 for the first rank to make a failure known."""
     is_outage: bool = False
     is_superseded: bool = False
+    for_journal: str = ""
+    """In place of `cause`, with as much of `text` as is no secret."""
+    is_nobodys_fault: bool = False
+
+
+class Loss(msgspec.Struct):
+    """A supervisor or a node that went missing, as another supervisor saw it."""
+
+    rank: int
+    host: str
+    cause: str
+    doubt: int
+    """Of several accounts, that with the least counts."""
+    time_s: float
 
 
 class Ending(msgspec.Struct):
@@ -66,6 +81,8 @@ class History(msgspec.Struct, kw_only=True):
     """For each run, the step at which its trainers last stood."""
     ending: Ending | None = None
     """What follows the rescue that is under way."""
+    incidents: list[Incident] = []
+    """The latest failures, for the journal."""
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -80,6 +97,8 @@ class Report(msgspec.Struct, kw_only=True):
     obeyed: bool = False
     """Whether that signal cut the trainer short."""
     stops_by_default: bool = False
+    is_final: bool = False
+    """Whether the program has asked not to be started again."""
     runs: dict[str, Progress] = {}
     reached: dict[str, int] = {}
     collectives: dict[str, int] | None = None
@@ -88,7 +107,9 @@ class Report(msgspec.Struct, kw_only=True):
     time_s: float = 0.0
     cold_restarts: int = 0
     history: History | None = None
-    """What a new supervisor found on its status."""
+    loss: Loss | None = None
+    """These two are what a new supervisor found on its status."""
+    opened: list[str] = []
 
 
 class Directive(msgspec.Struct, kw_only=True):
@@ -112,6 +133,8 @@ def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
         return Directive(action="train", history=history)
     if history.ending and history.ending.action == "end":
         return _end(history, history.ending.exit_code, f"The last copy was cut short. {history.ending.message}")
+    if history.ending is None:
+        history = _with_incident(history, reports, _blame_for_loss(reports))
     history = replace(_next(history, reports), runs=_runs(reports) or history.runs, ending=None)
     if history.failures + max(report.cold_restarts for report in reports) > settings.max_restarts:
         return _give_up(history, 1, "a supervisor or a node was lost.", _spent(settings), "")
@@ -124,6 +147,7 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     blamed = _blame(reports)
     if history.ending:
         return _after_rescue(reports, blamed, history)
+    history = _with_incident(history, reports, _blame_for_end(reports, blamed))
     has_resumed = history.has_resumed or any(report.step is not None for report in reports)
     history = replace(_next(history, reports), runs=_runs(reports), has_resumed=has_resumed)
     if superseded := next((each for each in reports if each.failure and each.failure.is_superseded), None):
@@ -133,6 +157,11 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     if blamed is None:
         return Directive(action="end", history=history, is_clean=not any(report.stop_signal for report in reports))
     failure, step = _failure_of(blamed), -1 if blamed.step is None else blamed.step
+    if any(report.is_final for report in reports):
+        is_its_verdict = failure.exit_code == 1 and not failure.traceback
+        return _end(
+            history, failure.exit_code, "" if is_its_verdict else f"{_tell(blamed)}\n{failure.traceback}".rstrip()
+        )
     if failure.is_outage:
         return _await_location(blamed, history)
     repeats = history.repeats + 1 if history.last == (blamed.step, failure.cause) else 1
@@ -153,12 +182,57 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
         return _give_up(history, failure.exit_code, told, _spent(settings), details)
     delay_s = min(_LONGEST_DELAY_S, 2.0 ** min(history.stalls - 1, 10)) if history.stalls else 0.0
     restart = f"Restart {used} of {settings.max_restarts}" + (f", in {delay_s:g} s." if delay_s else ".")
-    return Directive(action="train", history=history, delay_s=delay_s, message=f"{told} {restart}\n{details}".rstrip())
+    message = f"{told} {restart}{_repeats_on_host(history, reports)}\n{details}".rstrip()
+    return Directive(action="train", history=history, delay_s=delay_s, message=message)
+
+
+def _reached(reports: Sequence[Report]) -> dict[str, int]:
+    return dict(sorted((pair for report in reports for pair in report.reached.items()), key=itemgetter(1)))
 
 
 def _next(history: History, reports: Sequence[Report]) -> History:
-    reached = dict(sorted((pair for report in reports for pair in report.reached.items()), key=itemgetter(1)))
-    return replace(history, generation=history.generation + 1, reached=history.reached | reached)
+    return replace(history, generation=history.generation + 1, reached=history.reached | _reached(reports))
+
+
+def _with_incident(history: History, reports: Sequence[Report], blame: Blame | None) -> History:
+    if blame is None:
+        return history
+    runs: dict[str, int | None] = {run: None for report in reports for run in report.opened}
+    runs |= _reached(reports)
+    incident = Incident(replace(blame, launch=launch_name(history.job, history.generation)), runs)
+    return replace(history, incidents=[*history.incidents, incident][-_MOST_INCIDENTS:])
+
+
+def _blame_for_end(reports: Sequence[Report], blamed: Report | None) -> Blame | None:
+    number = next((report.stop_signal for report in reports if report.stop_signal), None)
+    if blamed is None or (number and _failure_of(blamed).kind != "failed"):
+        if number is None:
+            return None
+        cause = f"was stopped by {signal_name(number)}, with no last save"
+        return Blame(launch="", time=reports[0].time_s, certainty=CIRCUMSTANCE, cause=cause)
+    failure = _failure_of(blamed)
+    blame = Blame(launch="", time=blamed.time_s, certainty=SUPERVISED, cause=failure.for_journal or failure.cause)
+    is_one_of_many = failure.kind == "hung" and len(reports) > 1 and blamed not in behind(reports)
+    if failure.kind == "echo" or failure.is_nobodys_fault or is_one_of_many:
+        return blame
+    return replace(blame, rank=blamed.rank, host=blamed.host)
+
+
+def _blame_for_loss(reports: Sequence[Report]) -> Blame:
+    losses = [report.loss for report in reports if report.loss]
+    if loss := min(losses, key=lambda each: (each.doubt, each.time_s), default=None):
+        return Blame(
+            launch="", time=loss.time_s, certainty=SUPERVISED, cause=loss.cause, rank=loss.rank, host=loss.host
+        )
+    cause = "was started anew by torchrun, as when a node joins or leaves"
+    return Blame(launch="", time=reports[0].time_s, certainty=CIRCUMSTANCE, cause=cause)
+
+
+def _repeats_on_host(history: History, reports: Sequence[Report]) -> str:
+    hosts = [each.blame.host for each in history.incidents]
+    if hosts[-1] is None or (count := hosts.count(hosts[-1])) < 2 or len({report.host for report in reports}) < 2:
+        return ""
+    return f" {hosts[-1]} has had {count} of the last {len(hosts)} failures."
 
 
 def _await_location(blamed: Report, history: History) -> Directive:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import faulthandler
 import os
-import re
 import runpy
 import signal
 import sys
@@ -12,7 +11,8 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from waypost.errors import RankError, StorageError, SupersededError
+from waypost.errors import StorageError, SupersededError
+from waypost.journal.causes import cause_of, is_echo, is_nobodys_fault
 from waypost.loader_workers import silence_broken_handovers
 from waypost.recovery import environment
 from waypost.recovery.status import Raised, TrainerStatus
@@ -20,7 +20,6 @@ from waypost.recovery.status import Raised, TrainerStatus
 # A process that has no handler for it ignores it.
 DUMP_STACKS = signal.SIGURG
 
-_PEER_IS_GONE = re.compile("Connection (closed|reset) by peer|Broken pipe|gloo/transport|NCCL (error|communicator)")
 _MOST_CHARACTERS = 20_000
 _namespaces: list[object] = []
 
@@ -55,23 +54,20 @@ def run(kind: str, command: Sequence[str]) -> NoReturn:
 
 
 def describe(error: BaseException) -> Raised:
-    from torch.distributed import DistError
-
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__file__") in (runpy.__file__, __file__):
         frames = frames.tb_next
     text = _printable(str(error))
-    is_echo = isinstance(error, RankError | DistError) or (
-        isinstance(error, RuntimeError) and _PEER_IS_GONE.search(text) is not None
-    )
     lines = _printable("".join(traceback.format_exception(type(error), error, frames)))
     return Raised(
         type(error).__name__,
         text.strip().partition("\n")[0][:500],
         lines[-_MOST_CHARACTERS:],
-        is_echo,
+        is_echo(error),
         is_outage=isinstance(error, StorageError) and error.is_outage,
         is_superseded=isinstance(error, SupersededError),
+        for_journal=cause_of(error),
+        is_nobodys_fault=is_nobodys_fault(error),
     )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
@@ -23,13 +24,14 @@ _LOOPBACK = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
 
 
 class Sidecar:
-    def __init__(self) -> None:
+    def __init__(self, on_orphaned: Callable[[], None]) -> None:
+        """The sidecar calls `on_orphaned` if the supervisor dies while it has a trainer."""
         self._line, theirs = Pipe()
         self.pid = os.fork()
         if self.pid == 0:
             try:
                 self._line.close()
-                _serve(theirs)
+                _serve(theirs, on_orphaned)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -57,7 +59,7 @@ class Sidecar:
             os.waitpid(self.pid, 0)
 
 
-def _serve(line: Connection) -> None:
+def _serve(line: Connection, on_orphaned: Callable[[], None]) -> None:
     os.setpgid(0, 0)  # torchrun kills the supervisor's whole group.
     for number in (*STOP_SIGNALS, *USER_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
@@ -74,6 +76,7 @@ def _serve(line: Connection) -> None:
             else:
                 trainer = request
     if trainer:
+        on_orphaned()
         kill_group(trainer)
         say(f"the supervisor of rank {os.environ['RANK']} died. torchrun starts all ranks anew.")
 

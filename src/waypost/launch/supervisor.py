@@ -20,7 +20,7 @@ from waypost.launch.membership import BEAT_S, Membership, Regroup
 from waypost.launch.node import Node, say
 from waypost.launch.preload import preload
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
-from waypost.launch.restart_policy import Directive, History, Report, TrainerFailure
+from waypost.launch.restart_policy import Directive, History, Loss, Report, TrainerFailure
 from waypost.launch.sidecar import Sidecar
 from waypost.launch.trainer import FIRST_STEP_ALLOWANCE, Starter, TrainerProcess
 from waypost.recovery import environment
@@ -49,13 +49,23 @@ class Supervisor:
         self._stopping_since: float | None = None
         self._forwarded: set[int] = set()
         self._signals_seen = self._status.get("signals_seen", int) or 0
-        self._sidecar = Sidecar()
+        self._sidecar = Sidecar(self._note_own_death)
         if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             self._sidecar.serve("supervisors", int(os.environ["MASTER_PORT"]))
         self._start_failure, cold = self._preload(command)
         self._starter = Starter(self._settings.kind, command, self._sidecar, self._status, cold=cold)
         self._orphans = Reaper()
         self._handlers: dict[int, Any] = {}
+
+    def _note_own_death(self) -> None:
+        """In the sidecar."""
+        self._note_loss(Loss(self._rank, socket.gethostname(), "lost its supervisor", 0, time.time()))
+
+    def _note_loss(self, loss: Loss | None) -> None:
+        """For the supervisor that takes this one's place."""
+        with suppress(OSError):
+            if loss:
+                self._status.put("loss", loss)
 
     def _preload(self, command: Sequence[str]) -> tuple[TrainerFailure | None, bool]:
         if self._settings.kind == "program":
@@ -89,7 +99,8 @@ class Supervisor:
         return code
 
     def _supervise(self) -> int:
-        arrival = self._report(failure=self._start_failure, history=self._status.get("history", History))
+        history, loss = self._status.get("history", History), self._status.get("loss", Loss)
+        arrival = self._report(failure=self._start_failure, history=history, loss=loss)
         order = self._confer(arrival, lambda reports: restart_policy.opening(reports, self._settings))
         while order.action in ("train", "rescue"):
             order = self._generation(order)
@@ -123,6 +134,7 @@ class Supervisor:
                 self._tick(min(self._poll_s, self._poll_s / 20 + (time.monotonic() - began) / 50))
         self._status.put("history", order.history)
         self._status.put("reached", order.history.reached)
+        self._status.put("incidents", order.history.incidents)
         return order
 
     def _generation(self, order: Directive) -> Directive:
@@ -141,7 +153,9 @@ class Supervisor:
             report = self._watch(self._trainer, self._deadline_s(order))
             report.step = self._status.heartbeat().step
             if not self._kill_trainer(self._tick):
-                raise Regroup(f"rank {self._rank}'s trainer survives SIGKILL, as one stuck in a driver does.")
+                cause = "survives SIGKILL, as one stuck in a driver does"
+                loss = Loss(self._rank, socket.gethostname(), cause, 0, time.time())
+                raise Regroup(f"rank {self._rank}'s trainer {cause}.", loss)
         return self._confer(report, lambda reports: restart_policy.following(reports, order.history, self._settings))
 
     def _environment(self, order: Directive) -> dict[str, str]:
@@ -246,8 +260,10 @@ class Supervisor:
             node=environment.whole_number(("GROUP_RANK",), 0),
             stop_signal=self._stop_signal,
             stops_by_default=bool(self._status.get("stops_by_default", bool)),
+            is_final=bool(self._status.get("is_final", bool)),
             runs=self._status.runs(),
             reached=self._status.reached(),
+            opened=list(self._status.opened()),
             time_s=time.time(),
             cold_restarts=environment.restart_count(),
             **fields,
@@ -268,6 +284,7 @@ class Supervisor:
         return True
 
     def _leave(self, regroup: Regroup) -> int:
+        self._note_loss(regroup.loss)
         if str(regroup):
             say(f"{regroup} torchrun starts all ranks anew.")
         self._kill_trainer(time.sleep)
@@ -344,6 +361,8 @@ def _failure(code: int, raised: Raised | None) -> TrainerFailure:
             exit_code=1,
             is_outage=raised.is_outage,
             is_superseded=raised.is_superseded,
+            for_journal=raised.for_journal,
+            is_nobodys_fault=raised.is_nobodys_fault,
         )
     if code < 0:
         return TrainerFailure(kind="failed", cause=f"was killed by {signal_name(-code)}", exit_code=128 - code)

@@ -16,7 +16,8 @@ from waypost.cluster.channel import Operation
 from waypost.cluster.groups import Ranks
 from waypost.cluster.relay import relays
 from waypost.errors import CorruptError, MismatchError
-from waypost.events import EventStream, LoadDone, LoadReport, WeightsRead
+from waypost.event_stream import EventStream
+from waypost.events import LoadDone, LoadReport, WeightsRead
 from waypost.format.keys import ancestors, escape
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.fit import Fit, Match, judge_fit

@@ -6,9 +6,10 @@ import math
 import os
 import socket
 import sys
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Literal
 
+from waypost.host import memory_folder
 from waypost.units import to_seconds
 
 Role = Literal["worker", "server", "scheduler"]
@@ -117,3 +118,8 @@ def node_name() -> str:
     if len(parts) > 4:
         return f"{host}-{parts[-4][-8:]}"
     return f"{host}-{os.environ['GROUP_RANK']}" if "GROUP_RANK" in os.environ else host
+
+
+def default_tier_path() -> Path:
+    """That of `waypost run`."""
+    return memory_folder() / f"waypost-{os.getuid()}"

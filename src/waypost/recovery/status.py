@@ -30,6 +30,7 @@ from waypost.events import (
     WaitDone,
     Waiting,
 )
+from waypost.journal.entries import Blame
 from waypost.parallel import Task
 from waypost.recovery import environment
 
@@ -64,6 +65,22 @@ class Raised(msgspec.Struct):
     """Whether it only says that another rank has gone."""
     is_outage: bool = False
     is_superseded: bool = False
+    for_journal: str = ""
+    """The cause, without secrets."""
+    is_nobodys_fault: bool = False
+
+
+class Incident(msgspec.Struct):
+    """What the supervisors know of one failure."""
+
+    blame: Blame
+    runs: dict[str, int | None]
+    """Those that the job had opened, with the steps that it had come to. If none, it concerns whichever it opens."""
+
+    def blame_in(self, run: str) -> Blame | None:
+        if self.runs and run not in self.runs:
+            return None
+        return msgspec.structs.replace(self.blame, step=self.runs.get(run))
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -134,7 +151,7 @@ class TrainerStatus:
     def wipe(self) -> None:
         """Forget what the last trainer did. What is known about the job stays."""
         self.beat(Phase.UNTIMED, -1)
-        for name in ("raised", "stacks", "stops_by_default", "stepped", "collectives"):
+        for name in ("raised", "stacks", "stops_by_default", "stepped", "collectives", "loss", "is_final"):
             (self.folder / name).unlink(missing_ok=True)
 
     def put(self, name: str, value: object) -> None:
@@ -145,6 +162,13 @@ class TrainerStatus:
 
     def runs(self) -> dict[str, Progress]:
         return self.get("runs", dict[str, Progress]) or {}
+
+    def opened(self) -> dict[str, bool]:
+        """The runs of which it has been the first rank, and whether only the script can reach each."""
+        return self.get("opened", dict[str, bool]) or {}
+
+    def blames(self, run: str) -> list[Blame]:
+        return list(filter(None, (each.blame_in(run) for each in self.get("incidents", list[Incident]) or ())))
 
 
 def own_status() -> TrainerStatus | None:
@@ -157,6 +181,11 @@ def reached_before(run: str) -> int:
     """The step that the trainers before this one had come to in `run`, as far as their supervisors know."""
     status = own_status()
     return ((status and status.get("reached", dict[str, int])) or {}).get(run, 0)
+
+
+def launch_name(job: str, generation: int) -> str:
+    """What the journal calls one generation of a job's trainers."""
+    return f"{job}-{generation}"
 
 
 @functools.cache
@@ -174,19 +203,21 @@ class StatusListener:
         """`tier` is the folder of the local tier beside its location, if it has one."""
         self._status, self._tier, self._needs_script = status, tier, needs_script
         self._progress = Progress()
-        self._phase = Phase.FIRST_STEP
+        self._phase, self._is_named = Phase.FIRST_STEP, False
 
     def __call__(self, event: Event) -> None:
         match event:
             case StepDone(step):
                 self._phase = Phase.STEPPING
                 self._status.name_run(event.run)
+                self._name_as_opened(event)
                 self._status.beat(self._phase, step)
             case WaitDone():
                 self._status.beat(self._phase)
             case Waiting() | RestoreBegan():
                 self._status.beat(Phase.UNTIMED)
             case RestoreDone(step):
+                self._name_as_opened(event)
                 self._phase = Phase.FIRST_STEP
                 self._status.beat(self._phase, step)
             case SaveDone(step, is_at_location=True):
@@ -212,6 +243,12 @@ class StatusListener:
             case Stopping(is_asked_for=False):  # So an elastic job may go on.
                 with suppress(OSError):
                     self._status.put("stops_by_default", True)
+
+    def _name_as_opened(self, event: Event) -> None:
+        if event.rank == 0 and not self._is_named:
+            self._is_named = True
+            with _updating, suppress(OSError):
+                self._status.put("opened", self._status.opened() | {event.run: self._needs_script})
 
     def _note(self, run: str, **changes: Any) -> None:
         if self._tier:

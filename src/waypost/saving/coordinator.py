@@ -11,13 +11,25 @@ import xxhash
 
 from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError
+from waypost.events import ReplicasDiffer
 from waypost.format.record import DEFAULT_PART, File, Record
 from waypost.run.commit import Announcement, new_record
 from waypost.run.line import Attempt
 from waypost.run.names import Folder, shard_key, shard_name
+from waypost.saving.divergence import Replicas, any_differ, find_minority, summed_up
 from waypost.saving.plan import Assignments, Planner, SavePlan
 from waypost.saving.snapshot import Snapshot
-from waypost.saving.structure import NO_DIGEST, Digests, Hashes, Outline, Structure, Team, abridge, digest_keys
+from waypost.saving.structure import (
+    DIGEST_BYTES,
+    NO_DIGEST,
+    Digests,
+    Hashes,
+    Outline,
+    Structure,
+    Team,
+    abridge,
+    digest_keys,
+)
 from waypost.state.describing import Describer
 from waypost.state.manifest import Captured, Personal
 
@@ -49,6 +61,8 @@ class Inventory(msgspec.Struct, array_like=True):
     epoch: int | None
     healthy: bool = True
     stall_seconds: float = 0.0
+    replicas: dict[bytes, bytes] = {}
+    """A digest for each group of ranks whose parameters should equal this one's."""
 
 
 class Receipt(msgspec.Struct, array_like=True):
@@ -134,7 +148,7 @@ class Coordinator:
         self._plan = known.planner.plan(hashes, own.values)
         self._metrics = {name: value for each in reversed(contents) for name, value in each.metrics.items()}
         self._epoch = next((each.epoch for each in contents if each.epoch is not None), None)
-        self._healthy = all(each.healthy for each in contents)
+        self.healthy = all(each.healthy for each in contents)
         self._stall_seconds = max(each.stall_seconds for each in contents)
         self._details = own.details
         starts = {prefix: shard_key(self._folder, "", prefix) for prefix in {each.prefix for each in contents}}
@@ -165,7 +179,7 @@ class Coordinator:
             epoch=self._epoch,
             world_size=len(receipts),
             metrics=self._metrics,
-            healthy=self._healthy,
+            healthy=self.healthy,
             stall_seconds=round(self._stall_seconds, 6),
             write_seconds=round(time.monotonic() - self._began, 6),
             trained_seconds=round(self._details.trained_seconds, 3),
@@ -183,7 +197,7 @@ def agree_on_writers(
     prefix: str | None,
     begin: Callable[[int], Attempt],
     announce: Callable[[Announcement], None],
-) -> tuple[Attempt, Assignments]:
+) -> tuple[Attempt, Assignments, ReplicasDiffer | None]:
     """Every rank's side. The first calls `begin` for the attempt, and `announce` once the files are known."""
     plan, step = snapshot.plan, snapshot.step
     begun = operation.agree(
@@ -195,15 +209,21 @@ def agree_on_writers(
     whole = sent = Digests(_digests(snapshot, compared))
     if operation.rank not in begun.describers:
         sent = abridge(whole.listed, plan.manifest, compared, begun.suspects)
+    expected, replicas = snapshot.expected, Replicas()
+    if expected and expected.plain:
+        listed = (whole.listed[at : at + DIGEST_BYTES] for at in range(0, len(whole.listed), DIGEST_BYTES))
+        replicas = expected.digests(dict(zip(digest_keys(plan.manifest, compared), listed, strict=True)))
+    healthy, sums = snapshot.details.healthy, summed_up(replicas)
     assignments: Assignments | None = None
     while assignments is None:  # A second time, and in full, if ranks differ where that was not expected.
-        assignments = operation.agree(
-            Inventory(sent, prefix, snapshot.metrics, snapshot.epoch, snapshot.details.healthy, snapshot.stall_seconds),
-            lambda contents: coordinator.order(contents, snapshot, announce),
-            types=(Inventory, Assignments | None),
+        assignments, differ = operation.agree(
+            Inventory(sent, prefix, snapshot.metrics, snapshot.epoch, healthy, snapshot.stall_seconds, sums),
+            lambda all: (coordinator.order(all, snapshot, announce), any_differ([each.replicas for each in all])),
+            types=(Inventory, tuple[Assignments | None, bool]),
         )
         sent = whole
-    return begun.attempt, assignments
+    found = find_minority(operation, step, expected.rank if expected else operation.rank, replicas) if differ else None
+    return begun.attempt, assignments, found
 
 
 def check_structure(operation: Operation, plan: SavePlan, coordinator: Coordinator) -> list[str]:

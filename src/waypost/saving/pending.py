@@ -5,12 +5,14 @@ from __future__ import annotations
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError
-from waypost.events import Event, EventStream, SaveFailed
+from waypost.event_stream import EventStream
+from waypost.events import Event, SaveFailed
 from waypost.loading.checkpoint import Checkpoint
 from waypost.parallel import Latch, Task
 from waypost.run.stored import Stored
@@ -37,6 +39,7 @@ class PendingSave:
         self._checkpoint: Checkpoint | None = None
         self._error: BaseException | None = None
         self._raised = False
+        self._waiting: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def done(self) -> bool:
         """Whether the save has ended, well or badly. Never blocks."""
@@ -46,9 +49,10 @@ class PendingSave:
 
     def wait(self) -> Checkpoint:
         """Return the checkpoint once it is durable, or raise why it is not. Any rank may call this alone."""
-        settle_overlaps()
-        if not self.done():
-            self._ended.wait()
+        with self._waiting():
+            settle_overlaps()
+            if not self.done():
+                self._ended.wait()
         if self._error is not None:
             self._raised = True
             raise self._error
@@ -155,6 +159,7 @@ class Background:
         if self._is_blocking:
             self._run(save, work)
             return save
+        save._waiting = self._events.stalling
         # Not a daemon: a script that ends right after save() still gets its checkpoint.
         task = save._task = Task(name, partial(self._run, save, work))
         # This one assignment hands over the snapshot. Before it the save never runs, and after it the save does.

@@ -56,10 +56,10 @@ class Dealer:
         if sum(candidates.values()) < _WORTH_BYTES:
             self._give_up(operation)
             return captured
-        digests, aside = _digests(captured, list(candidates)), operation.aside("replicas", _PATIENCE_S)
+        digests, aside = live_digests(captured, list(candidates)), operation.aside("replicas", _PATIENCE_S)
         try:
             equal = list(digests)
-            if not aside.agree(_overall(digests), lambda each: len(set(each)) == 1, types=(bytes, bool)):
+            if not aside.agree(overall_digest(digests), lambda each: len(set(each)) == 1, types=(bytes, bool)):
                 equal = aside.agree(digests, _equal_keys, types=(dict[str, bytes], list[str]))
         except CheckpointError:  # All have this same outcome. If the cause is grave, the save itself will meet it.
             self._is_on = False
@@ -74,7 +74,7 @@ class Dealer:
         if not (self._is_on and self._equal):
             return captured, b""
         sizes = {key: size for key, size in self._candidates(captured).items() if key in self._equal}
-        return _dealt(captured, sizes, rank, ranks), _overall(_digests(captured, list(sizes)))
+        return _dealt(captured, sizes, rank, ranks), overall_digest(live_digests(captured, list(sizes)))
 
     def _candidates(self, captured: Captured) -> dict[str, int]:
         manifest = captured.manifest
@@ -95,7 +95,7 @@ class Dealer:
             operation.aside("replicas", _PATIENCE_S).call_off()
 
 
-def _overall(digests: dict[str, bytes]) -> bytes:
+def overall_digest(digests: dict[str, bytes]) -> bytes:
     return xxhash.xxh3_128_digest(msgspec.msgpack.encode(digests, order="sorted"))
 
 
@@ -103,7 +103,7 @@ def _equal_keys(digests: list[dict[str, bytes]]) -> list[str]:
     return [key for key, digest in digests[0].items() if all(each.get(key) == digest for each in digests)]
 
 
-def _digests(captured: Captured, keys: Sequence[str]) -> dict[str, bytes]:
+def live_digests(captured: Captured, keys: Sequence[str]) -> dict[str, bytes]:
     """Of all that decides how each is stored."""
     tensors = {key: captured.tensors[captured.parts[key][0].tensor] for key in keys}
     weights = {place: _weights().to(place) for place in {each.device for each in tensors.values() if not each.is_cpu}}

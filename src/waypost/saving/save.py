@@ -13,7 +13,8 @@ from typing import Any, Self
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, StorageError, UnsavableError
-from waypost.events import EventStream, SaveDone
+from waypost.event_stream import EventStream
+from waypost.events import ReplicasDiffer, SaveDone, Stalled
 from waypost.format import finite
 from waypost.format.layout import in_runs
 from waypost.format.record import DEFAULT_PART, File
@@ -24,6 +25,7 @@ from waypost.run.line import Attempt
 from waypost.run.names import Folder, shard_key, shard_name
 from waypost.saving.coordinator import Coordinator, PlanCache, Receipt, agree_on_writers, check_structure
 from waypost.saving.destination import Committed, Destination
+from waypost.saving.divergence import Expected
 from waypost.saving.estimate import staging_needs
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, explain, retrying
 from waypost.saving.plan import Assignments, SavePlan, Stretch
@@ -62,6 +64,11 @@ class Saver(Background):
         self.cost_s: float | None = None
         """What the last save took from training: its snapshot, and the processor time of its thread."""
         self.on_cost: Callable[[float], None] = lambda cost_s: None
+        self.on_divergence: Callable[[ReplicasDiffer], None] = lambda found: None
+        """Called on every rank, at each save whose replicas differ."""
+        self.marks_divergence = False
+        """Whether such a checkpoint is not healthy."""
+        self._odd_ranks: list[int] = []
         self.compared: set[str] | None = None
         """From the last rehearsal: the keys that are stored in a way that depends on their content."""
 
@@ -98,7 +105,9 @@ class Saver(Background):
         """Without `operation`, no other rank is asked. Without a buffer, it takes the place of the last snapshot."""
         with self._dealer.excusing(operation) if operation else nullcontext():
             encoded, captured, assumed = _encoded(metrics()), self._capture(state), b""
+            expected = None
             if operation:
+                expected = Expected.of(captured, self._ranks.job().members[operation.rank])
                 captured = self._dealer.deal(operation, captured)
             else:
                 captured, assumed = self._dealer.deal_as_before(captured, self._ranks.rank, self._ranks.size)
@@ -108,7 +117,10 @@ class Saver(Background):
             tensors = self._staging.stage(plan, captured, buffer_for(plan), may_overlap=may_overlap)
         else:
             tensors = LiveBytes(plan, captured)
-        return Snapshot(step, plan, tensors, captured.values, encoded, epoch_of(state), details, assumed=assumed)
+        epoch = epoch_of(state)
+        return Snapshot(
+            step, plan, tensors, captured.values, encoded, epoch, details, assumed=assumed, expected=expected
+        )
 
     def write(
         self, operation: Operation, snapshot: Snapshot, destination: Destination, *, copy_s: float = 0.0
@@ -120,7 +132,12 @@ class Saver(Background):
             coordinator = Coordinator(self._plans)
             with _ShardWriter(operation, snapshot) as shards, operation:
                 prefix = to.join(operation.rank)
-                attempt, assignments = agree_on_writers(operation, snapshot, coordinator, prefix, to.begin, to.announce)
+                attempt, assignments, divergence = agree_on_writers(
+                    operation, snapshot, coordinator, prefix, to.begin, to.announce
+                )
+                if divergence and self.marks_divergence:
+                    coordinator.healthy = False
+                self._tell_of(divergence)
                 self._note_parent(attempt)
                 folder, store = Folder(step, attempt.attempt), to.open(operation, attempt, snapshot, assignments)
                 receipt = shards.write(store, folder, prefix, assignments, count_nonfinite=self._counts_nonfinite)
@@ -184,6 +201,14 @@ class Saver(Background):
         if self.last_good is None and attempt.parent:
             self.last_good = attempt.parent.step
 
+    def _tell_of(self, divergence: ReplicasDiffer | None) -> None:
+        """Replicas that have come apart stay so, and that is news only once."""
+        if divergence:
+            if divergence.ranks != self._odd_ranks:
+                self._events.emit(divergence)
+            self.on_divergence(divergence)
+        self._odd_ranks = divergence.ranks if divergence else []
+
     def _carry_out(
         self,
         operation: Operation,
@@ -213,6 +238,8 @@ class Saver(Background):
             started, cpu_before = time.monotonic(), time.thread_time()
             try:
                 waited = _finish_copy(operation, snapshot)
+                if waited:
+                    self._events.emit(Stalled(waited))
                 if self._staging:
                     self._staging.copied()
                 save.stall_seconds = snapshot.stall_seconds = snapshot.stall_seconds + waited

@@ -15,6 +15,7 @@ from waypost.device import Device
 from waypost.format.hashing import Job, Run, digest
 from waypost.format.shard_writer import BLOCK_BYTES, Hashed
 from waypost.parallel import Task
+from waypost.saving.divergence import Expected
 from waypost.saving.hash_helper import HashHelper
 from waypost.saving.overlap import Overlap
 from waypost.saving.plan import SavePlan, Stretch
@@ -39,6 +40,8 @@ class Snapshot:
     stall_seconds: float = 0.0
     assumed: bytes = b""
     """A digest of the tensors that were dealt out unchecked. The snapshot is good only if all ranks have the same."""
+    expected: Expected | None = None
+    """None if it was taken with no word to the other ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)

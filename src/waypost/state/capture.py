@@ -101,7 +101,10 @@ def capture(
     walk.finish_rows()
     if tracker or walk.shared:
         walk.own("shared", None, dict(walk.shared))
-    return walk.result(describer or Describer())
+    captured = walk.result(describer or Describer())
+    if len(members) > 1 and not early:
+        captured.copies = ddp.copies([view for _, view in views + held.views])
+    return captured
 
 
 def _has_own_shards(name: str, value: Any) -> bool:

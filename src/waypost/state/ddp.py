@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -22,6 +24,7 @@ from waypost.format.values import ENTRY
 from waypost.run.reader import holders
 from waypost.state import torch_private
 from waypost.state.capturer import Capturer
+from waypost.state.manifest import Copies
 from waypost.state.modules import ModuleView
 from waypost.state.restorer import Restorer
 
@@ -32,6 +35,11 @@ _orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 """Those that are settled."""
 _seen_ready: weakref.WeakKeyDictionary[Any, dict[int, None]] = weakref.WeakKeyDictionary()
 """For a static graph that was resumed before it had learned its order: the parameters, as their gradients came."""
+_stepped_apart: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those under which an optimizer has stepped with gradients that were not averaged, as in local SGD."""
+_AVERAGING_HOOKS = tuple(
+    f"torch.distributed.algorithms.ddp_comm_hooks.{name}" for name in ("default_hooks", "powerSGD_hook")
+)
 
 
 @cache
@@ -73,8 +81,7 @@ def _order(ddp: Any) -> list[int] | None:
 
 
 def save(walk: Capturer, key: str, view: ModuleView) -> None:
-    if len(walk.members) > 2:
-        _watch_for_wrappers()
+    _watch_for_wrappers()
     if not (_wrappers or view.instances(DistributedDataParallel)):
         return
     for prefix, _, ddp in _wrapped(view, len(walk.members)):
@@ -95,6 +102,40 @@ def save(walk: Capturer, key: str, view: ModuleView) -> None:
             "syncs_buffers": ddp.require_forward_param_sync,
         }
         walk.own("ddp", f"{key}/{view.name(prefix + 'buckets')}", saved)
+
+
+def optimizer_stepped(optimizer: Any) -> None:
+    for ddp in list(_wrappers) if _wrappers else ():
+        if not getattr(ddp, "require_forward_param_sync", True) and ddp not in _stepped_apart:
+            held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            if any(id(parameter) in held for parameter in ddp.parameters()):
+                _stepped_apart.add(ddp)
+
+
+def copies(views: Sequence[ModuleView]) -> list[Copies]:
+    """What DDP and HSDP keep equal. Buffers are not among it, nor is anything under a method that lets ranks drift."""
+    wrappers = {*_wrappers, *(each for view in views for _, each in view.instances(DistributedDataParallel))}
+    held: dict[Any, list[Any]] = {}
+    for ddp in wrappers:
+        if hasattr(ddp, "reducer") and ddp not in _stepped_apart and all(map(_averages, torch_private.ddp_hooks(ddp))):
+            held.setdefault(ddp.process_group, []).extend(torch_private.ddp_managed(ddp))
+    for _, module in (pair for view in views for pair in view.instances(torch_private.fsdp_type())):
+        for group, parameters in torch_private.fsdp_replicated(module):
+            held.setdefault(group, []).extend(parameters)
+    found = []
+    for group, parameters in held.items():
+        with suppress(ValueError, KeyError, RuntimeError):  # The group has been destroyed.
+            if len(ranks := tuple(dist.get_process_group_ranks(group))) > 1:
+                found.append(
+                    Copies(ranks, set(map(torch.Tensor.data_ptr, torch_private.local_tensors(parameters))) - {0})
+                )
+    return found
+
+
+def _averages(hook: Any) -> bool:
+    """Of any other hook, nothing says that it gives all ranks the same gradient."""
+    is_wrapper = "<locals>" in getattr(hook, "__qualname__", "")
+    return getattr(hook, "__module__", None) in _AVERAGING_HOOKS and not is_wrapper
 
 
 def restore(restorer: Restorer, key: str, view: ModuleView) -> None:

@@ -58,6 +58,15 @@ class Part(NamedTuple):
     """Where the box starts in that tensor, unless it is all of it."""
 
 
+class Copies(NamedTuple):
+    """Parameters that training keeps equal, to the bit, on all of `ranks`."""
+
+    ranks: tuple[int, ...]
+    """Global ones."""
+    addresses: set[int]
+    """Where this rank's lie, which tells them in a state under whatever keys."""
+
+
 @dataclass
 class Captured:
     manifest: Manifest = field(default_factory=Manifest)
@@ -70,3 +79,4 @@ class Captured:
     """For the spec of each DTensor, the replica that this rank is part of."""
     values: dict[str, bytes] = field(default_factory=dict)
     optimizers: list[Optimizer] = field(default_factory=list)
+    copies: list[Copies] = field(default_factory=list)

@@ -279,6 +279,13 @@ def fsdp_groups(module: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
+def fsdp_replicated(module: Any) -> Iterator[tuple[Any, list[torch.Tensor]]]:
+    """Under HSDP: the process group among which this very module's shards are replicated, and those parameters."""
+    for group in fsdp_groups(module):
+        if (replicas := getattr(group.mesh_info, "replicate_process_group", None)) is not None:
+            yield replicas, [held.sharded_param for held in group.fsdp_params]
+
+
 def unreduced_gradients(group: Any) -> Iterator[tuple[str, torch.Tensor, Any, Callable[[Any], None]]]:
     """What FSDP2 accumulates while its syncs are off: a kind, the parameter to file it under, it, and its setter."""
 
@@ -344,6 +351,16 @@ def reorder_ddp(ddp: Any, order: Sequence[int] | None) -> None:
 
 def ddp_parameters(ddp: Any) -> list[torch.Tensor]:
     return list(ddp._build_params_for_reducer()[0])
+
+
+def ddp_managed(ddp: Any) -> list[torch.Tensor]:
+    """All of its module's parameters but those that it was told to ignore."""
+    return list(ddp._module_parameters)
+
+
+def ddp_hooks(ddp: Any) -> list[Any]:
+    """The communication hooks that were registered from Python."""
+    return [hook for hook, _ in ddp._comm_hooks]
 
 
 def around_next_forward(ddp: Any, before: Callable[[], None], after: Callable[[], None]) -> None:

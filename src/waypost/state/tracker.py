@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from waypost.state import settings, zero
+from waypost.state import ddp, settings, zero
 from waypost.state.gradients import mark_applied
 from waypost.state.markers import Trainable
 from waypost.state.optimizers import is_optimizer_like, parameters_of
@@ -47,6 +47,7 @@ class Tracker:
         for group in optimizer.param_groups:
             mark_applied(group["params"])
         mark_applied(self.behind_masters)
+        ddp.optimizer_stepped(optimizer)
 
     def close(self) -> None:
         if self._hook:

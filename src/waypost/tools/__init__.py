@@ -14,6 +14,7 @@ from waypost.tools.listing import list_checkpoints
 from waypost.tools.pruning import pin, prune, unpin
 from waypost.tools.reporting import report
 from waypost.tools.showing import show
+from waypost.tools.statuses import status
 from waypost.tools.verifying import verify
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "report",
     "seal",
     "show",
+    "status",
     "unpin",
     "verify",
 ]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from typing import NamedTuple
+
+from waypost.journal.curves import Curve
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 230, 66, 22, 14, 28
 _LARGEST = 1e150  # Past this, the arithmetic of an axis would overflow.
@@ -26,7 +28,7 @@ class Marker(NamedTuple):
     """The last of the steps that a rollback gave up."""
 
 
-def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
+def ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
     """Round numbers that reach from at most `low` to at least `high`."""
     if high - low <= max(abs(high), abs(low)) * 1e-9 + 1e-300:
         margin = 1 if whole else abs(high) * 0.1 or 1
@@ -44,11 +46,15 @@ def chart(
     *,
     label: Callable[[float], str] = "{:.6g}".format,
     from_zero: bool = False,
+    curve: Curve | None = None,
 ) -> str:
+    """The line is `curve`, with a band from the lowest to the highest value; without one, it joins the points."""
+    line = [each for each in (curve.points if curve else ()) if each.count and max(-each.low, each.high) < _LARGEST]
     finite = [point for point in points if abs(point.value) < _LARGEST]
     # The line sets the scale. A spike that was rolled back would flatten it, so that goes on the edge.
-    scaled = [point.value for point in finite if point.kind == "save"] or [point.value for point in finite] or [0.0]
-    rows, columns = _ticks(0 if from_zero else min(scaled), max(scaled)), _ticks(*steps, whole=True)
+    scaled = [point.value for point in finite if point.kind == "save"] + [v for p in line for v in (p.low, p.high)]
+    scaled = scaled or [point.value for point in finite] or [0.0]
+    rows, columns = ticks(0 if from_zero else min(scaled), max(scaled)), ticks(*steps, whole=True)
     bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
 
     def x(step: float) -> float:
@@ -69,8 +75,14 @@ def chart(
             box = f'x="{at}" y="{_TOP}" width="{x(event.until) - at:.1f}" height="{bottom - _TOP}"'
             parts.append(f'<rect class="{event.kind}" {box}>{tip}</rect>')
         parts.append(f'<line class="{event.kind}" x1="{at}" x2="{at}" y1="{_TOP}" y2="{bottom}">{tip}</line>')
-    joined = " ".join(f"{x(point.step)},{y(point.value)}" for point in finite if point.kind == "save")
-    parts.append(f'<polyline points="{joined}"/>')
+    if any(each.low < each.high for each in line):
+        edge = [(x(each.last), y(each.high)) for each in line] + [(x(each.last), y(each.low)) for each in line[::-1]]
+        parts.append(f'<polygon class="range" points="{coordinates(edge)}"/>')
+    joined = [(each.last, each.mean) for each in line] or [point[:2] for point in finite if point.kind == "save"]
+    parts.append(f'<polyline points="{coordinates((x(step), y(value)) for step, value in joined)}"/>')
+    if len(line) == 1 and not points:
+        points = [Point(line[0].last, line[0].mean)]
+    points = [*points, *(Point(each.last, math.nan) for each in (curve.points if curve else ()) if each.nonfinite)]
     radius = 3.5 if len(points) <= 80 else 1.5
     for step, value, kind in points:
         tip = f"<title>step {step:,}: {escape(label(value))}</title>"
@@ -78,8 +90,16 @@ def chart(
             parts.append(f'<circle class="{kind}" cx="{x(step)}" cy="{y(value)}" r="{radius}">{tip}</circle>')
         else:
             parts.append(f'<path class="beyond" d="M{x(step)} {y(value)}m-4 -4l8 8m0 -8l-8 8">{tip}</path>')
+    return figure(title, "by step", parts, _WIDTH, _HEIGHT)
+
+
+def coordinates(pairs: Iterable[tuple[float, float]]) -> str:
+    return " ".join(f"{x},{y}" for x, y in pairs)
+
+
+def figure(title: str, axis: str, parts: Iterable[str], width: int, height: int) -> str:
     return (
         f"<figure><figcaption>{escape(title)}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}, by step">'
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}, {axis}">'
         f"{''.join(parts)}</svg></figure>"
     )

@@ -10,6 +10,7 @@ import msgspec
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.record import File
+from waypost.journal import files as journal
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.commit import Announcement, announce, commit, create, delete_remains
@@ -43,7 +44,7 @@ def copy(
     dest_storage_options: StorageOptions | None = None,
     progress: Progress | None = None,
 ) -> list[Copied]:
-    """Copy a checkpoint, or a run's line, with its pins and scores into the run `dest`: a new one, or an earlier copy.
+    """Copy a checkpoint, or a run's line and journal, with pins and scores, into a new run or an earlier copy.
 
     Each file is read back and verified before the record is written, so a copy that is cut short shows
     only whole checkpoints. Running it again copies what is still lacking.
@@ -80,6 +81,8 @@ def copy(
             else:
                 result = msgspec.structs.replace(result, outcome="deleted")
         results.append(result)
+    if target.run and not target.chosen:
+        journal.copy(target.run.store, store)
     return results
 
 

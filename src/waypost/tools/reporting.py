@@ -7,10 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from html import escape
 from importlib.resources import files
+from operator import attrgetter
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
 from waypost.format.record import Summary
+from waypost.journal.accounts import Accounts
+from waypost.journal.curves import Curve
+from waypost.journal.files import read as read_journal
+from waypost.journal.journal import Journal
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.contents import jsonable
 from waypost.parallel import each
@@ -21,15 +26,18 @@ from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.charts import Marker, Point, chart
 from waypost.tools.listing import Listed, survey
+from waypost.tools.statuses import Status, look, suspicions
 from waypost.tools.targets import Target, Where, resolve
-from waypost.tools.text import brief, number, printable, settings
-from waypost.units import format_bytes
+from waypost.tools.text import brief, in_utc, number, printable, settings
+from waypost.tools.timeline import split, timeline
+from waypost.units import format_bytes, format_seconds
 
 _Save = tuple[Listed, Summary | None]
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MOST_MARKERS = 50
 _LEGEND = {
-    "save": '<circle class="save" cx="8" cy="8" r="4"/>',
+    "checkpoint": '<circle class="save" cx="8" cy="8" r="4"/>',
     "off the line, damaged or spiked": '<circle class="aside" cx="8" cy="8" r="4"/>',
     "off the scale, or not finite": '<path class="beyond" d="M4 4l8 8m0 -8l-8 8"/>',
     "restart": '<line class="restart" x1="8" x2="8" y1="1" y2="15"/>',
@@ -38,68 +46,42 @@ _LEGEND = {
 
 
 def report(where: Where, *, storage_options: StorageOptions | None = None) -> str:
-    """The HTML of a page about a run; given one checkpoint, about the run up to it. Only records are read."""
+    """The HTML of a page about a run; given one checkpoint, about the run up to it. No shard is read."""
     target = resolve(where, storage_options)
     run, last = target.run, target.chosen.place if target.chosen else None
-    marked = Marks(run.store) if run else None
+    marked, journal = (Marks(run.store), read_journal(run.store).journal) if run else (None, Journal.empty())
     saves = survey(Target(target.url, run, None) if run else target, marked)
     claims = each(lambda n: read_attempt(run.store, n), run.claimed, threads=run.store.hints.parallel) if run else []
     attempts = [claim for claim in claims if claim and (last is None or claim.attempt <= last.attempt)]
     saves = [save for save in saves if last is None or (save[0].attempt, save[0].step) <= (last.attempt, last.step)]
-    if not (whole := [(listed, summary) for listed, summary in saves if summary]):
+    if last:
+        for curve in (*journal.metrics.values(), *journal.saves.values()):
+            curve.rewind(last.step)
+    known = look(run, journal) if run and journal.spans and last is None else None
+    if not ((whole := [(listed, summary) for listed, summary in saves if summary]) or known):
         target.one().summary()
         raise NotFoundError(f"{target.url} has no finished checkpoint yet.")
-    newest = max(whole, key=lambda save: (save[0].on_line, save[0].step))[1]
+    newest = max(whole, key=lambda save: (save[0].on_line, save[0].step))[1] if whole else None
     events = _events(attempts, newest)
-    steps = [listed.step for listed, _ in whole] + [step for e, _ in events for step in (e.step, e.until or e.step)]
-
-    def draw(title: str, points: list[Point], label: Callable[[float], str] | None = None) -> str:
-        shared = printable(title), points, [event for event, _ in events], (min(steps), max(steps))
-        return chart(*shared, label=label, from_zero=True) if label else chart(*shared)
-
-    def series(value: Callable[[Summary], object]) -> list[Point]:
-        return [
-            Point(listed.step, _as_float(found), "save" if listed.on_line and listed.health == "ok" else "aside")
-            for listed, summary in whole
-            if isinstance(found := value(summary), int | float)
-        ]
-
-    def metric(name: str, summary: Summary) -> object:
-        scores = marked.scores(Folder(summary.step, summary.attempt)) if marked else {}
-        return (metrics_of(summary) | scores).get(name)
-
     names = list(dict.fromkeys(name for listed, _ in whole for name in listed.metrics))
-    metrics = {name: series(partial(metric, name)) for name in names}
-    totals = itertools.accumulate(summary.size_bytes for _, summary in whole)
-    used = [Point(listed.step, total) for (listed, _), total in zip(whole, totals, strict=True)]
+    metrics, costs = _draw(whole, names, [event for event, _ in events], journal, marked)
+    stored = newest and (Stored(run.store, Folder(newest.step, newest.attempt)) if run else target.one())
     url = run.store.url if run else target.url
-    facts = {
-        "newest step": f"{newest.step:,}",
-        "checkpoints": f"{len(whole):,}",
-        "storage used": format_bytes(used[-1].value),
-        "restarts": str(max(newest.restarts, sum(event.kind == "restart" for event, _ in events))),
-        "rollbacks": str(sum(event.kind == "rollback" for event, _ in events)),
-        "longest stall": _seconds(max(summary.stall_seconds for _, summary in whole)),
-    }
-    costs = [
-        draw("Stall: how long training waited", series(lambda summary: summary.stall_seconds), _seconds),
-        draw("Write: how long until it was durable", series(lambda summary: summary.write_seconds), _seconds),
-        draw("Size of each checkpoint", series(lambda summary: summary.size_bytes), format_bytes),
-        draw("Storage used by the checkpoints up to each step", used, format_bytes),
-    ]
-    charts = [draw(name, points) for name, points in metrics.items() if points]
-    stored = Stored(run.store, Folder(newest.step, newest.attempt)) if run else target.one()
+    facts = _facts([summary for _, summary in whole], newest, [event for event, _ in events], known and known[0])
     body = [
-        f"<h1>{_text(url.rpartition('/')[2])}</h1><p>{_text(url)}, as of {_when(sealed.timestamp())}</p><dl>",
+        f"<h1>{_text(url.rpartition('/')[2])}</h1><p>{_text(url)}, as of {in_utc(sealed.timestamp())}</p><dl>",
         *(f"<div><dt>{name}</dt><dd>{fact}</dd></div>" for name, fact in facts.items()),
-        '</dl><p class="legend">',
+        "</dl>",
+        *(f'<p class="suspicion">{_text(line)}</p>' for line in (suspicions(known[0], most=5) if known else ())),
+        '<h2>Metrics</h2><p class="legend">',
         *(f'<span><svg viewBox="0 0 16 16">{shape}</svg>{name}</span> ' for name, shape in _LEGEND.items()),
-        "</p><h2>Metrics</h2>",
-        _charts(charts) if charts else "<p>None were saved. Pass them to observe(), or to save(metrics=...).</p>",
-        f"<h2>Cost of saving</h2>{_charts(costs)}",
+        "</p>",
+        _charts(metrics) if metrics else "<p>None were saved. Pass them to observe(), or to save(metrics=...).</p>",
+        _history(journal, *known) if known else "",
+        f"<h2>Cost of saving</h2>{_charts(costs)}" if whole else "",
         _table("Restarts and rollbacks", ["when", "what"], [(when, event.text) for event, when in events]),
         _saves(saves, names),
-        _table("Config", ["setting", "value"], _config(stored)),
+        _table("Config", ["setting", "value"], _config(stored) if stored else []),
     ]
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -112,7 +94,81 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
     )
 
 
-def _events(attempts: Sequence[Attempt], newest: Summary) -> list[tuple[Marker, str]]:
+def _facts(
+    whole: Sequence[Summary], newest: Summary | None, events: Sequence[Marker], status: Status | None
+) -> dict[str, str]:
+    restarts = max(newest.restarts if newest else 0, sum(event.kind == "restart" for event in events))
+    facts = {}
+    if status and status.goodput is not None:
+        restarts = max(restarts, status.restarts)
+        facts = {"job": status.state, "step": f"{status.step:,}", "goodput": f"{status.goodput:.1%}"}
+        facts |= {"failures": f"{status.failure_count:,}", "steps redone": f"{status.steps_redone:,}"}
+    elif newest:
+        facts = {"newest step": f"{newest.step:,}"}
+    return facts | {
+        "restarts": f"{restarts:,}",
+        "rollbacks": str(sum(event.kind == "rollback" for event in events)),
+        "checkpoints": f"{len(whole):,}",
+        "storage used": format_bytes(sum(summary.size_bytes for summary in whole)),
+        "longest stall": format_seconds(max((summary.stall_seconds for summary in whole), default=0.0)),
+    }
+
+
+def _draw(
+    whole: Sequence[tuple[Listed, Summary]],
+    names: Sequence[str],
+    events: Sequence[Marker],
+    journal: Journal,
+    marked: Marks | None,
+) -> tuple[list[str], list[str]]:
+    """The charts of the metrics, and those of what saving costs. Checkpoints are dots on the journal's lines."""
+    ends = [curve.points[at].last for curve in journal.metrics.values() if curve.points for at in (0, -1)]
+    ends += [curve.points[0].last for curve in journal.saves.values() if curve.points]
+    steps = [*ends, *(listed.step for listed, _ in whole), *(s for e in events for s in (e.step, e.until or e.step))]
+    if sum(event.kind == "restart" for event in events) > _MOST_MARKERS:  # They would hide the lines.
+        events = [event for event in events if event.kind != "restart"]
+
+    def draw(title: str, points: list[Point], curve: Curve | None, label: Callable[[float], str] | None = None) -> str:
+        shared = printable(title), points, events, (min(steps, default=0), max(steps, default=0))
+        return chart(*shared, label=label, from_zero=True, curve=curve) if label else chart(*shared, curve=curve)
+
+    def series(value: Callable[[Summary], object]) -> list[Point]:
+        return [
+            Point(listed.step, _as_float(found), "save" if listed.on_line and listed.health == "ok" else "aside")
+            for listed, summary in whole
+            if isinstance(found := value(summary), int | float)
+        ]
+
+    def metric(name: str, summary: Summary) -> object:
+        scores = marked.scores(Folder(summary.step, summary.attempt)) if marked else {}
+        return (metrics_of(summary) | scores).get(name)
+
+    def cost(title: str, name: str, label: Callable[[float], str]) -> str:
+        return draw(title, series(attrgetter(name)), journal.saves.get(name), label)
+
+    curves = {name: curve for name, curve in journal.metrics.items() if curve.points}
+    dots = {name: series(partial(metric, name)) for name in dict.fromkeys([*curves, *names])}
+    totals = itertools.accumulate(summary.size_bytes for _, summary in whole)
+    used = [Point(listed.step, total) for (listed, _), total in zip(whole, totals, strict=True)]
+    return [draw(name, points, curves.get(name)) for name, points in dots.items() if points or name in curves], [
+        cost("Stall: how long training waited", "stall_seconds", format_seconds),
+        cost("Write: how long until it was durable", "write_seconds", format_seconds),
+        cost("Size of each checkpoint", "size_bytes", format_bytes),
+        draw("Storage used by the checkpoints up to each step", used, None, format_bytes),
+    ]
+
+
+def _history(journal: Journal, status: Status, accounts: Accounts) -> str:
+    drawn = f'{split(status)}<div class="wide timeline">{timeline(journal.spans, accounts)}</div>'
+    rows = [
+        [in_utc(f.time), number(f.step), number(f.rank), f.host or "", f"{f.steps_redone:,}", f.cause]
+        for f in reversed(status.failures)
+    ]
+    failures = _table("Failures", ["when", "after step", "rank", "host", "steps redone", "cause"], rows)
+    return f"<h2>Where the time went</h2>{drawn}{failures}"
+
+
+def _events(attempts: Sequence[Attempt], newest: Summary | None) -> list[tuple[Marker, str]]:
     """Each with when it happened, if that is known."""
     events, seen = [], 0
 
@@ -124,11 +180,12 @@ def _events(attempts: Sequence[Attempt], newest: Summary) -> list[tuple[Marker, 
         seen = max(seen, len(of.rollbacks))
 
     for attempt in attempts:
-        rollbacks(attempt, _when(attempt.created))
+        rollbacks(attempt, in_utc(attempt.created))
         if attempt.reason == "resume" and attempt.parent:
             text = f"Restarted from step {attempt.parent.step:,}, as attempt {attempt.attempt}"
-            events.append((Marker(attempt.parent.step, "restart", text), _when(attempt.created)))
-    rollbacks(newest, "")
+            events.append((Marker(attempt.parent.step, "restart", text), in_utc(attempt.created)))
+    if newest:
+        rollbacks(newest, "")
     return events
 
 
@@ -137,8 +194,8 @@ def _saves(saves: Sequence[_Save], metrics: Sequence[str]) -> str:
     for listed, summary in reversed(saves):
         known = [""] * 5
         if summary:
-            times = map(_seconds, (summary.stall_seconds, summary.write_seconds))
-            known = [_when(summary.created), str(summary.world_size), format_bytes(summary.size_bytes), *times]
+            times = map(format_seconds, (summary.stall_seconds, summary.write_seconds))
+            known = [in_utc(summary.created), str(summary.world_size), format_bytes(summary.size_bytes), *times]
         flags = {"weights only": listed.thinned, "pinned": listed.pinned, "off the line": not listed.on_line}
         state = [listed.health, *(flag for flag, is_set in flags.items() if is_set)]
         values = [brief(number(listed.metrics.get(name)), 40) for name in metrics]
@@ -171,13 +228,3 @@ def _text(text: str) -> str:
 
 def _as_float(value: float) -> float:
     return float(value) if abs(value) < 1e308 or value != value else float("inf" if value > 0 else "-inf")
-
-
-def _seconds(seconds: float) -> str:
-    return (
-        f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s" if seconds < 999 else f"{seconds:.0f} s"
-    )
-
-
-def _when(stamp: str) -> str:
-    return f"{stamp[:19].replace('T', ' ')} UTC"

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from waypost.errors import NotFoundError
 from waypost.format.record import RECORD_NAME
+from waypost.journal import files as journal
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.run.line import Run
 from waypost.run.names import INTENT_NAME, Folder
@@ -79,6 +80,8 @@ def _open(store: Store, options: StorageOptions | None) -> Target:
     if run.is_lone_checkpoint and _is_ours(store):
         return Target(store.url, None, lone_checkpoint(store, options))
     if is_run(run):
+        return Target(store.url, run, None)
+    if journal.read(store).journal.spans:  # Its job has yet to save.
         return Target(store.url, run, None)
     if store.list("") == Listing():
         raise NotFoundError(f"There is no run or checkpoint at {store.url}. Check the location.")

@@ -33,3 +33,7 @@ def settings(config: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_utc(stamp: str) -> str:
+    return f"{stamp[:19].replace('T', ' ')} UTC"

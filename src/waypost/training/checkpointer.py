@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from waypost.cluster.groups import Ranks
 from waypost.errors import noted_on
-from waypost.events import WaitDone, Waiting
+from waypost.events import Event, WaitDone, Waiting
 from waypost.format.config import to_yaml
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions
@@ -29,11 +29,14 @@ from waypost.state.markers import check_state
 from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
 from waypost.storage.locations import Location, StorageOptions
+from waypost.training.callback import Callback, check_callback
 from waypost.training.core import Core
+from waypost.training.exchange import Exchange
 from waypost.training.fork import Fork
-from waypost.training.guard import Guard
+from waypost.training.guard import Alarm, Guard
 from waypost.training.loop import Loop
 from waypost.training.observer import Best, Observer
+from waypost.training.recorder import Recorder
 from waypost.training.restoring import RestoreEvent, Restoring
 from waypost.training.signals import DEFAULT, StopSignals
 from waypost.training.step_saver import StepSaver
@@ -68,6 +71,7 @@ class Checkpointer:
         allow_missing: str | Iterable[str] = (),
         allow_extra: str | Iterable[str] = (),
         on_restore: Callable[[RestoreEvent], object] | None = None,
+        on_event: Callable[[Event], object] | None = None,
         stop_on: Iterable[int | str] | int | str = DEFAULT,
         prefix_strategy: Callable[[int], str] | None = None,
         overlap: bool = False,
@@ -81,6 +85,7 @@ class Checkpointer:
             raise TypeError(f"guard must be a waypost.Guard(...) or None, not {guard!r}.")
         if check_step(max_failed_saves, name="max_failed_saves") < 1:
             raise ValueError("max_failed_saves must be at least 1, which raises the first failure.")
+        check_callback(on_event)
         if not isinstance(overlap, bool):
             raise TypeError(f"overlap must be True or False, not {overlap!r}.")
         if location is None and local is None:  # The environment's folder is every job's.
@@ -115,10 +120,12 @@ class Checkpointer:
             max_failed=max_failed_saves,
         )
         core.saver.own, core.saver.tracker = observer.own_state, tracker
-        core.events.listeners.append(ContextListener(core.tier.described if core.tier else None))
-        if status := own_status():
-            cache = core.tier.disk if core.tier and core.tier.uploader else None
-            core.events.listeners.append(StatusListener(status, cache.path if cache else None, core.needs_script))
+        core.saver.marks_divergence = bool(guard and guard.replicas and guard.action != "warn")
+        if guard and guard.replicas:
+            core.saver.on_divergence = lambda found: observer.raise_alarm(
+                Alarm(found.step, found.description, {}, True)
+            )
+        _add_listeners(core, on_event)
         assert run.schedule is not None
         if run.keep:
             run.schedule.insist_on(run.keep.every, run.keep.weights_every)
@@ -144,7 +151,7 @@ class Checkpointer:
         """Stands for the call of `steps()` that is under way."""
         self._closed = False
         # Also for one that is never closed. Unlike atexit, this runs before multiprocessing ends a loader's workers.
-        self._let_go = Finalize(self, self._loop.let_go, exitpriority=30)
+        self._abandon = Finalize(self, self._loop.abandon, exitpriority=30)
         tracker.start()
         signals.listen()
 
@@ -223,7 +230,7 @@ class Checkpointer:
         """
         error, was_open, self._closed = sys.exception(), not self._closed, True
         self._loop.close(error, was_open=was_open)
-        self._let_go.cancel()
+        self._abandon.cancel()
         if was_open and error is None:
             self._loop.signals.pass_on()
 
@@ -267,3 +274,15 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("This Checkpointer is closed. Make a new one.")
+
+
+def _add_listeners(core: Core, on_event: Callable[[Event], object] | None) -> None:
+    listeners, recorder = core.events.listeners, Recorder(core.store, core.ranks, core.events)
+    listeners.append(ContextListener(core.tier.described if core.tier else None))
+    if status := own_status():
+        cache = core.tier.disk if core.tier and core.tier.uploader else None
+        listeners.append(StatusListener(status, cache.path if cache else None, core.needs_script))
+    # In this order, so that each has heard the last from the one before when it is told of the close.
+    listeners += [Exchange(core.ranks, core.events, recorder), recorder]
+    if on_event:
+        listeners.append(Callback(on_event, core.events))

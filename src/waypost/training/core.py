@@ -11,7 +11,9 @@ from typing import Any
 
 from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, StorageError
-from waypost.events import CheckpointAdopted, EventStream, LoadReport, Waiting
+from waypost.event_stream import EventStream
+from waypost.events import CheckpointAdopted, LoadReport, Waiting
+from waypost.format import secrets
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions, load_into
 from waypost.loading.sources import RunSource
@@ -22,7 +24,6 @@ from waypost.recovery.tier.source import TierSource
 from waypost.recovery.tier.tier import Tier
 from waypost.run.pruning import Pruner
 from waypost.run.retention import Keep
-from waypost.run.stored import Stored
 from waypost.run.writer import RunWriter
 from waypost.saving import pending
 from waypost.saving.coordinator import PlanCache
@@ -114,6 +115,7 @@ class Core:
         """`spare` keeps the checkpoint before the newest. The `max_failed`th scheduled save in a row to fail raises."""
         location, local, keep = options.location, options.local, options.keep
         self.ranks, self.storage_options = ranks, options.storage_options
+        secrets.remember("", self.storage_options)
         store = None if location is None else open_store(location, self.storage_options)
         disk = Disk(folder_of(local), store.url if store else None, self.storage_options) if local else None
         if store is None:
@@ -187,7 +189,8 @@ class Core:
         if self.snapshots:
             self.saver.last_good = shared.step if shared else None
         url, step, epoch = (stored.url, stored.place.step, stored.record().epoch) if stored else (None, None, None)
-        self.events.emit(CheckpointAdopted(url, step, epoch, shared.step if shared else None))
+        created = stored.record().created if stored else None
+        self.events.emit(CheckpointAdopted(url, step, epoch, shared.step if shared else None, created))
 
     def continue_from(self, source: RunSource) -> None:
         """`adopt`, and have the next save claim an attempt that continues from there."""
@@ -209,9 +212,10 @@ class Core:
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
-        self.events.emit(Waiting())
-        if failure := self.settle(forgive=False):
-            raise failure
+        with self.events.stalling():
+            self.events.emit(Waiting())
+            if failure := self.settle(forgive=False):
+                raise failure
 
     def release(self) -> None:
         """Give back the staging memory and the tier, unless a save still needs them. Any rank may call this alone."""
@@ -266,7 +270,7 @@ class Core:
         if not (self.tier and self.tier.uploader and self.tier.is_ahead and (folder := self.tier.newest)):
             return
         if self.snapshots is None:
-            pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.tier.disk.store, folder)))
+            local = self.tier.held(folder)
             if failure := self._upload(folder.step, lambda: local, scheduled=scheduled):
                 raise failure
         elif not self.snapshots.upload_newest() and folder == self.tier.checkpoints.newest:  # The one it resumed.

@@ -89,6 +89,7 @@ class Guard:
 
     "warn" logs it, "stop" raises `SpikeError`, and "rollback" returns, inside `Checkpointer.steps`, to the
     last healthy checkpoint and skips the batches at fault, at most `max_rollbacks` times in the run's life.
+    With `replicas`, so is a save at which the copies of a parameter under DDP or HSDP differ.
     """
 
     metrics: Sequence[str] = ("loss", "grad_norm")
@@ -96,6 +97,7 @@ class Guard:
     threshold: float = 10.0
     action: Literal["warn", "stop", "rollback"] = "rollback"
     max_rollbacks: int = 3
+    replicas: bool = True
 
     def __post_init__(self) -> None:
         names = (self.metrics,) if isinstance(self.metrics, str) else self.metrics
@@ -113,6 +115,8 @@ class Guard:
             raise ValueError(f'Guard\'s action must be "warn", "stop" or "rollback", not {self.action!r}.')
         if type(self.max_rollbacks) is not int or self.max_rollbacks < 0:
             raise ValueError(f"Guard's max_rollbacks must be an int, 0 or more, not {self.max_rollbacks!r}.")
+        if not isinstance(self.replicas, bool):
+            raise TypeError(f"Guard's replicas must be True or False, not {self.replicas!r}.")
 
 
 class Alarm(msgspec.Struct, array_like=True):
@@ -120,6 +124,8 @@ class Alarm(msgspec.Struct, array_like=True):
     cause: str
     skips: Skips
     """The positions that each stream of batches went through in that step."""
+    is_of_replicas: bool = False
+    """Then all ranks raise it, and its cause may lie at any step since they were last compared."""
 
 
 class Watch:
@@ -164,7 +170,8 @@ class Watch:
                 continue
             self._alarming.add(name)
             how_far = f", {score:.3g} deviations above its recent mean" if math.isfinite(value) else ""
-            self.alarm = self.alarm or Alarm(step, f"{name} was {value:.6g}{how_far}", skips)
+            if self.alarm is None:
+                self.alarm = Alarm(step, f"{name} was {value:.6g}{how_far}", skips)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: detector.state_dict() for name, detector in self._detectors.items()}

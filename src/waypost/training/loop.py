@@ -3,10 +3,28 @@
 from __future__ import annotations
 
 import logging
+import sys
 from dataclasses import dataclass
+from functools import partial
 
 from waypost.errors import NotFoundError, Preempted, SpikeError, StorageError
-from waypost.events import Rescued, RestoreBegan, RestoreDone, SaveRequested, StepDone, StepSettled, Stopping, Waiting
+from waypost.events import (
+    AlarmRaised,
+    Closed,
+    LoopBegan,
+    LoopEnded,
+    NothingLeft,
+    Rescued,
+    RestoreBegan,
+    RestoreDone,
+    Resumed,
+    SaveRequested,
+    Started,
+    StepDone,
+    StepSettled,
+    Stopping,
+    Waiting,
+)
 from waypost.format import sealed
 from waypost.format.record import Summary
 from waypost.recovery import environment
@@ -40,6 +58,8 @@ class Loop:
         self.schedule, self.local_schedule = saver.schedule, saver.local_schedule
         self.position, self.meetings = Position(), Meetings(self.core.ranks)
         self._ranks, self._emit = self.core.ranks, self.core.events.emit
+        self._stalling = partial(self.core.events.stalling, is_outermost=True)
+        self._error_before = getattr(sys, "last_value", None)
         self.wants_stop = self.has_stopped = self.is_in_with = False
         self._size, self._is_rescue = 0, environment.is_rescue()
         self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = self._owes_warning = False
@@ -54,31 +74,29 @@ class Loop:
             self._warn(
                 "Step %d was cut short, so the state has gone back to the checkpoint of step %d.", unfinished, done
             )
+        elif self.position.completed is None or self.position.is_torn:
+            done = self.resume(None, total=total)
         else:
-            done = (
-                self.resume(None)
-                if self.position.completed is None or self.position.is_torn
-                else self.position.completed
-            )
-        if total is not None and total < done:
-            self._warn(
-                "The script asks for %d steps, but the run is already at step %d: nothing is trained.", total, done
-            )
+            done = self.position.completed
+            if total is not None and total <= done:
+                self._emit(NothingLeft(done, total))
         if total is None or done < total:
             self._end_if_rescuing()
+            self._emit(LoopBegan())
         self.signals.is_idle = self.has_stopped = False
         return done
 
     def end_loop(self) -> None:
-        if self.position.completed and not self.core.staged.holding(
-            self.position.completed
-        ):  # An earlier loop's last save broke off.
-            self._save_for_good(self.position.completed, None)
-        self.finish()
+        with self._stalling():
+            done = self.position.completed
+            if done and not self.core.staged.holding(done):  # An earlier loop's last save broke off.
+                self._save_for_good(done, None)
+            self.finish()
+        self._emit(LoopEnded())
         self.signals.is_idle = True
         self.signals.dealt_with()
 
-    def resume(self, step: int | None, *, before: int | None = None) -> int:
+    def resume(self, step: int | None, *, before: int | None = None, total: int | None = None) -> int:
         if self._is_rescue:
             for each in [self.sibling, *self.sibling.others()]:
                 each.rescue()
@@ -86,12 +104,13 @@ class Loop:
             if (status := own_status()) is None or all(run.is_rescued for run in status.runs().values()):
                 self._end_if_rescuing()
         else:
-            self._resume(step, before)
+            with self._stalling():
+                self._resume(step, before, total)
         assert self.position.completed is not None
         return self.position.completed
 
-    def start_afresh(self) -> None:
-        """For a framework that has found nothing of this run to resume, or has been told not to."""
+    def start_afresh(self, step: int = 0) -> None:
+        """For a framework that has nothing of this run to resume, is told not to, or is at `step` already."""
         self._end_if_rescuing()
         self._join()
         self.tracker.start()
@@ -99,18 +118,19 @@ class Loop:
         self._loaded(0)
         self.sibling.has_resumed = True
         self._restored()
+        self._emit(Started(step))
         self.core.warm(self.state)
 
-    def _resume(self, step: int | None, before: int | None) -> None:
+    def _resume(self, step: int | None, before: int | None, total: int | None = None) -> None:
         failure = self.core.settle(forgive=True)
         is_first = self.position.completed is None
         self._join()
-        self._emit(RestoreBegan("resume"))
+        self._emit(RestoreBegan("resume", is_chosen=step is not None))
         if is_first and not self._has_stepped and not self.position.is_torn:
             self.tracker.start()
         newer = max((each.resumed_from for each in self.sibling.others()), default="") if is_first else ""
         try:
-            source = self.restoring.resume(
+            source, report = self.restoring.resume(
                 step,
                 at=self.position.completed,
                 before=before,
@@ -127,6 +147,8 @@ class Loop:
         self.sibling.has_resumed = True
         self.observer.begin_step()
         self._restored()
+        if not self._is_rescue:
+            self._emit(Resumed(report.step, report, total) if report else Started(0))
         self.core.warm(self.state)
         if failure:
             raise failure
@@ -173,25 +195,27 @@ class Loop:
         self.position.loaded(step)
 
     def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
-        self._reached(SaveRequested(step), metrics, is_whole=not in_steps)
-        try:
-            save = self.saver.start(step, metrics, scheduled=False)
-            assert save is not None
-            # A loop that never calls maybe_save has no other place to stop.
-            if not in_steps:
-                received = self.signals.received or self.sibling.stop_signal
-                if self.meetings.must_stop_at_save(step, wanted=received is not None):
-                    self._stop(step, metrics, received or "another rank's signal")
-            self._emit(StepSettled(step))
-            return save
-        finally:
-            if not in_steps:
-                self.observer.begin_step()
+        with self._stalling():
+            self._reached(SaveRequested(step), metrics, is_whole=not in_steps)
+            try:
+                save = self.saver.start(step, metrics, scheduled=False)
+                assert save is not None
+                # A loop that never calls maybe_save has no other place to stop.
+                if not in_steps:
+                    received = self.signals.received or self.sibling.stop_signal
+                    if self.meetings.must_stop_at_save(step, wanted=received is not None):
+                        self._stop(step, metrics, received or "another rank's signal")
+                self._emit(StepSettled(step))
+                return save
+            finally:
+                if not in_steps:
+                    self.observer.begin_step()
 
     def between_steps(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
-        self._reached(StepDone(step), metrics, is_whole=True)
-        save = self._act(step, metrics, in_steps=in_steps, is_last=is_last)
-        self._emit(StepSettled(step if self.position.completed is None else self.position.completed))
+        with self._stalling():
+            self._reached(StepDone(step), metrics, is_whole=True)
+            save = self._act(step, metrics, in_steps=in_steps, is_last=is_last)
+            self._emit(StepSettled(step if self.position.completed is None else self.position.completed))
         return save
 
     def _act(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
@@ -213,15 +237,18 @@ class Loop:
         agreed = agreed or self._meet(step, metrics, wants_snapshot)
         signal = agreed.signal or self.sibling.stop_signal
         try:
-            if agreed.alarm and self._handle(agreed.alarm, may_roll_back=in_steps):
-                assert self.position.completed is not None
-                self.wants_stop = False  # What it was decided on has been undone.
-                if signal:
-                    self._stop(self.position.completed, None, signal)
+            if agreed.alarm and self._handle(agreed.alarm, signal, may_roll_back=in_steps):
                 return None
             if is_last or agreed.stop:
                 self.wants_stop, self.has_stopped = False, True
-                return self._save_for_good(step, metrics)
+                save: PendingSave | None = self._save_for_good(step, metrics)
+                # All ranks have just learned the same of their replicas, and no later step will act on it.
+                alarm = self.observer.alarm(wait=True)
+                return (
+                    None
+                    if alarm and alarm.is_of_replicas and self._handle(alarm, signal, may_roll_back=in_steps)
+                    else save
+                )
             if signal:
                 return self._stop(step, metrics, signal)
             is_durable = due or agreed.save or bool(owes_upload and snapshots)
@@ -253,8 +280,13 @@ class Loop:
         self.signals.is_idle = False
         self.sibling.at_boundary()
         self.observer.end_step(step, metrics)
+        self._report_metrics(wait=False)
         for trainable in find(self.state, Trainable).values():
             trained_names(trainable)  # A parameter may train between two saves only.
+
+    def _report_metrics(self, *, wait: bool) -> None:
+        for observed in self.observer.arrived(wait=wait):
+            self._emit(observed)
 
     def _timers(self) -> tuple[bool, bool]:
         """Whether it is time to save, and to save locally. A timed save waits for its turn rather than stall."""
@@ -293,13 +325,14 @@ class Loop:
 
         return self.meetings.meet(step, news, decide)
 
-    def _handle(self, alarm: Alarm, *, may_roll_back: bool) -> bool:
+    def _handle(self, alarm: Alarm, signal: str | None, *, may_roll_back: bool) -> bool:
         """Returns whether the state was rolled back."""
         assert self.guard is not None
         what = f"At step {alarm.step}, {alarm.cause}."
+        self._report_metrics(wait=True)
+        self._emit(AlarmRaised(alarm.step, alarm.cause, self.guard.action))
         if self.guard.action == "warn":
             self.observer.set_alarm(None)
-            log.warning("%s", what)
             return False
         self.core.held.forget(since=alarm.step)
         self.observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
@@ -319,6 +352,10 @@ class Loop:
         self._emit(RestoreBegan("rollback"))
         self.restoring.roll_back(alarm, self.guard.max_rollbacks)
         self._restored()
+        assert self.position.completed is not None
+        self.wants_stop = self.has_stopped = False  # What they were decided on has been undone.
+        if signal:
+            self._stop(self.position.completed, None, signal)
         return True
 
     def _stop(self, step: int, metrics: Metrics, signal_name: str) -> PendingSave:
@@ -331,6 +368,7 @@ class Loop:
         raise Preempted(step)
 
     def _save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
+        self._report_metrics(wait=True)
         save = self.saver.save_for_good(step, metrics, despite_earlier=despite_earlier)
         self.signals.dealt_with()  # From here on, a rank that exits is no sign of a crash.
         self.core.wait()
@@ -379,6 +417,7 @@ class Loop:
                 self.core.held.commit(error)
             self.core.wait()
             self.is_in_with = False
+            self._report_metrics(wait=ended_well)
             if ended_well and (self.position.unfinished is None or self._owes_warning):
                 self.warn_of_unsaved_steps()
             # Without its process group, as after destroy_process_group(), a rank must not upload alone.
@@ -387,11 +426,17 @@ class Loop:
                     self.finish()
                 self.core.tier.clear()
         finally:
-            self.let_go()
+            self._let_go(sys.exception() if was_open else None)
             self.core.release()
 
-    def let_go(self) -> None:
+    def abandon(self) -> None:
+        """In place of a `close` that never came. What ended the script is then the error that Python last printed."""
+        unhandled = getattr(sys, "last_value", None)
+        self._let_go(None if unhandled is self._error_before else unhandled)
+
+    def _let_go(self, error: BaseException | None) -> None:
         """Give back what is the whole process's."""
         self.signals.release()
         self.sibling.close()
         self.tracker.close()
+        self._emit(Closed(error))

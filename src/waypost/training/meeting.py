@@ -106,8 +106,9 @@ def pool(each: list[News]) -> News:
     alarms = [(news.alarm.step, rank, news.alarm) for rank, news in enumerate(each) if news.alarm]
     alarm = None
     if alarms:
-        step, rank, first = min(alarms, key=lambda found: found[:2])
-        alarm = Alarm(step, f"{first.cause} on rank {rank}" if len(each) > 1 else first.cause, first.skips)
+        step, rank, alarm = min(alarms, key=lambda found: found[:2])
+        if len(each) > 1 and not alarm.is_of_replicas:
+            alarm = Alarm(step, f"{alarm.cause} on rank {rank}", alarm.skips)
     return News(
         alarm,
         next((news.signal for news in each if news.signal), None),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from waypost.data import Batches
 from waypost.errors import StorageError
+from waypost.events import Observed
 from waypost.run.leases import in_force
 from waypost.run.marks import Marks
 from waypost.run.pruning import Pruner
@@ -25,6 +27,8 @@ from waypost.training.guard import Alarm, Guard, Reading, Watch, fullest
 class Observer:
     def __init__(self, state: Mapping[str, Any], guard: Guard | None) -> None:
         self._state = state
+        self._unreported: dict[str, Reading] = {}
+        self._arriving: deque[tuple[int, dict[str, Reading]]] = deque()
         self._watch = Watch(guard) if guard else None
         self.own_state = {"guard": PerRank(self._watch, on_resize=fullest)} if self._watch else {}
         self._latest: dict[str, Reading] = {}
@@ -35,6 +39,7 @@ class Observer:
     def observe(self, metrics: Mapping[str, Any]) -> None:
         readings = [Reading(name, value) for name, value in metrics.items()]
         self._latest.update(zip(metrics, readings, strict=True))
+        self._unreported.update(zip(metrics, readings, strict=True))
         if self._watch:
             self._unwatched += readings
 
@@ -48,6 +53,12 @@ class Observer:
         if self._watch and isinstance(given, Mapping):
             with suppress(TypeError):  # A bad metric is raised by the save, where all ranks learn of it.
                 self.observe({name: value for name, value in given.items() if name not in self._latest})
+        for name, value in given.items() if isinstance(given, Mapping) else ():
+            with suppress(TypeError):
+                self._unreported[name] = Reading(name, value)
+        if self._unreported:
+            self._arriving.append((step, self._unreported))
+            self._unreported = {}
         if self._watch and self._unwatched:
             streams = find(self._state, Batches)
             skips = {
@@ -56,6 +67,13 @@ class Observer:
             scaled = any(scaler.is_enabled() for scaler in find(self._state, torch.amp.GradScaler).values())
             self._watch.add(step, self._unwatched, skips, scaled=scaled)
             self._unwatched = []
+
+    def arrived(self, *, wait: bool) -> Iterator[Observed]:
+        """The metrics of the steps that have ended, once each, as far as they are on the host."""
+        while self._arriving and (wait or all(each.is_ready() for each in self._arriving[0][1].values())):
+            step, readings = self._arriving.popleft()
+            with suppress(TypeError):
+                yield Observed(step, {name: reading.value() for name, reading in readings.items()})
 
     def metrics(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         """This step's metrics. This waits for those that are on a device."""
@@ -79,9 +97,15 @@ class Observer:
         if self._watch:
             self._watch.alarm = alarm
 
+    def raise_alarm(self, alarm: Alarm) -> None:
+        """On any thread. An earlier one stands."""
+        if self._watch and self._watch.alarm is None:
+            self._watch.alarm = alarm
+
     def restored(self) -> None:
         """The state has been loaded, so what was observed before is of another history."""
-        self._unwatched = []
+        self._unwatched, self._unreported = [], {}
+        self._arriving.clear()
         if self._watch:
             self._watch.restored()
         self.begin_step()

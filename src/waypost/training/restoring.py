@@ -15,7 +15,7 @@ from torch import nn
 
 from waypost.api import load_from
 from waypost.data import Batches
-from waypost.errors import CheckpointError, NotFoundError, SpikeError
+from waypost.errors import CheckpointError, CorruptError, NotFoundError, SpikeError
 from waypost.events import LoadReport, RolledBack, StepsLost, WeightsRead
 from waypost.format import config as configs
 from waypost.format.record import Cut, Rollback
@@ -24,7 +24,7 @@ from waypost.loading.load import LoadOptions
 from waypost.loading.sources import RunSource
 from waypost.recovery import environment
 from waypost.recovery.status import reached_before
-from waypost.run.line import check_job_still_newest
+from waypost.run.line import Run, check_job_still_newest
 from waypost.state.markers import Trainable
 from waypost.state.modules import as_modules
 from waypost.state.survey import find
@@ -74,8 +74,11 @@ class Restoring:
 
     def resume(
         self, step: int | None, *, at: int | None, before: int | None, may_be_empty: bool, rngs_since: str
-    ) -> RunSource:
-        """`at` is the step that this process has come to, if it has trained or resumed before."""
+    ) -> tuple[RunSource, LoadReport | None]:
+        """`at` is the step that this process has come to, if it has trained or resumed before.
+
+        There is no report if the job starts from step 0.
+        """
         if at is None and environment.restart_count():
             self._ranks.from_first("resume()", lambda: check_job_still_newest(self.core.store))
         source = self.core.source(step=step, before=before)
@@ -95,11 +98,11 @@ class Restoring:
                 self.core.events.emit(StepsLost(done, reached))
         if fork and report:
             self._tell(RestoreEvent(reason="fork", from_step=None, to_step=report.step, report=report))
-            return source
+            return source, report
         if report is None or source.stored is None:
             if not environment.is_rescue():
                 self._initialise()
-            return source
+            return source, report
         self._skip(self._rollbacks)
         if self._ranks.rank == 0:
             self._log_config_changes(Checkpoint(source.stored))
@@ -107,7 +110,7 @@ class Restoring:
             self._tell(RestoreEvent(reason="resume", from_step=at, to_step=report.step, report=report))
         else:
             self._tell(RestoreEvent(reason="fallback", from_step=passed_over, to_step=report.step, report=report))
-        return source
+        return source, report
 
     def roll_back(self, alarm: Alarm, limit: int) -> None:
         what = f"At step {alarm.step}, {alarm.cause}."
@@ -117,7 +120,9 @@ class Restoring:
                 "Mend the cause, or raise max_rollbacks."
             )
         again = bool(self._rollbacks) and alarm.step <= self._rollbacks[-1].step
-        source, report = self._load_before([*self._further_back(alarm), alarm.step] if again else [alarm.step], what)
+        first_suspect = self._first_suspect(alarm)
+        limits = self._further_back(alarm) if again and not alarm.is_of_replicas else []
+        source, report = self._load_before([*limits, first_suspect], what)
         cut = source.cut
         assert cut is not None
         self.core.adopt(source)
@@ -135,6 +140,20 @@ class Restoring:
         self.core.events.emit(RolledBack(alarm.step, cut.step, alarm.cause, skips, len(rollbacks), limit))
         self._tell(RestoreEvent(reason="rollback", from_step=alarm.step, to_step=cut.step, report=report))
 
+    def _first_suspect(self, alarm: Alarm) -> int:
+        """The first step that may have what the alarm is about. Replicas are not compared for a snapshot."""
+
+        def after_last_compared() -> int:
+            for stored in Run(self.core.store).line():
+                with suppress(CorruptError, NotFoundError):
+                    if stored.place.step < alarm.step and stored.summary().healthy:
+                        return stored.place.step + 1
+            return 0
+
+        if alarm.is_of_replicas and self.core.snapshots:
+            return self._ranks.from_first("rollback", after_last_compared, int)
+        return alarm.step
+
     def _further_back(self, alarm: Alarm) -> list[int]:
         """The steps to roll back before, by preference, for a spike that has come again.
 
@@ -151,7 +170,7 @@ class Restoring:
 
     def disown(self, checkpoint: Checkpoint, alarm: Alarm) -> None:
         """Cut the line before the spike, past a checkpoint that was saved before the alarm was known."""
-        cut = Cut(checkpoint.attempt, alarm.step - 1)
+        cut = Cut(checkpoint.attempt, (self._first_suspect(alarm) or alarm.step) - 1)
         self._ranks.from_first("rollback", lambda: self._writer.roll_back(cut, self._rollbacks))
 
     def _load(self, source: RunSource, **changes: Any) -> LoadReport | None:

@@ -16,7 +16,8 @@ from typing import Any
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, StorageError
-from waypost.events import EventStream, SnapshotDone
+from waypost.event_stream import EventStream
+from waypost.events import SnapshotDone
 from waypost.format import sealed
 from waypost.parallel import Latch, without_collector
 from waypost.recovery.tier.assembling import LazySnapshot

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from waypost.cluster.board import polling
 from waypost.cluster.channel import Channel
-from waypost.cluster.presence import has_exited
+from waypost.host import has_exited
 
 _BITS = 21
 _DONE, _BAD, _READY = 1, 1 << _BITS, 1 << 2 * _BITS

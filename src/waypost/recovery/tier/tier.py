@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from waypost.cluster.groups import Ranks
 from waypost.errors import StorageError
-from waypost.events import EventStream, TierCleared
+from waypost.event_stream import EventStream
+from waypost.events import TierCleared
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.sources import RunSource
 from waypost.recovery.tier.disk import Disk
@@ -80,11 +81,15 @@ class Tier:
             self.uploader.uploaded = folder if source.is_at_location else None
             self.uploader.last_good = shared.step if shared else None
 
+    def held(self, folder: Folder) -> PendingSave:
+        """What stands for the save of a checkpoint that the tier has."""
+        pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.disk.store, folder)))
+        return local
+
     def upload_held(self, folder: Folder, ranks: Ranks) -> PendingSave:
         """Start uploading a checkpoint from its files."""
         assert self.uploader is not None
-        pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.disk.store, folder)))
-        return self.uploader.start(ranks.operation(f"upload(step={folder.step})"), local)
+        return self.uploader.start(ranks.operation(f"upload(step={folder.step})"), self.held(folder))
 
     def settle_debt(self, *, wait: bool) -> None:
         """The upload of `owed` is given one try. Its failure is logged, and ends no job."""

@@ -9,7 +9,8 @@ import msgspec
 
 from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
-from waypost.events import EventStream, UploadDone
+from waypost.event_stream import EventStream
+from waypost.events import UploadDone
 from waypost.format import sealed
 from waypost.format.record import CONFIG_NAME, RECORD_NAME, Attachment, File, Record
 from waypost.format.shard_reader import ShardReader

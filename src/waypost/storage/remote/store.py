@@ -226,6 +226,11 @@ class RemoteStore:
         self.url = f"{scheme}://{bucket}/{self._prefix}".rstrip("/")
         self._driver = driver
 
+    @property
+    def has_create_only(self) -> bool:
+        """Whether the server itself has been seen to refuse an overwrite."""
+        return bool(self._driver.create_only)
+
     def _path(self, key: str) -> str:
         return "/".join(filter(None, f"{self._prefix}/{key}".split("/")))
 

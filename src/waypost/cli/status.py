@@ -1,0 +1,80 @@
+"""`waypost status`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from waypost import tools
+from waypost.cli.terminal import AsJson, Options, emit, paragraph, say, storage, table
+from waypost.format.sealed import seconds_since
+from waypost.tools.statuses import Status, account_of, suspicions
+from waypost.tools.text import counted, in_utc
+from waypost.units import format_seconds
+
+_MOST_FAILURES, _MOST_SUSPICIONS = 10, 5
+_ENDS = {
+    "finished": "it finished",
+    "preempted": "it was preempted",
+    "interrupted": "it was interrupted",
+    "failed": "it failed",
+}
+
+
+def status(
+    location: Annotated[str, typer.Argument(metavar="RUN", help="A run, on any backend.", show_default=False)],
+    as_json: AsJson = False,
+    option: Options = None,
+) -> None:
+    """Say whether a run's job is alive, what is at risk, and what failures have cost."""
+    found = tools.status(location, storage_options=storage(option))
+    if as_json:
+        emit(found)
+    elif found.goodput is None:
+        newest = "It has no checkpoint yet" if found.step is None else f"Its newest checkpoint is step {found.step:,}"
+        paragraph(f"{found.url} has no journal, so nothing is known of its jobs. {newest}.")
+    else:
+        _print(found, found.goodput)
+
+
+def _print(found: Status, goodput: float) -> None:
+    ago = format_seconds(max(1, round(seconds_since(found.last_step_time or ""))))
+    where = f"{counted(found.world_size or 0, 'rank')}, the first on {found.host}"
+    state = "is running" if found.alive else f"is not running: {_ENDS[found.state]}"
+    paragraph(f"{found.url} {state}. It is at step {found.step:,}, made {ago} ago by {where}.")
+    paragraph(_risk(found))
+    events = [(found.restarts, "restart"), (found.failure_count, "failure")]
+    events += [pair for pair in ((found.preemptions, "preemption"), (found.rollbacks, "rollback")) if pair[0]]
+    happened = ", ".join(counted(*pair) for pair in events)
+    say("")
+    paragraph(f"Goodput is {goodput:.1%}, with {happened} and {counted(found.steps_redone, 'step')} redone.")
+    rows = [
+        (name, format_seconds(each), f"{each / (found.wall_seconds or 1):.1%}") for name, each in found.shares.items()
+    ]
+    table(["wall time", format_seconds(found.wall_seconds), ""], rows, right=(1, 2))
+    if found.failures:
+        say("")
+        say(
+            f"The last {_MOST_FAILURES} failures; --json has more:"
+            if found.failure_count > _MOST_FAILURES
+            else "Failures:"
+        )
+        for failure in found.failures[-_MOST_FAILURES:]:
+            step = "before training" if failure.step is None else f"after step {failure.step:,}"
+            paragraph(f"{in_utc(failure.time)}, {step}, {failure.steps_redone:,} redone: {account_of(failure)}")
+    if lines := suspicions(found, most=_MOST_SUSPICIONS):
+        say("")
+        for line in lines:
+            paragraph(line)
+
+
+def _risk(found: Status) -> str:
+    saved = (
+        "there is no checkpoint yet" if found.saved_step is None else f"step {found.saved_step:,} is at the location"
+    )
+    if not found.steps_at_risk:
+        return f"Nothing is at risk: {saved}."
+    local = "" if found.local_step is None else f", and step {found.local_step:,} in the local tier"
+    work = f"{counted(found.steps_at_risk, 'step')}, or {format_seconds(found.seconds_at_risk)} of training"
+    return f"{'At risk' if found.alive else 'Unsaved'}: {work}; {saved}{local}."

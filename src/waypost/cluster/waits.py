@@ -1,0 +1,106 @@
+"""How much of a rank's time is its own work, and not a wait for other ranks. Both ways ask torch's flight recorder."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from waypost.parallel import Latch
+
+_TICK_S = 0.002
+_DEVICE_LAG_S = 1.0
+
+
+class _Group(msgspec.Struct):
+    last_enqueued_collective: int
+    last_completed_collective: int
+
+
+class _Collective(msgspec.Struct):
+    time_created_ns: int
+    duration_ms: float | None = None
+
+
+class _Trace(msgspec.Struct):
+    pg_status: dict[str, _Group] = {}
+    entries: list[_Collective] = []
+
+
+def _trace(name: str, *, with_entries: bool) -> _Trace:
+    """Empty if this torch has no such recorder. It has no public way to ask."""
+    with suppress(AttributeError, RuntimeError, TypeError, ValueError):
+        dump: Any = getattr(torch._C._distributed_c10d, name)
+        return msgspec.json.decode(dump(with_entries, False), type=_Trace, strict=False)
+    return _Trace()
+
+
+def unfinished_collectives() -> set[tuple[str, int]]:
+    """The last that each of gloo's groups has begun, unless it was also the last to end."""
+    groups = _trace("_dump_fr_trace_json", with_entries=False).pg_status.items()
+    return {
+        (name, each.last_enqueued_collective)
+        for name, each in groups
+        if each.last_enqueued_collective != each.last_completed_collective
+    }
+
+
+def uses_nccl() -> bool:
+    return dist.is_initialized() and "nccl" in dist.get_backend()
+
+
+class HostWork:
+    """Watches a thread that trains on the CPU. Make it on that thread."""
+
+    def __init__(self, thread_id: int, native_id: int) -> None:
+        self._clock, self._stat = time.pthread_getcpuclockid(thread_id), Path(f"/proc/self/task/{native_id}/stat")
+        self._settled = unfinished_collectives()
+
+    def between_steps(self) -> None:
+        """Collectives can end out of order, and one that looks unfinished now is not what the rank waits for."""
+        self._settled = unfinished_collectives()
+
+    def measure(self, end: Latch, is_excused: Callable[[], bool]) -> float | None:
+        """Until `end`: the seconds in which it computes, or sleeps with no collective under way, as for its data.
+
+        Those in which it only waits for a core are left out, since on a busy machine they fall on any rank.
+        """
+        own_s = 0.0
+        with self._stat.open("rb", buffering=0) as stat:
+            wall, cpu = time.monotonic(), time.clock_gettime(self._clock)
+            while not end.is_set:
+                end.wait(_TICK_S)
+                stat.seek(0)
+                is_idle = stat.read(512).rpartition(b") ")[2][:1] != b"R" and unfinished_collectives() <= self._settled
+                wall_before, cpu_before, wall, cpu = wall, cpu, time.monotonic(), time.clock_gettime(self._clock)
+                if not is_excused():
+                    own_s += wall - wall_before if is_idle else cpu - cpu_before
+        return own_s
+
+
+class DeviceWork:
+    """For NCCL, which times its collectives on the device if TORCH_NCCL_ENABLE_TIMING is set."""
+
+    def between_steps(self) -> None:
+        pass
+
+    def measure(self, end: Latch, is_excused: Callable[[], bool]) -> float | None:
+        """The seconds until `end`, less those of the collectives that were begun in them."""
+        began_ns = time.time_ns()
+        end.wait()
+        ended_ns = time.time_ns()
+        time.sleep(_DEVICE_LAG_S)
+        recorded = _trace("_dump_nccl_trace_json", with_entries=True).entries
+        # The recorder keeps only so many, and those that it has stand for the rest.
+        since_ns = max(began_ns, min((each.time_created_ns for each in recorded), default=ended_ns))
+        durations = [each.duration_ms for each in recorded if since_ns <= each.time_created_ns < ended_ns]
+        if not durations or None in durations:
+            return None
+        waiting = sum(filter(None, durations)) * 1e6 / (ended_ns - since_ns)
+        return (1 - waiting) * (ended_ns - began_ns) / 1e9

@@ -1,0 +1,1 @@
+"""`waypost doctor`: checking what a job will depend on, before it runs."""

@@ -1,0 +1,142 @@
+"""Whether a node has the room and the memory for saves, reaches its peers, and can copy from its accelerator."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import socket
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from waypost.cluster.peers import HOST_VARIABLE, Address, FileServer, PeerStore, own_host
+from waypost.device import Accelerator, Device
+from waypost.doctor.checks import Clinic, Problem
+from waypost.errors import StorageError
+from waypost.host import available_bytes, filesystem_of
+from waypost.host_memory import HostMemory
+from waypost.parallel import each
+from waypost.recovery import environment
+from waypost.units import format_bytes
+
+_LEAST_BYTES = 512 << 20
+"""Where the state's size is not given. It tells a container's default of 64 MB from a folder that was meant for use."""
+_MOST_PEERS, _TRIP_BYTES = 16, 32 << 20
+_OPEN_THE_PORTS = (
+    f"Let the nodes reach each other on all TCP ports, or set {HOST_VARIABLE} on each to an address at which they can."
+)
+
+
+def tier_path() -> str | None:
+    """That which `waypost run` would use."""
+    if environment.is_switched_off():
+        return None
+    return os.path.abspath(
+        os.path.expanduser((environment.lookup(environment.PATH) or ("", environment.default_tier_path()))[1])
+    )
+
+
+def check_tier(path: str | None, share_bytes: float | None) -> str:
+    """`share_bytes` is this node's part of the state."""
+    if path is None:
+        return f"turned off by {environment.SWITCH[0]}=0"
+    nearest = next(filter(Path.exists, [Path(path), *Path(path).parents]))
+    remedy = f"Name another folder in {environment.PATH[0]}"
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise Problem(f"The local tier at {path} cannot be written: {error.strerror}.", f"{remedy}.") from None
+    free, needed = shutil.disk_usage(nearest).free, 2 * share_bytes if share_bytes else _LEAST_BYTES
+    if free < needed:
+        why = f"two snapshots take {format_bytes(needed)}" if share_bytes else "that is too small for most models"
+        raise Problem(
+            f"The local tier at {path} has {format_bytes(free)} free, and {why}.",
+            f"{remedy}, or enlarge it: for /dev/shm, with Docker's --shm-size, or a Kubernetes emptyDir in Memory.",
+        )
+    return f"{format_bytes(free)} free at {path}, for a state of up to {format_bytes(free / 2)} a node"
+
+
+def check_memory(path: str | None, share_bytes: float | None) -> str:
+    copies = 2 if path and filesystem_of(path) == "tmpfs" else 1
+    free, needed = available_bytes(), copies * share_bytes if share_bytes else _LEAST_BYTES
+    if free < needed:
+        why = f"saves take {format_bytes(needed)}" if share_bytes else "that is too little for most models' saves"
+        raise Problem(
+            f"The machine, or the job's cgroup, leaves {format_bytes(free)} of memory, and {why}.",
+            "Raise the job's memory limit, as with Slurm's --mem, Docker's --memory or the pod's limits.",
+        )
+    if math.isinf(free):
+        return "no limit was found"
+    return (
+        f"{format_bytes(free)} left within the node's limits, for a state of up to {format_bytes(free / copies)} a node"
+    )
+
+
+def check_peers(clinic: Clinic) -> None:
+    """Each rank serves a file as the tier would, and reads those of up to 16 others, spread over the job."""
+    servers: list[FileServer] = []
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="waypost-doctor-"))
+
+        def serve() -> str:
+            Path(folder, "hello").write_bytes(b"hello")
+            servers.append(FileServer(folder, own_host(one_machine=clinic.is_on_one_machine), 5.0))
+            stack.callback(servers[0].close)
+            return ""
+
+        def miss(rank: int) -> str | None:
+            host, address = peers[rank]
+            try:
+                PeerStore(address, rank, 2.0).read("hello", 5)
+            except StorageError as error:
+                return f"rank {rank} on {host} at {address.host} ({error.__cause__})"
+            return None
+
+        def ask() -> str:
+            stride = math.ceil((clinic.size - 1) / _MOST_PEERS)
+            others = [(clinic.rank + distance) % clinic.size for distance in range(1, clinic.size, stride)]
+            if missed := list(filter(None, each(miss, others, threads=_MOST_PEERS))):
+                more = f", nor {len(missed) - 1} more" if len(missed) > 1 else ""
+                raise Problem(f"Could not reach the peer {missed[0]}{more}.", _OPEN_THE_PORTS)
+            return f"each rank reaches {'all' if stride == 1 else len(others)} others"
+
+        if clinic.check("peers", serve, limit_s=5, remedy=_OPEN_THE_PORTS):
+            peers = clinic.gather((socket.gethostname(), servers[0].address), tuple[str, Address])
+            clinic.check("peers", ask, limit_s=10, remedy=_OPEN_THE_PORTS)
+
+
+def check_accelerator() -> str:
+    """Random bytes go to this rank's device, and come back as a save's would."""
+    if (accelerator := Accelerator.find(may_start=True)) is None:
+        return "there is none"
+    count = accelerator.runtime.device_count()
+    place = torch.device(accelerator.kind, environment.whole_number(("LOCAL_RANK",), 0) % count)
+    sent = torch.frombuffer(bytearray(os.urandom(_TRIP_BYTES)), dtype=torch.uint8)
+    there, memory = sent.to(place), HostMemory()
+    back = torch.frombuffer(memory.reserve(_TRIP_BYTES), dtype=torch.uint8, count=_TRIP_BYTES)
+    try:
+        if device := Device.of(there):
+            memory.pin(device)
+            if not memory.is_pinned:
+                raise Problem(
+                    "Host memory cannot be pinned, so saves would stall training several times as long.",
+                    "Raise the limit on locked memory: `ulimit -l unlimited`, or Docker's --ulimit memlock=-1.",
+                )
+        began = time.monotonic()
+        if device:
+            device.order_copies()
+            device.start_copies([(back, there)])
+            device.finish_copies()
+        else:
+            back.copy_(there)
+        rate = format_bytes(_TRIP_BYTES / (time.monotonic() - began))
+        if not torch.equal(back, sent):
+            raise Problem(f"Bytes that went to {place} came back changed.", "Drain this node: its hardware is faulty.")
+    finally:
+        del back
+        memory.release()
+    return f"{place} gives back every bit, {'into pinned memory ' * bool(device)}at {rate}/s"

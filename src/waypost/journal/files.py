@@ -1,0 +1,121 @@
+"""A journal's files in its run. Each writer has two, and writes them by turns, so that a kill leaves one whole."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format import sealed
+from waypost.journal import spool
+from waypost.journal.entries import Began, Blame, Confirmed, Noted
+from waypost.journal.journal import Journal
+from waypost.parallel import each
+from waypost.run.line import claimed_numbers, read_attempt
+from waypost.run.names import JOURNAL
+from waypost.storage.base import Store
+
+_NAME = re.compile(r"[0-9a-f]{16}\.[01]\.json")
+_LOOKS = 4
+_CLOCK_TICK_S = 0.02  # By which a file's time can lag.
+
+
+def new_writer() -> str:
+    return secrets.token_hex(8)
+
+
+class Found(NamedTuple):
+    journal: Journal
+    stored_spans: int
+    """How many of its spans the run had. The others are from this node's spools."""
+    keys: list[str]
+    paths: list[Path]
+    """These two are the files that it was made from, and that a copy of it makes needless."""
+
+
+def read(store: Store, *, but: str = "") -> Found:
+    """The run's journal, with what this node has beyond that, the spool of the writer `but` aside. It may be empty."""
+    spools = spool.spooled(store.url)  # First, since a writer drops its spool once the run has it.
+    keys, journals = _read_files(store)
+    journal, paths = Journal.merged(journals), []
+    stored_spans = len(journal.spans)
+    for spooled in filter(lambda spooled: spooled.writer != but, spools):
+        span = journal.span_of(spooled.writer)
+        if (span is journal.spans[-1]) if span else _continues(journal, spooled, store):
+            known = span.entries if span else 0
+            journal.take_in(spooled.writer, [pair for pair in spooled.entries if pair[0] > known])
+        paths += spooled.paths if spooled.has_ended else []
+    return Found(journal, stored_spans, keys, paths)
+
+
+def _read_files(store: Store) -> tuple[list[str], list[Journal]]:
+    def read_one(key: str) -> Journal | None:
+        with suppress(CorruptError):  # It was being written.
+            return sealed.read(store, key, Journal)
+        return None
+
+    for _ in range(_LOOKS):
+        keys = [f"{JOURNAL}/{name}" for name in store.list(JOURNAL).files if _NAME.fullmatch(name)]
+        with suppress(NotFoundError):  # A new writer has taken it over.
+            return keys, list(filter(None, each(read_one, keys, threads=store.hints.parallel)))
+    return [], []
+
+
+def _continues(journal: Journal, spooled: spool.Spooled, store: Store) -> bool:
+    """Whether a writer that the run has never heard of belongs at the journal's end."""
+    entries = [entry for _, entry in spooled.entries]
+    began = next((entry.span.began for entry in entries if isinstance(entry, Began)), spooled.modified)
+    if Confirmed() not in entries or (journal.spans and began < journal.spans[-1].began):
+        return False
+    if journal.spans or not spooled.has_ended:
+        return True
+    # A run that is younger than the spool has taken the place of one that was deleted.
+    claim = read_attempt(store, numbers[0]) if (numbers := claimed_numbers(store)) else None
+    return claim is not None and sealed.seconds_of(claim.created) <= spooled.modified + _CLOCK_TICK_S
+
+
+def write(store: Store, writer: str, turn: int, journal: Journal) -> None:
+    data = sealed.seal(journal)
+    store.write(f"{JOURNAL}/{writer}.{turn % 2}.json", [memoryview(data)], len(data))
+
+
+def retire(store: Store, found: Found) -> None:
+    """Once a journal that was made from `found` has been written."""
+    spool.remove(found.paths)
+    for key in found.keys:
+        store.delete(key)
+
+
+def leave_note(store: Store, blame: Blame) -> None:
+    """For a rank that keeps no journal. Whoever reads the journal next adds it."""
+    (journal := Journal.empty()).note([blame])
+    write(store, new_writer(), 0, journal)
+
+
+def complete(run: str, store: Store | None, blames: Sequence[Blame]) -> None:
+    """For a launcher whose job has ended: add `blames`, and what the last trainer on this node did not get to write.
+
+    Without a `store`, or if that fails, the next start on this node adds them.
+    """
+    if blames:
+        notes = spool.Spool(run, new_writer())
+        notes.add(1, Confirmed())
+        for number, blame in enumerate(blames, 2):
+            notes.add(number, Noted(blame))
+        notes.close()
+    if store and spool.spooled(run):
+        if (found := read(store)).journal.spans:
+            write(store, new_writer(), 0, found.journal)
+            retire(store, found)
+        spool.remove(found.paths)
+
+
+def copy(source: Store, dest: Store) -> None:
+    if (journal := read(source).journal).spans:
+        found = read(dest)
+        write(dest, new_writer(), 0, Journal.merged([journal, found.journal]))
+        retire(dest, found)

@@ -1,0 +1,142 @@
+"""The journal itself: what entries add up to. No I/O."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
+from waypost.format import sealed
+from waypost.journal.accounts import Totals, account
+from waypost.journal.curves import Curve
+from waypost.journal.entries import (
+    Began,
+    Blame,
+    Divergence,
+    Ended,
+    Entry,
+    Measured,
+    Noted,
+    Saved,
+    Span,
+    Stepped,
+    Straggler,
+)
+
+MOST_SPANS, MOST_BLAMES, MOST_FINDINGS, MOST_METRICS = 2000, 2000, 100, 64
+
+
+class Journal(sealed.Sealed, kw_only=True):
+    spans: list[Span] = []
+    blames: list[Blame] = []
+    findings: list[Straggler | Divergence] = []
+    earlier: Totals = Totals()
+    """Of the spans that have made room for later ones."""
+    step_seconds: Curve
+    metrics: dict[str, Curve] = {}
+    saves: dict[str, Curve] = {}
+    """`stall_seconds`, `write_seconds` and `size_bytes`."""
+
+    @classmethod
+    def empty(cls) -> Journal:
+        return cls(**sealed.current(["journal"]), step_seconds=Curve())
+
+    @classmethod
+    def merged(cls, journals: Sequence[Journal]) -> Journal:
+        """The one that was written last, with the spans and notes that only others have."""
+        whole = max(journals, key=_age, default=cls.empty())
+        spans = {(span.writer, span.began): span for span in whole.spans}
+        horizon = whole.spans[0].began if whole.earlier.spans else 0.0
+        for span in (span for each in journals for span in each.spans if span.began >= horizon):
+            if span.entries > spans.setdefault(key := (span.writer, span.began), span).entries:
+                spans[key] = span
+        whole.spans = list(spans.values())
+        if len({each.spans[-1].writer for each in journals if each.spans}) > 1:
+            whole.spans.sort(key=attrgetter("began"))
+        for each in journals:
+            whole.note([*(blame for blame in each.blames if blame.time >= horizon), *each.findings])
+        return whole
+
+    def span_of(self, writer: str) -> Span | None:
+        return next((span for span in reversed(self.spans) if span.writer == writer), None)
+
+    def take_in(self, writer: str, entries: Iterable[tuple[int, Entry]]) -> None:
+        """Each entry comes with its number among the writer's."""
+        span = self.span_of(writer)
+        for number, entry in entries:
+            match entry:
+                case Began():
+                    span = self._begin(entry)
+                case Noted(note):
+                    self.note([note])
+                case Measured(step, values):
+                    for name, value in values.items():
+                        if name in self.metrics or len(self.metrics) < MOST_METRICS:
+                            self.metrics.setdefault(name, Curve()).add(step, value)
+                case Saved(step, costs):
+                    for name, cost in costs.items():
+                        self.saves.setdefault(name, Curve()).add(step, cost)
+                case Stepped(time, step, stall_s, local_step) if span:
+                    self._advance(span, time, step, stall_s)
+                    span.ending, span.local_step = None, local_step
+                case Ended(time, stall_s, ending, detail) if span:
+                    # What followed the last step was training only if it was not thrown away.
+                    is_kept = ending in ("finished", "preempted")
+                    self._advance(span, time if is_kept else min(time, span.until + stall_s), span.step, stall_s)
+                    span.ending, span.detail, span.seen = ending, detail, time
+            if span:
+                span.entries = max(span.entries, number)
+
+    def note(self, notes: Iterable[Blame | Straggler | Divergence]) -> None:
+        """One that it has already is not added again."""
+        blames, findings = dict.fromkeys(self.blames), {(each.time, each.description): each for each in self.findings}
+        for note in notes:
+            if isinstance(note, Blame):
+                blames[note] = None
+            else:
+                findings[note.time, note.description] = note
+        self.blames = sorted(blames, key=attrgetter("time"))[-MOST_BLAMES:]
+        self.findings = sorted(findings.values(), key=attrgetter("time"))[-MOST_FINDINGS:]
+
+    def _advance(self, span: Span, time: float, step: int, stall_s: float) -> None:
+        passed_s = max(0.0, time - span.until)
+        stall_s = min(stall_s, passed_s)
+        if (steps := step - span.step) > 0:
+            self.step_seconds.add(step, (passed_s - stall_s) / steps, steps=steps)
+        span.until, span.step, span.stall_s = span.until + passed_s, max(step, span.step), span.stall_s + stall_s
+        span.seen = max(span.seen, span.until)
+
+    def _begin(self, began: Began) -> Span:
+        span = copy.copy(began.span)
+        if self.spans:
+            self._complete(last := self.spans[-1], began)
+            span.lost_steps = max(0, last.step - span.first_step)
+            span.lost_s = self.step_seconds.sum_after(span.first_step)
+        for curve in (self.step_seconds, *self.metrics.values(), *self.saves.values()):
+            curve.rewind(span.first_step)
+        self.spans.append(span)
+        if len(self.spans) > MOST_SPANS:
+            self._make_room(MOST_SPANS // 10)
+        return span
+
+    def _complete(self, last: Span, began: Began) -> None:
+        """The last entries of a span can be lost with its node. Its checkpoint and its supervisors know more."""
+        if last.ending:
+            return
+        if began.span.first_step > last.step and began.saved:
+            self._advance(last, min(began.saved, began.span.began), began.span.first_step, 0.0)
+        for blame in self.blames:
+            if blame.launch == last.launch and blame.step is not None and blame.step > last.step:
+                # A hang is reported long after the last step.
+                points = self.step_seconds.points
+                usual = last.until + points[-1].mean * (blame.step - last.step) if points else blame.time
+                self._advance(last, min(blame.time, usual, began.span.began), blame.step, 0.0)
+
+    def _make_room(self, count: int) -> None:
+        horizon = self.spans[count].began
+        self.earlier = account(self.spans, self.blames, self.earlier, first=count).totals
+        self.spans, self.blames = self.spans[count:], [blame for blame in self.blames if blame.time >= horizon]
+
+
+def _age(journal: Journal) -> tuple[float, int]:
+    return max(((span.seen, span.entries) for span in journal.spans[-2:]), default=(0.0, 0))

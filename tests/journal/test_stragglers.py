@@ -1,0 +1,84 @@
+"""A rank that is slow in its own work is named, though all ranks' steps take equally long."""
+
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import waypost
+from waypost import events, tools
+from waypost.cluster import waits
+from waypost.parallel import Latch
+from waypost.training.stragglers import Judge, Work
+
+
+def job(rank, run, kind, slow, where, steps=45):
+    def delay(here):
+        if rank == slow and here == where:
+            until = time.thread_time() + 0.03
+            while where == "compute" and time.thread_time() < until:
+                torch.ones(64, 64).square()
+            time.sleep(0.04 * (where != "compute"))
+
+    model, heard = nn.Sequential(nn.Linear(64, 256), nn.BatchNorm1d(256), nn.Linear(256, 64)), []
+    if kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    elif kind == "fsdp":
+        for each in (model[0], model[2], model):
+            fully_shard(each)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with waypost.Checkpointer(
+        run, {"model": model, "optim": optimizer}, every=20, on_event=heard.append
+    ) as checkpointer:
+        for _ in checkpointer.steps(steps):
+            time.sleep(0.005)
+            delay("data")
+            loss = model(torch.randn(32, 64)).square().mean()
+            delay("compute")
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if kind == "by hand":
+                dist.all_reduce(loss.detach())
+            delay("end")
+    return [(each.slow_rank, each.host) for each in heard if isinstance(each, events.StragglerFound)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "kind", "slow", "where"), [(3, "ddp", 2, "data"), (2, "fsdp", 0, "compute"), (3, "by hand", 1, "end")]
+)
+def test_a_slowed_rank_is_named_once(run, ranks, kind, slow, where):
+    assert run_ranks(ranks, job, run, kind, slow, where, 60)[0] == [(slow, socket.gethostname())]
+    (found,) = tools.status(run).stragglers
+    assert found.rank == slow and found.own_seconds > found.others_seconds + 0.015
+
+
+@pytest.mark.parametrize(("ranks", "kind"), [(3, "ddp"), (4, "fsdp")])
+def test_no_rank_is_named_where_none_is_slowed(run, ranks, kind):
+    assert run_ranks(ranks, job, run, kind, None, None, 80)[0] == [] and tools.status(run).stragglers == []
+
+
+def test_slowness_must_last_and_is_named_again_after_a_recovery():
+    judge, named = Judge([10, 11]), []
+    for block, is_slow in enumerate("1111011111110000011111"):
+        for rank in (0, 1):
+            work = Work(block, block, 0.2 if rank and is_slow == "1" else 0.1, 0.2)
+            named += [(each.step, each.slow_rank) for each in judge.hear(rank, "host", work)]
+    assert named == [(9, 11), (21, 11)]
+
+
+def test_nccls_timings_are_taken_off_and_untimed_collectives_give_no_verdict(monkeypatch):
+    """The recorder has kept the last half of a block of 4 s, in which the rank waited for 0.5 s."""
+    (end := Latch()).set()
+    monkeypatch.setattr(waits, "_DEVICE_LAG_S", 0)
+    for duration, expected in (("250.0", 3.0), ("null", None)):
+        entries = ",".join(f'{{"time_created_ns": {at}000000000, "duration_ms": {duration}}}' for at in (12, 13, 15))
+        trace = f'{{"entries": [{entries}]}}'.encode()
+        monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda *_, t=trace: t, raising=False)
+        monkeypatch.setattr(waits.time, "time_ns", iter([10 * 10**9, 14 * 10**9]).__next__)
+        assert waits.DeviceWork().measure(end, bool) == expected
