@@ -106,6 +106,8 @@ class Stalled(Event):
 
 class Closed(Event):
     error: BaseException | None
+    is_abandoned: bool = False
+    """Whether the script never closed it. It may then be exiting with any code."""
 
 
 class Failure(msgspec.Struct, frozen=True, kw_only=True):

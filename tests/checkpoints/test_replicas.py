@@ -139,3 +139,12 @@ def test_buffers_and_methods_that_differ_on_purpose_raise_no_alarm(run):
         ]
 
     assert run_ranks(2, work) == [[True] * 7] * 2
+
+
+def test_local_sgd_raises_no_alarm_at_the_first_save_after_a_resume(run):
+    def work(rank, steps):
+        model = DistributedDataParallel(network())
+        options = {"state": {"model": model.module}, "around": model.no_sync, "guard": waypost.Guard(), "every": 1}
+        return train(run, model, steps=steps, **options)[0]
+
+    assert run_ranks(2, work, 2) == run_ranks(2, work, 4) == [[], []]

@@ -137,8 +137,8 @@ def test_the_report_marks_saves_restarts_and_rollbacks_and_needs_no_other_file(r
     assert "Restarted from step 20, as attempt 2" in page.text
     assert any(text.startswith("Rolled back from step 45 to 40") for text in page.text)
     assert f"step 60: {4 / 60**0.3:.6g}" in page.text
-    charts = sum(tag == "figure" for tag, _ in page.tags)
-    assert charts == 5 and sum(tag == "circle" and "r" in each for tag, each in page.tags) == 6 * charts + 2
+    assert sum(tag == "figure" for tag, _ in page.tags) == 6, "the loss, the timeline, and four of costs"
+    assert sum(tag == "circle" and "r" in each for tag, each in page.tags) == 6 * 5 + 4, "and a rollback, and legends"
     assert "Rolled back" not in tools.report(f"{run}@30")
     assert "--overwrite" in command("report", f"{run}@30", tmp_path / "page.html", code=2).err
     assert (tmp_path / "page.html").read_text() == html

@@ -17,6 +17,8 @@ from kit import flip, scripted
 from servers import free_port
 
 import waypost
+from waypost.journal import files as journal
+from waypost.storage.locations import open_store
 
 EXAMPLES = Path(__file__).parents[2] / "examples/frameworks"
 
@@ -92,6 +94,15 @@ def assert_killed_saving(result, run, step):
     assert isinstance(result, ranks.Died) and result.code == -signal.SIGKILL, result
     (folder,) = run.glob(f"step_{step:08}-*")
     assert (folder / "intent.json").exists() and not (folder / "checkpoint.json").exists()
+
+
+def assert_journal_tells(run, heard, cause, last_step, metric):
+    """Of a job that failed after step 7, and went on from step 4."""
+    assert heard[0] == ("Resumed", 4) and {("Failed", 4), ("SaveDone", 12)} <= set(heard), heard
+    status = waypost.tools.status(run)
+    assert (status.state, status.step, status.restarts) == ("finished", last_step, 1)
+    assert [(each.cause, each.step, each.steps_redone) for each in status.failures] == [(cause, 7, 3)]
+    assert journal.read(open_store(run)).journal.metrics[metric].points
 
 
 def damage(run, step):

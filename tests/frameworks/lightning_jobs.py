@@ -194,3 +194,9 @@ def construct_with_moved_seam(folder):
 
 def example(*args):
     return run_example("lightning_trainer.py", *args)["trainer"].ckpt_path
+
+
+def events_heard(folder, location, **options):
+    heard = []
+    fit(folder, location, on_event=heard.append, **options)
+    return [(type(each).__name__, each.step) for each in heard]

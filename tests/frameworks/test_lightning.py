@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from frameworks.jobs import assert_killed_saving, damage, jobs_from, require, steps
+from frameworks.jobs import assert_journal_tells, assert_killed_saving, damage, jobs_from, require, steps
 from kit import assert_same, files_under
 
 import waypost
@@ -239,3 +239,9 @@ def test_a_pytorch_lightning_script_that_never_asks_to_resume_passes_the_drill(t
     line = [Path(sys.executable).with_name("waypost"), "drill", "--seed=1", "--steps=7", script, "run"]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "resumes exactly" in done.stdout + done.stderr, done.stderr
+
+
+def test_a_failure_and_the_logged_metrics_reach_the_journal_and_on_event(job, tmp_path, run):
+    assert job("events_heard", tmp_path, run, model={"fail_at": 7}, validate=True)[0] == ("Started", 0)
+    heard = job("events_heard", tmp_path, run, ckpt_path="last", validate=True)
+    assert_journal_tells(run, heard, "raised RuntimeError: the loss is on fire", 18, "val_loss")

@@ -1,5 +1,5 @@
 import pytest
-from frameworks.jobs import assert_killed_saving, damage, jobs_from, require, steps
+from frameworks.jobs import assert_journal_tells, assert_killed_saving, damage, jobs_from, require, steps
 from kit import assert_same, files_under
 
 import waypost
@@ -248,3 +248,8 @@ def test_accelerate_resumes_in_the_middle_of_an_accumulation(job, tmp_path, run,
     assert kind == "MismatchError" and "Call resume() before taking the first batch" in text
     expected = job("accumulating", tmp_path / "unbroken", 9, world_size=world_size)
     assert_same(job("accumulating", run, 9, world_size=world_size), expected)
+
+
+def test_a_failure_and_the_logged_metrics_reach_the_journal_and_on_event(job, run):
+    assert job("events_heard", run, stop_at=7)[0] == ("Started", 0)
+    assert_journal_tells(run, job("events_heard", run, resume=True), "raised RuntimeError: stopped", 12, "loss")

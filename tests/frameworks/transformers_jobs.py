@@ -278,3 +278,9 @@ def accumulating(run, total, *, peeks=False):
                 optimizer.step()
                 optimizer.zero_grad()
     return whole(accelerator.unwrap_model(model).state_dict())
+
+
+def events_heard(folder, **options):
+    heard = []
+    train(folder, waypost={"on_event": heard.append}, **options)
+    return [(type(each).__name__, each.step) for each in heard]

@@ -89,6 +89,13 @@ def test_a_resume_writes_nothing_and_neither_does_a_look_at_an_old_step(run):
     assert files_under(run) == before and points(run) == curve
 
 
+def test_starting_a_finished_job_again_writes_nothing(run):
+    train(run, 10)
+    before = files_under(run)
+    train(run, 10)
+    assert files_under(run) == before and spool.spooled(str(run)) == []
+
+
 def test_a_new_run_in_the_place_of_a_deleted_one_has_none_of_its_history(run):
     killed(run, 30, 14)
     shutil.rmtree(run)

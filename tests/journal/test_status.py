@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import textwrap
 import time
 from pathlib import Path
 
@@ -179,3 +180,48 @@ def test_a_cause_stays_text(run):
         for _ in checkpointer.steps(1):
             raise OSError("<script>\x1b[2J\udcff")
     assert "<script>\\x1b[2J" in command("status", run).out and "<script>" not in tools.report(run)
+
+
+def launched(folder, script, *options):
+    (folder / "train.py").write_text("import os, signal, time, waypost\n" + textwrap.dedent(script))
+    return Command(folder, "run", "--standalone", "--local-addr=127.0.0.1", *options, "train.py", WAYPOST_RECOVERY=0)
+
+
+@needs_proc
+def test_a_job_that_is_slow_to_start_again_is_restarting_until_its_launcher_gives_up(tmp_path, run):
+    script = """
+    while waypost.recovery.context().restart_count:
+        if os.path.exists("go"):
+            raise OSError("the data set is gone")
+        time.sleep(0.01)
+    for step in waypost.Checkpointer("run", {}, every=1).steps(9):
+        if step == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with launched(tmp_path, script, "--max-restarts=1") as job:
+        job.reach(lambda: "Restart 1" in job.output)
+        job.reach(lambda: tools.status(run).state == "restarting")
+        assert (status := tools.status(run)).alive and "restarting." in command("status", run).out
+        assert [(each.step, each.cause) for each in status.failures] == [(4, "was killed by SIGKILL")]
+        (tmp_path / "go").touch()
+        assert job.wait() == 1, job.output
+    assert (status := tools.status(run)).state == "failed" and "data set is gone" in status.failures[1].cause
+
+
+@needs_proc
+def test_a_run_that_has_finished_is_not_charged_for_later_failures_and_one_that_failed_at_its_end_finishes(tmp_path):
+    script = """
+    for name in ("first", "second"):
+        with waypost.Checkpointer(name, {}) as checkpointer:
+            for step in checkpointer.steps(3):
+                pass
+            if name == "second" and not waypost.recovery.context().restart_count:
+                raise OSError("the evaluation has failed")
+    """
+    with launched(tmp_path, script) as job:
+        assert job.wait() == 0, job.output
+    found = [tools.status(tmp_path / name) for name in ("first", "second")]
+    assert [(each.state, each.restarts, each.failure_count) for each in found] == [
+        ("finished", 0, 0),
+        ("finished", 1, 1),
+    ]

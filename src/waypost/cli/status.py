@@ -41,7 +41,7 @@ def status(
 def _print(found: Status, goodput: float) -> None:
     ago = format_seconds(max(1, round(seconds_since(found.last_step_time or ""))))
     where = f"{counted(found.world_size or 0, 'rank')}, the first on {found.host}"
-    state = "is running" if found.alive else f"is not running: {_ENDS[found.state]}"
+    state = f"is {found.state}" if found.alive else f"is not running: {_ENDS[found.state]}"
     paragraph(f"{found.url} {state}. It is at step {found.step:,}, made {ago} ago by {where}.")
     paragraph(_risk(found))
     events = [(found.restarts, "restart"), (found.failure_count, "failure")]

@@ -52,7 +52,7 @@ def unfinished_collectives() -> set[tuple[str, int]]:
 
 
 def uses_nccl() -> bool:
-    return dist.is_initialized() and "nccl" in dist.get_backend()
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()
 
 
 class HostWork:

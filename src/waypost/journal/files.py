@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -96,22 +97,26 @@ def leave_note(store: Store, blame: Blame) -> None:
     write(store, new_writer(), 0, journal)
 
 
-def complete(run: str, store: Store | None, blames: Sequence[Blame]) -> None:
-    """For a launcher whose job has ended: add `blames`, and what the last trainer on this node did not get to write.
+def complete(run: str, store: Store | None, blames: Sequence[Blame], *, is_restarting: bool) -> None:
+    """For a launcher whose trainer has ended: add `blames`, and what that trainer did not get to write.
 
-    Without a `store`, or if that fails, the next start on this node adds them.
+    Without a `store`, or if that fails, the next start on this node adds them. A restart always does.
     """
-    if blames:
+    if blames and not is_restarting:
         notes = spool.Spool(run, new_writer())
         notes.add(1, Confirmed())
         for number, blame in enumerate(blames, 2):
             notes.add(number, Noted(blame))
         notes.close()
-    if store and spool.spooled(run):
-        if (found := read(store)).journal.spans:
-            write(store, new_writer(), 0, found.journal)
+    if store:
+        journal = (found := read(store)).journal
+        if journal.spans and (is_restarting or found.paths or journal.restarting > journal.spans[-1].seen):
+            journal.note(blames)
+            journal.restarting = time.time() if is_restarting else 0.0
+            write(store, new_writer(), 0, journal)
             retire(store, found)
-        spool.remove(found.paths)
+        elif not is_restarting:
+            spool.remove(found.paths)
 
 
 def copy(source: Store, dest: Store) -> None:

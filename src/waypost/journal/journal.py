@@ -36,6 +36,8 @@ class Journal(sealed.Sealed, kw_only=True):
     metrics: dict[str, Curve] = {}
     saves: dict[str, Curve] = {}
     """`stall_seconds`, `write_seconds` and `size_bytes`."""
+    restarting: float = 0.0
+    """When a launcher last said that it is starting the job again."""
 
     @classmethod
     def empty(cls) -> Journal:
@@ -51,6 +53,7 @@ class Journal(sealed.Sealed, kw_only=True):
             if span.entries > spans.setdefault(key := (span.writer, span.began), span).entries:
                 spans[key] = span
         whole.spans = list(spans.values())
+        whole.restarting = max((each.restarting for each in journals), default=0.0)
         if len({each.spans[-1].writer for each in journals if each.spans}) > 1:
             whole.spans.sort(key=attrgetter("began"))
         for each in journals:

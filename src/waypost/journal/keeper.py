@@ -80,6 +80,8 @@ class Keeper:
             self._spool.turn()
         has_news = self._take_in(journal) or not self._is_stored
         span = journal.span_of(self.writer)
+        if not self._writes and _adds_nothing(journal):
+            return
         if span and span.ending is None:
             span.seen, has_news = time.time(), True
         if has_news:
@@ -109,3 +111,13 @@ class Keeper:
             if is_new and (span is None or span.writer != self.writer):
                 self._on_failure(failure)
         return journal
+
+
+def _adds_nothing(journal: Journal) -> bool:
+    """A start that finds nothing left to do matters only if the one before it failed after its last step."""
+    spans = journal.spans
+    if not spans or spans[-1].ending != "finished" or spans[-1].step > spans[-1].first_step:
+        return False
+    if len(spans) == 1 or spans[-1].lost_steps:
+        return True
+    return len(spans) - 2 in account(spans, journal.blames, journal.earlier).idle

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -18,13 +19,12 @@ from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.utils.api import macros
 
 from waypost.errors import CheckpointError
-from waypost.journal import files as journal
-from waypost.journal.keeper import PATIENCE_S
+from waypost.launch import journals
 from waypost.launch.agent import AgentEnd, await_rendezvous, hasten_regrouping, kind_of_target, new_parser, run_agent
 from waypost.launch.node import LaunchSettings, Node, say
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, handled, signal_name
 from waypost.launch.restart_policy import History
-from waypost.parallel import Task
+from waypost.parallel import Latch, Task
 from waypost.recovery import environment
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.handing_in import hand_in
@@ -118,11 +118,14 @@ def launch(arguments: Sequence[str]) -> int:
         _aim_at_supervisors(options, node)
         hasten_regrouping(options, lambda: node.status(0).get("history", History) is not None)
         with _signals_recorded(node, settings):
+            marking = Task("waypost-journal", partial(journals.mark_restarts, node, end := Latch()), daemon=True)
             with _nothing_left():
+                marking.start()
                 code, why, _ = _run_agents(options, node, settings)
+                end.set()
             agreed = node.ending()
             has_spoken = _hand_in(node)
-            _complete_journals(node)
+            journals.complete(node, marking)
     if default_tier:
         with suppress(OSError):
             default_tier.rmdir()
@@ -153,17 +156,6 @@ def _hand_in(node: Node) -> bool:
         elif handed:
             say(f"{run} has this node's part of step {handed.step}, which counts once the other nodes add theirs.")
     return has_spoken
-
-
-def _complete_journals(node: Node) -> None:
-    """No trainer follows the last one, to tell of its end. What cannot be written waits here for the next launch."""
-
-    def complete() -> None:
-        for run, needs_script, blames in node.journals():
-            with suppress(CheckpointError, ValueError):
-                journal.complete(run, None if needs_script else open_store(run), blames)
-
-    Task("waypost-journal", complete, daemon=True).wait(PATIENCE_S)
 
 
 def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSettings) -> AgentEnd:

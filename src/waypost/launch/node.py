@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from waypost.journal.entries import Blame
 from waypost.recovery.status import Progress, TrainerStatus, read_json, replace_json
 
 Kind = Literal["script", "module", "program"]
@@ -45,14 +43,12 @@ class Node:
     def status(self, local_rank: int) -> TrainerStatus:
         return TrainerStatus(self.folder / f"rank-{local_rank}")
 
+    def statuses(self) -> list[TrainerStatus]:
+        return list(map(TrainerStatus, self.folder.glob("rank-*")))
+
     def runs(self) -> dict[str, Progress]:
         """Those that its trainers have had in a local tier."""
-        return {run: each for path in self.folder.glob("rank-*") for run, each in TrainerStatus(path).runs().items()}
-
-    def journals(self) -> Iterator[tuple[str, bool, list[Blame]]]:
-        """Each run whose journal it has kept, whether it takes the script to reach that, and the failures."""
-        for status in map(TrainerStatus, self.folder.glob("rank-*")):
-            yield from ((run, needs_script, status.blames(run)) for run, needs_script in status.opened().items())
+        return {run: each for status in self.statuses() for run, each in status.runs().items()}
 
     def end_with(self, exit_code: int, why: str = "") -> None:
         replace_json(self.folder / "ending", (exit_code, why))

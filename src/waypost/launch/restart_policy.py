@@ -197,8 +197,8 @@ def _next(history: History, reports: Sequence[Report]) -> History:
 def _with_incident(history: History, reports: Sequence[Report], blame: Blame | None) -> History:
     if blame is None:
         return history
-    runs: dict[str, int | None] = {run: None for report in reports for run in report.opened}
-    runs |= _reached(reports)
+    reached = _reached(reports)
+    runs = {run: reached.get(run) for run in [run for report in reports for run in report.opened] or reached}
     incident = Incident(replace(blame, launch=launch_name(history.job, history.generation)), runs)
     return replace(history, incidents=[*history.incidents, incident][-_MOST_INCIDENTS:])
 

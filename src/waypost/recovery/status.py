@@ -17,6 +17,7 @@ import msgspec
 
 from waypost.events import (
     CheckpointAdopted,
+    Closed,
     Event,
     Rescued,
     RestoreBegan,
@@ -164,7 +165,7 @@ class TrainerStatus:
         return self.get("runs", dict[str, Progress]) or {}
 
     def opened(self) -> dict[str, bool]:
-        """The runs of which it has been the first rank, and whether only the script can reach each."""
+        """The unfinished runs of which it has been the first rank, and whether only the script can reach each."""
         return self.get("opened", dict[str, bool]) or {}
 
     def blames(self, run: str) -> list[Blame]:
@@ -243,12 +244,18 @@ class StatusListener:
             case Stopping(is_asked_for=False):  # So an elastic job may go on.
                 with suppress(OSError):
                     self._status.put("stops_by_default", True)
+            case Closed(None, is_abandoned=False):  # What befalls the script from here on costs this run nothing.
+                with _updating, suppress(OSError):
+                    opened = self._status.opened()
+                    self._status.put("opened", {run: each for run, each in opened.items() if run != event.run})
 
     def _name_as_opened(self, event: Event) -> None:
-        if event.rank == 0 and not self._is_named:
+        if not self._is_named:
             self._is_named = True
             with _updating, suppress(OSError):
-                self._status.put("opened", self._status.opened() | {event.run: self._needs_script})
+                self._status.put("trainer", os.getpid())
+                if event.rank == 0:
+                    self._status.put("opened", self._status.opened() | {event.run: self._needs_script})
 
     def _note(self, run: str, **changes: Any) -> None:
         if self._tier:

@@ -43,7 +43,7 @@ _AVERAGING_HOOKS = tuple(
 
 
 @cache
-def _watch_for_wrappers() -> None:
+def watch_for_wrappers() -> None:
     """Many scripts put only `ddp.module` in their state, and nothing leads from there to its wrapper."""
     kinds = [DistributedDataParallel, *DistributedDataParallel.__subclasses__()]
     _wrappers.update(each for each in gc.get_referrers(*kinds) if type(each) in kinds)
@@ -60,7 +60,7 @@ def _note_wrapper(parent: nn.Module, name: str, module: nn.Module | None) -> Non
 def _wrapped(view: ModuleView, size: int) -> Iterator[tuple[str, nn.Module, Any]]:
     """Each submodule with its prefix, and its wrapper or None."""
     if size > 2:
-        _watch_for_wrappers()
+        watch_for_wrappers()
     around = {id(each.module): each for each in list(_wrappers) if hasattr(each, "reducer")}
     for prefix, module in view.submodules if size > 1 else ():
         if isinstance(module, DistributedDataParallel):
@@ -81,7 +81,7 @@ def _order(ddp: Any) -> list[int] | None:
 
 
 def save(walk: Capturer, key: str, view: ModuleView) -> None:
-    _watch_for_wrappers()
+    watch_for_wrappers()
     if not (_wrappers or view.instances(DistributedDataParallel)):
         return
     for prefix, _, ddp in _wrapped(view, len(walk.members)):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -29,6 +30,8 @@ class Tracker:
 
     def start(self) -> None:
         """Look at the state as the script has built it. That may be done again, until training begins."""
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            ddp.watch_for_wrappers()
         engines, state = zero.take_out(self._state)
         objects = {} if engines else find(state, object) | Held(state).objects  # An engine's settings are its config's.
         self.constructed = settings.Constructed(objects)

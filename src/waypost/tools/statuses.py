@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from typing import Literal
 
@@ -9,14 +10,14 @@ import msgspec
 
 from waypost.events import Failure
 from waypost.journal import files
-from waypost.journal.accounts import Accounts, account, is_alive, when
+from waypost.journal.accounts import SILENCE_S, Accounts, account, is_alive, when
 from waypost.journal.entries import Divergence, Straggler
 from waypost.journal.journal import Journal
 from waypost.run.line import Run
 from waypost.storage.locations import StorageOptions
 from waypost.tools.targets import Where, resolve
 
-State = Literal["running", "finished", "preempted", "interrupted", "failed", "unknown"]
+State = Literal["running", "restarting", "finished", "preempted", "interrupted", "failed", "unknown"]
 
 
 class RepeatedHost(msgspec.Struct, frozen=True):
@@ -91,13 +92,15 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
     state: State = "running" if is_alive(last) and not has_failed else "failed"
     if not has_failed and (last.ending == "finished" or last.ending == "preempted" or last.ending == "interrupted"):
         state = last.ending
+    elif journal.restarting > max(last.seen, time.time() - SILENCE_S):
+        state = "restarting"
     step, training_s = max(last.step, saved or 0), max(0.0, totals.training_seconds)
     wall_s = training_s + totals.stall_seconds + totals.restart_seconds + totals.redone_seconds
     hosts = Counter(failure.host for failure in failures if failure.host).most_common()
     result = Status(
         url=run.store.url,
         state=state,
-        alive=state == "running",
+        alive=state in ("running", "restarting"),
         step=step,
         saved_step=saved,
         local_step=last.local_step if (last.local_step or 0) > (saved or 0) else None,

@@ -8,7 +8,6 @@ from __future__ import annotations
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
@@ -20,11 +19,12 @@ from waypost.cluster.groups import Ranks
 from waypost.errors import Preempted
 from waypost.event_stream import EventStream
 from waypost.journal.journal import MOST_METRICS
+from waypost.parallel import Task
 from waypost.training.recorder import Recorder, as_numbers
 from waypost.training.stragglers import Judge, Timer, Work
 
 _EVERY_S, _EVERY_RANK_S = 1.0, 0.01
-_MOST_TAKEN = 256
+_CLOSING_S = 2.0
 
 
 class _Post(msgspec.Struct, array_like=True):
@@ -39,24 +39,42 @@ class _Post(msgspec.Struct, array_like=True):
 class _Mailbox:
     def __init__(self, board: Board, key: str) -> None:
         self._board, self._key = board, key
+        self._taken: deque[_Post] = deque()
+        self._taking: Task | None = None
+        self._posted_before = 0
 
     def post(self, post: _Post) -> None:
         key = f"{self._key}/{self._board.values.add(f'{self._key}/posted', 1)}"
         self._board.values.set(key, self._board.pack(msgspec.msgpack.encode(post), f"{key}/part")[0])
 
-    def take(self) -> Iterator[_Post]:
-        """For one rank."""
+    def collect(self, wait_s: float) -> list[_Post]:
+        """For one rank. A thread fetches the posts, since those of a thousand ranks would hold up its training."""
+        if self._taking:
+            self._taking.wait(wait_s)
+        if not (self._taking and self._taking.is_running):
+            self._taking = Task("waypost-posts", self._take, daemon=True)
+            self._taking.wait(wait_s)
+        return [self._taken.popleft() for _ in range(len(self._taken))]
+
+    def close(self) -> None:
+        """A thread that returns from torch while Python shuts down would abort the process."""
+        if self._taking:
+            self._taking.wait(_CLOSING_S)
+
+    def _take(self) -> None:
         values = self._board.values
-        posted, taken = (values.add(f"{self._key}/{name}", 0) for name in ("posted", "taken"))
-        for number in range(taken + 1, min(posted, taken + _MOST_TAKEN) + 1):
-            is_there = self._board.has(key := f"{self._key}/{number}")
-            if not is_there and posted - number < _MOST_TAKEN:  # Beyond that, its sender was interrupted.
-                return
-            values.add(f"{self._key}/taken", 1)
-            if is_there:
-                data, parts = self._board.unpack(values.get(key))
-                self._board.delete([key, *parts])
-                yield msgspec.msgpack.decode(data, type=_Post)
+        with suppress(RuntimeError):
+            posted, taken = (values.add(f"{self._key}/{name}", 0) for name in ("posted", "taken"))
+            overdue, self._posted_before = self._posted_before, posted
+            for number in range(taken + 1, posted + 1):
+                is_there = self._board.has(key := f"{self._key}/{number}")
+                if not is_there and number > overdue:  # If it was missing last time too, its sender was interrupted.
+                    return
+                values.add(f"{self._key}/taken", 1)
+                if is_there:
+                    data, parts = self._board.unpack(values.get(key))
+                    self._board.delete([key, *parts])
+                    self._taken.append(msgspec.msgpack.decode(data, type=_Post))
 
     def is_mine(self, metric: str, rank: int) -> bool:
         """Of all the ranks that observe a metric, one sends it."""
@@ -102,7 +120,7 @@ class Exchange:
                 case events.Closed(error):
                     self._is_between_steps = False
                     if event.rank == 0 and isinstance(error, Preempted | None) and self._ranks.size > 1:
-                        self._exchange()
+                        self._exchange(_CLOSING_S)
                     self._pause()
 
     def _begin(self) -> Timer | None:
@@ -122,6 +140,8 @@ class Exchange:
     def _pause(self) -> None:
         if self._timer:
             self._timer.stop()
+        if self._mailbox:
+            self._mailbox.close()
         self._timer, self._mailbox, self._metrics = None, None, []
 
     def _observed(self, mailbox: _Mailbox, step: int, values: dict[str, float | None]) -> None:
@@ -131,14 +151,14 @@ class Exchange:
         if self._rank and (own := {name: value for name, value in values.items() if self._sends.get(name)}):
             self._metrics.append((step, own))
 
-    def _exchange(self) -> None:
+    def _exchange(self, wait_s: float = 0.0) -> None:
         if self._mailbox is None:
             return
         self._next = time.monotonic() + (self._every_s if self._rank else _EVERY_S)
         works = [work for span, work in (self._works.popleft() for _ in range(len(self._works))) if span == self._span]
         own, self._metrics = _Post(self._rank, socket.gethostname(), self._span, works, self._metrics), []
         if self._rank == 0:
-            for post in [own, *self._mailbox.take()]:
+            for post in [own, *self._mailbox.collect(wait_s)]:
                 self._hear(post)
         elif own.works or own.metrics:
             self._mailbox.post(own)

@@ -25,8 +25,6 @@ from waypost.events import (
     Stopping,
     Waiting,
 )
-from waypost.format import sealed
-from waypost.format.record import Summary
 from waypost.recovery import environment
 from waypost.recovery.status import own_status
 from waypost.saving.pending import PendingSave
@@ -34,8 +32,9 @@ from waypost.saving.schedule import Budget
 from waypost.state.markers import Trainable, trained_names
 from waypost.state.survey import find
 from waypost.state.tracker import Tracker
+from waypost.training.agenda import Agenda
 from waypost.training.guard import Alarm, Guard
-from waypost.training.meeting import Meetings, News, Sibling
+from waypost.training.meeting import Meetings, Sibling
 from waypost.training.position import Position
 from waypost.training.restoring import Restoring
 from waypost.training.signals import StopSignals
@@ -57,12 +56,13 @@ class Loop:
         self.state, self.core, self.observer, self.best = saver.state, saver.core, saver.observer, saver.best
         self.schedule, self.local_schedule = saver.schedule, saver.local_schedule
         self.position, self.meetings = Position(), Meetings(self.core.ranks)
+        self._agenda = Agenda(saver, self.guard, self.signals)
         self._ranks, self._emit = self.core.ranks, self.core.events.emit
         self._stalling = partial(self.core.events.stalling, is_outermost=True)
         self._error_before = getattr(sys, "last_value", None)
         self.wants_stop = self.has_stopped = self.is_in_with = False
         self._size, self._is_rescue = 0, environment.is_rescue()
-        self._has_stepped = self._has_finished = self._owes_upload = self._has_warned = self._owes_warning = False
+        self._has_stepped = self._has_finished = self._owes_upload = self._owes_warning = False
         self.sibling = Sibling(self._ranks.group, self._rescue)
         self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self.position.overwriting
         self.core.warm(self.state)
@@ -142,7 +142,9 @@ class Loop:
                 raise
             raise self.position.nowhere_to_go_back() from None
         if source.stored:
-            self._go_on_counting(source.stored.record(), source.newest_at_location, is_restart=is_first)
+            record = source.stored.record()
+            self._owes_upload = self.saver.go_on_counting(record, source.newest_at_location, is_restart=is_first)
+            self.sibling.resumed_from = record.created
         self.core.held.is_paused = step is not None
         self.sibling.has_resumed = True
         self.observer.begin_step()
@@ -154,17 +156,6 @@ class Loop:
             raise failure
         if source.stored is None and not self._is_rescue:
             self.core.saver.rehearse(self.state, has_trained=False)
-
-    def _go_on_counting(self, resumed: Summary, at_location: Summary | None, *, is_restart: bool) -> None:
-        behind_s = 0.0
-        if self.core.tier and self.core.tier.is_ahead:  # The location's schedule counts from its own last commit.
-            behind_s = resumed.trained_seconds - (at_location.trained_seconds if at_location else 0.0)
-            uploaded = self.core.tier.owed or at_location
-            self._owes_upload = self.schedule.was_due_between(uploaded.step if uploaded else 0, resumed.step)
-        age_s = sealed.seconds_since(resumed.created) + behind_s
-        self.schedule.resumed(age_s=age_s, trained_s=resumed.trained_seconds, restarts=resumed.restarts + is_restart)
-        self.schedule.cost_s = self.schedule.cost_s or resumed.stall_seconds or None
-        self.sibling.resumed_from = resumed.created
 
     def _join(self) -> None:
         self._size, self.signals.channel = self._ranks.size, self._ranks.job().channel
@@ -233,8 +224,11 @@ class Loop:
         agreed, wants_snapshot = None, bool(snapshots and not is_shared and snapshots.is_wanted())
         # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
         if not (self.best or (self.guard and (due or (due_locally and not snapshots)))):
-            agreed = self.meetings.pass_by(has_news=self._has_news(), snapshot=wants_snapshot)
-        agreed = agreed or self._meet(step, metrics, wants_snapshot)
+            has_news = self._agenda.has_news(wants_stop=self.wants_stop)
+            agreed = self.meetings.pass_by(has_news=has_news, snapshot=wants_snapshot)
+        if agreed is None:
+            news = partial(self._agenda.news, metrics, wants_snapshot=wants_snapshot, wants_stop=self.wants_stop)
+            agreed = self.meetings.meet(step, news, self._agenda.decide)
         signal = agreed.signal or self.sibling.stop_signal
         try:
             if agreed.alarm and self._handle(agreed.alarm, signal, may_roll_back=in_steps):
@@ -287,43 +281,6 @@ class Loop:
     def _report_metrics(self, *, wait: bool) -> None:
         for observed in self.observer.arrived(wait=wait):
             self._emit(observed)
-
-    def _timers(self) -> tuple[bool, bool]:
-        """Whether it is time to save, and to save locally. A timed save waits for its turn rather than stall."""
-        saver = self.core.saver
-        if saver.busy or self._ranks.rank != 0:
-            return False, False
-        self.schedule.cost_s = saver.cost_s or self.schedule.cost_s
-        is_time = self.schedule.is_time() or self.core.owes_the_location or saver.owes_a_save
-        return is_time and not self.core.uploads, not self.core.snapshots and self.local_schedule.is_time()
-
-    def _has_news(self) -> bool:
-        return bool(self.signals.received or self.wants_stop or self.observer.alarm(wait=False) or any(self._timers()))
-
-    def _meet(self, step: int, metrics: Metrics, wants_snapshot: bool) -> News:
-        def news() -> News:
-            given = self.observer.metrics(metrics) if self.best else {}
-            is_time, is_time_locally = self._timers()
-            return News(
-                self.observer.alarm(wait=True),
-                self.signals.received,
-                is_time,
-                is_time_locally or wants_snapshot,
-                given,
-                self.observer.has_watched,
-                self.wants_stop,
-            )
-
-        def decide(agreed: News) -> None:
-            if self.guard and not agreed.has_watched and self.core.has_staged and not self._has_warned:
-                self._has_warned = True
-                log.warning("The guard watches %s, but no rank has observed any.", " and ".join(self.guard.metrics))
-            if self.best and not agreed.alarm:
-                if self.core.durable.has_failed:
-                    self.best.forget()
-                agreed.save |= self.best.is_new(agreed.metrics)
-
-        return self.meetings.meet(step, news, decide)
 
     def _handle(self, alarm: Alarm, signal: str | None, *, may_roll_back: bool) -> bool:
         """Returns whether the state was rolled back."""
@@ -432,11 +389,11 @@ class Loop:
     def abandon(self) -> None:
         """In place of a `close` that never came. What ended the script is then the error that Python last printed."""
         unhandled = getattr(sys, "last_value", None)
-        self._let_go(None if unhandled is self._error_before else unhandled)
+        self._let_go(None if unhandled is self._error_before else unhandled, is_abandoned=True)
 
-    def _let_go(self, error: BaseException | None) -> None:
+    def _let_go(self, error: BaseException | None, *, is_abandoned: bool = False) -> None:
         """Give back what is the whole process's."""
         self.signals.release()
         self.sibling.close()
         self.tracker.close()
-        self._emit(Closed(error))
+        self._emit(Closed(error, is_abandoned))

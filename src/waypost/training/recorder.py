@@ -84,6 +84,7 @@ class Recorder:
             case events.RolledBack(_, to_step, cause):
                 self._go_on_from(to_step, "rolled back", scrubbed(cause))
             case events.LoopEnded():
+                self._begin()
                 self._end("finished")
             case events.Stopping(_, signal):
                 self._end("preempted", signal)

@@ -10,6 +10,8 @@ from typing import Any
 
 from waypost.errors import CheckpointError, StorageError
 from waypost.events import Waiting
+from waypost.format import sealed
+from waypost.format.record import Summary
 from waypost.saving.pending import PendingSave
 from waypost.saving.schedule import Schedule
 from waypost.saving.snapshot import SaveDetails
@@ -118,3 +120,15 @@ class StepSaver:
                 "Step %d was saved before %s was given, so Keep cannot rank it. Give metrics before the step's save.",
                 *(step, " and ".join(sorted(late))),
             )
+
+    def go_on_counting(self, resumed: Summary, at_location: Summary | None, *, is_restart: bool) -> bool:
+        """Set the schedule by the checkpoint resumed. Returns whether the location has missed a save that was due."""
+        behind_s, owes_upload, tier, schedule = 0.0, False, self.core.tier, self.schedule
+        if tier and tier.is_ahead:  # The location's schedule counts from its own last commit.
+            behind_s = resumed.trained_seconds - (at_location.trained_seconds if at_location else 0.0)
+            uploaded = tier.owed or at_location
+            owes_upload = schedule.was_due_between(uploaded.step if uploaded else 0, resumed.step)
+        age_s = sealed.seconds_since(resumed.created) + behind_s
+        schedule.resumed(age_s=age_s, trained_s=resumed.trained_seconds, restarts=resumed.restarts + is_restart)
+        schedule.cost_s = schedule.cost_s or resumed.stall_seconds or None
+        return owes_upload
