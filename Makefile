@@ -16,10 +16,10 @@ demo: $(VENV)/.installed
 	$(BIN)/waypost demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=tests/,$(SLOW))
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=tests/,$(SLOW))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""What a step costs on which nothing is due, with a timed schedule, a guard and `stop_on` all on."""
+"""What a step costs on which nothing is due, with a timed schedule, a guard, `stop_on`, `on_event` and the journal."""
 
 import signal
 
@@ -7,14 +7,15 @@ import torch
 import waypost
 from benchmarks.harness import interleaved, on_ranks, scratch, show, timed
 
-STEPS = 2000
+STEPS = 20_000
+"""Enough for the turns to include the journal's writes."""
 
 
 def measure(folder):
     loss = torch.tensor(2.0)
     batches = waypost.data.Batches(range(1000), batch_size=1)
     state = {"model": torch.nn.Linear(8, 8), "data": batches}
-    options = {"every": "1h", "guard": waypost.Guard()}
+    options = {"every": "1h", "guard": waypost.Guard(), "on_event": lambda event: None}
 
     def per_step(name, **more):
         checkpointer = waypost.Checkpointer(folder / name, state, **options, **more)
@@ -29,7 +30,7 @@ def measure(folder):
 
     return interleaved(
         {
-            "timed schedule, guard and stop_on": per_step("a", stop_on=signal.SIGUSR1),
+            "timed schedule, guard, stop_on and on_event": per_step("a", stop_on=signal.SIGUSR1),
             "the same, and Keep(lowest=...)": per_step(
                 "b", stop_on=signal.SIGUSR2, keep=waypost.Keep(lowest="val_loss")
             ),

@@ -19,6 +19,22 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
+LONGEST = (
+    "recovery/test_run",
+    "test_hosts",
+    "frameworks/",
+    "test_exact_resume",
+    "test_nodes",
+    "drill/",
+    "test_examples",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: next((at for at, name in enumerate(LONGEST) if name in item.location[0]), len(LONGEST)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

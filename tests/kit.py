@@ -98,8 +98,10 @@ class Box:
         self.state, self.loads = state, self.loads + 1
 
 
-def files_under(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in sorted(Path(folder).rglob("*")) if p.is_file()}
+def files_under(folder, *, with_journal=False):
+    """A journal is written by the clock, so it is left out unless the test is about it."""
+    paths = [p for p in sorted(Path(folder).rglob("*")) if p.is_file() and (with_journal or p.parent.name != "journal")]
+    return {str(p.relative_to(folder)): p.read_bytes() for p in paths}
 
 
 def flip(path, at=None):
@@ -121,15 +123,19 @@ def reseal(path, change=None, text=None):
 
 
 class ScriptedStore(LocalStore):
-    """A folder that calls `script(operation, key)` before each operation, which may raise, wait or kill."""
+    """A folder that calls `script(operation, key)` before each operation, which may raise, wait or kill.
 
-    def __init__(self, url, script):
+    The journal's operations come by the clock, so the script hears of them only if it asks.
+    """
+
+    def __init__(self, url, script, with_journal=False):
         super().__init__(url.partition("://")[2], url=url)
-        self._script = script
+        self._script, self._with_journal = script, with_journal
 
     def _scripted(name):
         def operation(self, key, *args):
-            self._script(name, key)
+            if self._with_journal or not key.startswith("journal"):
+                self._script(name, key)
             return getattr(LocalStore, name)(self, key, *args)
 
         return operation
@@ -139,7 +145,7 @@ class ScriptedStore(LocalStore):
     )
 
 
-def scripted(folder, script):
+def scripted(folder, script, *, with_journal=False):
     """A location for `folder` whose operations go through `script` first."""
-    register_store("scripted", lambda url: ScriptedStore(url, script))
+    register_store("scripted", lambda url: ScriptedStore(url, script, with_journal))
     return f"scripted://{folder}"

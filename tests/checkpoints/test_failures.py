@@ -166,7 +166,7 @@ def test_a_kill_at_any_storage_operation_leaves_a_whole_checkpoint(tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         state = {"model": torch.nn.Linear(2, 2), "n": 0}
-        location = scripted(run, script)
+        location = scripted(run, script, with_journal=True)
         with waypost.Checkpointer(location, state, every=1, keep=waypost.Keep(last=1), config={}) as checkpointer:
             for step in checkpointer.steps(3):
                 state["n"] = step
@@ -185,7 +185,7 @@ def test_a_kill_at_any_storage_operation_leaves_a_whole_checkpoint(tmp_path):
             for checkpoint in waypost.checkpoints(run):
                 checkpoint.verify()
             checkpointer.save(9)
-        assert sorted(path.name[:13] for path in run.iterdir()) == ["attempts", "notes.txt", "step_00000009"]
+        assert sorted(path.name[:13] for path in run.iterdir()) == ["attempts", "journal", "notes.txt", "step_00000009"]
     assert fatal > 20
 
 

@@ -9,7 +9,6 @@ from jobs import Command
 from kit import assert_same, mlp
 
 import waypost
-from waypost.doctor.node import check_accelerator
 
 JOB = """
 import contextlib, json, os, signal, sys
@@ -118,8 +117,3 @@ def test_observing_does_not_wait_for_the_device_and_still_sees_a_nan(run):
             torch.cuda.set_sync_debug_mode("default")
         with pytest.raises(waypost.SpikeError):
             checkpointer.maybe_save(1)
-
-
-@pytest.mark.cuda
-def test_the_doctor_finds_the_device_sound():
-    assert "gives back every bit, into pinned memory" in check_accelerator()

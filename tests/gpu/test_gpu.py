@@ -16,6 +16,8 @@ from kit import assert_same, mlp
 from ranks import run_ranks
 
 import waypost
+from waypost.doctor.checks import Problem
+from waypost.doctor.node import check_accelerator
 from waypost.format.shard_reader import ShardReader
 from waypost.parallel import Task
 from waypost.saving.overlap import Overlap
@@ -110,7 +112,12 @@ def a_nan_that_is_observed_rolls_training_back(run):
     assert [(each.reason, each.from_step, each.to_step) for each in restores] == [("rollback", 4, 2)]
 
 
+def the_doctor_gets_back_what_it_sent(_):
+    assert "gives back every bit" in check_accelerator()
+
+
 SCENARIOS = [
+    the_doctor_gets_back_what_it_sent,
     a_snapshot_sees_queued_work_and_nothing_after_it,
     a_blocking_save_sees_the_work_of_a_side_stream,
     a_load_is_in_place_and_new_tensors_return_to_the_gpu,
@@ -144,7 +151,7 @@ def test_a_scenario_fails_without_any_one_wait(tmp_path, monkeypatch):
         try:
             with fake_gpu(skipped=site):
                 scenario(tmp_path / f"{site}{scenario.__name__}")
-        except (AssertionError, waypost.CheckpointError):
+        except (AssertionError, waypost.CheckpointError, Problem):
             return True
         return False
 

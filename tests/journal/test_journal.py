@@ -8,13 +8,15 @@ import signal
 import socket
 import threading
 import time
+from functools import partial
 
+import kit
 import pytest
 from command import command
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import until
-from kit import files_under, flip, reseal, scripted
+from kit import flip, reseal
 from ranks import run_alone, run_ranks
 
 import waypost
@@ -24,6 +26,8 @@ from waypost.journal.accounts import account
 from waypost.journal.entries import SUPERVISED, Began, Blame, Measured, Noted, Process, Span, Stepped
 from waypost.journal.journal import MOST_METRICS, MOST_SPANS, Journal
 from waypost.storage.locations import open_store
+
+files_under, scripted = (partial(each, with_journal=True) for each in (kit.files_under, kit.scripted))
 
 
 def journal_of(run):
@@ -94,6 +98,14 @@ def test_starting_a_finished_job_again_writes_nothing(run):
     before = files_under(run)
     train(run, 10)
     assert files_under(run) == before and spool.spooled(str(run)) == []
+
+
+def test_it_does_not_bring_back_a_run_that_was_deleted_before_its_checkpointer_was_closed(run, monkeypatch):
+    monkeypatch.setattr(keeper, "FIRST_WRITE_S", 600)
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        list(checkpointer.steps(2))
+        shutil.rmtree(run)
+    assert not run.exists() and spool.spooled(str(run)) == []
 
 
 def test_a_new_run_in_the_place_of_a_deleted_one_has_none_of_its_history(run):

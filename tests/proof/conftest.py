@@ -37,3 +37,9 @@ def scratch():
 def one_thread(monkeypatch):
     """The local store then makes its calls one at a time, so that a run can be repeated."""
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4096")
+
+
+@pytest.fixture(autouse=True)
+def _journal_only_at_the_end(monkeypatch):
+    """A write by the clock would keep a run from being repeated."""
+    monkeypatch.setattr("waypost.journal.keeper.FIRST_WRITE_S", 3600)

@@ -12,6 +12,7 @@ from storage.faulty import MIB, damage, keys_under, state_at
 import waypost
 from waypost.storage import HexPrefixStrategy, Listing
 from waypost.storage.locations import open_store
+from waypost.storage.remote.store import RemoteStore
 
 pytestmark = pytest.mark.usefixtures("no_rival")
 
@@ -57,7 +58,7 @@ def test_training_resumes_to_the_bit_and_keeps_what_the_policy_and_pins_say(plac
 
     assert_same(job(place.url, place.options, 3, seed=1), job(tmp_path / "unbroken", None, 3))
     assert steps_of(place) == [1, 3]
-    assert store.list("").folders == ("attempts", "marks", "step_00000001-a0001", "step_00000003-a0002")
+    assert store.list("").folders == ("attempts", "journal", "marks", "step_00000001-a0001", "step_00000003-a0002")
     assert store.read("notes.txt", 10) == b"mine"
 
 
@@ -111,10 +112,9 @@ def test_the_remains_of_a_killed_save_are_passed_over_and_then_swept(place, stor
 
 
 def test_a_job_keeps_its_journal_there_and_the_doctor_leaves_nothing(place):
-    said = command(
-        "doctor", place.url, "--json", options=place.options, code=int(place.url.startswith(("gs:", "msc:")))
-    )
-    assert {each["name"] for each in said.json["checks"] if not each["ok"]} <= {"create-only"}
+    overwrites = place.url.startswith("msc:") and isinstance(open_store(place.url, place.options), RemoteStore)
+    said = command("doctor", place.url, "--json", options=place.options, code=int(overwrites))
+    assert [each["name"] for each in said.json["checks"] if not each["ok"]] == ["create-only"] * overwrites
     assert open_store(place.url, place.options).list("") == Listing()
     for total in (2, 4):
         with waypost.Checkpointer(place.url, {}, storage_options=place.options) as checkpointer:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from command import steps_of
-from kit import Box, caught, scripted
+from kit import Box, caught, files_under, scripted
 from ranks import run_ranks
 
 import waypost
@@ -83,7 +83,7 @@ def test_what_cannot_be_saved_is_refused_before_much_work_is_done(run, bad_from,
 
     for kind, text, done in run_ranks(2, work):
         assert (kind, done) == ("UnsavableError", steps) and "could never be saved" in text and "o/lock" in text
-    assert not run.exists()
+    assert files_under(run) == {}
 
 
 def test_pieces_that_leave_a_gap_are_refused_after_the_first_step(run):

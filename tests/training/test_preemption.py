@@ -32,7 +32,12 @@ def test_a_signal_to_any_rank_makes_all_commit_one_step_and_exit(run, signalled,
 
 
 def test_a_signal_during_a_save_lets_it_finish(run):
-    location = scripted(run, lambda operation, key: operation == "write" and os.kill(os.getpid(), signal.SIGUSR1))
+    def script(operation, key):
+        """Also during the journal's last write."""
+        if operation == "write" and (step >= 3 or "journal" not in key):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    location, step = scripted(run, script, with_journal=True), 0
     before = signal.getsignal(signal.SIGUSR1)
     with pytest.raises(SystemExit) as stop, waypost.Checkpointer(location, {}, every=3, stop_on="USR1") as checkpointer:
         for step in checkpointer.steps(100):

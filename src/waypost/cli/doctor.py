@@ -30,9 +30,9 @@ def doctor(
     def tell(check: Check) -> None:
         checks.append(check)
         if not as_json:
-            paragraph(f"{'ok' if check.ok else 'FAILED':6}  {check.name:11}  {check.detail}")
+            paragraph(f"{'ok' if check.ok else 'FAILED':6}  {check.name:11}  {check.detail}", indent=21)
             if check.remedy:
-                paragraph(f"{'':6}  {'remedy':11}  {check.remedy}")
+                paragraph(f"{'':6}  {'remedy':11}  {check.remedy}", indent=21)
             sys.stdout.flush()
 
     def conclude(is_well: bool) -> None:

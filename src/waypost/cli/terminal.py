@@ -100,9 +100,10 @@ def width() -> int | None:
     return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() or "COLUMNS" in os.environ else None
 
 
-def paragraph(text: str, file: Any = None) -> None:
+def paragraph(text: str, file: Any = None, *, indent: int = 2) -> None:
     limit = width()
-    lines = textwrap.wrap(printable(text), limit, subsequent_indent="  ", break_on_hyphens=False) if limit else [text]
+    margin = " " * (indent if limit and limit > 2 * indent else 2)
+    lines = textwrap.wrap(printable(text), limit, subsequent_indent=margin, break_on_hyphens=False) if limit else [text]
     say(*lines, file=file)
 
 

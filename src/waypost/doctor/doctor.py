@@ -20,7 +20,7 @@ from waypost.recovery import environment
 from waypost.recovery.status import own_status
 from waypost.storage.locations import Location, StorageOptions, open_store
 
-_RETRY_S, _TIDY_S = 4, 5.0
+_RETRY_FOR, _TIDY_S = "4s", 5.0
 _STORE = timedelta(seconds=30)
 _RETRYING = ("s3://", "gs://", "az://", "msc://")
 
@@ -38,7 +38,7 @@ def examine(
         status.put("is_final", True)  # A restart would only find the same.
     options = dict(storage_options or {})
     if str(location).startswith(_RETRYING):
-        options.setdefault("retry_for", _RETRY_S)
+        options.setdefault("retry_for", _RETRY_FOR)
     store, tier = open_store(location, options), node.tier_path()
     with exit_on_signals():
         clinic = Clinic(_channel(), on_check)

@@ -110,13 +110,13 @@ def check_peers(clinic: Clinic) -> None:
 
 
 def check_accelerator() -> str:
-    """Random bytes go to this rank's device, and come back as a save's would."""
+    """Random bytes go to this rank's device, are worked on there, and come back as a save's would."""
     if (accelerator := Accelerator.find(may_start=True)) is None:
         return "there is none"
     count = accelerator.runtime.device_count()
     place = torch.device(accelerator.kind, environment.whole_number(("LOCAL_RANK",), 0) % count)
     sent = torch.frombuffer(bytearray(os.urandom(_TRIP_BYTES)), dtype=torch.uint8)
-    there, memory = sent.to(place), HostMemory()
+    there, memory = (~sent).to(place).bitwise_not(), HostMemory()
     back = torch.frombuffer(memory.reserve(_TRIP_BYTES), dtype=torch.uint8, count=_TRIP_BYTES)
     try:
         if device := Device.of(there):

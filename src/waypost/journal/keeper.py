@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -35,6 +36,7 @@ class Keeper:
         self._journal: Journal | None = None
         self._found: files.Found | None = None
         self._is_confirmed = self._is_stored = False
+        self.has_had_a_folder = os.path.isdir(store.url)
         self._closing = Latch()
         self._task = Task("waypost-journal", self._keep, daemon=True)
 
@@ -75,6 +77,9 @@ class Keeper:
             self._closing.wait(WRITE_EVERY_S)
 
     def _write(self) -> None:
+        url = self._store.url
+        if (self._writes or self.has_had_a_folder) and os.path.isabs(url) and not os.path.exists(url):
+            return  # The run has been deleted, and a write would bring its folder back.
         journal = self._journal or self._open()
         if self._is_stored:  # Not during an outage, which would pile up files.
             self._spool.turn()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from html import escape
 from importlib.resources import files
-from operator import attrgetter
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
@@ -68,6 +67,8 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
     stored = newest and (Stored(run.store, Folder(newest.step, newest.attempt)) if run else target.one())
     url = run.store.url if run else target.url
     facts = _facts([summary for _, summary in whole], newest, [event for event, _ in events], known and known[0])
+    stalls = [point.high for point in journal.saves.get("stall_seconds", Curve()).points]
+    facts["longest stall"] = format_seconds(max([0.0, *stalls, *(summary.stall_seconds for _, summary in whole)]))
     body = [
         f"<h1>{_text(url.rpartition('/')[2])}</h1><p>{_text(url)}, as of {in_utc(sealed.timestamp())}</p><dl>",
         *(f"<div><dt>{name}</dt><dd>{fact}</dd></div>" for name, fact in facts.items()),
@@ -110,7 +111,6 @@ def _facts(
         "rollbacks": str(sum(event.kind == "rollback" for event in events)),
         "checkpoints": f"{len(whole):,}",
         "storage used": format_bytes(sum(summary.size_bytes for summary in whole)),
-        "longest stall": format_seconds(max((summary.stall_seconds for summary in whole), default=0.0)),
     }
 
 
@@ -144,7 +144,10 @@ def _draw(
         return (metrics_of(summary) | scores).get(name)
 
     def cost(title: str, name: str, label: Callable[[float], str]) -> str:
-        return draw(title, series(attrgetter(name)), journal.saves.get(name), label)
+        # A record cannot know how long its own commit takes, so where the journal has the very save, that counts.
+        curve = journal.saves.get(name)
+        noted = {point.last: point.mean for point in (curve.points if curve else ()) if point.count == 1}
+        return draw(title, series(lambda summary: noted.get(summary.step, getattr(summary, name))), curve, label)
 
     curves = {name: curve for name, curve in journal.metrics.items() if curve.points}
     dots = {name: series(partial(metric, name)) for name in dict.fromkeys([*curves, *names])}

@@ -392,8 +392,9 @@ class Loop:
         self._let_go(None if unhandled is self._error_before else unhandled, is_abandoned=True)
 
     def _let_go(self, error: BaseException | None, *, is_abandoned: bool = False) -> None:
-        """Give back what is the whole process's."""
-        self.signals.release()
-        self.sibling.close()
-        self.tracker.close()
-        self._emit(Closed(error, is_abandoned))
+        try:
+            self._emit(Closed(error, is_abandoned))  # First, or a signal's echo would kill the journal's last write.
+        finally:
+            self.signals.release()
+            self.sibling.close()
+            self.tracker.close()

@@ -109,6 +109,7 @@ class Recorder:
                     {"write_seconds": write, "size_bytes": size} if is_at_location else {}
                 )
                 keeper.add(entries.Saved(step, costs))
+                keeper.has_had_a_folder |= is_at_location
                 keeper.confirm()
             case events.UploadDone(step, _, size, write):
                 keeper.add(entries.Saved(step, {"write_seconds": write, "size_bytes": size}))
