@@ -1,6 +1,8 @@
 """The Transformers Trainer through Waypost. Stop it at any moment and start it again.
 
 python examples/frameworks/transformers_trainer.py runs/transformers [--lora]
+
+--lora needs peft.
 """
 
 import argparse

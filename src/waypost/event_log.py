@@ -59,22 +59,16 @@ def write_log(event: Event) -> None:
             _announce(f"Resumed {_of_load(report)}")
         case NothingLeft(step, total):
             _announce(_nothing_left(step, total), is_warning=total < step)
-        case AlarmRaised(step, cause, "warn"):
+        case AlarmRaised(step, cause, "warn", is_of_replicas=False):
             log.warning("At step %d, %s.", step, cause)
         case ReplicasDiffer(step, description=text) | StragglerFound(step, description=text):
             log.warning("At step %d, %s.", step, text)
-        case RolledBack(from_step, to_step, cause, skips, count, limit):
+        case RolledBack(from_step, to_step, cause, skips, count, limit, is_of_replicas):
             skipped = ", ".join(f"samples {start}-{stop} of {name}" for name, (start, stop) in skips.items())
+            nothing = "nothing" if is_of_replicas else "nothing, as the state has no waypost.data.Batches"
             log.warning(
                 "At step %d, %s. Rolled back to step %d (%d of %d), skipping %s.",
-                *(
-                    from_step,
-                    cause,
-                    to_step,
-                    count,
-                    limit,
-                    skipped or "nothing, as the state has no waypost.data.Batches",
-                ),
+                *(from_step, cause, to_step, count, limit, skipped or nothing),
             )
         case Stopping(step, signal):
             log.warning("Stopping on %s; step %d is saved.", signal, step)
@@ -82,7 +76,7 @@ def write_log(event: Event) -> None:
 
 def _announce(text: str, *, is_warning: bool = False) -> None:
     """Python shows only warnings to a script that has not set up logging, and this is to be seen too."""
-    if is_warning or log.hasHandlers() or log.level or log.disabled or logging.root.manager.disable >= logging.INFO:
+    if log.hasHandlers() or log.level or log.disabled or logging.root.manager.disable >= logging.INFO:
         log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
     else:
         with suppress(OSError, ValueError):
@@ -90,9 +84,10 @@ def _announce(text: str, *, is_warning: bool = False) -> None:
 
 
 def _nothing_left(step: int, total: int) -> str:
+    """It speaks of this loop alone, since a script may have one for each epoch."""
     if total < step:
-        return f"The script asks for {total} steps, but the run is already at step {step}: nothing is trained."
-    return f"All {total} steps are done, so there is nothing left to do."
+        return f"The run is already at step {step}, so nothing is trained in steps({total})."
+    return f"All {total} steps are done, so steps({total}) has nothing left to do."
 
 
 def _of_load(report: LoadReport) -> str:
@@ -109,6 +104,8 @@ def _of_load(report: LoadReport) -> str:
         if keys
     ]
     if report.saved_world_size != report.world_size:
-        notes.insert(0, f"from {report.saved_world_size} ranks to {report.world_size}")
+        notes.insert(
+            0, f"from {report.saved_world_size} rank{'s' * (report.saved_world_size > 1)} to {report.world_size}"
+        )
     cost = f"{format_bytes(report.bytes_read)} in {report.seconds:.3f} s"
     return f"step {report.step} from {report.url}: {cost}" + (f" ({', '.join(notes)})" if notes else "")

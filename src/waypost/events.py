@@ -136,6 +136,7 @@ class AlarmRaised(Event):
     step: int
     cause: str
     action: str
+    is_of_replicas: bool = False
 
 
 class ReplicasDiffer(Event):
@@ -265,6 +266,7 @@ class RolledBack(Event):
     skips: dict[str, tuple[int, int]]
     count: int
     limit: int
+    is_of_replicas: bool = False
 
 
 class RestoreDone(Event):

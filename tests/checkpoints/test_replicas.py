@@ -15,6 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import waypost
 from waypost import events, tools
+from waypost.recovery.tier.disk import Disk
+from waypost.recovery.tier.handing_in import hand_in
+from waypost.storage.locations import open_store
 
 
 def network(width=8):
@@ -100,7 +103,7 @@ def test_a_guard_that_stops_leaves_equal_replicas_to_resume_and_one_that_warns_c
 
         kind, text = caught(start, "stop", action="stop")
         assert kind == "SpikeError" and "model/0.bias" in text
-        assert len(start("off", replicas=False)[0]) == 1 < len(start("warn", action="warn")[0])
+        assert (len(start("off", replicas=False)[0]), len(start("warn", action="warn")[0])) == (1, 2)
         return [waypost.Checkpointer(run / name, {}, allow_extra="*").resume() for name in ("stop", "warn", "off")]
 
     assert run_ranks(2, work) == [[2, 6, 6]] * 2
@@ -148,3 +151,23 @@ def test_local_sgd_raises_no_alarm_at_the_first_save_after_a_resume(run):
         return train(run, model, steps=steps, **options)[0]
 
     assert run_ranks(2, work, 2) == run_ranks(2, work, 4) == [[], []]
+
+
+@pytest.mark.parametrize("has_tier", [False, True])
+def test_where_they_differ_before_the_first_checkpoint_no_restart_goes_on_from_them_unasked(run, ram, has_tier):
+    def work(rank):
+        def start(location, flip_at=None, **options):
+            model = DistributedDataParallel(network())
+            flips = {flip_at: model.module[0].bias} if rank else None
+            return train(location, model, flips=flips, every=4, **options)
+
+        options = {"guard": waypost.Guard(), "local": waypost.Local(ram, every=1) if has_tier else None}
+        assert caught(start, run, 1, **options)[0] == "SpikeError"
+        kind, text = caught(start, run, **options)
+        assert kind == "CorruptError" and "no healthy checkpoint" in text, text
+        return len(start(run / "fork", init_from=waypost.Fork(text.split('"')[1]))[0])
+
+    assert run_ranks(2, work) == [1, 1]
+    assert tools.status(run).local_step is None or has_tier
+    if has_tier:
+        assert hand_in(Disk(str(ram), str(run)), open_store(run)) is None

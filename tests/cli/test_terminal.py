@@ -1,3 +1,4 @@
+import importlib.metadata
 import math
 import os
 import pty
@@ -126,6 +127,10 @@ def test_names_and_config_values_stay_text(run, monkeypatch):
     page = Page(tools.report(run))
     assert not {"script", "img"} & {tag for tag, _ in page.tags}
     assert '<img src="x">[b]' in page.text and any("<script>alert(1)</script>" in text for text in page.text)
+
+
+def test_it_tells_its_version():
+    assert command("--version").out.strip() == importlib.metadata.version("waypost")
 
 
 def test_the_report_marks_saves_restarts_and_rollbacks_and_needs_no_other_file(run, tmp_path):

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -116,6 +117,13 @@ def test_a_seal_is_replaced_only_on_request(folder):
     command("verify", folder, code=1)
     command("seal", folder, "--overwrite")
     command("verify", folder)
+
+
+def test_a_seal_is_deleted_with_its_checkpoint(run):
+    first, _ = (waypost.save(run, {"x": step}, step=step) for step in (1, 2))
+    command("seal", first.url)
+    command("prune", run, "--last", "1")
+    assert not os.path.exists(first.url)
 
 
 def test_a_sealed_checkpoint_is_checked_both_ways(run):

@@ -14,6 +14,7 @@ from ranks import run_alone
 
 import waypost
 from waypost.drill.options import parse
+from waypost.journal import spool
 
 pytestmark = needs_proc
 SCRIPT = str(Path(__file__).with_name("script.py"))
@@ -62,6 +63,7 @@ def test_a_sound_script_resumes_exactly_and_nothing_real_is_touched(tmp_path, ru
     with Command(tmp_path, "drill", "--nproc-per-node", 2, "--steps", 3, *real_job, SCRIPT, "busy", **variables) as job:
         assert job.wait() == 0, job.output
         assert job.pids() == [] and os.listdir(temporary) == ["staged"]
+    assert [heading.run for _, heading, _, _ in spool._files(spool._stem(None)) if str(temporary) in heading.run] == []
     assert "resumes exactly: after 2 kills, all 3 checkpoints of data, model, momentum, seen" in job.output
     assert "after step 2, before its save" in job.output and "during the save of step 2" in job.output
     assert files_in(run, tmp_path / "side") == before

@@ -165,18 +165,25 @@ def test_a_torn_file_gives_way_to_the_one_before_and_a_newer_format_is_left_alon
 
 def test_it_holds_no_secret(run, monkeypatch):
     secrets = ["from-the-environment", "from-the-config", "from-the-options", "from-the-line", "in-a-url", "a1" * 12]
+    secrets += ["of-a-database", "wJa/rXUtnFEMIK7MDENGbPx/fiCYDUMMYKEY+abc"]
     monkeypatch.setenv("HF_TOKEN", secrets[0])
     monkeypatch.setattr("sys.argv", ["train.py", "--api-key", secrets[3]])
-    options = {"config": {"password": secrets[1]}, "storage_options": {"secret_access_key": secrets[2]}}
+    options = {
+        "config": {"password": secrets[1], "db": f"pg://me:{secrets[6]}@host"},
+        "storage_options": {"secret_access_key": secrets[2]},
+    }
     with pytest.raises(ValueError), waypost.Checkpointer(run, {}, **options) as checkpointer:
         for step in checkpointer.steps(9):
             checkpointer.observe(loss=1, note=f"text {secrets[0]}")
             if step == 3:
                 (spooled,) = spool.spooled(str(run))
                 assert spooled.paths[0].stat().st_mode & 0o077 == 0
-                raise ValueError(f"no login: {' '.join(secrets[:4])} https://me:{secrets[4]}@host {secrets[5]}")
+                raise ValueError(f"no login: https://me:{secrets[4]}@host {' '.join(secrets[:4] + secrets[5:])}")
     text = b"".join(files_under(run / "journal").values()).decode()
-    assert "raised ValueError: no login: (hidden)" in text and [each for each in secrets if each in text] == []
+    assert (
+        "raised ValueError: no login: https://me:(hidden)@host (hidden)" in text
+        and [each for each in secrets if each in text] == []
+    )
 
 
 def test_metrics_that_only_another_rank_observes_are_kept_and_its_failure_is_named(run):

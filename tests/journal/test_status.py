@@ -5,6 +5,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
@@ -158,6 +160,37 @@ def test_an_end_that_was_asked_for_is_no_failure_and_a_finished_run_waits_for_no
         assert tools.status(run).state == state
     status = start(20)
     assert (status.failures, status.preemptions, status.rollbacks, status.restarts) == ([], 1, 1, 2)
+
+
+def test_a_job_between_two_epochs_is_running_and_a_kill_there_is_a_failure(run):
+    def work(_):
+        with waypost.Checkpointer(run, {}) as checkpointer:
+            list(checkpointer.steps(5))
+            assert tools.status(run).state == "running"
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert run_alone(work, may_die=True).code == -signal.SIGKILL
+    assert (status := tools.status(run)).state == "failed" and [each.step for each in status.failures] == [5]
+
+
+@pytest.mark.parametrize(("last", "state"), [(3, "interrupted"), (9, "finished")])
+def test_a_script_that_exits_without_closing_has_finished_only_if_its_loop_has(run, last, state):
+    script = "import sys, waypost\nckpt = waypost.Checkpointer(sys.argv[1], {})\n"
+    script += f"for step in ckpt.steps(5):\n    if step == {last}:\n        sys.exit(3)"
+    subprocess.run([sys.executable, "-c", script, run], capture_output=True)
+    assert tools.status(run).state == state
+
+
+def test_a_cause_keeps_the_working_directory_and_a_loader_workers_own_words(run, tmp_path, monkeypatch):
+    class Missing(list):
+        def __getitem__(self, _):
+            raise OSError(f"no {tmp_path}/x.bin")
+
+    monkeypatch.setenv("PWD", str(tmp_path))
+    with pytest.raises(OSError), waypost.Checkpointer(run, {}) as checkpointer:
+        for _ in checkpointer.steps(1):
+            next(iter(torch.utils.data.DataLoader(Missing([1]), num_workers=1)))
+    assert tools.status(run).failures[0].cause == f"raised OSError: no {tmp_path}/x.bin"
 
 
 def test_a_wait_for_a_save_is_a_stall(run):

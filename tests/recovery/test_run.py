@@ -14,6 +14,7 @@ import torch
 from faulty_job import events, write_plan
 from jobs import Command, needs_proc, until
 from ranks import run_ranks
+from servers import free_port
 
 import waypost
 from waypost.device import bad_fork_checks
@@ -321,3 +322,27 @@ def test_a_crash_during_an_outage_costs_one_restart(tmp_path):
         (tmp_path / "outage").unlink()
         assert job.wait() == 0, job.output
     assert len((tmp_path / "refused").read_text()) >= 3 and waypost.checkpoints(tmp_path / "run")[-1].step == 9
+
+
+def test_a_restart_knows_its_own_run_though_another_job_has_used_the_tier(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, pathlib, sys, time, waypost\n"
+        "print('path:', waypost.recovery.context().checkpoint_path)\n"
+        "if not waypost.recovery.context().restart_count:\n"
+        "    waypost.Checkpointer(sys.argv[1], {}).save(1).wait()\n"
+        "    while not os.path.exists('second'):\n"
+        "        time.sleep(0.01)\n"
+        "    time.sleep(0.3)\n"
+        "    os._exit(1)\n"
+    )
+
+    def start(name):
+        line = ["run", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "train.py", name]
+        return Command(tmp_path, *line, WAYPOST_RECOVERY_PATH=tmp_path / "tier")
+
+    with start("first") as first:
+        first.reach(lambda: list(tmp_path.glob("first/*/checkpoint.json")))
+        with start("second") as second:
+            assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
+    for name, job in (("first", first), ("second", second)):
+        assert re.findall("path: (.*)", job.output) == ["None", str(tmp_path / name)]

@@ -206,3 +206,12 @@ def test_an_old_checkpoint_that_is_put_back_is_on_the_line_again(run, tmp_path):
     shutil.copytree(tmp_path / "backup", run / "step_00000101-a0003")
     shutil.move(tmp_path / "aside", run / "step_00000101-a0002")
     assert history(run) == [(100, 1), (101, 3), (124, 26)]
+
+
+def test_ranks_without_a_process_group_are_told_why_they_are_rivals(run, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with waypost.Checkpointer(run, {}) as first, waypost.Checkpointer(run, {}) as second:
+        first.resume(), second.resume()
+        first.save(1).wait()
+        with pytest.raises(waypost.AlreadyExistsError, match="init_process_group"):
+            second.save(1).wait()

@@ -33,7 +33,7 @@ def status(
         emit(found)
     elif found.goodput is None:
         newest = "It has no checkpoint yet" if found.step is None else f"Its newest checkpoint is step {found.step:,}"
-        paragraph(f"{found.url} has no journal, so nothing is known of its jobs. {newest}.")
+        paragraph(f"{found.url} has no journal that can be read, so nothing is known of its jobs. {newest}.")
     else:
         _print(found, found.goodput)
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from waypost.cluster.channel import Channel, connected
 from waypost.doctor import node
 from waypost.doctor.checks import Check, Clinic
-from waypost.doctor.location import Probe
+from waypost.doctor.location import TIDY_S, Probe
 from waypost.host import ranks_on_node
 from waypost.launch.processes import exit_on_signals, uninterrupted
 from waypost.parallel import Task
@@ -20,7 +20,7 @@ from waypost.recovery import environment
 from waypost.recovery.status import own_status
 from waypost.storage.locations import Location, StorageOptions, open_store
 
-_RETRY_FOR, _TIDY_S = "4s", 5.0
+_RETRY_FOR = "4s"
 _STORE = timedelta(seconds=30)
 _RETRYING = ("s3://", "gs://", "az://", "msc://")
 
@@ -57,13 +57,11 @@ def examine(
 
 
 def _examine_location(clinic: Clinic, probe: Probe) -> None:
-    remedy = "Allow deletions, which retention needs, and remove the folder .waypost-doctor-* by hand."
     try:
         probe.examine()
-        clinic.check("deletable", probe.delete_files, limit_s=_TIDY_S, remedy=remedy)
     finally:
         with uninterrupted():
-            Task("waypost-doctor", probe.tidy, daemon=True).wait(_TIDY_S)
+            Task("waypost-doctor", probe.tidy, daemon=True).wait(TIDY_S)
 
 
 def _channel() -> Channel:

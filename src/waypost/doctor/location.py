@@ -20,7 +20,8 @@ from waypost.storage.local import LocalStore
 from waypost.storage.remote.store import RemoteStore
 from waypost.units import format_bytes
 
-_LIMIT_S, _VISIBLE_WITHIN_S = 10.0, 5.0
+_LIMIT_S, _VISIBLE_WITHIN_S, TIDY_S = 10.0, 5.0, 5.0
+_UNDELETABLE = "Allow deletions, which retention needs, and remove the folder .waypost-doctor-* by hand."
 _SIZES = (1 << 20, 8 << 20, 64 << 20)
 _MOST_IN_ALL_BYTES, _LONG_ENOUGH_S = 4 << 30, 0.5
 _UNREACHABLE = "Check that the location is mounted, or that this node can reach its server."
@@ -45,6 +46,7 @@ class Probe:
             check("create-only", self._create_twice)
             if is_shared:
                 self._time(check)
+            check("deletable", self._delete_files, limit_s=TIDY_S, remedy=_UNDELETABLE)
 
     def _key(self, name: str, rank: int) -> str:
         return f"{self._folder}/{name}-{rank}"
@@ -127,7 +129,7 @@ class Probe:
             raise Problem(f"{self._store.url} gave back other bytes than rank {other} wrote.", "Use another location.")
         return ""
 
-    def delete_files(self) -> str:
+    def _delete_files(self) -> str:
         for key in self._keys.copy():
             self._store.delete(key)
             self._keys.discard(key)
@@ -136,7 +138,7 @@ class Probe:
     def tidy(self) -> None:
         """Of ranks that share the folders, the last to come here finds them empty."""
         with suppress(CheckpointError):
-            self.delete_files()
+            self._delete_files()
         self._store.remove_folder(self._folder)
         for path in self._absent:
             with suppress(OSError):

@@ -77,7 +77,8 @@ def _plain(value: Any, depth: int, *, is_secret: bool = False, parent: Any = Non
     if callable(value) and hasattr(value, "__qualname__"):
         return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
     if isinstance(value, str | os.PathLike):
-        return secrets.without_secrets(str(os.fsdecode(value)))
+        secrets.remember("", text := str(os.fsdecode(value)))
+        return secrets.without_secrets(text)
     return secrets.without_secrets(_ADDRESS.sub("", str(value)))  # An address would pass for a change at every resume.
 
 

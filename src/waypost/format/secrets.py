@@ -51,6 +51,7 @@ _BY_ITS_LOOK = re.compile(
 )
 
 _LONG_WORD = re.compile(r"[\w=-]{20,}")
+_AWS_SECRET = re.compile(r"(?<![\w/+.-])(?=(?:[a-z0-9/+]*[A-Z]){8})[A-Za-z0-9+][A-Za-z0-9/+]{39}(?![\w/+-])")
 _SHORTEST_KNOWN, _MOST_SCRUBBED = 6, 2000
 _known: set[str] = set()
 
@@ -104,17 +105,21 @@ def remember(name: str, value: object) -> None:
     if isinstance(value, Mapping):
         for inner, each in value.items():
             remember(str(inner), each)
-    elif isinstance(value, str) and len(value) >= _SHORTEST_KNOWN and is_secret(name, value):
-        _known.add(value)
+    elif isinstance(value, str):
+        found = [value] if is_secret(name, value) else []
+        if ":/" in value:
+            found += [each[0].removeprefix(each["user"] or "") for each in _USER_AND_PASSWORD.finditer(value)]
+        _known.update(each for each in found if len(each) >= _SHORTEST_KNOWN)
 
 
 def scrubbed(text: str) -> str:
     """For text that may quote anything, as an error's does. It errs on the side of hiding."""
     for name, value in [*os.environ.items(), *itertools.pairwise(sys.argv)]:
-        remember(name if name.isidentifier() or name.startswith("-") else "", value)
+        is_name = (name.isidentifier() or name.startswith("-")) and name != "PWD"  # That is the working directory.
+        remember(name if is_name else "", value)
     for name, _, value in (each.partition("=") for each in sys.argv):
         remember(name, value)
     for secret in sorted(_known.copy(), key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
-    text = without_secrets(text[:_MOST_SCRUBBED])
+    text = _AWS_SECRET.sub(HIDDEN, without_secrets(text[:_MOST_SCRUBBED]))
     return _LONG_WORD.sub(lambda word: HIDDEN if _RANDOM.fullmatch(word[0]) else word[0], text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 
-from waypost.errors import RankError, SpikeError, StorageError, SupersededError
+from waypost.errors import CheckpointError, RankError
 from waypost.format.secrets import scrubbed
 
 _PEER_IS_GONE = re.compile("Connection (closed|reset) by peer|Broken pipe|gloo/transport|NCCL (error|communicator)")
@@ -22,12 +22,15 @@ def is_echo(error: BaseException) -> bool:
 
 def is_nobodys_fault(error: BaseException) -> bool:
     """Whether all ranks raise it together, so that no host is to blame."""
-    return isinstance(error, SpikeError | StorageError | SupersededError)
+    return isinstance(error, CheckpointError) and not isinstance(error, RankError)
 
 
 def cause_of(error: BaseException) -> str:
     """One short line, without secrets."""
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return f"exited with code {error.code}"
-    line = scrubbed(str(error).encode(errors="replace").decode().strip()).partition("\n")[0]
+    text = str(error).encode(errors="replace").decode().strip()
+    if "\nOriginal Traceback" in text:  # A DataLoader's wrapping of its worker's error.
+        text = text.rpartition("\n")[2].removeprefix(f"{type(error).__name__}: ")
+    line = scrubbed(text).partition("\n")[0]
     return f"raised {type(error).__name__}" + (f": {line[:_MOST_CHARACTERS]}" if line else "")

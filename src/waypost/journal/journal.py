@@ -83,9 +83,8 @@ class Journal(sealed.Sealed, kw_only=True):
                     self._advance(span, time, step, stall_s)
                     span.ending, span.local_step = None, local_step
                 case Ended(time, stall_s, ending, detail) if span:
-                    # What followed the last step was training only if it was not thrown away.
-                    is_kept = ending in ("finished", "preempted")
-                    self._advance(span, time if is_kept else min(time, span.until + stall_s), span.step, stall_s)
+                    # Of what followed the last step, only the stalls are known to have served the run.
+                    self._advance(span, min(time, span.until + stall_s), span.step, stall_s)
                     span.ending, span.detail, span.seen = ending, detail, time
             if span:
                 span.entries = max(span.entries, number)

@@ -124,6 +124,10 @@ def spooled(run: str) -> list[Spooled]:
     return sorted(found.values(), key=lambda each: each.modified)
 
 
+def forget_runs_in(folder: Path) -> None:
+    remove([path for path, heading, _, _ in _files(_stem(None)) if Path(heading.run).is_relative_to(folder)])
+
+
 def sweep() -> None:
     """Remove what dead jobs have left for runs that are deleted, or long forgotten."""
     for path, heading, _, modified in _files(_stem(None)):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from waypost.journal import spool
 from waypost.parallel import thread_files
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -123,6 +124,7 @@ def scratch_folder(prefix: str) -> Iterator[Path]:
     def remove(folder: str) -> None:
         with uninterrupted():
             shutil.rmtree(folder, ignore_errors=True)
+            spool.forget_runs_in(Path(folder).resolve())
 
     with exit_on_signals(), ExitStack() as stack:
         with uninterrupted():

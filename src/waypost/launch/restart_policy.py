@@ -157,6 +157,8 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     if blamed is None:
         return Directive(action="end", history=history, is_clean=not any(report.stop_signal for report in reports))
     failure, step = _failure_of(blamed), -1 if blamed.step is None else blamed.step
+    if failure.kind == "hung" and blamed in behind(reports):
+        failure.text = "the other ranks are waiting for it; see its stacks"
     if any(report.is_final for report in reports):
         is_its_verdict = failure.exit_code == 1 and not failure.traceback
         return _end(

@@ -275,7 +275,7 @@ class RunSource:
             )
         assert self._run is not None
         steps = [each.folder.step for each in self._run.line() if each.folder]
-        if not steps:
+        if not steps and self._before is None:
             self._run.check_never_committed()
         if self._to_resume and step is None and self._before is None:
             return

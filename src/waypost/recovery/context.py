@@ -23,7 +23,8 @@ from waypost.events import (
 )
 from waypost.recovery import environment
 from waypost.recovery.environment import Role
-from waypost.recovery.status import read_json, replace_json
+from waypost.recovery.status import own_status, read_json, replace_json
+from waypost.run.line import JOB_VARIABLE
 
 _CLUSTER_FILE = "config.json"
 
@@ -100,6 +101,8 @@ class RecoveryContext:
         """The run in use. With recovery on, it is remembered across restarts, and so known before `resume()`."""
         if facts.run:
             return facts.run
+        if (status := own_status()) and (run := status.get("checkpoint_path", str)):
+            return run
         memo = read_json(_memo_file(path), _Memo) if (path := self.path) else None
         # Jobs may share the folder, and another job's answer is worse than none.
         return memo.checkpoint_path if memo and memo.job == _job() else None
@@ -177,7 +180,10 @@ class ContextListener:
 
 
 def _job() -> str | None:
-    return os.environ.get("TORCHELASTIC_RUN_ID")
+    name = os.environ.get("TORCHELASTIC_RUN_ID")
+    if name != "none":  # Which torchrun calls every job that has a static address and no --rdzv-id.
+        return name
+    return os.environ.get(JOB_VARIABLE) or ":".join(os.environ.get(f"MASTER_{each}", "") for each in ("ADDR", "PORT"))
 
 
 def _memo_file(path: str) -> Path:
@@ -189,6 +195,8 @@ def _remember() -> None:
     path, checkpoint_path = _context.path, _context.checkpoint_path
     if not path or not checkpoint_path or facts.remembered == (path, checkpoint_path) or _context.role == "scheduler":
         return
+    if status := own_status():  # Unlike the tier's folder, this is no other job's.
+        status.put("checkpoint_path", checkpoint_path)
     Path(path).mkdir(0o700, parents=True, exist_ok=True)
     replace_json(_memo_file(path), _Memo(checkpoint_path, _job()))
     cluster = {"job": _job(), "world_size": _context.world_size, "master_addr": os.environ.get("MASTER_ADDR")}

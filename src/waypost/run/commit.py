@@ -18,7 +18,7 @@ from waypost.format.shard_writer import BLOCK_BYTES
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.line import Attempt, Run
-from waypost.run.names import Folder
+from waypost.run.names import SEAL_NAME, Folder
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
 
@@ -134,7 +134,7 @@ def delete_checkpoint(store: Store, folder: Folder) -> None:
         keys += [folder.going_key, folder.intent_key]
     # Record first: dying halfway then leaves stray shards, not a checkpoint with holes.
     store.delete(folder.record_key)
-    delete_own(store, folder, keys)
+    delete_own(store, folder, [*keys, f"{folder.name}/{SEAL_NAME}"])
     delete_remains(store, folder)
     store.delete(folder.mark_key(marks.DAMAGED))
 

@@ -250,12 +250,17 @@ class Run:
     def check_never_committed(self) -> None:
         """Given an empty line, raise unless the run is truly new."""
         remedy = "Nothing was deleted. To start afresh, use a new location or empty this one."
+        newest = read_attempt(self.store, self.claimed[-1]) if self.claimed else None
         for folder in reversed(self.folders):
             if (stored := Stored(self.store, folder)).exists():
+                if newest and newest.reason == "rollback" and not stored.summary().healthy:
+                    raise CorruptError(
+                        f"The guard has left {self.store.url} no healthy checkpoint to go on from. To go on from "
+                        f'one that it turned down, start a new run with init_from=Fork("{stored.url}"). {remedy}'
+                    )
                 raise CorruptError(
                     f"{self.store.url} has lost the checkpoints that its last attempt continued from. Others "
                     f"remain, such as {stored.url}; copy one into a new run to go on from it. {remedy}"
                 )
-        newest = read_attempt(self.store, self.claimed[-1]) if self.claimed else None
         if newest and (cut := newest.parent) and not newest.local_only:
             raise CorruptError(f"{self.store.url} had a checkpoint at step {cut.step}, but now it has none. {remedy}")

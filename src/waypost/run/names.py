@@ -11,6 +11,7 @@ from waypost.format.record import RECORD_NAME
 ATTEMPTS = "attempts"
 MARKS = "marks"
 JOURNAL = "journal"
+SEAL_NAME = "integrity.json"
 INTENT_NAME = "intent.json"
 
 _FOLDER = re.compile(r"step_([0-9]{8,18})-a([0-9]{4,18})")

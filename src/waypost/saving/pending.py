@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 import weakref
 from collections.abc import Callable
@@ -9,8 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import torch.distributed as dist
+
 from waypost.cluster.channel import Operation
-from waypost.errors import CheckpointError
+from waypost.errors import AlreadyExistsError, CheckpointError, SupersededError
 from waypost.event_stream import EventStream
 from waypost.events import Event, SaveFailed
 from waypost.loading.checkpoint import Checkpoint
@@ -97,6 +100,9 @@ def explain(error: BaseException, step: int, last_good: int | None) -> None:
         outcome = "may not have been" if error.may_have_committed else "was not"
         safe = "" if last_good is None else f" Step {last_good} is intact."
         error.args = (f"Step {step} {outcome} saved: {error}{safe}",)
+        lacks_a_group = os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized()
+        if lacks_a_group and isinstance(error, SupersededError | AlreadyExistsError):
+            error.args = (f"{error} Without a process group each rank is a job, so call init_process_group() first.",)
 
 
 _writing: weakref.WeakKeyDictionary[Task, str] = weakref.WeakKeyDictionary()

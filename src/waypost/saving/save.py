@@ -65,7 +65,7 @@ class Saver(Background):
         """What the last save took from training: its snapshot, and the processor time of its thread."""
         self.on_cost: Callable[[float], None] = lambda cost_s: None
         self.on_divergence: Callable[[ReplicasDiffer], None] = lambda found: None
-        """Called on every rank, at each save whose replicas differ."""
+        """Called on every rank, when replicas come apart and at each save that is marked for it."""
         self.marks_divergence = False
         """Whether such a checkpoint is not healthy."""
         self._odd_ranks: list[int] = []
@@ -203,9 +203,10 @@ class Saver(Background):
 
     def _tell_of(self, divergence: ReplicasDiffer | None) -> None:
         """Replicas that have come apart stay so, and that is news only once."""
-        if divergence:
-            if divergence.ranks != self._odd_ranks:
-                self._events.emit(divergence)
+        if divergence and divergence.ranks != self._odd_ranks:
+            self._events.emit(divergence)
+            self.on_divergence(divergence)
+        elif divergence and self.marks_divergence:
             self.on_divergence(divergence)
         self._odd_ranks = divergence.ranks if divergence else []
 

@@ -16,12 +16,11 @@ from waypost.convert.json_files import read_json
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError
 from waypost.parallel import each
 from waypost.run.damage import Fault
+from waypost.run.names import SEAL_NAME
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.tools.progress import Meter, Progress
 from waypost.tools.targets import resolve
-
-NAME = "integrity.json"
 
 
 class _Manifest(msgspec.Struct):
@@ -50,19 +49,19 @@ def seal(
         store = open_store(resolve(folder, storage_options).url, storage_options)
         keys = list(_walk(store, "", ()))
     exists = AlreadyExistsError(f"{store.url} is sealed already. Verify it, or seal it anew with --overwrite.")
-    if NAME in keys and not overwrite:
+    if SEAL_NAME in keys and not overwrite:
         raise exists
-    if not (keys := sorted(set(keys) - {NAME})):
+    if not (keys := sorted(set(keys) - {SEAL_NAME})):
         raise NotFoundError(f"There are no files at {store.url}. Check the location.")
     meter = Meter(progress, sum(each(lambda key: _size(store, key), keys, threads=store.hints.parallel)))
     hashes = each(lambda key: _sha256(store, key, meter), keys, threads=store.hints.parallel)
     files = dict(zip(keys, hashes, strict=True))
     data = json.dumps({"algorithm": "sha256", "files": files}, indent=2).encode() + b"\n"
     if overwrite:
-        store.write(NAME, [memoryview(data)], len(data))
-    elif not store.create(NAME, data):
+        store.write(SEAL_NAME, [memoryview(data)], len(data))
+    elif not store.create(SEAL_NAME, data):
         raise exists
-    return Seal(url=f"{store.url}/{NAME}", files=files, size_bytes=meter.done)
+    return Seal(url=f"{store.url}/{SEAL_NAME}", files=files, size_bytes=meter.done)
 
 
 def _walk(store: Store, folder: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -102,7 +101,10 @@ def _one_value_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_manifest(store: Store) -> dict[str, str]:
-    manifest, url = read_json(store, NAME, _Manifest, object_pairs_hook=_one_value_each), f"{store.url}/{NAME}"
+    manifest, url = (
+        read_json(store, SEAL_NAME, _Manifest, object_pairs_hook=_one_value_each),
+        f"{store.url}/{SEAL_NAME}",
+    )
     if manifest.algorithm.lower().replace("-", "") != "sha256":
         raise CorruptError.of_file(url, f"uses the algorithm {manifest.algorithm!r}. Only sha256 can be checked")
     if not manifest.files:
@@ -123,7 +125,7 @@ def check(store: Store, meter: Meter, *, quick: bool) -> list[Fault]:
     try:
         files = _read_manifest(store)
     except CorruptError as error:
-        url = f"{store.url}/{NAME}"
+        url = f"{store.url}/{SEAL_NAME}"
         return [Fault.of(error, url)]
 
     def size(key: str) -> int | None:

@@ -131,11 +131,12 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
 def suspicions(status: Status, *, most: int) -> list[str]:
     """A sentence for each host or rank that wants a look: the `most` worst or newest of each kind."""
     known = len(status.failures)
-    return [
+    lines = [
         *(f"Failures repeat on {each.host}: {each.failures:,} of {known:,}." for each in status.repeated_hosts[:most]),
         *(f"At step {each.step:,}, {each.description}." for each in status.stragglers[-most:]),
         *(f"At step {each.step:,}, {each.description}." for each in status.differing_replicas[-most:]),
     ]
+    return list(dict.fromkeys(lines))
 
 
 def account_of(failure: Failure) -> str:

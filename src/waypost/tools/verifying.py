@@ -11,6 +11,7 @@ from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.loading.checkpoint import Checkpoint
 from waypost.run import marks
 from waypost.run.damage import Fault, find_faults
+from waypost.run.names import SEAL_NAME
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, open_store, split_location
@@ -73,7 +74,7 @@ def _sealed_folder(where: Where, options: StorageOptions | None) -> Store | None
     if not name and "@" in folder:  # BUCKET@STEP
         return None
     store = open_store(where, options)
-    return store if not os.path.isfile(store.url) and integrity.NAME in store.list("").files else None
+    return store if not os.path.isfile(store.url) and SEAL_NAME in store.list("").files else None
 
 
 def _size_of(stored: Stored) -> int:

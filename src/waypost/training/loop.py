@@ -78,7 +78,7 @@ class Loop:
             done = self.resume(None, total=total)
         else:
             done = self.position.completed
-            if total is not None and total <= done:
+            if total is not None and total <= done and self._has_stepped:  # Otherwise the resume has said so.
                 self._emit(NothingLeft(done, total))
         if total is None or done < total:
             self._end_if_rescuing()
@@ -287,7 +287,7 @@ class Loop:
         assert self.guard is not None
         what = f"At step {alarm.step}, {alarm.cause}."
         self._report_metrics(wait=True)
-        self._emit(AlarmRaised(alarm.step, alarm.cause, self.guard.action))
+        self._emit(AlarmRaised(alarm.step, alarm.cause, self.guard.action, alarm.is_of_replicas))
         if self.guard.action == "warn":
             self.observer.set_alarm(None)
             return False

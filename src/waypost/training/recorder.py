@@ -55,8 +55,10 @@ class Recorder:
         self._began, self._first_step = self._now(), 0
         self._saved: float | None = None
         self._local_step: int | None = None
+        self._unsaved: int | None = None
+        """The last step, if no save is known to have it."""
         self._stall_s = 0.0
-        self._is_chosen = self._continues_the_run = self._has_ended = False
+        self._is_chosen = self._continues_the_run = self._has_begun = self._has_ended = False
 
     def _now(self) -> float:
         """A clock that nobody sets while the job runs."""
@@ -69,7 +71,7 @@ class Recorder:
             case events.StepDone(step) | events.SaveRequested(step):
                 if keeper := self._begin():
                     keeper.add(entries.Stepped(self._now(), step, self._take_stall(), self._local_step))
-                self._has_ended = False
+                self._has_ended, self._unsaved = False, step if isinstance(event, events.StepDone) else None
             case events.Observed(step, metrics):
                 self.measured(step, as_numbers(metrics))
             case events.LoopBegan():
@@ -77,19 +79,20 @@ class Recorder:
             case events.RestoreBegan(_, is_chosen):
                 self._is_chosen = is_chosen
             case events.CheckpointAdopted(step=step, created=created):
-                self._saved, self._local_step = sealed.seconds_of(created) if created else None, step
+                self._saved, self._unsaved = sealed.seconds_of(created) if created else None, None
+                self._local_step = None if step == event.step_at_location else step
             case events.Started(step) | events.Resumed(step):
                 self._continues_the_run = not self._is_chosen
                 self._go_on_from(step, "resumed")
             case events.RolledBack(_, to_step, cause):
                 self._go_on_from(to_step, "rolled back", scrubbed(cause))
-            case events.LoopEnded():
-                self._begin()
-                self._end("finished")
+            case events.LoopEnded():  # Another may follow, as for the next epoch.
+                self._join()
+                self._unsaved = None
             case events.Stopping(_, signal):
                 self._end("preempted", signal)
-            case events.Closed(error):
-                self._close(error)
+            case events.Closed(error, is_abandoned):
+                self._close(error, is_abandoned=is_abandoned)
             case _ if self._keeper:
                 self._note(self._keeper, event)
 
@@ -104,7 +107,8 @@ class Recorder:
                 self._local_step = step
                 keeper.confirm()
             case events.SaveDone(step, _, _, size, stall, write, is_at_location):
-                self._local_step = step
+                self._local_step = self._local_step if is_at_location else step
+                self._unsaved = None if step == self._unsaved else self._unsaved
                 costs = {"stall_seconds": stall} | (
                     {"write_seconds": write, "size_bytes": size} if is_at_location else {}
                 )
@@ -134,17 +138,21 @@ class Recorder:
         stall_s, self._stall_s = self._stall_s, 0.0
         return stall_s
 
-    def _begin(self) -> Keeper | None:
+    def _join(self) -> Job:
         if self._job is None:
             job = self._ranks.job()
             self._launch, self._job = _launch_of(job.channel), job
-            if job.channel.rank == 0:
-                keeper = Keeper(self._store, lambda failure: self._stream.emit(events.Failed(first_step, failure)))
-                first_step = self._first_step
-                for blame in status.blames(self._store.url) if (status := own_status()) else ():
-                    keeper.add(entries.Noted(blame))
-                self._begin_span(keeper)
-                self._keeper = keeper
+        return self._job
+
+    def _begin(self) -> Keeper | None:
+        if not self._has_begun and self._join().channel.rank == 0:
+            keeper = Keeper(self._store, lambda failure: self._stream.emit(events.Failed(first_step, failure)))
+            first_step = self._first_step
+            for blame in status.blames(self._store.url) if (status := own_status()) else ():
+                keeper.add(entries.Noted(blame))
+            self._begin_span(keeper)
+            self._keeper = keeper
+        self._has_begun = True
         return self._keeper
 
     def _begin_span(self, keeper: Keeper) -> None:
@@ -176,11 +184,15 @@ class Recorder:
             self._keeper.add(entries.Ended(self._now(), self._take_stall(), ending, detail))
         self._has_ended = True
 
-    def _close(self, error: BaseException | None) -> None:
+    def _close(self, error: BaseException | None, *, is_abandoned: bool) -> None:
+        if self._job:
+            self._begin()  # Its loop may have had nothing left to do.
         is_asked_for = isinstance(error, Preempted | GeneratorExit) or (
             isinstance(error, SystemExit) and not error.code
         )
-        is_interrupt = isinstance(error, KeyboardInterrupt)
+        # Nothing tells an unclosed Checkpointer of sys.exit(), or of its code.
+        was_left = is_abandoned and error is None and self._unsaved is not None
+        is_interrupt = was_left or isinstance(error, KeyboardInterrupt)
         failure = None if is_asked_for or is_interrupt else error
         self._end("failed" if failure else "interrupted" if is_interrupt else "finished")
         blame = self._blame(failure) if failure and self._job else None
@@ -201,7 +213,7 @@ class Recorder:
             rank, cause = members[channel.rank], cause_of(error)
             return Blame(launch=self._launch, time=now, certainty=entries.CONFESSED, cause=cause, rank=rank, host=host)
         if not environment.is_supervised() and (dead := _dead_neighbour(channel)) is not None:
-            cause = "died without a word, as of SIGKILL or a crash in native code"
+            cause = "died without a word, as from SIGKILL or a crash in native code"
             return Blame(
                 launch=self._launch, time=now, certainty=entries.WITNESSED, cause=cause, rank=members[dead], host=host
             )

@@ -137,7 +137,8 @@ class Restoring:
         self._ranks.from_first("rollback", lambda: self._writer.roll_back(cut, rollbacks))
         self._rollbacks = rollbacks
         self._skip(rollbacks)
-        self.core.events.emit(RolledBack(alarm.step, cut.step, alarm.cause, skips, len(rollbacks), limit))
+        event = RolledBack(alarm.step, cut.step, alarm.cause, skips, len(rollbacks), limit, alarm.is_of_replicas)
+        self.core.events.emit(event)
         self._tell(RestoreEvent(reason="rollback", from_step=alarm.step, to_step=cut.step, report=report))
 
     def _first_suspect(self, alarm: Alarm) -> int:
@@ -170,7 +171,7 @@ class Restoring:
 
     def disown(self, checkpoint: Checkpoint, alarm: Alarm) -> None:
         """Cut the line before the spike, past a checkpoint that was saved before the alarm was known."""
-        cut = Cut(checkpoint.attempt, (self._first_suspect(alarm) or alarm.step) - 1)
+        cut = Cut(checkpoint.attempt, max(0, self._first_suspect(alarm) - 1))
         self._ranks.from_first("rollback", lambda: self._writer.roll_back(cut, self._rollbacks))
 
     def _load(self, source: RunSource, **changes: Any) -> LoadReport | None:

@@ -25,7 +25,7 @@ class Credentials:
             from google.auth.exceptions import GoogleAuthError
             from google.auth.transport.requests import Request
         except ImportError:
-            remedy = "Install them with: pip install 'waypost[gcs]'"
+            remedy = "Install them with: pip install 'google-auth[requests]'"
             text = f"The {info['type']} credentials in {path} need google-auth and requests. {remedy}"
             raise StorageError(text, is_outage=False) from None
         self._settings, self._path, self._request = settings, path, Request()
