@@ -90,7 +90,13 @@ def test_nothing_is_deleted_before_the_next_commit_and_the_record_goes_first(run
     after_commit = changes[changes.index(("create", "step_00000002-a0001/checkpoint.json")) + 1 :]
     deleted = [key.partition("/")[2] for operation, key in changes if operation == "delete" and key.startswith("step")]
     assert all(change in after_commit for change in changes if change[0] == "delete")
-    assert deleted == ["checkpoint.json", "state.shard_000_of_001.safetensors", "going.json", "intent.json"]
+    assert deleted == [
+        "checkpoint.json",
+        "integrity.json",
+        "state.shard_000_of_001.safetensors",
+        "going.json",
+        "intent.json",
+    ]
 
 
 def test_a_deletion_that_fails_costs_only_space(run, caplog):

@@ -202,4 +202,4 @@ def test_a_checkpoint_without_a_baseline_says_which_stored_values_win(run, caplo
 def test_a_script_that_asks_for_fewer_steps_than_the_run_has_is_told(run, caplog):
     life(run, 5)
     assert life(run, 5) == [] and not caplog.text
-    assert life(run, 3) == [] and "asks for 3 steps, but the run is already at step 5" in caplog.text
+    assert life(run, 3) == [] and "already at step 5, so nothing is trained in steps(3)" in caplog.text
