@@ -1,5 +1,6 @@
 """Snapshots in a tier in RAM: what survives a kill, and what they ask of the other ranks, the store and the disk."""
 
+import fcntl
 import logging
 import os
 import shutil
@@ -27,6 +28,7 @@ from waypost.recovery.tier.handing_in import hand_in
 from waypost.saving import replicas, staging
 from waypost.saving.schedule import Budget
 from waypost.storage.locations import open_store
+from waypost.training import exchange
 
 
 def steps_of(run):
@@ -153,6 +155,22 @@ def test_nodes_copy_what_they_hold_to_the_location_each_by_itself(run, ram, tmp_
     assert sorted(path.name[5:13] for path in run.glob("step_*")) == [f"{step:08}" for step in (4, 6, 8, 9)]
 
 
+def test_a_slot_that_a_neighbour_sweeps_before_it_is_locked_costs_no_snapshot(run, ram, monkeypatch):
+    flock, swept = fcntl.flock, []
+
+    def sweeping_first(file, how):
+        if how == fcntl.LOCK_EX and not swept:
+            swept.extend(ram.glob("*/slots/*"))
+            checkpointer._core.tier.disk.remove_dead_slots()
+        flock(file, how)
+
+    with waypost.Checkpointer(run, {"x": torch.ones(9)}, local=Local(ram, every=1)) as checkpointer:
+        monkeypatch.setattr(fcntl, "flock", sweeping_first)
+        checkpointer.maybe_save(1)
+        checkpointer.wait()
+        assert swept and not swept[0].exists() and snapshots_in(ram) == [1]
+
+
 def test_a_snapshot_takes_no_round_no_sync_and_a_few_requests(run, ram):
     def work(rank):
         counts, state = Counter(), {"x": torch.full((1000,), rank)}
@@ -160,6 +178,7 @@ def test_a_snapshot_takes_no_round_no_sync_and_a_few_requests(run, ram):
         def counting(name, call):
             return lambda *arguments, **options: (counts.update([name]), call(*arguments, **options))[1]
 
+        exchange._EVERY_S = 3600  # Its requests go by the clock.
         os.fsync, channel.Operation.agree = counting("sync", os.fsync), counting("round", channel.Operation.agree)
         with waypost.Checkpointer(run, state, local=Local(ram, every="auto")) as checkpointer:
             Budget.interval_s = 0.0

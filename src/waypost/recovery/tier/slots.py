@@ -34,10 +34,14 @@ class _Shard:
     """One part's file. Its header has room to spare, so that the tensors stay where they are as the values change."""
 
     def __init__(self, folder: str) -> None:
-        self.path = os.path.join(folder, secrets.token_hex(8))
-        self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        self.close = weakref.finalize(self, _discard, self.fd, self.path, os.getpid())
-        fcntl.flock(self.fd, fcntl.LOCK_EX)
+        while True:
+            self.path = os.path.join(folder, secrets.token_hex(8))
+            self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            self.close = weakref.finalize(self, _discard, self.fd, self.path, os.getpid())
+            fcntl.flock(self.fd, fcntl.LOCK_EX)
+            if os.fstat(self.fd).st_nlink:  # Before it was locked, another rank may have taken it for a dead one's.
+                break
+            self.close()
         self.unpin: weakref.finalize[[], _Shard] | None = None
 
     def lay_out(self, plan: SavePlan, part: str, items: list[int]) -> list[int]:
