@@ -14,6 +14,7 @@ from kit import Box, caught, scripted
 from ranks import Died, run_alone, run_ranks
 
 import waypost
+from waypost.training import exchange
 
 
 def steps_of(run):
@@ -197,6 +198,7 @@ def test_a_script_that_ends_right_after_save_still_commits(run):
 
 def test_the_store_is_left_as_it_was_found(run):
     def work(rank):
+        exchange._EVERY_S = 3600  # Its posts come and go by the clock.
         store, counts = dist.group.WORLD.get_group_store(), []
         with waypost.Checkpointer(run, {"x": 1}, every=2, guard=waypost.Guard()) as checkpointer:
             for step in checkpointer.steps(21):
