@@ -23,6 +23,7 @@ from waypost.format.layout import from_runs
 from waypost.run.names import shard_name
 from waypost.saving.coordinator import Begin, Coordinator, Description, Inventory, Receipt
 from waypost.saving.structure import DIGEST_BYTES, abridge, digest_keys
+from waypost.training import exchange
 
 LAYOUTS = ("FSDP2", "HSDP", "DDP")
 
@@ -159,6 +160,7 @@ class _Metered:
 
 def traffic(_, size, location, tier, every):
     """Rank 0's requests and bytes in a step, with a snapshot `every` so many. No other rank does more."""
+    exchange._EVERY_S = 3600  # Its requests go by the clock, and not by the step.
     with crowd(size) as others:
         state, local = {"model": model("FSDP2", 100)}, waypost.Local(tier, every=every)
         checkpointer = waypost.Checkpointer(location, state, local=local)
