@@ -6,7 +6,7 @@ import pytest
 import ranks  # noqa: F401  Sets up the fork server before anything can start it.
 import torch
 
-from waypost.training import signals
+from waypost.training import meeting, signals
 
 pytest.register_assert_rewrite("kit")
 pytest_plugins = ["servers"]
@@ -41,11 +41,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _no_signals_left():
-    """A Checkpointer that a test has left open keeps its signals until it is collected, which may be files later."""
+def _no_checkpointer_left():
+    """One that a test has left open keeps its signals, and counts as a sibling, until it is collected files later."""
     yield
     for listener in signals._listeners.copy():
         listener.release()
+    meeting._open.clear()
 
 
 @pytest.fixture
