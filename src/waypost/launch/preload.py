@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 
 from waypost.device import bad_fork_checks, drivers_left_alone
-from waypost.parallel import thread_files
+from waypost.parallel import thread_files, without_collector
 
 # Any optimizer imports torch._dynamo, which takes as long as torch itself.
 _ALWAYS = (
@@ -25,8 +25,7 @@ _ALWAYS = (
 def preload(modules: Sequence[str]) -> str | None:
     """Import them, and return why trainers cannot be forked from this process now, if they cannot."""
     with drivers_left_alone():
-        for name in _ALWAYS:
-            importlib.import_module(name)
+        _import_what_all_need()
         _fork_loses_accelerator()
         threads = _lasting_threads()
         for name in modules:
@@ -37,6 +36,14 @@ def preload(modules: Sequence[str]) -> str | None:
     if threading.active_count() > 1 or _lasting_threads() - threads:
         return "has started threads"
     return None
+
+
+@without_collector
+def _import_what_all_need() -> None:
+    """Nearly all that these imports make lasts, so the collector's passes over it would only delay the start."""
+    for name in _ALWAYS:
+        importlib.import_module(name)
+    gc.freeze()
 
 
 def _fork_loses_accelerator() -> bool:
