@@ -20,18 +20,21 @@ def run(tmp_path):
 
 
 LONGEST = (
-    "recovery/test_run",
     "test_hosts",
-    "frameworks/",
-    "test_exact_resume",
-    "test_nodes",
     "drill/",
     "test_examples",
+    "recovery/test_run",
+    "test_nodes",
+    "frameworks/",
+    "test_exact_resume",
 )
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no worker is left alone with one at the end."""
+    """The longest files go first, so that no worker is left alone with one at the end.
+
+    The recovery tests spend much of their time waiting, so they run beside files that can use both cores.
+    """
     items.sort(key=lambda item: next((at for at, name in enumerate(LONGEST) if name in item.location[0]), len(LONGEST)))
 
 
