@@ -124,12 +124,15 @@ def test_a_failing_read_is_not_a_missing_file(store, break_call):
         get(store, "file")
 
 
-def test_a_link_to_an_absent_volume_is_neither_an_empty_run_nor_a_missing_file(tmp_path):
+def test_a_link_to_an_absent_volume_is_named_by_reads_and_writes(tmp_path):
     (tmp_path / "scratch").symlink_to(tmp_path / "unmounted")
     store = LocalStore(str(tmp_path / "scratch/run"))
-    for operation in (store.list, store.open, lambda key: store.read(key, 1)):
+    reads = store.list, store.open, lambda key: store.read(key, 1)
+    for operation in (*reads, lambda key: store.create(key, b"x"), lambda key: put(store, key, b"x")):
         with pytest.raises(StorageError, match="Mount or create its target"):
             operation("step/file")
+    (tmp_path / "unmounted").mkdir()
+    assert store.create("step/file", b"x")
 
 
 def test_a_file_is_not_a_location(tmp_path):

@@ -246,6 +246,7 @@ class LocalStore:
                 os.mkdir(path, self._mode)
             except FileExistsError:
                 if not os.path.isdir(path):
+                    _refuse_broken_link(path)
                     raise
         _sync_path(parent, if_possible=existed)
         if len(self._durable_folders) >= _MAX_REMEMBERED:
