@@ -111,3 +111,25 @@ def test_a_path_that_is_not_shared_a_tiny_ram_disk_and_a_blocked_peer_are_caught
     assert "rank 1 (b)" in failures["shared"] and "67.1 MB free" in failures["tier"] and "--shm-size" in a.output
     assert "rank 0 (a): Could not reach the peer rank 1 on b at 192.0.2.102" in failures["peers"]
     assert "Restart" not in two.output and os.listdir(shared) == []
+
+
+def test_a_tier_behind_a_link_to_an_absent_volume_is_caught(run, tmp_path, monkeypatch):
+    (tmp_path / "scratch").symlink_to(tmp_path / "unmounted")
+    monkeypatch.setenv("WAYPOST_RECOVERY_PATH", str(tmp_path / "scratch/tier"))
+    tier = failed(command("doctor", run, "--json", code=1))["tier"]
+    assert f"is a link to {tmp_path / 'unmounted'}" in tier["detail"] and "Mount or create" in tier["remedy"]
+    (tmp_path / "unmounted").mkdir()
+    assert command("doctor", run, "--json").json["ok"] and os.listdir(tmp_path / "unmounted") == []
+
+
+def test_a_default_tier_that_the_launcher_refuses_is_caught(run, tmp_path):
+    link = f"ln -s {tmp_path} /dev/shm/waypost-$(id -u)"
+    doctor = ["doctor", run]
+    with hosts(tmp_path, "a", "b", "c") as three:
+        alone = three.start("a", *doctor, setup=link)
+        launched = three.start("b", "run", "-m", "waypost", *doctor, setup=link)
+        named = three.start("c", *doctor, setup=f"{link} && export WAYPOST_RECOVERY_PATH={tmp_path}/tier")
+        assert (alone.wait(), launched.wait(), named.wait()) == (1, 1, 0), three.output
+    for each in (alone, launched):
+        (failure,) = (line for line in each.output.splitlines() if line.startswith("FAILED"))
+        assert failure.split()[1] == "tier" and "is not a folder of yours" in failure

@@ -21,6 +21,7 @@ from waypost.host import available_bytes, filesystem_of
 from waypost.host_memory import HostMemory
 from waypost.parallel import each
 from waypost.recovery import environment
+from waypost.storage.local import refuse_broken_link
 from waypost.units import format_bytes
 
 _LEAST_BYTES = 512 << 20
@@ -40,12 +41,22 @@ def tier_path() -> str | None:
     )
 
 
+def _is_default_tier_refused() -> bool:
+    """By `waypost run`, which then starts its ranks with that folder named and the tier turned off."""
+    default, named = environment.default_tier_path(), environment.lookup(environment.PATH)
+    is_wanted = named == (environment.PATH[0], str(default)) if environment.is_switched_off() else named is None
+    return is_wanted and os.path.lexists(default) and not environment.is_own_folder(default)
+
+
 def check_tier(path: str | None, share_bytes: float | None) -> str:
     """`share_bytes` is this node's part of the state."""
+    remedy = f"Name another folder in {environment.PATH[0]}"
+    if _is_default_tier_refused():
+        raise Problem(f"{environment.default_tier_path()} is not a folder of yours, so there is no tier.", f"{remedy}.")
     if path is None:
         return f"turned off by {environment.SWITCH[0]}=0"
-    nearest = next(filter(Path.exists, [Path(path), *Path(path).parents]))
-    remedy = f"Name another folder in {environment.PATH[0]}"
+    refuse_broken_link(path)
+    nearest = next(filter(os.path.exists, [Path(path), *Path(path).parents]))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

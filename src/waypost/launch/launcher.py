@@ -96,7 +96,7 @@ def _turn_on_local_tier() -> Path | None:
     if default:
         with suppress(OSError):
             default.mkdir(mode=0o700, exist_ok=True)
-        if not default.is_dir() or default.is_symlink() or default.stat().st_uid != os.getuid():
+        if not environment.is_own_folder(default):
             say(
                 f"{default} is not a folder of yours, so there is no local tier. Name another in {environment.PATH[0]}."
             )

@@ -123,3 +123,8 @@ def node_name() -> str:
 def default_tier_path() -> Path:
     """That of `waypost run`."""
     return memory_folder() / f"waypost-{os.getuid()}"
+
+
+def is_own_folder(path: Path) -> bool:
+    """Any user can put a folder or a link at the default tier's path."""
+    return not path.is_symlink() and path.is_dir() and path.stat().st_uid == os.getuid()

@@ -62,7 +62,7 @@ def _reporting(action: str, path: str, *, may_be_missing: bool = False) -> Itera
         yield
     except OSError as error:
         if may_be_missing and (error.errno in (errno.ENOENT, errno.EISDIR) or _was_deleted_elsewhere(error, path)):
-            _refuse_broken_link(os.path.dirname(path))
+            refuse_broken_link(os.path.dirname(path))
             raise NotFoundError(f"{path} does not exist.") from None
         remedy = _REMEDIES.get(error.errno or 0, "Check that the filesystem is mounted and healthy.")
         raise StorageError(
@@ -246,7 +246,7 @@ class LocalStore:
                 os.mkdir(path, self._mode)
             except FileExistsError:
                 if not os.path.isdir(path):
-                    _refuse_broken_link(path)
+                    refuse_broken_link(path)
                     raise
         _sync_path(parent, if_possible=existed)
         if len(self._durable_folders) >= _MAX_REMEMBERED:
@@ -326,7 +326,7 @@ class LocalStore:
             except OSError as error:
                 if error.errno != errno.ENOENT and not _was_deleted_elsewhere(error, path):
                     raise
-                _refuse_broken_link(path)
+                refuse_broken_link(path)
                 return Listing()
         return Listing(tuple(sorted(files)), tuple(sorted(folders)))
 
@@ -369,7 +369,7 @@ class LocalStore:
                 os.rmdir(path)
 
 
-def _refuse_broken_link(path: str) -> None:
+def refuse_broken_link(path: str) -> None:
     """A link to a volume that is not mounted is unreachable, which must not pass for empty."""
     while not os.path.lexists(path):
         path = os.path.dirname(path)

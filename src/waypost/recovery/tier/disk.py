@@ -36,7 +36,7 @@ log = logging.getLogger("waypost")
 
 _TOKEN = re.compile("[0-9a-f]{32}")
 ORIGIN_NAME = "origin.json"
-REMEDY = "Give Local (or WAYPOST_RECOVERY_PATH) a larger folder, or turn the tier off with WAYPOST_RECOVERY=0."
+REMEDY = "Give Local (or WAYPOST_RECOVERY_PATH) a writable folder with room, or set WAYPOST_RECOVERY=0 for no tier."
 
 
 class LocalCopy(msgspec.Struct, array_like=True):
