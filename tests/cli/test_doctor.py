@@ -122,6 +122,15 @@ def test_a_tier_behind_a_link_to_an_absent_volume_is_caught(run, tmp_path, monke
     assert command("doctor", run, "--json").json["ok"] and os.listdir(tmp_path / "unmounted") == []
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("WAYPOST_RECOVERY_PATH", "s3://bucket/tier"), ("WAYPOST_RECOVERY", "yes"), ("WAYPOST_RECOVERY_INTERVAL", "soon")],
+)
+def test_a_setting_that_the_launcher_refuses_is_refused(run, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert name in command("doctor", run, code=2).err and not run.exists()
+
+
 def test_a_default_tier_that_the_launcher_refuses_is_caught(run, tmp_path):
     link = f"ln -s {tmp_path} /dev/shm/waypost-$(id -u)"
     doctor = ["doctor", run]

@@ -33,12 +33,9 @@ _OPEN_THE_PORTS = (
 
 
 def tier_path() -> str | None:
-    """That which `waypost run` would use."""
-    if environment.is_switched_off():
-        return None
-    return os.path.abspath(
-        os.path.expanduser((environment.lookup(environment.PATH) or ("", environment.default_tier_path()))[1])
-    )
+    """That which `waypost run` would use. It refuses the same settings."""
+    settings = environment.local_settings(as_launched=True)
+    return settings[0] if settings else None
 
 
 def _is_default_tier_refused() -> bool:

@@ -41,14 +41,17 @@ def lookup(names: tuple[str, ...]) -> tuple[str, str] | None:
     return next(((name, value) for name in names if (value := os.environ.get(name))), None)
 
 
-def local_settings() -> tuple[str, float | None] | None:
-    """The local tier's absolute path and its interval in seconds, None for "auto"; or None if recovery is off."""
-    name, switch = lookup(SWITCH) or ("", "0")
+def local_settings(*, as_launched: bool = False) -> tuple[str, float | None] | None:
+    """The local tier's absolute path and its interval in seconds, None for "auto"; or None if recovery is off.
+
+    `as_launched` adds the switch and the path that `waypost run` would.
+    """
+    name, switch = lookup(SWITCH) or (SWITCH[0], "1" if as_launched else "0")
     if switch == "0":
         return None
     if switch != "1":
         raise ValueError(f"{name}={switch!r} must be 1 (on) or 0 (off).")
-    if not (path := lookup(PATH)):
+    if not (path := lookup(PATH) or (as_launched and (PATH[0], str(default_tier_path())))):
         raise ValueError(f"{name}=1 needs {PATH[SWITCH.index(name)]}: a folder on this node, as in /dev/shm/waypost.")
     if "://" in path[1] or not path[1].strip():
         raise ValueError(f"{path[0]} must be a folder on this node, as in /dev/shm/waypost, not a URL or blank.")
