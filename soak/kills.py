@@ -16,6 +16,7 @@ from ranks import run_ranks
 
 import waypost
 from soak.job import digest, new_state, train_step
+from waypost.run.names import JOURNAL
 from waypost.storage.base import Store
 from waypost.storage.locations import open_store
 
@@ -101,7 +102,7 @@ def _files(store: Store, folder: str = "") -> dict[str, int]:
         with closing(store.open(key := f"{folder}/{name}".lstrip("/"))) as blob:
             sizes[key] = blob.size
     for name in listing.folders:
-        if name != "attempts":
+        if name not in ("attempts", JOURNAL):
             sizes |= _files(store, f"{folder}/{name}".lstrip("/"))
     return sizes
 
@@ -143,6 +144,7 @@ def run(url: str, options: dict | None, kills: int, seed: int) -> str:
     for checkpoint in kept:
         checkpoint.verify()
     assert len(kept) == len({key.partition("/")[0] for key in files}) == KEEP, sorted(files)
+    assert 0 < len(journals := store.list(JOURNAL).files) <= 2, journals  # Only the last job's are left.
     growth = max(last[0] - first[0] for _, (first, last) in ended)
     descriptors = max(last[1] - first[1] for _, (first, last) in ended)
     # A bucket's pool of connections may grow by a few.
