@@ -86,22 +86,21 @@ def _shutdown_timeout_s(options: argparse.Namespace) -> int:
 
 def _turn_on_local_tier() -> Path | None:
     """Sets what the user has not. Returns the tier's folder if it is the default one."""
-    default = None
+    if environment.local_settings(as_launched=True) is None:
+        return None
     if not environment.lookup(environment.SWITCH):
         os.environ[environment.SWITCH[0]] = "1"
-    if (environment.lookup(environment.SWITCH) or ("", ""))[1] == "1" and not environment.lookup(environment.PATH):
-        default = environment.default_tier_path()
-        os.environ[environment.PATH[0]] = str(default)
-    environment.local_settings()
-    if default:
-        with suppress(OSError):
-            default.mkdir(mode=0o700, exist_ok=True)
-        if not environment.is_own_folder(default):
-            say(
-                f"{default} is not a folder of yours, so there is no local tier. Name another in {environment.PATH[0]}."
-            )
-            os.environ[environment.SWITCH[0]], default = "0", None
-    return default
+    if environment.lookup(environment.PATH):
+        return None
+    default = environment.default_tier_path()
+    os.environ[environment.PATH[0]] = str(default)
+    with suppress(OSError):
+        default.mkdir(mode=0o700, exist_ok=True)
+    if environment.is_own_folder(default):
+        return default
+    say(f"{default} is not a folder of yours, so there is no local tier. Name another in {environment.PATH[0]}.")
+    os.environ[environment.SWITCH[0]] = "0"
+    return None
 
 
 def launch(arguments: Sequence[str]) -> int:
