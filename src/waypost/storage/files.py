@@ -1,8 +1,9 @@
-"""Single files on any backend, as Python file objects."""
+"""Single files: on any backend as Python file objects, and their room on a local filesystem."""
 
 from __future__ import annotations
 
 import io
+import os
 import tempfile
 from contextlib import suppress
 from typing import IO, Any
@@ -157,3 +158,18 @@ def open(
             raise _exists(name)
     file = _Writer(store, key, exclusive=mode[0] == "x")
     return file if binary else _TextWriter(file, encoding, newline=newline)
+
+
+def allocate(fd: int, offset: int, size: int) -> None:
+    """Give the file blocks for these bytes, and extend it to them. What it holds stays.
+
+    A shortage raises `OSError` with ENOSPC. The file must be open to read and write, and nobody may be writing to it.
+    """
+    if size > 0 and hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(fd, offset, size)
+        return
+    # macOS's F_PREALLOCATE only adds blocks at a file's end, and would leave the holes that `ftruncate` has made.
+    stop = offset + size
+    while offset < stop:
+        count = min(_CHUNK_BYTES, stop - offset)
+        offset += os.pwrite(fd, os.pread(fd, count, offset).ljust(count, b"\0"), offset)
