@@ -1,6 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Environments with other versions: the newest torch in its CUDA build, the oldest torch allowed, the newest Python.
+GPU := .venv-gpu
+OLDEST := .venv-oldest
+PY314 := .venv-py314
+
+STAND_IN := tests/gpu/stand_in
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # What `make quick` leaves out: tests with launchers, servers or frameworks, and the longest of the rest.
 SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/test_demo.py drill/test_drill.py recovery/test_hosts.py recovery/test_nodes.py \
@@ -10,16 +17,33 @@ SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/
 	training/test_sigterm.py tier/test_local_tier.py $(patsubst %,storage/test_%.py,checksums conformance credentials faults jobs msc processes \
 	relay runs spreading)
 
-.PHONY: demo test quick lint bench soak gpu-check frameworks
+# What runs on other versions of torch and Python: the tests of state, checkpoints, training and the launcher.
+ACROSS_VERSIONS := tests/state tests/checkpoints tests/training $(patsubst %,tests/recovery/test_%.py,context run verdict)
+SHORT_SOAK := folder steps --kills 10
+
+.PHONY: demo test quick test-gpu test-newest stand-in lint bench soak soak-oldest soak-newest-python gpu-check frameworks
 
 demo: $(VENV)/.installed
 	$(BIN)/waypost demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(PARALLEL)
 
 quick: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=tests/,$(SLOW))
+	$(BIN)/pytest $(PARALLEL) $(addprefix --ignore=tests/,$(SLOW))
+
+# Without CUDA the tests would be skipped, and the target would pass. So that is ruled out first.
+test-gpu: stand-in $(GPU)/.installed-dev
+	EMU_DEVICES=2 $(STAND_IN)/run python -c \
+		'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA on the stand-in.")'
+	EMU_DEVICES=2 $(STAND_IN)/run pytest $(PARALLEL) tests/gpu
+
+# On the CPU, even where there is a GPU.
+test-newest: $(GPU)/.installed-dev
+	CUDA_VISIBLE_DEVICES= $(GPU)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+
+stand-in: $(GPU)/.installed
+	$(MAKE) --no-print-directory --jobs 2 --directory $(STAND_IN) EMU_HOME=$(abspath $(GPU))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,6 +58,15 @@ bench: $(VENV)/.installed-frameworks $(VENV)/.installed-bench
 soak: $(VENV)/.installed-soak
 	bash .ci/install-servers minio
 	$(BIN)/python -m soak $(ARGS)
+	$(MAKE) soak-oldest soak-newest-python
+
+soak-oldest: $(OLDEST)/.installed
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/python -m soak $(SHORT_SOAK)
+
+soak-newest-python: $(PY314)/.installed
+	CUDA_VISIBLE_DEVICES= $(PY314)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+	CUDA_VISIBLE_DEVICES= $(PY314)/bin/python -m soak $(SHORT_SOAK)
 
 # With the torch that $(PYTHON) has, and no network.
 gpu-check:
@@ -69,4 +102,31 @@ $(VENV)/.installed-soak: $(VENV)/.installed-dev
 
 $(VENV)/.installed-bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
+# The versions of constraints.txt, for an environment that has another torch.
+%/constraints.txt: constraints.txt
+	mkdir -p $*
+	grep -v '^torch==' $< > $@
+
+$(GPU)/.installed: $(STAND_IN)/requirements.txt
+	$(PYTHON) -m venv $(GPU)
+	$(GPU)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(GPU)/.installed-dev: pyproject.toml $(GPU)/constraints.txt $(GPU)/.installed
+	$(GPU)/bin/pip install --quiet --constraint $(GPU)/constraints.txt --requirement $(STAND_IN)/requirements.txt \
+		--editable '.[dev,lightning,transformers]'
+	$(GPU)/bin/python -m compileall -q src
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml $(OLDEST)/constraints.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt 'torch==2.9.*' --editable '.[dev]'
+	touch $@
+
+$(PY314)/.installed: pyproject.toml $(STAND_IN)/requirements.txt $(PY314)/constraints.txt
+	python=$$(bash .ci/install-python 3.14) && "$$python" -m venv $(PY314)
+	$(PY314)/bin/pip install --quiet --constraint $(PY314)/constraints.txt $$(grep '^torch==' $(STAND_IN)/requirements.txt) \
+		--editable '.[dev]'
 	touch $@
