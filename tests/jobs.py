@@ -37,9 +37,13 @@ class Command:
         self.temporary, self._output = Path(tempfile.mkdtemp()), folder / f"output-{token}.txt"
         self._mark = f"TEST_COMMAND={token}".encode()
         environment = {name: str(value) for name, value in environment.items()}
+        program = [Path(sys.executable).with_name("waypost")]
+        if not program[0].exists():  # The project is only on the path, which may be relative to another folder.
+            program, path = [sys.executable, "-m", "waypost"], os.environ.get("PYTHONPATH", "").split(os.pathsep)
+            environment.setdefault("PYTHONPATH", os.pathsep.join(map(os.path.abspath, path)))
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
-                [*inside, Path(sys.executable).with_name("waypost"), *map(str, arguments)],
+                [*inside, *program, *map(str, arguments)],
                 cwd=folder,
                 env=loopback_environment(self.temporary) | {"TEST_COMMAND": token, "COLUMNS": "200"} | environment,
                 stdin=subprocess.DEVNULL,

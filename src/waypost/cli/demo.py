@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
 
-def demo() -> None:
+def demo(cpu: Annotated[bool, typer.Option("--cpu", help="Leave this machine's GPUs alone.")] = False) -> None:
     """Train a small GPT, kill it, damage it and resize it, and check that nothing is lost."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
     from rich.table import Table
 
     from waypost.drill.demo import Demo, DemoFailed
+    from waypost.drill.demo_ranks import choose_ranks, count_gpus
     from waypost.drill.messages import Message, Stepped
     from waypost.launch.processes import scratch_folder
 
@@ -35,11 +37,14 @@ def demo() -> None:
 
         return show
 
+    ranks, resized = choose_ranks(0 if cpu else count_gpus())
+    first, last = (f"{each} over {'NCCL' if each.on_gpus else 'gloo'}" for each in (ranks, resized))
     console.print("Five jobs train a small GPT on Python's source, with FSDP2 under torchrun.")
+    console.print(f"Four run on {first}, and the last on {last}.")
     table, started = Table("job", "what happened"), time.monotonic()
     try:
         with scratch_folder("waypost-demo-") as scratch, progress:
-            for finding in Demo(scratch, watch).play():
+            for finding in Demo(scratch, watch, ranks=ranks, resized=resized).play():
                 console.print(f"[green]ok[/]  {finding.job}")
                 table.add_row(*finding)
     except DemoFailed as failure:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from waypost.drill.demo_ranks import Ranks
 from waypost.drill.jobs import Launch, Outcome, loopback_environment, run_job
 from waypost.drill.messages import DemoPlan, Fingerprint, Finished, Kill, Killed, Message, Resumed, Stepped, Warned
 from waypost.loading.checkpoint import checkpoints
 from waypost.run.names import Folder
 
-_STEPS, _EVERY, _FATAL_STEP, _STEPS_ON_THREE = 60, 10, 30, 80
+_STEPS, _EVERY, _FATAL_STEP, _STEPS_RESIZED = 60, 10, 30, 80
 
 Watcher = Callable[[str, int], Callable[[Message], None]]
 """Is given a job's title and last step, and returns what to call with each of its events."""
@@ -29,8 +30,9 @@ class DemoFailed(Exception):
 
 
 class Demo:
-    def __init__(self, scratch: Path, watch: Watcher) -> None:
+    def __init__(self, scratch: Path, watch: Watcher, *, ranks: Ranks, resized: Ranks) -> None:
         self._scratch, self._watch = scratch, watch
+        self._ranks, self._resized_ranks = ranks, resized
         self._run = scratch / "run"
         self._title, self._outcome = "", Outcome(0, [], "")
 
@@ -45,17 +47,15 @@ class Demo:
         yield Finding(self._title, seen)
 
     def _unbroken(self) -> tuple[Fingerprint, list[Stepped], str]:
-        end = self._finish("Unbroken, on 2 ranks", self._scratch / "unbroken", start=0)
+        end = self._finish(f"Unbroken, on {self._ranks}", self._scratch / "unbroken", start=0)
         losses = self._outcome.all(Stepped)
         first, last = self._loss(losses[0]), self._loss(losses[-1])
         self._require(last < first, f"the loss went from {first:.2f} to {last:.2f}")
         return end, losses, f"{_STEPS} steps, loss {first:.2f} to {last:.2f}; weights {end.weights}"
 
     def _killed(self) -> str:
-        plan = DemoPlan(
-            location=str(self._run), steps=_STEPS, every=_EVERY, kill=Kill(_FATAL_STEP, rank=1, in_save=True)
-        )
-        outcome = self._launch("SIGKILL during a save", plan, ranks=2)
+        kill = Kill(_FATAL_STEP, rank=self._ranks.size - 1, in_save=True)
+        outcome = self._launch("SIGKILL during a save", self._run, steps=_STEPS, ranks=self._ranks, kill=kill)
         killed = outcome.all(Killed)
         self._require(bool(killed) and outcome.exit_code != 0 and "SIGKILL" in outcome.output, "no rank was killed")
         shard = self._run / (killed[0].key or "")
@@ -86,32 +86,37 @@ class Demo:
         return f"named {shard.name} of step {_STEPS}; fell back to step {start}; weights equal again"
 
     def _resized(self, saved: Fingerprint, losses: list[Stepped]) -> str:
-        end = self._finish("Resumed on 3 ranks", self._run, start=_STEPS, steps=_STEPS_ON_THREE, ranks=3)
+        ranks = self._resized_ranks
+        end = self._finish(f"Resumed on {ranks}", self._run, start=_STEPS, steps=_STEPS_RESIZED, ranks=ranks)
         loaded = self._outcome.all(Resumed)[0].state
         self._require(loaded == saved, f"it loaded {loaded}, but {saved} was saved")
         loss, newest = self._loss(self._outcome.all(Stepped)[-1]), checkpoints(self._run)[-1]
         moved = end.weights != saved.weights and end.position > saved.position
         self._require(moved and loss < self._loss(losses[0]), f"training did not go on: the loss is {loss:.2f}")
-        self._require((newest.step, newest.world_size) == (_STEPS_ON_THREE, 3), f"{newest.url} is the newest")
+        self._require((newest.step, newest.world_size) == (_STEPS_RESIZED, ranks.size), f"{newest.url} is the newest")
         return f"weights, moments and data position as saved; on to step {newest.step}, loss {loss:.2f}"
 
-    def _launch(self, title: str, plan: DemoPlan, *, ranks: int) -> Outcome:
+    def _launch(self, title: str, run: Path, *, steps: int, ranks: Ranks, kill: Kill | None = None) -> Outcome:
         self._title = title
+        plan = DemoPlan(location=str(run), steps=steps, every=_EVERY, on_gpus=ranks.on_gpus, kill=kill)
         events = self._scratch / "events.jsonl"
         line = [
-            f"--nproc-per-node={ranks}",
+            f"--nproc-per-node={ranks.size}",
             "-m",
             "waypost.drill.demo_job",
             msgspec.json.encode(plan).decode(),
             str(events),
         ]
-        job = Launch(line, loopback_environment(self._scratch), events, folder=self._scratch)
+        environment = loopback_environment(self._scratch) | ({} if ranks.on_gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        job = Launch(line, environment, events, folder=self._scratch)
         self._outcome = run_job(job, on_event=self._watch(title, plan.steps))
         return self._outcome
 
-    def _finish(self, title: str, run: Path, *, start: int, steps: int = _STEPS, ranks: int = 2) -> Fingerprint:
+    def _finish(
+        self, title: str, run: Path, *, start: int, steps: int = _STEPS, ranks: Ranks | None = None
+    ) -> Fingerprint:
         """The final state of a job that must resume from `start` and end well."""
-        outcome = self._launch(title, DemoPlan(location=str(run), steps=steps, every=_EVERY), ranks=ranks)
+        outcome = self._launch(title, run, steps=steps, ranks=ranks or self._ranks)
         finished = outcome.all(Finished)
         self._require(outcome.exit_code == 0 and bool(finished), f"torchrun ended with code {outcome.exit_code}")
         resumed = outcome.all(Resumed)[0].step

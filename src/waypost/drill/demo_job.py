@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -29,7 +30,7 @@ def _digest(tensors: Iterable[Any]) -> str:
     digest = xxhash.xxh3_64()
     for tensor in tensors:
         whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        digest.update(whole.detach().numpy().tobytes())
+        digest.update(whole.detach().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -45,7 +46,7 @@ def _train(plan: DemoPlan, events: _Events) -> None:
     if kill := plan.kill:
         register_store("fatal", lambda url: FatalStore(plan.location, kill, events))
         location = "fatal://run"
-    state = build_state()
+    state = build_state("cuda" if plan.on_gpus else "cpu")
     with waypost.Checkpointer(location, state, every=plan.every) as checkpointer:
         events.tell_once(Resumed(checkpointer.resume(), fingerprint(state)))
         for step in checkpointer.steps(plan.steps):
@@ -53,11 +54,31 @@ def _train(plan: DemoPlan, events: _Events) -> None:
     events.tell_once(Finished(fingerprint(state)))
 
 
+def use_deterministic_kernels() -> None:
+    """Call before CUDA starts. Some kernels otherwise add in any order, and two unbroken jobs would differ."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    # The fused attention kernels use atomic additions in their backward pass. This leaves the plain kernel.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _join_over_nccl() -> None:
+    use_deterministic_kernels()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+
+
 def main() -> None:
     plan, events = msgspec.json.decode(sys.argv[1], type=DemoPlan), _Events(sys.argv[2])
     logging.getLogger("waypost").addHandler(events)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    if plan.on_gpus:
+        _join_over_nccl()
+    else:
+        dist.init_process_group("gloo")
     _train(plan, events)
     dist.barrier()
     dist.destroy_process_group()

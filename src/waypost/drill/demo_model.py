@@ -72,11 +72,11 @@ class PythonSource(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return chunk[:-1], chunk[1:]
 
 
-def build_state() -> dict[str, Any]:
-    """The model under FSDP2 on the CPU, with AdamW, a schedule and the data. Call on every rank."""
+def build_state(device_type: str = "cpu") -> dict[str, Any]:
+    """The model under FSDP2, with AdamW, a schedule and the data. Call on every rank."""
     torch.manual_seed(0)
     model = GPT()
-    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    mesh = init_device_mesh(device_type, (torch.distributed.get_world_size(),))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
     torch.manual_seed(1 + torch.distributed.get_rank())  # Each rank drops out differently.
@@ -91,7 +91,8 @@ def build_state() -> dict[str, Any]:
 
 def train_step(state: dict[str, Any]) -> float:
     """One update, and this rank's loss."""
-    loss = state["model"](*next(state["data"]))
+    device = state["model"].positions.weight.device
+    loss = state["model"](*(each.to(device) for each in next(state["data"])))
     loss.backward()
     state["optim"].step()
     state["optim"].zero_grad()

@@ -12,7 +12,7 @@ import msgspec
 
 from waypost import plugins
 from waypost.drill import plugin
-from waypost.drill.jobs import Launch, Outcome, run_job
+from waypost.drill.jobs import Launch, Outcome, off_the_network, run_job
 from waypost.drill.kills import choose_kills
 from waypost.drill.messages import (
     CutOff,
@@ -33,7 +33,7 @@ from waypost.drill.shield import twins_in
 from waypost.drill.verdict import History, Verdict, changing, first_difference, judge
 from waypost.format.keys import item_of
 from waypost.host import has_exited
-from waypost.launch.agent import BAD_OPTIONS, loopback
+from waypost.launch.agent import BAD_OPTIONS
 from waypost.loading.contents import matches
 from waypost.recovery import environment
 from waypost.tools.text import counted
@@ -56,7 +56,7 @@ class Drill:
         inherited = {
             name: text for name, text in os.environ.items() if name not in (environment.STATUS, environment.RESCUE)
         }
-        self._environment = inherited | loopback() | {"TMPDIR": str(_temporary_folder(scratch))}
+        self._environment = inherited | off_the_network() | {"TMPDIR": str(_temporary_folder(scratch))}
         self._location: str | None = None
         self.unbroken: History = {}
         self.resumes: list[int] = []

@@ -49,10 +49,15 @@ class Outcome:
         return " The job printed:" + "".join(f"\n  {line.expandtabs()}" for line in lines) if lines else ""
 
 
+def off_the_network() -> dict[str, str]:
+    """The variables that keep both gloo and NCCL on loopback. NCCL runs only on Linux, where that is `lo`."""
+    return loopback() | {"NCCL_SOCKET_IFNAME": "lo"}
+
+
 def loopback_environment(scratch: Path) -> dict[str, str]:
     """For a job that talks on loopback only, and keeps its temporary files in `scratch`."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-    return environment | loopback() | {"OMP_NUM_THREADS": "1", "TMPDIR": str(scratch)}
+    return environment | off_the_network() | {"OMP_NUM_THREADS": "1", "TMPDIR": str(scratch)}
 
 
 def run_job(

@@ -25,6 +25,7 @@ class DemoPlan(msgspec.Struct, kw_only=True):
     location: str
     steps: int
     every: int
+    on_gpus: bool
     kill: Kill | None = None
 
 

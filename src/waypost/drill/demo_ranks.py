@@ -1,0 +1,46 @@
+"""Which ranks the demo's jobs get, from the GPUs that this machine has."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_MOST_GPUS = 3
+
+
+class Ranks(NamedTuple):
+    size: int
+    on_gpus: bool
+    """Each rank then has a GPU of its own, since NCCL refuses two ranks on one GPU."""
+
+    def __str__(self) -> str:
+        plural = "s" * (self.size > 1)
+        return f"{self.size} GPU{plural}" if self.on_gpus else f"{self.size} CPU rank{plural}"
+
+
+def choose_ranks(gpus: int) -> tuple[Ranks, Ranks]:
+    """The ranks of the first four jobs, and those of the resized job."""
+    if gpus == 0:
+        return Ranks(2, on_gpus=False), Ranks(3, on_gpus=False)
+    if gpus == 1:
+        return Ranks(1, on_gpus=True), Ranks(2, on_gpus=False)
+    return Ranks(2, on_gpus=True), Ranks(1 if gpus == 2 else 3, on_gpus=True)
+
+
+def count_gpus() -> int:
+    """How many GPUs torch can use over NCCL, up to the three that the demo has work for.
+
+    A child asks the driver, because this process forks the jobs, and CUDA does not survive a fork.
+    """
+    if not dist.is_nccl_available():
+        return 0
+    if pid := os.fork():
+        return max(0, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    count = 0
+    try:
+        count = min(torch.cuda.device_count(), _MOST_GPUS) if torch.cuda.is_available() else 0
+    finally:
+        os._exit(count)
