@@ -1,0 +1,41 @@
+"""The Transformers and Lightning trainers on GPUs, with fused AdamW and mixed precision."""
+
+import pytest
+import torch
+from frameworks.jobs import assert_killed_saving, jobs_from, require
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(scope="module")
+def job():
+    require("transformers", "accelerate", "lightning")
+    yield from jobs_from("gpu.trainer_jobs")
+
+
+def assert_ends_alike(resumed, stock, precision):
+    for rank, (ours, theirs) in enumerate(zip(resumed, stock, strict=True)):
+        assert theirs["end"]["is_fused"] and bool(theirs["end"]["scaler"]) == (precision == "fp16")
+        assert theirs["end"]["updates"] > 8, "the scaler has skipped all steps before the save"
+        assert (theirs["steps"], ours["steps"]) == (list(range(12)), list(range(4, 12)))
+        assert ours["end"] == theirs["end"]
+        assert rank in ours["contexts"] and ours["contexts"] == theirs["contexts"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_a_trainer_on_one_gpu_that_is_killed_during_a_save_ends_as_the_stock_one(job, tmp_path, framework, precision):
+    stock, run = job("run", framework, tmp_path / "stock", precision, ours=False), tmp_path / "run"
+    assert_killed_saving(job("run", framework, run, precision, die_saving=8, may_die=True), run, 8)
+    assert_ends_alike(job("run", framework, run, precision), stock, precision)
+
+
+@pytest.mark.parametrize(("framework", "precision"), [("transformers", "fp16"), ("lightning", "bf16")])
+def test_a_trainer_under_ddp_that_is_stopped_ends_as_the_stock_one(job, tmp_path, framework, precision):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    stock, run = job("run", framework, tmp_path / "stock", precision, ours=False, world_size=2), tmp_path / "run"
+    for rank, stopped in enumerate(job("run", framework, run, precision, stop_at=7, world_size=2)):
+        assert (stopped["steps"], stopped["end"]) == (list(range(7)), None)
+        assert stopped["contexts"] == stock[rank]["contexts"]
+    assert_ends_alike(job("run", framework, run, precision, world_size=2), stock, precision)
