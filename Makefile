@@ -21,7 +21,8 @@ SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/
 ACROSS_VERSIONS := tests/state tests/checkpoints tests/training $(patsubst %,tests/recovery/test_%.py,context run verdict)
 SHORT_SOAK := folder steps --kills 10
 
-.PHONY: demo test quick test-gpu test-newest stand-in lint bench soak soak-oldest soak-newest-python gpu-check frameworks
+.PHONY: demo test quick test-gpu test-newest newest stand-in lint bench soak soak-oldest soak-newest-python \
+	gpu-check frameworks
 
 demo: $(VENV)/.installed
 	$(BIN)/waypost demo
@@ -33,14 +34,17 @@ quick: $(VENV)/.installed-dev
 	$(BIN)/pytest $(PARALLEL) $(addprefix --ignore=tests/,$(SLOW))
 
 # Without CUDA the tests would be skipped, and the target would pass. So that is ruled out first.
-test-gpu: stand-in $(GPU)/.installed-dev
+test-gpu: stand-in newest
 	EMU_DEVICES=2 $(STAND_IN)/run python -c \
 		'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA on the stand-in.")'
 	EMU_DEVICES=2 $(STAND_IN)/run pytest $(PARALLEL) tests/gpu
 
 # On the CPU, even where there is a GPU.
-test-newest: $(GPU)/.installed-dev
+test-newest: newest
 	CUDA_VISIBLE_DEVICES= $(GPU)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+
+# The environment of the two targets above.
+newest: $(GPU)/.installed-dev
 
 stand-in: $(GPU)/.installed
 	$(MAKE) --no-print-directory --jobs 2 --directory $(STAND_IN) EMU_HOME=$(abspath $(GPU))
