@@ -127,8 +127,14 @@ def test_sharded_tensors_that_lie_otherwise_and_unsharded_modules_are_noticed(ru
 
 
 @pytest.mark.parametrize("part", [False, True])
-@pytest.mark.parametrize("script", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(3))])
-def test_a_module_of_torchscript_is_asked_for_its_state(run, script, part):
+@pytest.mark.parametrize("way", ["script", "trace"])
+def test_a_module_of_torchscript_is_asked_for_its_state(run, way, part):
+    if not hasattr(torch.jit, way):
+        pytest.skip(f"This torch has no torch.jit.{way}.")
+
+    def script(module):
+        return torch.jit.script(module) if way == "script" else torch.jit.trace(module, torch.ones(3))
+
     def scripted():
         return nn.Sequential(script(nn.Linear(3, 3))) if part else script(nn.Sequential(nn.Linear(3, 3)))
 

@@ -11,14 +11,14 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from waypost.errors import UnsavableError
-from waypost.state import memory, torch_private
+from waypost.state import memory, torch_features, torch_private
 from waypost.state.sharding import Locator
 
 
 def test_every_wrapper_is_where_it_is_looked_for():
-    for module, _, _ in torch_private._WRAPPERS:
-        importlib.import_module(module)
-    assert len(torch_private.wrapper_types()) == len(torch_private._WRAPPERS)
+    for wrapper in torch_features.WRAPPERS:
+        importlib.import_module(wrapper.home)
+        assert issubclass(wrapper.find(), torch.nn.Module)
     assert list(torch_private.children(torch.compile(mlp(), backend="eager"))) == ["_orig_mod"]
 
 

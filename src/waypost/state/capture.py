@@ -66,6 +66,7 @@ def capture(
 
     `early` is for a look before the first step, which passes over whatever may not be ready yet.
     """
+    torch_private.require_tensors()
     walk = _Look(members) if early else Capture(members)
     parts = [name for name in state if _has_own_shards(name, state[name])][:_MAX_PARTS]
     engines, state = zero.take_out(state)
@@ -90,7 +91,9 @@ def capture(
             metrics.save(walk, key, view)
         if len(members) > 1:
             ddp.save(walk, key, view)
-    if tracker and not early:
+    if tracker and early:
+        gradients.check(walk, held)
+    elif tracker:
         gradients.save(walk, held, tracker.behind_masters)
         settings.save(walk, tracker.constructed)
     for name, value in (own or {}).items():

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.run.reader import holders
-from waypost.state import torch_private
+from waypost.state import torch_ddp, torch_features, torch_fsdp, torch_private
 from waypost.state.capturer import Capturer
 from waypost.state.manifest import Copies
 from waypost.state.modules import ModuleView
@@ -61,21 +61,21 @@ def _wrapped(view: ModuleView, size: int) -> Iterator[tuple[str, nn.Module, Any]
     """Each submodule with its prefix, and its wrapper or None."""
     if size > 2:
         watch_for_wrappers()
-    around = {id(each.module): each for each in list(_wrappers) if hasattr(each, "reducer")}
+    around = {id(each.module): each for each in list(_wrappers) if torch_ddp.has_reducer(each)}
     for prefix, module in view.submodules if size > 1 else ():
         if isinstance(module, DistributedDataParallel):
-            around[id(module.module)] = module
+            around[id(module.module)] = module if torch_ddp.has_reducer(module) else None
         else:
             yield prefix, module, around.get(id(module))
 
 
 def _order(ddp: Any) -> list[int] | None:
     if _seen_ready.get(ddp):
-        _orders[ddp] = list(_seen_ready.pop(ddp) | dict.fromkeys(range(len(torch_private.ddp_parameters(ddp)))))
+        _orders[ddp] = list(_seen_ready.pop(ddp) | dict.fromkeys(range(len(torch_ddp.reduced_parameters(ddp)))))
     if ddp in _orders or ddp.process_group.size() < 3 or (ddp.find_unused_parameters and not ddp.static_graph):
         return _orders.get(ddp)
-    order = torch_private.ddp_order(ddp)
-    if order and torch_private.ddp_has_regrouped(ddp):
+    order = torch_ddp.bucket_order(ddp)
+    if order and torch_ddp.has_regrouped(ddp):
         _orders[ddp] = order
     return order
 
@@ -87,6 +87,7 @@ def save(walk: Capturer, key: str, view: ModuleView) -> None:
     for prefix, _, ddp in _wrapped(view, len(walk.members)):
         if ddp is None or (ddp.process_group.size() < 3 and ddp.require_forward_param_sync):
             continue
+        torch_ddp.require_buckets(ddp)
         ranks, order = dist.get_process_group_ranks(ddp.process_group), _order(ddp)
         gradients = [p.grad for p in ddp.parameters() if p.grad is not None] if ddp.gradient_as_bucket_view else []
         saved = {
@@ -95,7 +96,7 @@ def save(walk: Capturer, key: str, view: ModuleView) -> None:
             "size": len(ranks),
             "order": order,
             # A static graph learns its order only in its second backward.
-            "learns_next": bool(ddp.static_graph and order is None and torch_private.ddp_has_stepped(ddp)),
+            "learns_next": bool(ddp.static_graph and order is None and torch_ddp.has_stepped(ddp)),
             # DDP divides a view of a bucket by the number of ranks, and multiplies any other gradient by its inverse.
             "has_views": any(map(torch_private.is_view, gradients)) or bool(gradients and order and ddp not in _orders),
             # After a forward without gradients or without a sync, the next one leaves each rank its own buffers.
@@ -117,10 +118,10 @@ def copies(views: Sequence[ModuleView]) -> list[Copies]:
     wrappers = {*_wrappers, *(each for view in views for _, each in view.instances(DistributedDataParallel))}
     held: dict[Any, list[Any]] = {}
     for ddp in wrappers:
-        if hasattr(ddp, "reducer") and ddp not in _stepped_apart and all(map(_averages, torch_private.ddp_hooks(ddp))):
-            held.setdefault(ddp.process_group, []).extend(torch_private.ddp_managed(ddp))
-    for _, module in (pair for view in views for pair in view.instances(torch_private.fsdp_type())):
-        for group, parameters in torch_private.fsdp_replicated(module):
+        if torch_ddp.has_reducer(ddp) and ddp not in _stepped_apart and all(map(_averages, torch_ddp.hooks(ddp))):
+            held.setdefault(ddp.process_group, []).extend(torch_ddp.managed_parameters(ddp))
+    for _, module in (pair for view in views for pair in view.instances(torch_features.FSDP)):
+        for group, parameters in torch_fsdp.replicated(module):
             held.setdefault(group, []).extend(parameters)
     found = []
     for group, parameters in held.items():
@@ -151,6 +152,8 @@ def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
             # All take their first rank's, and only if all saved one: ranks that differed would add up other numbers.
             saved = restorer.read_now(ENTRY, stored, as_rank=members.index(first))
             saved["holders"] = {members[each] for each in ranks}
+            if ddp:
+                torch_ddp.require_buckets(ddp)
             restorer.then(partial(_put, ddp, saved) if ddp else partial(_awaited.__setitem__, module, saved), turn=1)
 
 
@@ -159,18 +162,19 @@ def _put(ddp: Any, saved: dict[str, Any]) -> None:
     hooks = []
 
     def before() -> None:
+        torch_ddp.require_buckets(ddp)  # One that was built after the load has not been checked.
         ranks = dist.get_process_group_ranks(ddp.process_group)
         if (ranks[0], len(ranks)) != (saved["first"], saved["size"]) or not saved["holders"].issuperset(ranks):
             _orders.pop(ddp, None)
             return
         regroups = ddp.static_graph or not ddp.find_unused_parameters
         if (saved["order"] and regroups) or saved["has_views"]:
-            torch_private.reorder_ddp(ddp, saved["order"] if regroups else None)
+            torch_ddp.reorder(ddp, saved["order"] if regroups else None)
         elif saved["learns_next"] and ddp.static_graph:
             learned = _seen_ready[ddp] = {}
-            for index, parameter in enumerate(torch_private.ddp_parameters(ddp)):
+            for index, parameter in enumerate(torch_ddp.reduced_parameters(ddp)):
                 hooks.append(parameter.register_post_accumulate_grad_hook(partial(_note_ready, learned, index)))
-            torch_private.around_next_forward(ddp, regroup, lambda: None)
+            torch_ddp.around_next_forward(ddp, regroup, lambda: None)
 
     def after() -> None:
         for parameter in ddp.parameters() if ddp.gradient_as_bucket_view and not saved["has_views"] else ():
@@ -180,12 +184,12 @@ def _put(ddp: Any, saved: dict[str, Any]) -> None:
     def regroup() -> None:
         for hook in hooks:
             hook.remove()
-        torch_private.reorder_ddp(ddp, _order(ddp))
+        torch_ddp.reorder(ddp, _order(ddp))
 
     ddp.require_forward_param_sync = saved["syncs_buffers"]
     if saved["order"]:
         _orders[ddp] = saved["order"]
-    torch_private.around_next_forward(ddp, before, after)
+    torch_ddp.around_next_forward(ddp, before, after)
 
 
 def _note_ready(order: dict[int, None], index: int, _: object) -> None:

@@ -6,7 +6,7 @@ import gc
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from waypost.format.layout import from_runs
 from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
-from waypost.state import torch_private
+from waypost.state import torch_features, torch_fsdp, torch_private
 from waypost.state.capturer import Capturer
 from waypost.state.modules import ModuleView, ParameterNames
 from waypost.state.optimizers import parameters_of
@@ -66,7 +66,7 @@ class _Place(NamedTuple):
     parameter: torch.Tensor
     like: Any
     gradient: Any
-    put: Callable[[Any], None] | None
+    holder: torch_fsdp.Holder | None
     """None for the parameter's own `grad`."""
 
 
@@ -84,23 +84,28 @@ def _places(
     for (name, like), parameter in held.values():
         if parameter.is_leaf:
             yield f"grad/{name}", _Place(parameter, like, parameter.grad, None)
-    for kind, parameter, gradient, put in _unreduced(names.views + more.views) if held else ():
-        if id(parameter) in known:
-            yield f"{kind}/{known[id(parameter)][0]}", _Place(parameter, None, gradient, put)
+    for holder in _in_fsdp(names.views + more.views) if held else ():
+        if (parameter_name := known.get(id(holder.parameter))) is not None:
+            yield f"{holder.kind}/{parameter_name[0]}", _Place(holder.parameter, None, holder.value, holder)
 
 
-def _unreduced(views: list[tuple[str, ModuleView]]) -> Iterator[tuple[str, torch.Tensor, Any, Callable[[Any], None]]]:
+def _in_fsdp(views: list[tuple[str, ModuleView]]) -> Iterator[torch_fsdp.Holder]:
     for _, view in views:
-        for _, module in view.instances(torch_private.fsdp_type()):
-            for group in torch_private.fsdp_groups(module):
-                yield from torch_private.unreduced_gradients(group)
+        for _, module in view.instances(torch_features.FSDP):
+            yield from torch_fsdp.holders(module)
+
+
+def check(walk: Capturer, held: Held) -> None:
+    """Before the first step: refuse a torch in which no save could tell whether gradients wait."""
+    if walk.optimizers or held.optimizers:
+        list(_in_fsdp(walk.names.views + held.views))
 
 
 def _may_wait(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> bool:
     """A quick look, since after most steps none does."""
     parameters = [*others, *parameters_of([*itertools.chain(*(walk.optimizers | held.optimizers).values())])]
     gradients = [each.grad for each in parameters if each.is_leaf]
-    gradients += [gradient for _, _, gradient, _ in _unreduced(walk.names.views + held.views)] if parameters else []
+    gradients += [holder.value for holder in _in_fsdp(walk.names.views + held.views)] if parameters else []
     return any(_since_applied(each) != 0 for each in gradients if each is not None)
 
 
@@ -119,11 +124,13 @@ def save(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> None:
     index: dict[str, Any] = {}
     for (name, place), is_zero in zip(waiting.items(), _are_zero([p.gradient for p in waiting.values()]), strict=True):
         gradient, index[name] = place.gradient.detach(), "stored"
+        if place.holder:
+            place.holder.check()
         is_sharded = torch_private.is_dtensor(gradient)
         # One rank's shard may be zero by chance. All are if the gradient has changed just once since it was applied.
-        if is_zero and not place.put and (not is_sharded or _since_applied(place.gradient) == 1):
+        if is_zero and not place.holder and (not is_sharded or _since_applied(place.gradient) == 1):
             index[name] = "zero"
-        elif is_sharded and (place.put or gradient.placements != place.like.placements):
+        elif is_sharded and (place.holder or gradient.placements != place.like.placements):
             index[name] = torch_private.describe_dtensor(gradient)
             walk.own("gradients", name, torch_private.local_tensor(gradient))
         else:
@@ -146,11 +153,13 @@ def restore(restorer: Restorer, held: Held, others: Iterable[torch.Tensor]) -> N
     for name, place in _places(restorer.optimizers, restorer.names, held, others):
         how, key = index.get(name), f"{_KEY}/{name}"
         if how is None or how == "zero":
-            if how or place.gradient is not None:
+            if how or place.gradient is not None or name.startswith("order/"):
                 restorer.then(partial(_clear, place, to_zeros=how is not None), turn=3)
-        elif restorer.same_world or (how == "stored" and not name.startswith("partial/")):
+        elif restorer.same_world or (how == "stored" and not name.startswith(("order/", "partial/"))):
+            if place.holder:
+                place.holder.check()
             restorer.then(partial(_put, place, _stored(restorer, key, place), how), turn=3)
-        else:
+        elif not name.startswith("order/"):
             restorer.findings.problems.append(
                 f"{name.partition('/')[2]} has a gradient that the ranks had not finished adding up; resume on "
                 f"{restorer.source.world_size} ranks, and save after an optimizer step, before changing their number"
@@ -172,11 +181,11 @@ def _stored(restorer: Restorer, key: str, place: _Place) -> Any:
 
 
 def _put(place: _Place, gradient: torch.Tensor, how: Any) -> None:
-    parameter, gradient = place.parameter, gradient.to(place.parameter.device)
+    parameter, gradient = place.parameter, gradient if place.holder else gradient.to(place.parameter.device)
     if how != "stored":
         gradient = torch_private.described_dtensor(gradient, parameter, how)
-    if place.put:
-        place.put(gradient)
+    if place.holder:
+        place.holder.put(gradient)
     elif (live := parameter.grad) is not None and type(live) is torch.Tensor and live.layout is gradient.layout:
         live.copy_(gradient)
     else:
@@ -185,8 +194,8 @@ def _put(place: _Place, gradient: torch.Tensor, how: Any) -> None:
 
 def _clear(place: _Place, *, to_zeros: bool) -> None:
     """A view lies in a buffer that something else holds, so it stays."""
-    if place.put:
-        place.put(None)
+    if place.holder:
+        place.holder.put(None)
     elif place.gradient is None:
         place.parameter.grad = torch.zeros_like(place.parameter)
     elif to_zeros or torch_private.is_view(place.gradient) or _are_zero([place.gradient])[0]:

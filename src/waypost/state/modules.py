@@ -16,6 +16,7 @@ from waypost.format.keys import escape
 from waypost.state import torch_private
 from waypost.state.markers import Piece, Trainable, trained_names
 from waypost.state.module_index import flatten
+from waypost.state.torch_features import Kind
 
 EXTRA_STATE = "_extra_state"
 _WITH_MATRICES = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -33,7 +34,8 @@ class ModuleView:
     def __init__(self, item: nn.Module | Trainable, *, to_save: bool = False) -> None:
         self._item = item
         self.module = item.model if isinstance(item, Trainable) else item
-        self._wrappers = torch_private.wrapper_types()
+        torch_private.require_modules()
+        self._wrapped: dict[type, str | None] = {type(None): None}
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", self.module)}
         self._flat = flatten(self.module, self.name) if to_save else None
 
@@ -62,9 +64,11 @@ class ModuleView:
     def _kinds(self) -> set[type]:
         return set(map(type, self._flat.modules if self._flat else map(itemgetter(1), self.submodules)))
 
-    def instances(self, kind: Any) -> list[tuple[str, Any]]:
+    def instances(self, kind: type | Kind) -> list[tuple[str, Any]]:
         """Those of `submodules` that are a `kind`."""
-        wanted = {each for each in self._kinds if issubclass(each, kind)}
+        wanted = {
+            each for each in self._kinds if (kind.covers(each) if isinstance(kind, Kind) else issubclass(each, kind))
+        }
         return [pair for pair in self.submodules if type(pair[1]) in wanted] if wanted else []
 
     @cached_property
@@ -134,7 +138,9 @@ class ModuleView:
         return self._prefixes[prefix]
 
     def _wrapped_name(self, module: nn.Module | None) -> str | None:
-        return next((child for kind, child in self._wrappers if isinstance(module, kind)), None)
+        if type(module) not in self._wrapped and module is not None:
+            self._wrapped[type(module)] = torch_private.wrapped_child(module)
+        return self._wrapped[type(module)]
 
     @cached_property
     def parameters(self) -> dict[str, tuple[str, nn.Parameter]]:

@@ -71,6 +71,7 @@ class LoadPlan(Restorer):
             live = state[name]
             self.then(partial(put, name, live, self.decode(ENTRY, escape(name), live)), turn=3)
 
+        torch_private.require_tensors()
         self.later(self._learn_sharing)
         # Models first: they give other tensors their meshes, and have first claim on shared memory.
         engines, rest = zero.take_out(state)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from waypost.format.containers import from_omegaconf
+from waypost.state import torch_private
 from waypost.state.markers import is_stateful
 from waypost.state.optimizers import is_optimizer_like
 
@@ -83,7 +84,7 @@ def _attributes(value: Any) -> list[Any]:
 
 
 def parts_of(scheduler: Any) -> list[Any]:
-    return list(getattr(scheduler, _PARTS, ()))
+    return torch_private.chained_schedulers(scheduler)
 
 
 def kind_of(scheduler: Any) -> str:
