@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import faulty_job
 import pytest
@@ -18,7 +19,7 @@ from servers import free_port
 
 import waypost
 from waypost.device import bad_fork_checks
-from waypost.launch.launcher import launch
+from waypost.launch.launcher import _parser, launch
 
 pytestmark = needs_proc
 SEED = int(os.environ.get("TEST_SEED", "0"))
@@ -346,3 +347,49 @@ def test_a_restart_knows_its_own_run_though_another_job_has_used_the_tier(tmp_pa
             assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
     for name, job in (("first", first), ("second", second)):
         assert re.findall("path: (.*)", job.output) == ["None", str(tmp_path / name)]
+
+
+@pytest.mark.parametrize("safe_path", ["", "1"])
+@pytest.mark.parametrize("start", [[], ["-m"], ["--preload=threaded"]], ids=["script", "module", "cold"])
+def test_a_script_sees_the_search_path_that_python_gives_it(tmp_path, start, safe_path):
+    (library := tmp_path / "library").mkdir()
+    (scripts := tmp_path / "scripts").mkdir()
+    for folder in (library, scripts):
+        (folder / "shows.py").write_text("import sys; print('path:', sys.path)")
+    (library / "threaded.py").write_text("import threading; threading.Timer(60, print).start()")
+    target = "shows" if start == ["-m"] else scripts / "shows.py"
+    paths = os.pathsep.join(filter(None, [str(library), os.environ.get("PYTHONPATH")]))
+    with one_node(tmp_path, *start, target, PYTHONSAFEPATH=safe_path, PYTHONPATH=paths) as job:
+        assert job.wait() == 0, job.output
+    plain = subprocess.check_output(
+        [sys.executable, *(start if start == ["-m"] else []), target],
+        env={**os.environ, "PYTHONSAFEPATH": safe_path, "PYTHONPATH": paths},
+        cwd=tmp_path,
+        text=True,
+    )
+    assert plain.strip() in job.output.splitlines()
+    assert ("start cold" in job.output) == (start == ["--preload=threaded"])
+
+
+def test_the_options_of_the_recipes_for_slurm_and_kubernetes_are_taken():
+    page = (Path(__file__).parents[2] / "docs" / "recovery.md").read_text(encoding="utf-8")
+    recipes = re.findall(r"(?:srun waypost run|\[waypost, run,)(.*?train\.py)", page, re.DOTALL)
+    assert len(recipes) == 2
+    for recipe in recipes:
+        options = _parser().parse_args(re.findall(r'[^\s,"\\]+', re.sub(r"\$\(?\w+\)?", "1", recipe)))
+        assert (options.shutdown_timeout, options.hang_timeout, options.training_script) == (120, "10m", "train.py")
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="This torchrun has a --shutdown-timeout of its own.")
+def test_trainers_get_more_than_an_old_torchruns_30_seconds_to_end(tmp_path):
+    (script := tmp_path / "slow.py").write_text(
+        "import pathlib, signal, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(33), pathlib.Path('ended').touch(), exit(75)))\n"
+        "pathlib.Path('began').touch()\n"
+        "time.sleep(100)\n"
+    )
+    with one_node(tmp_path, "--shutdown-timeout=60", script) as job:
+        job.reach((tmp_path / "began").exists)
+        job.process.terminate()
+        assert job.wait() == 75, job.output
+    assert (tmp_path / "ended").exists()

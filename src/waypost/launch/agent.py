@@ -22,7 +22,8 @@ from typing import NamedTuple
 
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.argparse_util import env
+from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import RendezvousTimeout
@@ -45,7 +46,35 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
     """torchrun's own, for `waypost COMMAND`."""
     parser: argparse.ArgumentParser = torchrun.get_args_parser()
     parser.prog, parser.usage, parser.description = f"waypost {command}", "%(prog)s [options] train.py ...", description
+    if not _has_shutdown_timeout():
+        parser.add_argument(
+            "--shutdown-timeout",
+            "--shutdown_timeout",
+            action=env,
+            type=int,
+            help="Seconds that the workers have to end after a signal, before they are killed. "
+            "The default is TORCH_ELASTIC_SHUTDOWN_TIMEOUT, or 30.",
+        )
     return parser
+
+
+def _has_shutdown_timeout() -> bool:
+    """torchrun has had the option since torch 2.12."""
+    return hasattr(torchrun.get_args_parser().parse_args(["train.py"]), "shutdown_timeout")
+
+
+def set_shutdown_timeout(options: argparse.Namespace, timeout_s: int) -> None:
+    """How long an agent that is ending waits for its workers. A torchrun without the option would wait for 30 s."""
+    options.shutdown_timeout = timeout_s
+    if _has_shutdown_timeout():
+        return
+    close = PContext.close
+
+    def close_patiently(self: PContext, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
+        # An agent ends by an exception, also on a signal. Without one, it is only replacing its workers.
+        close(self, death_sig, timeout if sys.exception() is None else timeout_s)
+
+    PContext.close = close_patiently  # type: ignore[method-assign]
 
 
 def kind_of_target(options: argparse.Namespace) -> Kind:
@@ -176,7 +205,7 @@ def _detach(environment: Mapping[str, str], output: Path) -> None:
 
 
 def _options_alone(line: Sequence[str], log_folder: Path) -> argparse.Namespace:
-    options: argparse.Namespace = torchrun.get_args_parser().parse_args(line)
+    options = new_parser("drill", "").parse_args(line)
     # With a real job's rendezvous or log folder, this one would join it or write among its files.
     vars(options).update(standalone=True, nnodes="1", node_rank=0, rdzv_conf="", local_addr="127.0.0.1", max_restarts=0)
     vars(options).update(log_dir=str(log_folder), logs_specs=None, redirects="0", tee="0", local_ranks_filter="")

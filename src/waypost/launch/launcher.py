@@ -20,7 +20,15 @@ from torch.distributed.elastic.utils.api import macros
 
 from waypost.errors import CheckpointError
 from waypost.launch import journals
-from waypost.launch.agent import AgentEnd, await_rendezvous, hasten_regrouping, kind_of_target, new_parser, run_agent
+from waypost.launch.agent import (
+    AgentEnd,
+    await_rendezvous,
+    hasten_regrouping,
+    kind_of_target,
+    new_parser,
+    run_agent,
+    set_shutdown_timeout,
+)
 from waypost.launch.node import LaunchSettings, Node, say
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, handled, signal_name
 from waypost.launch.restart_policy import History
@@ -80,7 +88,8 @@ def _settings(options: argparse.Namespace) -> LaunchSettings:
 
 
 def _shutdown_timeout_s(options: argparse.Namespace) -> int:
-    given = getattr(options, "shutdown_timeout", None)
+    if (given := options.shutdown_timeout) is not None and given < 0:
+        raise ValueError(f"--shutdown-timeout={given} must be 0 or more.")
     return environment.whole_number(("TORCH_ELASTIC_SHUTDOWN_TIMEOUT",), 30) if given is None else int(given)
 
 
@@ -184,7 +193,7 @@ def _aim_at_supervisors(options: argparse.Namespace, node: Node) -> None:
     options.module, options.no_python, options.run_path = True, False, False
     options.max_restarts += 1  # The supervisors keep count, and need one more turn to copy the local tier.
     # They also time the trainers' shutdown, and copy the local tier after it.
-    options.shutdown_timeout = _shutdown_timeout_s(options) + _COPY_S
+    set_shutdown_timeout(options, _shutdown_timeout_s(options) + _COPY_S)
     if not options.log_dir and options.redirects == options.tee == "0":
         options.log_dir = str(node.folder / "torchrun")  # It holds no log, and torchrun would leave it behind.
     # With a shared store, a node that joins later waits for an address that torchrun announces only once.

@@ -24,9 +24,10 @@ _MOST_CHARACTERS = 20_000
 _namespaces: list[object] = []
 
 
-def search_path(kind: str, target: str) -> str:
-    """What Python would put first on `sys.path`."""
-    return os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+def set_search_path(kind: str, target: str) -> None:
+    """In a process that was started with -m: put first on `sys.path` what Python would put there for the target."""
+    if not sys.flags.safe_path:  # Under PYTHONSAFEPATH Python adds nothing, and the first entry is the user's own.
+        sys.path[0] = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
 
 
 def run(kind: str, command: Sequence[str]) -> NoReturn:
@@ -76,5 +77,5 @@ def _printable(text: str) -> str:
 
 
 if __name__ == "__main__":
-    sys.path[0] = search_path(sys.argv[1], sys.argv[2])
+    set_search_path(sys.argv[1], sys.argv[2])
     run(sys.argv[1], sys.argv[2:])

@@ -70,7 +70,7 @@ class Supervisor:
     def _preload(self, command: Sequence[str]) -> tuple[TrainerFailure | None, bool]:
         if self._settings.kind == "program":
             return None, True
-        sys.path[0] = script.search_path(self._settings.kind, command[0])
+        script.set_search_path(self._settings.kind, command[0])
         try:
             unsafe = preload(self._settings.preload)
         except Exception as error:
