@@ -98,9 +98,10 @@ def _job_of(group: dist.ProcessGroup | None) -> Job:
 
 
 def collectives_entered() -> dict[str, int]:
-    """By the name of each of this rank's process groups. torch has no public way to ask."""
+    """By the name of each of this rank's process groups. It is empty where torch's private way to ask has moved."""
     counts: dict[str, int] = {}
-    for group in list(dist.distributed_c10d._world.pg_map) if dist.is_available() else ():
-        with suppress(RuntimeError):  # A backend that does not count.
-            counts[group.group_name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    with suppress(AttributeError):  # Only the choice of whom to blame for a hang depends on it.
+        for group in list(dist.distributed_c10d._world.pg_map):
+            with suppress(RuntimeError):  # A backend that does not count.
+                counts[group.group_name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts

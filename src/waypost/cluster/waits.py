@@ -33,11 +33,11 @@ class _Trace(msgspec.Struct):
     entries: list[_Collective] = []
 
 
-def _trace(name: str, *, with_entries: bool) -> _Trace:
+def _trace(name: str, *backend: str, with_entries: bool) -> _Trace:
     """Empty if this torch has no such recorder. It has no public way to ask."""
     with suppress(AttributeError, RuntimeError, TypeError, ValueError):
         dump: Any = getattr(torch._C._distributed_c10d, name)
-        return msgspec.json.decode(dump(with_entries, False), type=_Trace, strict=False)
+        return msgspec.json.decode(dump(with_entries, False, *backend), type=_Trace, strict=False)
     return _Trace()
 
 
@@ -49,6 +49,13 @@ def unfinished_collectives() -> set[tuple[str, int]]:
         for name, each in groups
         if each.last_enqueued_collective != each.last_completed_collective
     }
+
+
+def _nccl_collectives() -> list[_Collective]:
+    """From torch 2.15 on, NCCL's backends have a recorder each."""
+    traces = [_trace("_dump_fr_trace_json", backend, with_entries=True) for backend in ("nccl2", "nccl-lazy")]
+    traces.append(_trace("_dump_nccl_trace_json", with_entries=True))
+    return [entry for trace in traces for entry in trace.entries]
 
 
 def uses_nccl() -> bool:
@@ -96,7 +103,7 @@ class DeviceWork:
         end.wait()
         ended_ns = time.time_ns()
         time.sleep(_DEVICE_LAG_S)
-        recorded = _trace("_dump_nccl_trace_json", with_entries=True).entries
+        recorded = _nccl_collectives()
         # The recorder keeps only so many, and those that it has stand for the rest.
         since_ns = max(began_ns, min((each.time_created_ns for each in recorded), default=ended_ns))
         durations = [each.duration_ms for each in recorded if since_ns <= each.time_created_ns < ended_ns]
