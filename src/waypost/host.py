@@ -75,9 +75,18 @@ def has_exited(pid: int) -> bool:
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
     except (FileNotFoundError, ProcessLookupError):
-        return True
+        return os.path.isdir("/proc/self") or not _exists(pid)
     except OSError:
         return False
+
+
+def _exists(pid: int) -> bool:
+    """For a system without /proc. A process that has exited exists until its parent has reaped it."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def memory_folder() -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import re
 import secrets
@@ -20,6 +21,7 @@ from waypost.storage.base import Listing, ReadHints
 T = TypeVar("T")
 _OnWritten = Callable[[Sequence[memoryview]], None]
 _MAX_BUFFERS = 1024  # IOV_MAX
+_MAX_CALL_BYTES = 1 << 30  # macOS refuses a call for 2 GiB or more, where Linux only cuts it short.
 _WRITE_BYTES = 8 << 20
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.waypost-tmp")
 # What bucket mounts and other partial filesystems answer to fsync or link.
@@ -73,6 +75,14 @@ def _reporting(action: str, path: str, *, may_be_missing: bool = False) -> Itera
 
 
 def _sync(fd: int) -> None:
+    # macOS's fsync leaves the bytes in the drive's cache, from where a record could be written before its shards.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in {*_UNSUPPORTED, errno.ENOTTY}:  # As from a network share.
+                raise
     try:
         os.fsync(fd)
     except OSError as error:
@@ -102,12 +112,17 @@ def _advance(buffers: list[memoryview], count: int) -> list[memoryview]:
     return []
 
 
+def _for_one_call(buffers: list[memoryview]) -> list[memoryview]:
+    buffers = buffers[:_MAX_BUFFERS]
+    return buffers if sum(map(len, buffers)) <= _MAX_CALL_BYTES else [next(filter(None, buffers))[:_MAX_CALL_BYTES]]
+
+
 def _write_all(fd: int, chunks: Iterable[memoryview], on_written: _OnWritten | None) -> None:
     # Few, large calls: after each one a background thread has to win the GIL back.
     def flush(batch: list[memoryview]) -> None:
         rest = batch
         while rest:
-            rest = _advance(rest, os.writev(fd, rest))
+            rest = _advance(rest, os.writev(fd, _for_one_call(rest)))
         if on_written:
             on_written(batch)
 
@@ -188,7 +203,7 @@ class _LocalBlob:
         total = 0
         rest = _advance(list(buffers), 0)
         with _reporting("read", self._path, may_be_missing=True):
-            while rest and (count := os.preadv(self._file.fileno(), rest[:_MAX_BUFFERS], offset + total)):
+            while rest and (count := os.preadv(self._file.fileno(), _for_one_call(rest), offset + total)):
                 total += count
                 rest = _advance(rest, count)
         return total
