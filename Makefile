@@ -18,7 +18,8 @@ SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/
 	relay runs spreading)
 
 # What runs on other versions of torch and Python: the tests of state, checkpoints, training and the launcher.
-ACROSS_VERSIONS := tests/state tests/checkpoints tests/training $(patsubst %,tests/recovery/test_%.py,context run verdict)
+ACROSS_VERSIONS := tests/state tests/checkpoints tests/training \
+	$(patsubst %,tests/recovery/test_%.py,context run verdict)
 SHORT_SOAK := folder steps --kills 10
 
 .PHONY: demo test quick test-gpu test-newest newest stand-in lint bench soak soak-oldest soak-newest-python \
@@ -131,6 +132,6 @@ $(OLDEST)/.installed: pyproject.toml $(OLDEST)/constraints.txt
 
 $(PY314)/.installed: pyproject.toml $(STAND_IN)/requirements.txt $(PY314)/constraints.txt
 	python=$$(bash .ci/install-python 3.14) && "$$python" -m venv $(PY314)
-	$(PY314)/bin/pip install --quiet --constraint $(PY314)/constraints.txt $$(grep '^torch==' $(STAND_IN)/requirements.txt) \
-		--editable '.[dev]'
+	$(PY314)/bin/pip install --quiet --constraint $(PY314)/constraints.txt \
+		$$(grep '^torch==' $(STAND_IN)/requirements.txt) --editable '.[dev]'
 	touch $@
