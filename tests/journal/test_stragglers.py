@@ -72,13 +72,19 @@ def test_slowness_must_last_and_is_named_again_after_a_recovery():
     assert named == [(9, 11), (21, 11)]
 
 
-def test_nccls_timings_are_taken_off_and_untimed_collectives_give_no_verdict(monkeypatch):
+@pytest.mark.parametrize("recorder", [None, "nccl2", "nccl-lazy"], ids=["before torch 2.15", "nccl2", "nccl-lazy"])
+def test_nccls_timings_are_taken_off_and_untimed_collectives_give_no_verdict(monkeypatch, recorder):
     """The recorder has kept the last half of a block of 4 s, in which the rank waited for 0.5 s."""
     (end := Latch()).set()
     monkeypatch.setattr(waits, "_DEVICE_LAG_S", 0)
     for duration, expected in (("250.0", 3.0), ("null", None)):
         entries = ",".join(f'{{"time_created_ns": {at}000000000, "duration_ms": {duration}}}' for at in (12, 13, 15))
         trace = f'{{"entries": [{entries}]}}'.encode()
-        monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda *_, t=trace: t, raising=False)
+
+        def dump(with_entries, only_active, backend=None, trace=trace):
+            return trace if backend == recorder else b"{}"
+
+        for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+            monkeypatch.setattr(torch._C._distributed_c10d, name, dump, raising=False)
         monkeypatch.setattr(waits.time, "time_ns", iter([10 * 10**9, 14 * 10**9]).__next__)
         assert waits.DeviceWork().measure(end, bool) == expected
