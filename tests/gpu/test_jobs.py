@@ -5,6 +5,7 @@ import math
 import os
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,13 +16,16 @@ from gpu import killed_job
 from gpu.killed_job import build, events, fingerprint, tensors_of, train_step, without_waypost
 from gpu.nccl_ranks import most_ranks, run_over_nccl
 from jobs import Command, needs_proc
-from kit import bits, whole
+from kit import bits, mlp, whole
+from ranks import run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import waypost
+from waypost.cluster.waits import DeviceWork
 from waypost.events import ReplicasDiffer, RolledBack
+from waypost.parallel import Latch
 
 pytestmark = [pytest.mark.cuda, needs_proc]
 STEPS, EVERY = 60, 10
@@ -54,20 +58,22 @@ def two_gpus():
 
 def waypost_run(folder, *arguments, **environment):
     options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={most_ranks()}"
-    path = os.pathsep.join(str(Path(each.__file__).parents[1]) for each in (killed_job, waypost))
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    path = os.pathsep.join(map(os.path.abspath, [Path(__file__).parents[1], *inherited]))
     return Command(folder, "run", *options, *arguments, PYTHONPATH=path, **environment)
 
 
-def processes_of(job):
-    """The command line of each process, and whether it has started CUDA.
+def has_started_cuda(pid):
+    """NVIDIA's driver then maps its device for unified memory, and the stand-in loads its kernels."""
+    return re.search(rb"/dev/nvidia-uvm|/kernels\.so", Path(f"/proc/{pid}/maps").read_bytes()) is not None
 
-    With NVIDIA's driver, that maps the device for unified memory. The stand-in loads its kernels at the first call.
-    """
+
+def processes_of(job):
+    """The command line of each process, and whether it has started CUDA."""
     found = {}
     for pid in job.pids():
         with suppress(OSError):
-            line, maps = (Path(f"/proc/{pid}/{name}").read_text(errors="replace") for name in ("cmdline", "maps"))
-            found[pid] = line, re.search(r"/dev/nvidia-uvm|/kernels\.so", maps) is not None
+            found[pid] = Path(f"/proc/{pid}/cmdline").read_text(errors="replace"), has_started_cuda(pid)
     return found
 
 
@@ -171,6 +177,33 @@ def test_replicas_that_have_come_apart_are_named(tmp_path, two_gpus):
     for name in ("small", "large"):
         first, second = (waypost.checkpoints(tmp_path / name)[-1].read("model/weight", rank=rank) for rank in (0, 1))
         assert torch.equal(first * 0.5, second)
+
+
+def test_a_ranks_own_work_is_read_from_nccls_flight_recorder(monkeypatch):
+    """Stragglers are judged by that. The recorder is private to torch, and has moved between releases."""
+
+    def work(rank):
+        end = Latch()
+        with ThreadPoolExecutor(1) as pool:
+            measured = pool.submit(DeviceWork().measure, end, lambda: False)
+            for _ in range(200):
+                dist.all_reduce(total := torch.ones(1, device="cuda"))
+                assert total.item() == dist.get_world_size()
+            end.set()
+            return measured.result()
+
+    monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", "1")
+    assert None not in run_over_nccl(most_ranks(), work)
+
+
+def test_a_job_on_the_cpu_does_not_start_cuda(run):
+    def work(rank):
+        for total in (2, 4):
+            with waypost.Checkpointer(run, {"model": mlp()}, every=1) as checkpointer:
+                steps = list(checkpointer.steps(total))
+        return steps, has_started_cuda(os.getpid())
+
+    assert run_ranks(2, work) == [([3, 4], False)] * 2
 
 
 def test_the_doctor_tries_the_gpus_of_a_job(tmp_path, ram):

@@ -13,11 +13,11 @@ def job():
     yield from jobs_from("gpu.trainer_jobs")
 
 
-def assert_ends_alike(resumed, stock, precision):
+def assert_ends_alike(resumed, stock, precision, *, starts=(4,)):
     for rank, (ours, theirs) in enumerate(zip(resumed, stock, strict=True)):
         assert theirs["end"]["is_fused"] and bool(theirs["end"]["scaler"]) == (precision == "fp16")
         assert theirs["end"]["updates"] > 8, "the scaler has skipped all steps before the save"
-        assert (theirs["steps"], ours["steps"]) == (list(range(12)), list(range(4, 12)))
+        assert theirs["steps"] == list(range(12)) and ours["steps"] in [list(range(start, 12)) for start in starts]
         assert ours["end"] == theirs["end"]
         assert rank in ours["contexts"] and ours["contexts"] == theirs["contexts"]
 
@@ -30,12 +30,29 @@ def test_a_trainer_on_one_gpu_that_is_killed_during_a_save_ends_as_the_stock_one
     assert_ends_alike(job("run", framework, run, precision), stock, precision)
 
 
-@pytest.mark.parametrize(("framework", "precision"), [("transformers", "fp16"), ("lightning", "bf16")])
-def test_a_trainer_under_ddp_that_is_stopped_ends_as_the_stock_one(job, tmp_path, framework, precision):
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_a_trainer_goes_on_from_a_snapshot_of_its_gpu(job, tmp_path, ram, framework):
+    stock, run = job("run", framework, tmp_path / "stock", "fp16", ours=False), tmp_path / "run"
+    assert job("run", framework, run, "fp16", tier=ram, stop_at=7)[0]["end"] is None
+    assert_ends_alike(job("run", framework, run, "fp16", tier=ram), stock, "fp16", starts=(5, 6, 7))
+
+
+@pytest.mark.parametrize(
+    ("framework", "precision", "layout"),
+    [
+        ("transformers", "fp16", {"world_size": 2}),
+        ("transformers", "bf16", {"world_size": 2, "sharded": True}),
+        ("lightning", "fp16", {"world_size": 2}),
+        ("lightning", "bf16", {"world_size": 2, "sharded": True}),
+    ],
+    ids=["transformers-ddp", "transformers-fsdp2", "lightning-ddp", "lightning-fsdp2"],
+)
+def test_a_trainer_on_two_gpus_that_is_stopped_ends_as_the_stock_one(job, tmp_path, framework, precision, layout):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    stock, run = job("run", framework, tmp_path / "stock", precision, ours=False, world_size=2), tmp_path / "run"
-    for rank, stopped in enumerate(job("run", framework, run, precision, stop_at=7, world_size=2)):
+    stock, run = job("run", framework, tmp_path / "stock", precision, ours=False, **layout), tmp_path / "run"
+    assert stock[0]["end"]["is_sharded"] == ("sharded" in layout)
+    for rank, stopped in enumerate(job("run", framework, run, precision, stop_at=7, **layout)):
         assert (stopped["steps"], stopped["end"]) == (list(range(7)), None)
         assert stopped["contexts"] == stock[rank]["contexts"]
-    assert_ends_alike(job("run", framework, run, precision, world_size=2), stock, precision)
+    assert_ends_alike(job("run", framework, run, precision, **layout), stock, precision)

@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from frameworks.jobs import dying
 from gpu.nccl_ranks import gpus_with_a_context, swap_gloo_for_nccl
-from kit import bits, mlp
+from kit import bits, mlp, whole
+from torch.distributed.fsdp import fully_shard
 
+import waypost
 from waypost.device import drivers_left_alone
 from waypost.drill.demo_job import use_deterministic_kernels
 
@@ -32,7 +34,7 @@ class Stopped(Exception):
     pass
 
 
-def run(framework, folder, precision, *, ours=True, stop_at=None, die_saving=None):
+def run(framework, folder, precision, *, ours=True, stop_at=None, die_saving=None, **variant):
     """For each rank: the steps that it began, its contexts, and the state it ended with, or None if it was stopped."""
     os.environ["WAYPOST_RECOVERY"] = "0"  # Or an exception would save whichever step a clock had chosen.
     swap_gloo_for_nccl() if dist.is_initialized() else use_deterministic_kernels()
@@ -45,7 +47,7 @@ def run(framework, folder, precision, *, ours=True, stop_at=None, die_saving=Non
         steps.append(step)
 
     try:
-        end = _state(*FRAMEWORKS[framework](folder, location, precision, begin_step))
+        end = _state(*FRAMEWORKS[framework](folder, location, precision, begin_step, **variant))
     except Stopped:
         end = None
     results = [{"steps": steps, "end": end, "contexts": gpus_with_a_context()}] * _world_size()
@@ -63,19 +65,27 @@ def _world_size():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def _ours(location, tier):
+    local = tier and waypost.Local(tier, every=1)
+    return {"location": location, "local": local, "guard": waypost.Guard(action="stop")}
+
+
 def _state(model, optimizer, scaler):
     parameters = list(model.parameters())
     return {
-        "weights": [bits(each.cpu()) for each in parameters],
-        "moments": [{name: bits(each.cpu()) for name, each in optimizer.state[key].items()} for key in parameters],
+        "weights": [bits(whole(each.data).cpu()) for each in parameters],
+        "moments": [
+            {name: bits(whole(each).cpu()) for name, each in optimizer.state[key].items()} for key in parameters
+        ],
         "updates": int(optimizer.state[parameters[0]]["step"]),
+        "is_sharded": hasattr(parameters[0], "to_local"),
         "is_fused": optimizer.param_groups[0]["fused"],
         "scaler": scaler and scaler.state_dict(),
         "generator": bits(torch.cuda.get_rng_state()),
     }
 
 
-def _transformers(folder, location, precision, begin_step):
+def _transformers(folder, location, precision, begin_step, *, sharded=False, tier=None):
     class Watch(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             assert model.device.type == "cuda"
@@ -83,25 +93,32 @@ def _transformers(folder, location, precision, begin_step):
 
     arguments = {"max_steps": STEPS, "save_steps": EVERY, "logging_steps": 2, "learning_rate": 0.01, precision: True}
     arguments |= {"per_device_train_batch_size": 2, "disable_tqdm": True, "report_to": []}
+    arguments |= {"gradient_accumulation_steps": 2}
+    if sharded:
+        arguments |= {"fsdp": "full_shard auto_wrap", "fsdp_config": {"version": 2}}
     args = transformers.TrainingArguments(str(folder), **arguments)
     args._n_gpu = 1  # One process would otherwise take all GPUs, under DataParallel.
     transformers.set_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
-    # Six batches for each rank, so that steps 4 and 8 are inside an epoch.
-    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (12 * _world_size(), 8))]
+    # Six updates in an epoch, so that steps 4 and 8 are inside an epoch.
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24 * _world_size(), 8))]
     options = {"model": model, "args": args, "train_dataset": rows, "callbacks": [Watch()]}
-    trainer = TransformersTrainer(location=location, **options) if location else transformers.Trainer(**options)
+    trainer = TransformersTrainer(**_ours(location, tier), **options) if location else transformers.Trainer(**options)
     _seed_each_gpu_apart()
     trainer.train(resume_from_checkpoint=bool(location))
     return model, trainer.optimizer, trainer.accelerator.scaler
 
 
-def _lightning(folder, location, precision, begin_step):
+def _lightning(folder, location, precision, begin_step, *, sharded=False, tier=None):
     class Model(pl.LightningModule):
         def __init__(self):
             super().__init__()
             self.net = mlp(width=32, dropout=0.2)
+
+        def configure_model(self):
+            if sharded:
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch, index):
             assert batch.is_cuda
@@ -115,14 +132,15 @@ def _lightning(folder, location, precision, begin_step):
 
     size, model = _world_size(), Model()
     loader = torch.utils.data.DataLoader(torch.randn(24 * size, 5), batch_size=4, shuffle=True, pin_memory=True)
-    options = {"accelerator": "cuda", "devices": size, "strategy": "ddp" if size > 1 else "auto", "max_steps": STEPS}
+    strategy = pl.strategies.ModelParallelStrategy(size, 1) if sharded else "ddp" if size > 1 else "auto"
+    options = {"accelerator": "cuda", "devices": size, "strategy": strategy, "max_steps": STEPS}
     options |= {"precision": {"bf16": "bf16-mixed", "fp16": "16-mixed"}[precision], "default_root_dir": folder}
     options |= {"callbacks": [pl.callbacks.ModelCheckpoint(folder / "names", every_n_train_steps=EVERY)]}
     options |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = LightningTrainer(location=location, **options) if location else pl.Trainer(**options)
+    trainer = LightningTrainer(**_ours(location, tier), **options) if location else pl.Trainer(**options)
     _seed_each_gpu_apart()
     trainer.fit(model, loader, ckpt_path="last" if location else None)
-    return model, trainer.optimizers[0], trainer.precision_plugin.scaler
+    return model, trainer.optimizers[0], getattr(trainer.precision_plugin, "scaler", None)
 
 
 FRAMEWORKS = {"transformers": _transformers, "lightning": _lightning}
