@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import waypost
+from waypost.state import torch_fsdp
 
 SYNC, ALL_REDUCE = "set_requires_gradient_sync", "set_requires_all_reduce"
 PRECISIONS = {
@@ -36,8 +37,7 @@ class Model(nn.Module):
         return self.rare(x) if rarely else x
 
 
-def life(run, total, off, shape, *, precision="float32", parallel=False, rare_steps=range(99), twice=False):
-    """An optimizer step follows every fourth batch."""
+def build(shape, precision="float32", *, parallel=False):
     torch.manual_seed(0)
     model, mesh = Model(), init_device_mesh("cpu", shape, mesh_dim_names=("a", "b")[: len(shape)])
     if parallel:
@@ -47,6 +47,12 @@ def life(run, total, off, shape, *, precision="float32", parallel=False, rare_st
         fully_shard(module, **options)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01, foreach=False)
     torch.manual_seed(1 + (mesh["a"].get_local_rank() if parallel else dist.get_rank()))
+    return model, optimizer
+
+
+def life(run, total, off, shape, *, precision="float32", parallel=False, rare_steps=range(99), twice=False, built=None):
+    """An optimizer step follows every fourth batch."""
+    model, optimizer = built or build(shape, precision, parallel=parallel)
     with waypost.Checkpointer(run, {"model": model, "optim": optimizer}) as checkpointer:
         for step in checkpointer.steps(total):
             getattr(model, off)(step % 4 == 0)
@@ -102,3 +108,38 @@ def test_another_number_of_ranks_is_refused_only_a_partial_sum(run, off):
         assert [kind for kind, _ in outcomes] == [None] * 3
     else:
         assert all(kind == "MismatchError" and "resume on 2 ranks" in text for kind, text in outcomes)
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+@pytest.mark.parametrize(("off", "shape"), [(SYNC, (2,)), (ALL_REDUCE, (2, 1))], ids=["FSDP", "HSDP"])
+def test_into_a_model_that_holds_later_gradients_as_in_a_rollback(tmp_path, off, shape, stop):
+    def work(rank):
+        precision = "bfloat16 reduced in float32"
+        unbroken = life(tmp_path / "unbroken", 8, off, shape, precision=precision)
+        life(tmp_path / "broken", stop, off, shape, built=(built := build(shape, precision)))
+        getattr(built[0], off)(False)
+        built[0](torch.randn(6, 5)).sum().backward()
+        assert_same(life(tmp_path / "broken", 8, off, shape, built=built), unbroken)
+
+    run_ranks(2, work)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="This torch needs no order.")
+@pytest.mark.parametrize("has_unused", [False, True])
+def test_a_partial_sum_that_an_older_torch_saved_without_its_order(tmp_path, has_unused):
+    def work(rank):
+        def go(name, total):
+            model, optimizer = build((2, 1))
+            model.unused.requires_grad_(has_unused)
+            return life(tmp_path / name, total, ALL_REDUCE, (2, 1), built=(model, optimizer))
+
+        unbroken, holders = go("unbroken", 4), torch_fsdp.holders
+        torch_fsdp.holders = lambda module: (each for each in holders(module) if each.kind != "order")
+        go("broken", 2)
+        torch_fsdp.holders = holders
+        if has_unused:
+            assert "Resume with the torch that saved it" in caught(go, "broken", 4)[1]
+        else:
+            assert_same(go("broken", 4), unbroken)
+
+    run_ranks(2, work)

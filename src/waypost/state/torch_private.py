@@ -186,7 +186,7 @@ def strides_unevenly_as_assumed() -> bool:
     """Whether a strided shard is cut in two stages. torch 2.9 cuts it in one, which differs for uneven sizes."""
     strided = features.STRIDED_SHARD.find()(0, split_factor=2)
     parts, _ = strided._split_tensor(torch.arange(5, device="cpu"), 2, with_padding=False)
-    return parts[0].tolist() == [0, 1, 3]
+    return bool(parts[0].tolist() == [0, 1, 3])
 
 
 def dtensor_like(local: torch.Tensor, like: Any, stride: tuple[int, ...]) -> torch.Tensor:
