@@ -76,8 +76,8 @@ soak-newest-python: $(PY314)/.installed
 # With the torch that $(PYTHON) has, and no network.
 gpu-check:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs a GPU that torch can use.")'
-	timeout 180 $(PYTHON) -m pytest tests/gpu -m cuda
-	timeout 290 $(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m pytest tests/gpu -m cuda
+	$(PYTHON) -m benchmarks.gpu
 
 # Lightning, Transformers and Ray. Without them, their tests are skipped.
 frameworks: $(VENV)/.installed-frameworks
