@@ -17,7 +17,7 @@ from waypost.format.layout import from_runs
 from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
-from waypost.state import torch_features, torch_fsdp, torch_private
+from waypost.state import memory, torch_features, torch_fsdp, torch_private
 from waypost.state.capturer import Capturer
 from waypost.state.modules import ModuleView, ParameterNames
 from waypost.state.optimizers import parameters_of
@@ -53,11 +53,7 @@ def _are_zero(gradients: list[torch.Tensor]) -> list[bool]:
     """With one wait for each device."""
     local = [torch_private.local_tensor(each) if torch_private.is_dtensor(each) else each for each in gradients]
     flags = [each.any() if each.layout is torch.strided else torch.ones((), dtype=torch.bool) for each in local]
-    found: dict[int, bool] = {}
-    for device in {flag.device for flag in flags}:
-        at = [index for index, flag in enumerate(flags) if flag.device == device]
-        found.update(zip(at, torch.stack([flags[index] for index in at]).tolist(), strict=True))
-    return [not found[index] for index in range(len(flags))]
+    return [not is_set for is_set in memory.are_true(flags)]
 
 
 class _Place(NamedTuple):
@@ -150,11 +146,15 @@ def restore(restorer: Restorer, held: Held, others: Iterable[torch.Tensor]) -> N
             if not isinstance(listed, dict):
                 raise restorer.malformed(_KEY, "it is not a dict")
             index |= {name: how for name, how in listed.items() if index.get(name, "zero") == "zero"}
+    stale: list[_Place] = []
+    restorer.then(partial(_drop, stale), turn=3)
     for name, place in _places(restorer.optimizers, restorer.names, held, others):
         how, key = index.get(name), f"{_KEY}/{name}"
-        if how is None or how == "zero":
+        if how is None and place.gradient is not None and not place.holder:
+            stale.append(place)
+        elif how is None or how == "zero":
             if how or place.gradient is not None or name.startswith("order/"):
-                restorer.then(partial(_clear, place, to_zeros=how is not None), turn=3)
+                restorer.then(partial(_clear, place), turn=3)
         elif restorer.same_world or (how == "stored" and not name.startswith(("order/", "partial/"))):
             if place.holder:
                 place.holder.check()
@@ -192,16 +192,22 @@ def _put(place: _Place, gradient: torch.Tensor, how: Any) -> None:
         parameter.grad = gradient
 
 
-def _clear(place: _Place, *, to_zeros: bool) -> None:
-    """A view lies in a buffer that something else holds, so it stays."""
+def _clear(place: _Place) -> None:
     if place.holder:
         place.holder.put(None)
     elif place.gradient is None:
         place.parameter.grad = torch.zeros_like(place.parameter)
-    elif to_zeros or torch_private.is_view(place.gradient) or _are_zero([place.gradient])[0]:
-        place.gradient.zero_()
     else:
-        place.parameter.grad = None
+        place.gradient.zero_()
+
+
+def _drop(places: list[_Place]) -> None:
+    """Gradients that the checkpoint lacks. Zeros stay, and so does a view, whose buffer something else holds."""
+    for place, is_zero in zip(places, _are_zero([place.gradient for place in places]), strict=True):
+        if is_zero or torch_private.is_view(place.gradient):
+            place.gradient.zero_()
+        else:
+            place.parameter.grad = None
 
 
 def accelerators(optimizers: Mapping[str, list[Any]]) -> Iterator[tuple[str, Any]]:
