@@ -125,9 +125,11 @@ $(GPU)/.installed-dev: pyproject.toml $(GPU)/constraints.txt $(GPU)/.installed
 	$(GPU)/bin/python -m compileall -q src
 	touch $@
 
+# The newest torchao cannot be imported beside this torch.
 $(OLDEST)/.installed: pyproject.toml $(OLDEST)/constraints.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt 'torch==2.9.*' --editable '.[dev]'
+	$(OLDEST)/bin/pip install --quiet torchao==0.15.0
 	touch $@
 
 $(PY314)/.installed: pyproject.toml $(STAND_IN)/requirements.txt $(PY314)/constraints.txt
