@@ -355,7 +355,10 @@ def test_a_script_sees_the_search_path_that_python_gives_it(tmp_path, start, saf
     (library := tmp_path / "library").mkdir()
     (scripts := tmp_path / "scripts").mkdir()
     for folder in (library, scripts):
-        (folder / "shows.py").write_text("import sys; print('path:', sys.path)")
+        # Importing torch 2.9 adds a temporary folder, under any launcher.
+        (folder / "shows.py").write_text(
+            "import re, sys; print([p for p in sys.path if not re.search(r'/tmp\\w+$', p)])"
+        )
     (library / "threaded.py").write_text("import threading; threading.Timer(60, print).start()")
     target = "shows" if start == ["-m"] else scripts / "shows.py"
     paths = os.pathsep.join(filter(None, [str(library), os.environ.get("PYTHONPATH")]))

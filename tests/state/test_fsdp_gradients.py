@@ -1,5 +1,7 @@
 """An FSDP2 job that is saved while its syncs are off goes on bit for bit, wherever this torch keeps the gradients."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -143,3 +145,23 @@ def test_a_partial_sum_that_an_older_torch_saved_without_its_order(tmp_path, has
             assert_same(go("broken", 4), unbroken)
 
     run_ranks(2, work)
+
+
+@pytest.mark.parametrize("is_rollback", [False, True])
+@pytest.mark.parametrize("stop", [1, 2])
+def test_sharded_gradients_outlive_the_collection_of_a_loads_garbage(run, stop, is_rollback):
+    def work(rank):
+        def train(model, optimizer):
+            with waypost.Checkpointer(run, {"model": model, "optim": optimizer}) as checkpointer:
+                for step in checkpointer.steps(stop):
+                    model(torch.randn(6, 5)).sum().backward()
+                    if step == 2:
+                        optimizer.step()
+                        optimizer.zero_grad(set_to_none=False)
+            gc.collect()
+            return whole(model.gain.grad)
+
+        saved = train(*(built := build((1,))))
+        assert_same(train(*(built if is_rollback else build((1,)))), saved)
+
+    run_ranks(1, work)

@@ -70,9 +70,19 @@ def test_a_fork_between_the_batches_of_an_accumulation_renames_and_grows_the_gra
     assert state["opt"].param_groups[0]["lr"] == 0.5 and len(state["opt"].state) == 4
 
 
-class LanguageModel(nn.ModuleDict):
+class LanguageModel(nn.Module):
+    """Not a ModuleDict, which torch 2.9 refuses to shard."""
+
+    def __init__(self, layers):
+        super().__init__()
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def __getitem__(self, name):
+        return self.get_submodule(name)
+
     def forward(self, values):
-        for layer in self.values():
+        for layer in self.children():
             values = layer(values)
         return values
 
@@ -168,7 +178,7 @@ CHANGES = {
     "shrunk": (lambda: language_model(5, seed=1), ""),
     "nested": (lambda: nn.ModuleDict({"inner": language_model(7, seed=1)}), "rename="),
     "nested and renamed": (lambda: nn.ModuleDict({"inner": language_model(7, "head", 1)}), "rename="),
-    "extended": (lambda: nn.ModuleDict({**language_model(7, seed=1), "more": nn.LSTM(2, 3)}), ""),
+    "extended": (lambda: nn.ModuleDict(dict(language_model(7, seed=1).named_children()) | {"more": nn.LSTM(2, 3)}), ""),
 }
 
 

@@ -149,11 +149,12 @@ def restore(restorer: Restorer, held: Held, others: Iterable[torch.Tensor]) -> N
     stale: list[_Place] = []
     restorer.then(partial(_drop, stale), turn=3)
     for name, place in _places(restorer.optimizers, restorer.names, held, others):
-        how, key = index.get(name), f"{_KEY}/{name}"
-        if how is None and place.gradient is not None and not place.holder:
+        how, key, has_gradient = index.get(name), f"{_KEY}/{name}", place.gradient is not None
+        place = place._replace(gradient=None)  # The plan must not hold a gradient that stays; see `_put`.
+        if how is None and has_gradient and not place.holder:
             stale.append(place)
         elif how is None or how == "zero":
-            if how or place.gradient is not None or name.startswith("order/"):
+            if how or has_gradient or name.startswith("order/"):
                 restorer.then(partial(_clear, place), turn=3)
         elif restorer.same_world or (how == "stored" and not name.startswith(("order/", "partial/"))):
             if place.holder:
@@ -184,6 +185,8 @@ def _put(place: _Place, gradient: torch.Tensor, how: Any) -> None:
     parameter, gradient = place.parameter, gradient if place.holder else gradient.to(place.parameter.device)
     if how != "stored":
         gradient = torch_private.described_dtensor(gradient, parameter, how)
+    # A new object, since torch 2.9 empties a DTensor that is collected with the plan, even while it is some `grad`.
+    gradient = gradient.detach()
     if place.holder:
         place.holder.put(gradient)
     elif (live := parameter.grad) is not None and type(live) is torch.Tensor and live.layout is gradient.layout:
@@ -195,19 +198,20 @@ def _put(place: _Place, gradient: torch.Tensor, how: Any) -> None:
 def _clear(place: _Place) -> None:
     if place.holder:
         place.holder.put(None)
-    elif place.gradient is None:
+    elif (live := place.parameter.grad) is None:
         place.parameter.grad = torch.zeros_like(place.parameter)
     else:
-        place.gradient.zero_()
+        live.zero_()
 
 
 def _drop(places: list[_Place]) -> None:
     """Gradients that the checkpoint lacks. Zeros stay, and so does a view, whose buffer something else holds."""
-    for place, is_zero in zip(places, _are_zero([place.gradient for place in places]), strict=True):
-        if is_zero or torch_private.is_view(place.gradient):
-            place.gradient.zero_()
+    live = [(place.parameter, gradient) for place in places if (gradient := place.parameter.grad) is not None]
+    for (parameter, gradient), is_zero in zip(live, _are_zero([gradient for _, gradient in live]), strict=True):
+        if is_zero or torch_private.is_view(gradient):
+            gradient.zero_()
         else:
-            place.parameter.grad = None
+            parameter.grad = None
 
 
 def accelerators(optimizers: Mapping[str, list[Any]]) -> Iterator[tuple[str, Any]]:
