@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import statistics
 import sys
 import time
 import warnings
@@ -16,14 +17,16 @@ import waypost
 from benchmarks.harness import aligned_pages, interleaved, read_directly, scratch, show, write_directly
 from benchmarks.workloads import as_state_dict, leaves
 
-FORWARD_AND_BACKWARD_S = 0.5
+BATCHES_IN_A_STEP, TIMED_STEPS = 6, 4
 
 
 def trained(width, layers):
-    """In bfloat16, with AdamW's moments."""
+    """In bfloat16, with the moments of fused AdamW."""
     blocks = (nn.Linear(width, width, dtype=torch.bfloat16, device="cuda") for _ in range(layers))
     model = nn.Sequential(*blocks)
-    optimizer = torch.optim.AdamW(model.parameters())
+    for layer in model:  # So that the activations do not fade to zeros, which a GPU multiplies sooner.
+        nn.init.normal_(layer.weight, std=width**-0.5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     model(torch.rand(1, width, dtype=torch.bfloat16, device="cuda")).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -38,7 +41,7 @@ def seconds(work):
     return time.perf_counter() - start, result
 
 
-def stalls(state, folder, turns):
+def stalls(state, folder, turns, pause_s):
     plain, steps = as_state_dict(state), itertools.count(1)
     tensors = [tensor for tensor in leaves(plain) if tensor.is_cuda]
     pinned = [torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=True) for each in tensors]
@@ -50,8 +53,9 @@ def stalls(state, folder, turns):
         return seconds(lambda: [target.copy_(source, non_blocking=True) for target, source in pairs])[0]
 
     def ours(checkpointer):
+        torch.cuda.synchronize()
         pending = checkpointer.save(next(steps))
-        time.sleep(FORWARD_AND_BACKWARD_S)
+        time.sleep(pause_s)  # In place of forward and backward.
         state["optim"].step()  # There are no gradients, so this is the wait for an overlapped copy, and little else.
         checkpointer.wait()
         shutil.rmtree(pending.wait().url)
@@ -104,6 +108,34 @@ def loads(state, folder, turns):
     return interleaved(contenders, turns)
 
 
+def steps(state, folder, turns, tokens):
+    """The seconds of a training step, alone and with a snapshot in RAM after each. The loss is read at every step."""
+    model, optimizer, numbers = *state.values(), itertools.count(1)
+    batch = torch.randn(tokens, model[0].in_features, dtype=torch.bfloat16, device="cuda")
+
+    def train(checkpointer):
+        durations = []
+        for _ in range(1 + TIMED_STEPS):
+            start = time.perf_counter()
+            for _ in range(BATCHES_IN_A_STEP):
+                (loss := model(batch).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+            if checkpointer:
+                checkpointer.maybe_save(next(numbers))
+            durations.append(time.perf_counter() - start)
+        if checkpointer:
+            checkpointer.wait()
+        return statistics.mean(durations[1:])  # No snapshot was under way during the first.
+
+    with (
+        scratch() as ram,
+        waypost.Checkpointer(folder / "steps", state, every=None, local=waypost.Local(ram, every=1)) as checkpointer,
+    ):
+        return interleaved({"step": lambda: train(None), "step and snapshot": lambda: train(checkpointer)}, turns)
+
+
 def evict(folder):
     for path in folder.rglob("*"):
         if path.is_file():
@@ -111,17 +143,19 @@ def evict(folder):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(width=4096, layers=60, turns=3):
+def measure(width=4096, layers=60, tokens=16384, turns=3, pause_s=0.5):
     """Rows of a name, the seconds of Waypost, DCP and the bare operation, and the most that Waypost should take."""
     warnings.simplefilter("ignore")
     state = trained(width, layers)
     with scratch(in_memory=False) as folder:
-        took = stalls(state, folder, turns) | loads(state, folder, turns)
+        took = stalls(state, folder, turns, pause_s) | loads(state, folder, turns)
+        took |= steps(state, folder, turns, tokens)
     slower = max(took["read"], took["copy in"])
     return [
         ("stall", took["stall"], took["dcp stall"], took["copy out"], 1.15 * took["copy out"]),
         ("stall with overlap", took["overlap"], "", "", 0.020),
-        ("load from disk", took["load"], took["dcp load"], slower, 1.3 * slower),
+        ("load from disk", took["load"], took["dcp load"], slower, 1.15 * slower),
+        ("step and snapshot", took["step and snapshot"], "", took["step"], 1.01 * took["step"]),
     ]
 
 

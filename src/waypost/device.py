@@ -5,20 +5,22 @@ CUDA has a `Device`. A tensor on any other accelerator is copied as one on the C
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
+from waypost.event_stream import stall_clock_stopped
 from waypost.parallel import Task
 
 log = logging.getLogger("waypost")
 
-_HOST_REGISTER_PORTABLE = 1
+_HOST_REGISTER_PORTABLE, _STREAM_NON_BLOCKING, _HIGH_PRIORITY, _CAPTURE_MODE_RELAXED = 1, 1, -1, 2
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -30,58 +32,70 @@ class DefaultGenerator(NamedTuple):
     seed: Callable[[int], object]
 
 
-class Arrival(Protocol):
-    """Of a copy that the device has yet to make."""
+class Arrival:
+    """The moment at which a device has done what was queued before. Any thread may ask, also during a capture."""
 
-    def query(self) -> bool: ...
+    def __init__(self, place: torch.device) -> None:
+        self._event: torch.cuda.Event = torch.cuda.current_stream(place).record_event()
 
-    def synchronize(self) -> None: ...
+    def has_come(self) -> bool:
+        with _sparing_captures():
+            return bool(self._event.query())
+
+    def synchronize(self) -> None:
+        with _sparing_captures():
+            self._event.synchronize()
 
 
 class Device:
-    """One GPU. Get it from `of` or `holding`."""
+    """One GPU. Get it from `of` or `holding`. Threads of Waypost's own use it inside `aside`."""
+
+    LANES = 2
 
     def __init__(self, index: int) -> None:
         self.place = torch.device("cuda", index)
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Device | None:
-        return _device(tensor.device.index) if tensor.is_cuda else None
+        return _device(tensor.get_device()) if tensor.is_cuda else None
 
     @staticmethod
     def holding(tensors: Iterable[torch.Tensor]) -> list[Device]:
-        return [_device(index) for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}]
+        return list(filter(None, map(_device, {tensor.get_device() for tensor in tensors if tensor.is_cuda})))
 
-    def synchronize(self) -> None:
-        """Wait for what this thread has queued."""
-        torch.cuda.current_stream(self.place).synchronize()
+    @contextmanager
+    def aside(self, lane: int = 0) -> Iterator[None]:
+        """What the block queues runs beside training, on a stream of Waypost's own, and spoils no graph's capture."""
+        # Without the device, a new thread would make a context on the first GPU.
+        with _sparing_captures(), torch.cuda.device(self.place), torch.cuda.stream(self._streams[lane]):
+            yield
 
     @cached_property
-    def _copy_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.place)
-
-    def order_copies(self) -> None:
-        """Have the next `start_copies`, on any thread, see all that this thread has queued so far."""
-        self._copy_stream.wait_stream(torch.cuda.current_stream(self.place))
-
-    def start_copies(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Into each target from its source, beside the training's own stream."""
-        with torch.cuda.device(self.place), torch.cuda.stream(self._copy_stream):
-            for target, source in pairs:
-                target.copy_(source, non_blocking=True)
-
-    def finish_copies(self) -> None:
-        # Making the current stream wait would not hold back writes from the program's other streams.
-        self._copy_stream.synchronize()
+    def _streams(self) -> list[torch.cuda.Stream]:
+        """Not from torch's pool, which hands the same few streams to everyone, and so to a graph's capture."""
+        handles = [ctypes.c_void_p() for _ in range(self.LANES)]
+        for handle in handles:
+            create = _runtime_call("StreamCreateWithPriority")
+            torch.cuda.check_error(create(ctypes.byref(handle), _STREAM_NON_BLOCKING, _HIGH_PRIORITY))
+        return [torch.cuda.ExternalStream(handle.value, self.place) for handle in handles]
 
     def mark(self) -> Arrival:
         """Arrives when what this thread has queued so far is done."""
-        arrival: Arrival = torch.cuda.current_stream(self.place).record_event()
-        return arrival
+        return Arrival(self.place)
 
     def fetch(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Arrival]:
         """A copy on the host, which is valid once it has arrived. This does not wait."""
-        return tensor.detach().to("cpu", non_blocking=True), self.mark()
+        return tensor.detach().resolve_conj().resolve_neg().to("cpu", non_blocking=True), self.mark()
+
+    @property
+    def is_capturing(self) -> bool:
+        """Whether what this thread queues goes into a graph, and is not run."""
+        return torch.cuda.is_current_stream_capturing()
+
+    @property
+    def free_bytes(self) -> int:
+        """What no process has taken, not even for its allocator's cache."""
+        return torch.cuda.mem_get_info(self.place)[0]
 
     def pin(self, address: int, size_bytes: int) -> Callable[[], object] | None:
         """Returns what unpins it, or None if it could not be pinned. This waits, which can take seconds.
@@ -89,29 +103,64 @@ class Device:
         In place, because torch's pinned allocator rounds up to a power of two.
         """
         runtime = torch.cuda.cudart()
-        if status := self._aside(runtime.cudaHostRegister, address, size_bytes, _HOST_REGISTER_PORTABLE):
+        if status := self._alone(runtime.cudaHostRegister, address, size_bytes, _HOST_REGISTER_PORTABLE):
             log.warning(
                 "%d MiB of host memory could not be pinned (CUDA error %d), so copies to and from the GPU are slower.",
                 *(size_bytes >> 20, status),
             )
             return None
-        return partial(self._aside, runtime.cudaHostUnregister, address)
+        return partial(self._alone, runtime.cudaHostUnregister, address)
 
-    def _aside(self, call: Callable[..., Any], *arguments: int) -> int:
+    def _alone(self, call: Callable[..., Any], *arguments: int) -> int:
         """On a thread of its own, because a failure stays pending on its thread, and the next kernel would raise it."""
         statuses = [-1]
 
         def work() -> None:
-            with torch.cuda.device(self.place):  # Otherwise a new thread would make a context on the first GPU.
+            with self.aside():
                 statuses.append(int(call(*arguments)))
 
         Task("waypost-pin", work, daemon=True).wait()
         return statuses[-1]
 
 
+@contextmanager
+def awaited(devices: Iterable[Device]) -> Iterator[None]:
+    """The block queues work behind the script's own. Leaving it waits for both, whatever it raises.
+
+    A wait on the device would not do, since it holds back no write from the script's other streams.
+    """
+    with ExitStack() as stack:
+        for device in devices:
+            stack.callback(_finish, device, device.mark())
+        yield
+
+
+def _finish(device: Device, training: Arrival) -> None:
+    with stall_clock_stopped():
+        training.synchronize()  # For timing only.
+    device.mark().synchronize()
+
+
 @cache
-def _device(index: int) -> Device:
-    return Device(index)
+def _device(index: int) -> Device | None:
+    return Device(index) if _runtime_call("ThreadExchangeStreamCaptureMode") else None
+
+
+@cache
+def _runtime_call(name: str) -> Any:
+    """A call that torch does not wrap, from the runtime that torch has loaded. None if torch hides its runtime."""
+    return getattr(ctypes.PyDLL(None), ("hip" if torch.version.hip else "cuda") + name, None)
+
+
+@contextmanager
+def _sparing_captures() -> Iterator[None]:
+    """By default, a wait, a pin or an allocation on any thread makes void a graph that another thread is capturing."""
+    exchange, mode = _runtime_call("ThreadExchangeStreamCaptureMode"), ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 class Accelerator(NamedTuple):

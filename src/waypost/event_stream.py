@@ -15,6 +15,22 @@ Listener: TypeAlias = Callable[[Event], None]
 """Is called at once, on whichever thread the event happens. It must not raise."""
 
 _everywhere: list[Listener] = []
+_excused = threading.local()
+
+
+def stall_clock() -> float:
+    """This thread's seconds, less those in which it waited for a GPU to do the training that it had queued.
+
+    A script runs ahead of its GPU. By the wall clock, a save would be charged for most of the step before it.
+    """
+    return time.monotonic() - getattr(_excused, "seconds", 0.0)
+
+
+@contextmanager
+def stall_clock_stopped() -> Iterator[None]:
+    stopped_at = stall_clock()
+    yield
+    _excused.seconds = time.monotonic() - stopped_at
 
 
 def subscribe(listener: Listener) -> None:
@@ -45,10 +61,10 @@ class EventStream:
         elif self.is_stalling or threading.get_ident() != self.trainer:
             yield
             return
-        began = time.monotonic()
+        began = stall_clock()
         try:
             self.is_stalling = True
             yield
         finally:
             self.is_stalling = False
-            self.emit(Stalled(time.monotonic() - began))
+            self.emit(Stalled(stall_clock() - began))

@@ -23,6 +23,11 @@ def ranks_on_node() -> int:
     return max(1, int(ranks)) if ranks.isdecimal() else 1
 
 
+def cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def available_bytes(proc: Path = Path("/proc")) -> float:
     """The memory that can still be taken, within the machine's and every enclosing cgroup's. Infinite if unknown."""
     rooms = [math.inf]

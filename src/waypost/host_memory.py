@@ -16,6 +16,7 @@ from waypost.device import Device
 from waypost.errors import CheckpointError
 from waypost.host import available_bytes, ranks_on_node
 from waypost.parallel import Latch, Task
+from waypost.storage.files import allocate
 
 _ROUNDING_BYTES = 2 << 20
 _SLACK_BYTES = 32 << 20
@@ -57,6 +58,11 @@ class HostMemory:
 
     def warm(self, size: int, *, pin: Device | None) -> None:
         """Make `size` bytes ready in the background. Nobody may be using the memory."""
+
+        def work() -> None:
+            if self._fault_in(self.size, stop) and pin:
+                self.pin(pin)
+
         lacking = (size - self._faulted) * ranks_on_node()
         if size <= max(self._faulted, _ROUNDING_BYTES) or (self._warming and size <= self.size):
             return
@@ -64,19 +70,8 @@ class HostMemory:
             self.settle()
             with suppress(CheckpointError):  # It is only an estimate; a save will say what it lacks.
                 self._resize(max(size, self.size))
-                self.finish_soon(pin=pin)
-
-    def finish_soon(self, *, pin: Device | None) -> None:
-        """In the background, fault in what has not been reserved, and pin it all."""
-
-        def work() -> None:
-            if self._fault_in(self.size, stop) and pin:
-                self.pin(pin)
-
-        if self._faulted < self.size or (pin and not (self.is_pinned or self._cannot_pin)):
-            self.settle()
-            self._warming = Task("waypost-warm", work, daemon=True), (stop := Latch())
-            self._warming[0].start()
+                self._warming = Task("waypost-warm", work, daemon=True), (stop := Latch())
+                self._warming[0].start()
 
     def reserve(self, size: int) -> mmap.mmap:
         """At least `size` bytes, and not much more, to be filled anew."""
@@ -191,7 +186,7 @@ class HostMemory:
                     return False
                 try:
                     if self.fd is not None:  # A touch would answer a shortage with SIGBUS.
-                        os.posix_fallocate(self.fd, done, count)
+                        allocate(self.fd, done, count)
                 except OSError as error:
                     if error.errno in (errno.ENOSPC, errno.ENOMEM):
                         return False

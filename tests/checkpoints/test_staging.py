@@ -17,7 +17,7 @@ from torch import nn
 import waypost
 from waypost import host, host_memory
 from waypost.format import hashing
-from waypost.saving import replicas
+from waypost.saving import hash_helper, replicas
 
 linux_only = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 
@@ -245,3 +245,17 @@ def test_ranks_that_cannot_share_each_stage_their_own(run, other):
                 assert_same(pending.wait().read("x", rank=rank), state["x"])
 
     run_ranks(2, work)
+
+
+@pytest.mark.parametrize("has_tier", [False, True])
+def test_spare_cores_share_the_hashing(run, ram, monkeypatch, has_tier):
+    monkeypatch.setattr(hash_helper, "cores", lambda: 9)
+    monkeypatch.setattr(hash_helper, "_WORTH_BYTES", 1)
+    monkeypatch.setattr(hash_helper, "_WORTH_ANOTHER_BYTES", 1 << 20)
+    state = {"x": [torch.rand(size) for size in (700_001, 5, 1_300_003, 900_000)], "y": torch.rand(3000).half()}
+    children = set(psutil.Process().children())
+    with waypost.Checkpointer(run, state, local=waypost.Local(ram, every=1) if has_tier else None) as checkpointer:
+        saved = (checkpointer.maybe_save if has_tier else checkpointer.save)(1).wait()
+        assert len(set(psutil.Process().children()) - children) == 3
+        assert_same(saved.read("x"), state["x"])
+    assert set(psutil.Process().children()) <= children

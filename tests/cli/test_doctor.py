@@ -6,14 +6,11 @@ import threading
 
 import pytest
 from command import command
-from fake_gpu import fake_gpu
 from hosts import hosts
 from kit import ScriptedStore, files_under, scripted
 
 import waypost
-from waypost.device import Device
-from waypost.doctor import location, node
-from waypost.doctor.checks import Problem
+from waypost.doctor import location
 from waypost.storage import register_store
 
 
@@ -69,17 +66,6 @@ def test_a_signal_leaves_nothing_behind(run):
     run.mkdir()
     command("doctor", scripted(run, stop), code=128 + signal.SIGTERM)
     assert os.listdir(run) == []
-
-
-def test_an_accelerator_must_pin_and_give_back_every_bit(monkeypatch):
-    with fake_gpu():
-        assert "gives back every bit, into pinned memory" in node.check_accelerator()
-        with monkeypatch.context() as patch, pytest.raises(Problem, match="came back changed"):
-            patch.setattr(Device, "finish_copies", lambda self: None)
-            node.check_accelerator()
-        monkeypatch.setattr(Device, "pin", lambda *_: None)
-        with pytest.raises(Problem, match="cannot be pinned"):
-            node.check_accelerator()
 
 
 def on_both(two, location, **setups):

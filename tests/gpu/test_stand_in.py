@@ -1,7 +1,6 @@
 """The stand-in for CUDA keeps the rules that the other tests here count on."""
 
 import ctypes
-import json
 import mmap
 import os
 import signal
@@ -12,10 +11,11 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.distributed as dist
+from gpu.probes import ask, counts, needs_the_stand_in
 from ranks import run_alone, run_ranks
 from torch import nn
 
-pytestmark = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "emu_counts"), reason="needs the stand-in for CUDA")
+pytestmark = needs_the_stand_in
 
 # CUDA's numbers for errors, and for modes of capture.
 SUCCESS, INVALID_VALUE, NOT_INITIALIZED, NO_KERNEL, ALREADY_REGISTERED, CAPTURE_SPOILED = 0, 1, 3, 209, 712, 901
@@ -29,16 +29,6 @@ def call(name, *arguments):
     error = getattr(runtime, name)(*(ctypes.c_void_p(each) if isinstance(each, int) else each for each in arguments))
     runtime.cudaGetLastError()
     return error
-
-
-def ask(name, result_type=ctypes.c_long):
-    function = getattr(ctypes.CDLL(None), name)
-    function.restype = result_type
-    return function()
-
-
-def counts():
-    return json.loads(ask("emu_counts", ctypes.c_char_p))
 
 
 def address_of(memory):

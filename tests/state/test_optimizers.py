@@ -191,3 +191,48 @@ def test_an_optimizers_own_hooks_see_its_state(run):
     waypost.save(run, {"model": model, "optim": optimizer})
     waypost.load(run, {"model": model, "optim": optimizer})
     assert seen == [([1, 2], 4), 4]
+
+
+@pytest.mark.parametrize("source", ["run", "file"])
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize(("was_last", "is_last"), [(True, True), (True, False), (False, True)])
+def test_moments_come_back_in_the_layout_of_their_parameter(tmp_path, was_last, is_last, kernel, options, source):
+    def job(channels_last):
+        torch.manual_seed(0)
+        model = nn.Conv2d(4, 8, kernel).to(
+            memory_format=torch.channels_last if channels_last else torch.contiguous_format
+        )
+        return {"model": model, "optim": torch.optim.AdamW(model.parameters(), lr=0.1, **options)}
+
+    def step(state, seed):
+        weight = state["model"].weight
+        weight.grad = torch.empty_like(weight).copy_(torch.rand(weight.shape, generator=torch.manual_seed(seed)))
+        state["optim"].step()
+        return weight
+
+    old, new, path = job(was_last), job(is_last), tmp_path / ("run" if source == "run" else "old.pt")
+    step(old, 1)
+    if source == "run":
+        waypost.save(path, old)
+    else:
+        torch.save({name: each.state_dict() for name, each in old.items()}, path)
+    waypost.load(path, new)
+    weight = new["model"].weight
+    if options or source == "run":  # Otherwise the layout stays, as after torch.load.
+        assert new["optim"].state[weight]["exp_avg"].stride() == weight.stride()
+    assert torch.equal(step(new, 2), step(old, 2))
+
+
+@pytest.mark.parametrize("source", ["run", "old.pt"])
+def test_state_that_had_a_layout_of_its_own_keeps_it(tmp_path, source):
+    def job():
+        model = nn.Conv2d(4, 8, 3).to(memory_format=torch.channels_last)
+        return {"model": model, "optim": torch.optim.SGD(model.parameters())}
+
+    old, new = job(), job()
+    old["optim"].state[old["model"].weight]["flat"] = torch.rand(8, 4, 3, 3)
+    waypost.save(tmp_path / "run", old)
+    torch.save({name: each.state_dict() for name, each in old.items()}, tmp_path / "old.pt")
+    waypost.load(tmp_path / source, new)
+    assert new["optim"].state[new["model"].weight]["flat"].is_contiguous()

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from kit import assert_same, bits, mlp, train
@@ -159,3 +161,31 @@ def test_torchao_optimizer_state_is_rebuilt(run):
             train(*state.values(), steps=2, seed=5)
     assert type(live["optim"].state[live["model"][0].weight]["exp_avg"]).__name__ == "OptimState8bit"
     assert_same(live["model"].state_dict(), saved["model"].state_dict())
+
+
+def test_the_generator_of_another_kind_of_accelerator_resumes(run, monkeypatch):
+    """As MPS, it has neither `is_initialized` nor `current_device`."""
+    generator = torch.Generator()
+    runtime = SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        get_rng_state=lambda device: generator.get_state(),
+        set_rng_state=lambda state, device: generator.set_state(state),
+    )
+
+    class OnAnyDevice(type):
+        def __call__(cls, *_):
+            return type(generator)()
+
+        def __instancecheck__(cls, value):
+            return type(value) is type(generator)
+
+    monkeypatch.setattr(torch, "get_device_module", {"mps": runtime}.__getitem__)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr(torch, "Generator", OnAnyDevice("Generator", (), {}))
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        checkpointer.save(1)
+    expected = torch.rand(3, generator=generator)
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        checkpointer.resume()
+    assert torch.equal(torch.rand(3, generator=generator), expected)

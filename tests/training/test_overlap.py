@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import waypost
-from waypost.saving import overlap, staging, watching
+from waypost.saving import overlap, staging
 from waypost.state import torch_private
 from waypost.state.memory import DTYPES
 
@@ -199,20 +199,6 @@ def test_a_loop_whose_save_is_mixed_on_one_rank_saves_again_and_goes_on(tmp_path
         return list(saved)
 
     assert run_ranks(2, work)[0] in ([11, 19], [12, 19])
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64, torch.uint8])
-def test_a_devices_fingerprint_sees_one_changed_element_whatever_the_strides(dtype):
-    source = (torch.rand(5, 301) * 100).to(dtype).t()
-    copy = source.contiguous()
-    assert torch.equal(watching._word_sum(source), watching._word_sum(copy))
-    copy[100, 2] += 3
-    assert not torch.equal(watching._word_sum(source), watching._word_sum(copy))
-
-
-@pytest.mark.parametrize("count", [800, 801])
-def test_a_devices_fingerprint_of_narrow_elements_has_eight_sums_whatever_their_number(count):
-    assert watching._word_sum(torch.ones(count, dtype=torch.uint8)).tolist() == [100 + count % 8, *[100] * 7]
 
 
 def test_what_no_optimizer_holds_may_change_at_once(run):

@@ -74,7 +74,7 @@ class Arrangement(SmallEncoder):
         self.entries[key] = ValueEntry(json=msgspec.Raw(msgspec.json.encode(tree)))
 
     def special(self, value: Any, key: str | None) -> Tree | None:
-        form = Form()
+        form = Form(order=value.order if isinstance(value, ForeignTensor) else None)
         if key is not None and isinstance(value, np.ndarray):
             form = Form(numpy=memory.describe_numpy_dtype(value.dtype))
             value = in_memory(memory.array_as_tensor(np.asarray(value, order="C")))

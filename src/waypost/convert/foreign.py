@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import math
+import operator
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from waypost.device import Device
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.layout import ITEM_BYTES, Box, Shape, span_of, strides_for
 from waypost.format.record import Entry, ValueEntry
 from waypost.format.sealed import parse
-from waypost.format.shard_reader import Shortcut
+from waypost.format.shard_reader import Segment, Shortcut
 from waypost.format.values import Tree
+from waypost.loading.scratch import Bounce, Scratch
+from waypost.loading.slabs import slabs
 from waypost.parallel import each
 from waypost.run.reader import Found, StateReader
 from waypost.state import memory
@@ -25,6 +30,7 @@ from waypost.storage.base import Store
 
 _SCRATCH_BYTES = 8 << 20
 _CHECK_BYTES = 8 << 20
+_SLAB_BYTES = 32 << 20
 
 
 class Extent:
@@ -76,6 +82,11 @@ class ForeignTensor:
     shape: Shape
     fill: Callable[[Box, torch.Tensor], None]
     """Puts a box, which is not empty, into a tensor of the box's size and of any dtype."""
+    order: Shape | None = None
+    """As in a `Form`."""
+
+
+_Read: TypeAlias = tuple[tuple[ForeignTensor, Box], torch.Tensor]
 
 
 class Strided(NamedTuple):
@@ -91,7 +102,10 @@ class Strided(NamedTuple):
         if all(self.shape):
             item = ITEM_BYTES[self.dtype]
             self.extent.part(self.offset * item, span_of(self.shape, self.strides) * item, what)
-        return ForeignTensor(self.dtype, self.shape, self._fill)
+        order = None
+        if self.strides != strides_for(self.shape, None):
+            order = memory.order_of(torch.empty_strided(self.shape, self.strides, device="meta"))
+        return ForeignTensor(self.dtype, self.shape, self._fill, order)
 
     def _fill(self, box: Box, target: torch.Tensor) -> None:
         dtype = memory.torch_dtype(self.dtype, self.extent.url)
@@ -167,19 +181,39 @@ class ForeignReader(StateReader):
 
     def read(
         self,
-        reads: Sequence[tuple[tuple[ForeignTensor, Box], torch.Tensor]],
+        reads: Sequence[_Read],
         shortcuts: Mapping[str, Shortcut] | None = None,
     ) -> None:
-        @torch.inference_mode()
-        def read(job: tuple[tuple[ForeignTensor, Box], torch.Tensor]) -> None:
-            (tensor, box), target = job
-            if all(box.size):
-                tensor.fill(box, target)
-            with self._lock:
-                self._bytes_read += math.prod(box.size) * ITEM_BYTES[tensor.dtype]
+        on_host = [job for job in reads if not Device.of(job[1])]
+        # Another thread would copy on another stream than the caller's.
+        each(self._fill, on_host, threads=self._threads if all(target.is_cpu for _, target in on_host) else 1)
+        self._read_to_gpus([job for job in reads if Device.of(job[1])])
 
-        # Another thread would copy on another CUDA stream than the caller's.
-        each(read, reads, threads=self._threads if all(target.is_cpu for _, target in reads) else 1)
+    @torch.inference_mode()
+    def _fill(self, job: _Read) -> None:
+        (tensor, box), target = job
+        if all(box.size):
+            tensor.fill(box, target)
+        with self._lock:
+            self._bytes_read += math.prod(box.size) * ITEM_BYTES[tensor.dtype]
+
+    @torch.inference_mode()
+    def _read_to_gpus(self, reads: Sequence[_Read]) -> None:
+        """Through scratch memory, in slabs that fit it."""
+        wanted, bounces = [], []
+        for (tensor, box), target in reads:
+            for slab in slabs(box.size, _SLAB_BYTES // target.itemsize):
+                part = memory.box_of(target, *slab)
+                wanted.append((tensor, Box(tuple(map(operator.add, box.offset, slab.offset)), slab.size)))
+                bounces.append(Bounce(part.nbytes, part.dtype, strides_for(slab.size, None), part))
+
+        def fill(segment: Segment) -> None:
+            number, space = segment
+            values = torch.frombuffer(space, dtype=bounces[number].dtype).view(wanted[number][1].size)
+            self._fill((wanted[number], values))
+
+        with Scratch(bounces, _SLAB_BYTES) as scratch:
+            scratch.read(list(enumerate(bounces)), partial(each, fill, threads=self._threads))
 
 
 class Summed(Extent):

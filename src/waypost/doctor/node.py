@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from waypost.cluster.peers import HOST_VARIABLE, Address, FileServer, PeerStore, own_host
-from waypost.device import Accelerator, Device
+from waypost.device import Accelerator, Device, awaited
 from waypost.doctor.checks import Clinic, Problem
 from waypost.errors import StorageError
 from waypost.host import available_bytes, filesystem_of
@@ -135,12 +135,8 @@ def check_accelerator() -> str:
                     "Raise the limit on locked memory: `ulimit -l unlimited`, or Docker's --ulimit memlock=-1.",
                 )
         began = time.monotonic()
-        if device:
-            device.order_copies()
-            device.start_copies([(back, there)])
-            device.finish_copies()
-        else:
-            back.copy_(there)
+        with awaited(Device.holding([there])):
+            back.copy_(there, non_blocking=device is not None)
         rate = format_bytes(_TRIP_BYTES / (time.monotonic() - began))
         if not torch.equal(back, sent):
             raise Problem(f"Bytes that went to {place} came back changed.", "Drain this node: its hardware is faulty.")

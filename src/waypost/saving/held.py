@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,12 +11,12 @@ from typing import Any
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import Ranks
 from waypost.errors import StorageError, SupersededError
+from waypost.event_stream import stall_clock
 from waypost.run.names import Folder
 from waypost.saving.destination import RunLocation
 from waypost.saving.save import Saver
 from waypost.saving.schedule import LONGEST_SNAPSHOT_GAP_S, Budget
 from waypost.saving.snapshot import SaveDetails, Snapshot
-from waypost.saving.staging import Staging
 
 log = logging.getLogger("waypost")
 
@@ -33,8 +32,8 @@ class _WithoutDeleting(RunLocation):
 
 
 class HeldSnapshot:
-    def __init__(self, saver: Saver, staging: Staging, location: RunLocation, ranks: Ranks) -> None:
-        self._saver, self._staging, self._ranks, self._budget = saver, staging, ranks, Budget()
+    def __init__(self, saver: Saver, location: RunLocation, ranks: Ranks) -> None:
+        self._saver, self._ranks, self._budget = saver, ranks, Budget()
         self._location = _WithoutDeleting(location.writer, location.prefix_strategy)
         self._snapshot: Snapshot | None = None
         self.is_on = False
@@ -63,13 +62,11 @@ class HeldSnapshot:
                 state, step, metrics, details, buffer_for=lambda _: self.forget(), may_overlap=False
             )
 
-        self._staging.await_devices()
-        began = time.monotonic()
+        began = stall_clock()
         try:
             self._budget.saving()
             take()
-            self._staging.copied()
-            self._budget.charge(time.monotonic() - began)
+            self._budget.charge(stall_clock() - began)
         except Exception as error:  # A save will say what is wrong.
             log.debug("Step %d has no snapshot: %s", step, error)
             self._budget.charge(LONGEST_SNAPSHOT_GAP_S)
@@ -83,6 +80,6 @@ class HeldSnapshot:
         snapshot, self._snapshot = self._snapshot, None
         if snapshot and not isinstance(cause, StorageError | SupersededError):
             with self._saver.beginning(snapshot.step) as operation:
-                snapshot.details = dataclasses.replace(snapshot.details, called=time.monotonic())
+                snapshot.details = dataclasses.replace(snapshot.details, called=stall_clock())
             self._saver.write(operation, snapshot, self._location).wait()
             log.warning("Saved step %d, since %s has ended training.", snapshot.step, type(cause).__name__)

@@ -23,8 +23,8 @@ os.register_at_fork(after_in_child=_unsettled.clear)
 class Watch(NamedTuple):
     """Over the tensors whose copy waits."""
 
-    changed: Callable[[], list[str]]
-    """The keys of those that torch has counted a change to."""
+    changed: Callable[[], list[str]] | None
+    """The keys of those on the CPU that torch has counted a change to. A GPU's digests need no such help."""
     miscopied: Callable[[], list[str]]
     """Once the copy is made, the keys of those that it does not hold as they were."""
     at_step: Callable[[], None]
@@ -43,7 +43,7 @@ class Overlap:
         self._find_miscopied, self._at_step = [watch.miscopied], [watch.at_step]
         """Each is called once, and then lets go of its tensors."""
         self._miscopied: list[str] = []
-        self._verdicts: list[list[str]] = []
+        self._verdicts: list[list[str]] = [] if watch.changed else [[]]
         """Both threads may look for changes. The first to finish counts."""
         self._trainer = threading.current_thread()
         self._judged, self._turn = Latch(), threading.Lock()
@@ -71,7 +71,8 @@ class Overlap:
         return 0.0 if self._held_up_at is None else max(0.0, self._copied_at - self._held_up_at)
 
     def confirm(self) -> None:
-        self._judged.wait(self._copied_at + _GRACE_S - time.monotonic())
+        if not self._verdicts:
+            self._judged.wait(self._copied_at + _GRACE_S - time.monotonic())
         self._judge()
         if changed := self._verdicts[0] or self._miscopied:
             more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""

@@ -267,12 +267,14 @@ class Stretch(NamedTuple):
     stop: int
 
 
-def _place(dtype: str, size_bytes: int) -> tuple[int, bool]:
+def _place(spec: Spec, size_bytes: int) -> tuple[int, bool, str, int]:
     """Wide elements first keeps all aligned, as safetensors allows no padding.
 
     Small pieces lie together, so that a rank that wants only those, such as step counts, makes one request.
+    A device's pieces go by dtype and size, so that neighbours can leave it in one parcel.
     """
-    return -ITEM_BYTES[dtype], size_bytes > 1024
+    on_device = (spec.dtype, size_bytes) if spec.form.accelerator else ("", 0)
+    return -ITEM_BYTES[spec.dtype], size_bytes > 1024, *on_device
 
 
 def content_of(key: str, spec: Spec, box: Box) -> Content:
@@ -301,7 +303,7 @@ class SavePlan:
                     Item(key, part, spec, part.box, math.prod(part.box.size) * each) for part in captured.parts[key]
                 ]
         # In the order of the files.
-        self.items = sorted(items, key=lambda item: (item.spec.part, *_place(item.spec.dtype, item.size_bytes)))
+        self.items = sorted(items, key=lambda item: (item.spec.part, *_place(item.spec, item.size_bytes)))
         self._parts, self._order = captured.parts, [item.part.tensor for item in self.items]
         self._cut = [(position, item.part) for position, item in enumerate(self.items) if item.part.at is not None]
         self._to_write: tuple[Assignments, int, dict[str, list[tuple[Content, Stretch]]]] | None = None
@@ -355,7 +357,7 @@ class SavePlan:
             for box, stretch in self._pieces(key, assignments, rank):
                 parts.setdefault(spec.part, []).append((content_of(key, spec, box), stretch))
         for pieces in parts.values():
-            pieces.sort(key=lambda piece: _place(piece[0].dtype, piece[0].size_bytes))
+            pieces.sort(key=lambda piece: _place(self.items[piece[1].item].spec, piece[0].size_bytes))
         return parts
 
     def _pieces(self, key: str, assignments: Assignments, rank: int) -> Iterator[tuple[Box, Stretch]]:

@@ -9,15 +9,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 import msgspec
-import torch
 import xxhash
 
 from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError
 from waypost.format.layout import to_runs
+from waypost.saving.device_digests import device_digests
 from waypost.saving.plan import SMALLEST_SPLIT_BYTES
 from waypost.state import memory
 from waypost.state.manifest import Captured, Part, Spec
@@ -26,7 +25,6 @@ from waypost.state.sharding import Placement, Split
 _WORTH_BYTES = 64 << 20
 _SMALLEST_BYTES = 64 << 10
 _PATIENCE_S = 30.0
-_WORDS = 2 << 20
 
 
 class Dealer:
@@ -106,8 +104,8 @@ def _equal_keys(digests: list[dict[str, bytes]]) -> list[str]:
 def live_digests(captured: Captured, keys: Sequence[str]) -> dict[str, bytes]:
     """Of all that decides how each is stored."""
     tensors = {key: captured.tensors[captured.parts[key][0].tensor] for key in keys}
-    weights = {place: _weights().to(place) for place in {each.device for each in tensors.values() if not each.is_cpu}}
-    sums = {key: _weighted_sums(each, weights[each.device]) for key, each in tensors.items() if not each.is_cpu}
+    on_devices = {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}
+    sums = dict(zip(on_devices, device_digests(list(on_devices.values())), strict=True))
     tied: dict[str, list[str]] = {}
     for key, first in captured.manifest.aliases.items():
         tied.setdefault(first, []).append(key)
@@ -116,27 +114,9 @@ def live_digests(captured: Captured, keys: Sequence[str]) -> dict[str, bytes]:
         spec = captured.manifest.specs[captured.manifest.tensors[key]]
         parts = [(each, captured.manifest.specs[captured.manifest.tensors[each]].part) for each in tied.get(key, ())]
         digest = xxhash.xxh3_128(msgspec.msgpack.encode((spec.dtype, spec.shape, spec.part, parts)))
-        digest.update(memory.bytes_of(memory.raw_copy(sums.get(key, tensor))))
+        digest.update(sums[key] if key in sums else memory.bytes_of(memory.raw_copy(tensor)))
         digests[key] = digest.digest()
     return digests
-
-
-@cache
-def _weights() -> torch.Tensor:
-    return torch.empty(_WORDS, dtype=torch.int64, device="cpu").random_(
-        -(1 << 63), None, generator=torch.Generator().manual_seed(0)
-    )
-
-
-@torch.inference_mode()
-def _weighted_sums(tensor: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """A digest that a device can take: of its words times random 64-bit weights, modulo 2^64.
-
-    Two different tensors have the same one with a chance below 2^-32, and near 2^-64 unless only top bits differ.
-    """
-    flat = memory.copyable(tensor.detach()).resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-    words = flat if (flat.storage_offset() | len(flat)) % 4 else flat.view(torch.int32)
-    return torch.stack([(part * weights[: len(part)]).sum() for part in words.split(_WORDS)])
 
 
 def _dealt(captured: Captured, sizes: dict[str, int], rank: int, ranks: int) -> Captured:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, StorageError, UnsavableError
-from waypost.event_stream import EventStream
+from waypost.event_stream import EventStream, stall_clock
 from waypost.events import ReplicasDiffer, SaveDone, Stalled
 from waypost.format import finite
 from waypost.format.layout import in_runs
@@ -27,10 +27,11 @@ from waypost.saving.coordinator import Coordinator, PlanCache, Receipt, agree_on
 from waypost.saving.destination import Committed, Destination
 from waypost.saving.divergence import Expected
 from waypost.saving.estimate import staging_needs
+from waypost.saving.live import LiveBytes
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, explain, retrying
 from waypost.saving.plan import Assignments, SavePlan, Stretch
 from waypost.saving.replicas import Dealer
-from waypost.saving.snapshot import LiveBytes, SaveDetails, Snapshot, TensorBytes
+from waypost.saving.snapshot import SaveDetails, Snapshot, TensorBytes
 from waypost.saving.staging import Buffer, Staging
 from waypost.state.capture import capture
 from waypost.state.manifest import Captured
@@ -86,9 +87,9 @@ class Saver(Background):
         `metrics` is called once the save has begun, so that a bad one on one rank fails it on all.
         """
         with self.beginning(step) as operation:
-            began = time.monotonic()
+            began = stall_clock()
             snapshot = self.snapshot(state, step, metrics, details, operation)
-        return self.write(operation, snapshot, destination, copy_s=time.monotonic() - began)
+        return self.write(operation, snapshot, destination, copy_s=stall_clock() - began)
 
     @without_collector
     def snapshot(
@@ -114,7 +115,11 @@ class Saver(Background):
         plan = self._plans.plan_for(captured)
         tensors: TensorBytes
         if self._staging:
-            tensors = self._staging.stage(plan, captured, buffer_for(plan), may_overlap=may_overlap)
+            buffer = buffer_for(plan)
+            is_dispensable = buffer is not None and not details.is_durable
+            tensors = self._staging.stage(
+                plan, captured, buffer, may_overlap=may_overlap, is_dispensable=is_dispensable
+            )
         else:
             tensors = LiveBytes(plan, captured)
         epoch = epoch_of(state)
@@ -221,7 +226,7 @@ class Saver(Background):
     ) -> PendingSave:
         """Run `write`, and again wherever a destination that the storage has failed says."""
         save = PendingSave(snapshot.step)
-        save.stall_seconds = snapshot.stall_seconds = time.monotonic() - snapshot.details.called
+        save.stall_seconds = snapshot.stall_seconds = stall_clock() - snapshot.details.called
 
         def recover(sequel: Operation, error: CheckpointError) -> bool:
             nonlocal destination
@@ -241,8 +246,6 @@ class Saver(Background):
                 waited = _finish_copy(operation, snapshot)
                 if waited:
                     self._events.emit(Stalled(waited))
-                if self._staging:
-                    self._staging.copied()
                 save.stall_seconds = snapshot.stall_seconds = snapshot.stall_seconds + waited
                 (stored, size), last = retrying(operation, lambda each: write(each, destination), recover)
             finally:

@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import mmap
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
-
-from waypost.device import Device
-from waypost.format.hashing import Job, Run, digest
+from waypost.event_stream import stall_clock
+from waypost.format.hashing import Run
 from waypost.format.shard_writer import BLOCK_BYTES, Hashed
 from waypost.parallel import Task
 from waypost.saving.divergence import Expected
 from waypost.saving.hash_helper import HashHelper
 from waypost.saving.overlap import Overlap
 from waypost.saving.plan import SavePlan, Stretch
-from waypost.state import memory, torch_private
-from waypost.state.manifest import Captured
 
 _HASHED_ASIDE_BYTES = 8 << 20
-_SMALL_BYTES, _JOINED_BYTES = 32 << 10, 512 << 10
 
 
 @dataclass
@@ -54,7 +48,7 @@ class SaveDetails:
     restarts: int = 0
     is_durable: bool = True
     """False for a save that is due in the local tier only."""
-    called: float = field(default_factory=time.monotonic)
+    called: float = field(default_factory=stall_clock)
     """When training began to stand still."""
 
 
@@ -69,39 +63,6 @@ class TensorBytes(Protocol):
 
     def hashing(self, stretches: Iterable[Stretch]) -> AbstractContextManager[Hashed | None]:
         """For as long as they are being written. None leaves their blocks to the writer."""
-
-
-class LiveBytes:
-    """For a save that blocks: no copy, except of small tensors, and of one at a time whose memory is not its bytes."""
-
-    def __init__(self, plan: SavePlan, captured: Captured) -> None:
-        self._tensors, self._can_join = plan.tensors(captured), plan.is_copyable and not plan.has_accelerator
-        self.overlap: Overlap | None = None
-        for device in Device.holding(self._tensors) if plan.has_accelerator else ():
-            device.synchronize()  # Other threads will read them, on other streams.
-
-    def bytes_of(self, stretches: Iterable[Stretch]) -> Iterator[memoryview]:
-        small: list[torch.Tensor] = []
-        size = 0
-        for item, start, stop in stretches:
-            tensor = self._tensors[item]
-            joins = self._can_join and stop - start == tensor.nbytes <= _SMALL_BYTES
-            if small and not (joins and tensor.dtype is small[0].dtype and size < _JOINED_BYTES):
-                yield memory.bytes_of(memory.raw_copy(torch_private.joined(small)))
-                small, size = [], 0
-            if joins:
-                small.append(tensor)
-                size += stop
-            else:
-                yield memory.bytes_of(memory.raw_copy(tensor))[start:stop]
-        if small:
-            yield memory.bytes_of(memory.raw_copy(torch_private.joined(small)))
-
-    def digests(self, groups: Iterable[Iterable[Stretch]]) -> list[bytes]:
-        return [digest(0, self.bytes_of(group)) for group in groups]
-
-    def hashing(self, stretches: Iterable[Stretch]) -> AbstractContextManager[None]:
-        return nullcontext()
 
 
 @dataclass
@@ -130,17 +91,17 @@ class StagedBytes:
     def bytes_of(self, stretches: Iterable[Stretch]) -> Iterator[memoryview]:
         return (memoryview(self.memories[number])[start:stop] for number, start, stop in self._runs(stretches))
 
-    def _answer(self, jobs: list[Job]) -> list[bytes]:
-        return self.helper.answer(jobs, {number: memoryview(each) for number, each in self.memories.items()})
+    def _views(self) -> dict[int, memoryview]:
+        return {number: memoryview(each) for number, each in self.memories.items()}
 
     def digests(self, groups: Iterable[Iterable[Stretch]]) -> list[bytes]:
-        return self._answer([(0, list(self._runs(group))) for group in groups])
+        return self.helper.answer([(0, list(self._runs(group))) for group in groups], self._views())
 
     @contextmanager
     def hashing(self, stretches: Iterable[Stretch]) -> Iterator[Hashed]:
         runs, tables = list(self._runs(stretches)), list[bytes]()
         size = sum(stop - start for _, start, stop in runs)
-        task = Task("waypost-hash", lambda: tables.extend(self._answer([(BLOCK_BYTES, runs)])))
+        task = Task("waypost-hash", lambda: tables.append(self.helper.table(BLOCK_BYTES, runs, self._views())))
 
         def table() -> bytes:
             task.run()

@@ -12,14 +12,17 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from waypost.device import Device
+from waypost.device import Device, awaited
 from waypost.errors import CheckpointError
-from waypost.format.layout import ITEM_BYTES, strides_for
+from waypost.format.layout import ITEM_BYTES
 from waypost.host_memory import HostMemory
 from waypost.saving.hash_helper import HashHelper
+from waypost.saving.late_parcels import LateParcels, has_room_beside_training
 from waypost.saving.overlap import Overlap, Watch, before_step
+from waypost.saving.parcels import Delivery, send
 from waypost.saving.plan import Item, SavePlan
 from waypost.saving.snapshot import StagedBytes
+from waypost.saving.targets import Route, Targets
 from waypost.saving.watching import Fingerprints, SteppedMemory
 from waypost.state import memory, torch_private
 from waypost.state.manifest import Captured
@@ -37,8 +40,8 @@ _WORTH_WAITING_BYTES = 16 << 10  # A smaller tensor is copied sooner than it is 
 class Buffer(Protocol):
     """Memory that a snapshot is copied into."""
 
-    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], StagedBytes]:
-        """A target for each source, and how to read them back."""
+    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> Targets:
+        """A place for each source. Those for a GPU's tensors are pinned, if they can be."""
 
 
 class _Layout(NamedTuple):
@@ -46,22 +49,22 @@ class _Layout(NamedTuple):
     generations: list[int]
     sizes: list[int]
     """What each memory must hold."""
-    targets: list[torch.Tensor]
-    staged: StagedBytes
+    targets: Targets
 
 
 class Staging:
     """Two reused buffers; only that for a GPU's tensors is pinned. A snapshot is void once the next is taken."""
 
-    def __init__(self, *, overlap: bool = False) -> None:
+    def __init__(self, *, overlap: bool | None = False) -> None:
+        """With `overlap` None, only a GPU's tensors are copied beside training, and only for a dispensable snapshot."""
         self.memory, self.pinned = self._memories = HostMemory(), HostMemory()
         self.helper = HashHelper()
         self._layout: _Layout | None = None
-        self._devices: list[Device] = []
-        self._device: Device | None = None
-        self.overlaps, self._has_checked_in_full = overlap, False
+        self.overlaps, self._has_checked_in_full = bool(overlap), False
+        self._may_overlap = torch.backends.cuda.is_built() if overlap is None else overlap
         # On all optimizers, since one outside the state may hold the same parameters.
-        self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(before_step)) if overlap else None
+        hook = torch.compiler.disable(before_step) if self._may_overlap else None
+        self._hook = hook and register_optimizer_step_pre_hook(hook)
 
     def warm(self, needs: Mapping[Device | None, int]) -> None:
         """Get the buffers ready in the background. No snapshot may be in them."""
@@ -81,58 +84,63 @@ class Staging:
 
     def stop_overlapping(self) -> None:
         """Any thread may call this."""
-        self.overlaps = False
+        self.overlaps = self._may_overlap = False
 
     def stage(
-        self, plan: SavePlan, captured: Captured, into: Buffer | None = None, *, may_overlap: bool = True
+        self, plan: SavePlan, captured: Captured, into: Buffer | None, *, may_overlap: bool, is_dispensable: bool
     ) -> StagedBytes:
         """Copy the items of `plan`, by default into its own buffers. The copy is complete but for its `overlap`."""
         sources = plan.tensors(captured)
         if not plan.is_copyable:
             sources = [memory.copyable(tensor.detach()) for tensor in sources]
-        targets, staged = (into or self).ready(plan, sources)
-        devices = Device.holding(sources) if plan.has_accelerator else []
-        copy = _copy_from_devices if devices else _copy_on_host
-        now: _Pairs = targets, sources
-        later: _Pairs = [], []
-        watch = None
-        if self.overlaps and may_overlap and captured.optimizers:
-            now, later, watch = self._split(plan, now, SteppedMemory(captured.optimizers))
-        self._devices, self._device = devices, None if into else next(iter(devices), None)
-        for device in devices:
-            device.order_copies()  # After the fingerprints, so that those are done when the copies are.
-        copy(*now)
-        return dataclasses.replace(staged, overlap=watch and Overlap(partial(copy, *later), watch))
+        targets = (into or self).ready(plan, sources)
+        route = targets.route(sources)
+        on_host, from_devices, late = route.on_host(targets.tensors, sources), route.deliveries, None
+        is_wanted = self.overlaps or (self._may_overlap and is_dispensable and bool(route.devices))
+        with awaited(route.devices):
+            if may_overlap and is_wanted and captured.optimizers:
+                on_host, from_devices, late = self._put_off(plan, captured, route, targets, sources)
+            send(from_devices, sources)
+            _copy_on_host(*on_host)  # While the devices' copies run.
+        return dataclasses.replace(targets.staged, overlap=late() if late else None)
 
-    def await_devices(self) -> None:
-        """Before a snapshot is timed, since the training that a GPU has yet to do is no cost of the snapshot's."""
-        for device in self._devices:
-            device.synchronize()  # For timing only: the copy orders itself.
-
-    def copied(self) -> None:
-        """The snapshot is whole, so a buffer that was not pinned in time for it can be now."""
-        if self._device:
-            self.pinned.finish_soon(pin=self._device)
-
-    def _split(self, plan: SavePlan, pairs: _Pairs, stepped: SteppedMemory) -> tuple[_Pairs, _Pairs, Watch]:
-        """What must be copied now, what can wait, and how to tell whether that has changed meanwhile."""
+    def _put_off(
+        self, plan: SavePlan, captured: Captured, route: Route, targets: Targets, sources: list[torch.Tensor]
+    ) -> tuple[_Pairs, list[Delivery], partial[Overlap]]:
+        """What must be copied now, on the host and from devices; and what makes the `Overlap` for the rest."""
+        # A capturable optimizer may step inside a CUDA graph, whose replays call no hook.
+        waiting = [each for each in captured.optimizers if self.overlaps or not _is_capturable(each)]
+        stepped, keys = SteppedMemory(waiting), [item.key for item in plan.items]
+        whole = [captured.tensors[item.part.tensor] for item in plan.items]
         now: _Pairs = [], []
         later: _Pairs = [], []
         fingerprints = Fingerprints(in_full=not self._has_checked_in_full)
-        for item, target, source in zip(plan.items, *pairs, strict=True):
-            if item.size_bytes >= _WORTH_WAITING_BYTES and stepped.watch(item.key, source):
+        for at in route.host_positions:
+            source, is_large = sources[at], plan.items[at].size_bytes >= _WORTH_WAITING_BYTES
+            if waits := self.overlaps and is_large and source.is_cpu and stepped.holds(whole[at]):
+                stepped.watch(keys[at], whole[at])
                 # An alias keeps the values of this moment, also if the tensor is given other memory, as by `.to()`.
-                later[0].append(target)
-                later[1].append(alias := source.detach())
-                fingerprints.take(item.key, alias)
-            else:
-                now[0].append(target)
-                now[1].append(source)
-        return (
-            now,
-            later,
-            Watch(stepped.changed, partial(fingerprints.unlike, later[0]), partial(self._vet, fingerprints)),
-        )
+                fingerprints.take(keys[at], source := source.detach())
+            pairs = later if waits else now
+            pairs[0].append(targets.tensors[at])
+            pairs[1].append(source)
+        urgent: list[Delivery] = []
+        patient: list[Delivery] = []
+        has_room = all(map(has_room_beside_training, route.devices))
+        for delivery in route.deliveries:
+            waits = has_room and all(stepped.holds(whole[at]) for at in delivery.parcel.members)
+            (patient if waits else urgent).append(delivery)
+        parcels = LateParcels(patient, sources, keys)
+
+        def copy() -> None:
+            _copy_on_host(*later)
+            parcels.copy()
+
+        def miscopied() -> list[str]:
+            return fingerprints.unlike(later[0]) + parcels.miscopied()
+
+        watch = Watch(stepped.changed if later[0] else None, miscopied, partial(self._vet, fingerprints))
+        return now, urgent, partial(Overlap, copy, watch)
 
     def _vet(self, fingerprints: Fingerprints) -> None:
         """At the step after the first save, whose copy may have won its race by luck. Later ones are only sampled."""
@@ -144,17 +152,18 @@ class Staging:
                     "%s was written between a save and the next optimizer step, so overlap is now off.", written[0]
                 )
 
-    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], StagedBytes]:
+    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> Targets:
         for each in self._memories:
             each.settle()
         layout = self._layout
         if layout and layout[:2] == (plan, [each.generation for each in self._memories]):
             self._reserve(layout.sizes)
-            return layout.targets, layout.staged
+            return layout.targets
         self._layout = layout = None  # So that the memory can move.
         sizes, places = _lay_out(plan.items, [plan.has_accelerator and bool(Device.of(each)) for each in sources])
         maps = self._reserve(sizes)
-        targets = views(plan, sources, maps, places)
+        for device in Device.holding(sources)[:1] if plan.has_accelerator else ():
+            self.pinned.pin(device)
         numbers = [-1 - which if each.fd is None else each.fd for which, each in enumerate(self._memories)]
         staged = StagedBytes(
             {numbers[which]: each for which, each in maps.items()},
@@ -162,8 +171,9 @@ class Staging:
             self.helper,
             None,
         )
-        self._layout = _Layout(plan, [each.generation for each in self._memories], sizes, targets, staged)
-        return targets, staged
+        targets = Targets(plan, sources, staged)
+        self._layout = _Layout(plan, [each.generation for each in self._memories], sizes, targets)
+        return targets
 
     def _reserve(self, sizes: Sequence[int]) -> dict[int, mmap.mmap]:
         try:
@@ -173,20 +183,8 @@ class Staging:
             raise
 
 
-@torch.inference_mode()
-def views(
-    plan: SavePlan, sources: Sequence[torch.Tensor], maps: Mapping[int, mmap.mmap], places: Sequence[tuple[int, int]]
-) -> list[torch.Tensor]:
-    """For each item, a tensor like its source at its place: a memory's number, and an offset there."""
-    kinds = {(which, source.dtype) for (which, _), source in zip(places, sources, strict=True)}
-    bases = {
-        (which, dtype): torch.frombuffer(maps[which], dtype=dtype, count=len(maps[which]) // dtype.itemsize)
-        for which, dtype in kinds
-    }
-    return [
-        bases[which, source.dtype].as_strided(size, strides_for(size, None), offset // source.element_size())
-        for size, source, (which, offset) in zip((i.box.size for i in plan.items), sources, places, strict=True)
-    ]
+def _is_capturable(optimizer: torch.optim.Optimizer) -> bool:
+    return any(group.get("capturable") for group in optimizer.param_groups)
 
 
 def _lay_out(items: Sequence[Item], on_device: Sequence[bool]) -> tuple[list[int], list[tuple[int, int]]]:
@@ -207,17 +205,3 @@ def _lay_out(items: Sequence[Item], on_device: Sequence[bool]) -> tuple[list[int
 @torch.inference_mode()
 def _copy_on_host(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch_private.copy_all(targets, sources)
-
-
-@torch.inference_mode()
-def _copy_from_devices(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    by_place: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-    for target, source in zip(targets, sources, strict=True):
-        by_place.setdefault(source.device, []).append((target, source))
-    devices = Device.holding(sources)
-    for device in devices:
-        device.start_copies(by_place.pop(device.place))
-    for pairs in by_place.values():  # While the devices' copies run.
-        torch_private.copy_all([target for target, _ in pairs], [source for _, source in pairs])
-    for device in devices:
-        device.finish_copies()

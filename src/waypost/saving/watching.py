@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -46,12 +46,13 @@ class SteppedMemory:
             place = tensor.data_ptr(), tensor.nbytes
             self._owners[place] = self._owners.get(place, ()) + owners
 
-    def watch(self, key: str, tensor: torch.Tensor) -> bool:
-        """Whether `tensor` is such memory. If it is, `changed` will name it should it change from now on."""
-        owners = self._owners.get((tensor.data_ptr(), tensor.nbytes))
-        if owners:
-            self._watched.append((key, owners, _changes(owners)))
-        return bool(owners)
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return (tensor.data_ptr(), tensor.nbytes) in self._owners
+
+    def watch(self, key: str, tensor: torch.Tensor) -> None:
+        """For a tensor that it holds. `changed` will name it should it change from now on."""
+        owners = self._owners[tensor.data_ptr(), tensor.nbytes]
+        self._watched.append((key, owners, _changes(owners)))
 
     def changed(self) -> list[str]:
         return [key for key, owners, count in self._watched if _changes(owners) != count]
@@ -62,45 +63,32 @@ def _changes(tensors: tuple[torch.Tensor, ...]) -> int:
 
 
 class Fingerprints:
-    """What tensors held when a save began. They show the writes that torch does not count, as through `.data`.
+    """What the CPU's tensors held when a save began, to show writes that torch does not count, as through `.data`.
 
-    A device sums each tensor's words. The CPU would need as long for that as for the copy, so unless `in_full`, it only
-    takes evenly spaced elements: enough for a write to a whole tensor, but not for one to a few of its elements.
+    A hash would take as long as the copy, so unless `in_full`, these are only evenly spaced elements: enough for a
+    write to a whole tensor, but not for one to a few of its elements.
     """
 
     def __init__(self, *, in_full: bool) -> None:
-        self.in_full = in_full
-        self._taken: list[tuple[str, torch.Tensor, Callable[[torch.Tensor], torch.Tensor], torch.Tensor]] = []
+        self.in_full, self._of = in_full, _hash if in_full else _sample
+        self._taken: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
     def take(self, key: str, source: torch.Tensor) -> None:
-        how = _word_sum if not source.is_cpu else _hash if self.in_full else _sample
-        self._taken.append((key, source, how, how(source)))
+        self._taken.append((key, source, self._of(source)))
 
     def unlike(self, copies: Sequence[torch.Tensor]) -> list[str]:
         """The keys whose copy is not what was taken. `copies` are in the order of the calls to `take`."""
         pairs = zip(self._taken, copies, strict=True)
-        return [key for (key, _, how, taken), copy in pairs if not memory.same_bits(taken.cpu(), how(copy))]
+        return [key for (key, _, taken), copy in pairs if not memory.same_bits(taken, self._of(copy))]
 
     def written_since(self) -> list[str]:
-        """The keys of the tensors on the CPU that hold something else by now."""
-        on_cpu = (each for each in self._taken if each[1].is_cpu)
-        return [key for key, source, how, taken in on_cpu if not memory.same_bits(taken, how(source))]
+        """The keys of the tensors that hold something else by now."""
+        return self.unlike([source for _, source, _ in self._taken])
 
 
 def _hash(tensor: torch.Tensor) -> torch.Tensor:
     digest = xxhash.xxh3_128_digest(memory.bytes_of(memory.raw_copy(tensor)))
     return torch.frombuffer(bytearray(digest), dtype=torch.uint8)
-
-
-def _word_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """In the elements' own width, or wider, since a sum in another type would first copy the tensor."""
-    flat = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
-    words = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32}.get(flat.element_size(), torch.int64))
-    if words.element_size() < 4:  # Its sum alone would have too few bits.
-        if len(words) % 8 == 0:  # The same sums as below, in one kernel.
-            return words.view(8, -1).sum(1, dtype=words.dtype)
-        return torch.stack([part.sum(dtype=words.dtype) for part in words.tensor_split(8)])
-    return words.sum(dtype=words.dtype)
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,9 +48,14 @@ def needs_view(dtype: str) -> bool:
     return DTYPES[dtype] not in _COPIED_EXACTLY
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is its values in row-major order, with no conjugation or negation left to apply."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 def is_raw(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is exactly the bytes that a shard holds."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return tensor.is_cpu and is_dense(tensor)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -72,6 +77,26 @@ def raw_copy(tensor: torch.Tensor) -> torch.Tensor:
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     first, second = (np.frombuffer(bytes_of(raw_copy(tensor)), np.uint8) for tensor in (one, other))
     return np.array_equal(first, second)
+
+
+def are_true(flags: Sequence[torch.Tensor]) -> list[bool]:
+    """The values of boolean scalars, with one wait for each device."""
+    found: dict[int, bool] = {}
+    for device in {flag.device for flag in flags}:
+        at = [index for index, flag in enumerate(flags) if flag.device == device]
+        found.update(zip(at, torch.stack([flags[index] for index in at]).tolist(), strict=True))
+    return [found[index] for index in range(len(flags))]
+
+
+def have_same_bits(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
+    """For tensors of one shape and dtype. A pair on a device is compared there."""
+
+    def bits(tensor: torch.Tensor) -> torch.Tensor:
+        values = copyable(tensor.detach().resolve_conj().resolve_neg())
+        values = torch.view_as_real(values) if values.is_complex() else values
+        return values.view(_INTEGERS[values.itemsize])
+
+    return are_true([bits(one).eq(bits(other).to(one.device)).all() for one, other in pairs])
 
 
 def address(tensor: torch.Tensor) -> Hashable:

@@ -28,6 +28,7 @@ SMALLEST_BYTES = 1 << 20
 
 _FEWEST_ROWS = 2048
 _LARGEST_LEAF_BYTES = 256 << 10
+_TRAVELLING_BYTES = 32 << 20
 _MAX_LEVELS = 8
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
@@ -180,6 +181,11 @@ def _arrays(values: list[Any]) -> Column:
     return _once_each(values, ids, lambda distinct: {"is": "arrays", "data": np.array(distinct, first.dtype)})
 
 
+def rows_at_once(row: torch.Tensor) -> int:
+    """How many travel between the host and a device in one copy. The device may have no room for them all twice."""
+    return max(1, _TRAVELLING_BYTES // max(1, row.nbytes))
+
+
 def _tensors(values: list[torch.Tensor]) -> Column:
     first = values[0]
     if (
@@ -199,8 +205,8 @@ def _tensors(values: list[torch.Tensor]) -> Column:
 
     def stacked(distinct: list[torch.Tensor]) -> Column:
         data = torch.empty(len(distinct), *first.shape, dtype=first.dtype, device="cpu")
-        for start in range(0, len(distinct), 1024):  # A device may have no room for them all twice.
-            data[start : start + 1024] = torch.stack(distinct[start : start + 1024])
+        for start in range(0, len(distinct), count := rows_at_once(first)):
+            data[start : start + count] = torch.stack(distinct[start : start + count])
         return {"is": "tensors", "data": data, "on_device": not first.is_cpu}
 
     if memory.needs_view(memory.DTYPE_NAMES[first.dtype]):

@@ -162,6 +162,8 @@ def _misfit(key: str, live: torch.Tensor, loaded: Any) -> str:
 
 def _restore_unsaved_buffers(restorer: Restorer, key: str, view: ModuleView) -> None:
     """A buffer that the script has computed stays, since that may follow from a setting that has changed."""
+    empty: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+    restorer.then(partial(_fill, restorer, empty), turn=0)
     for name, buffer in view.unsaved_buffers(key):
         stored = f"{OWN_ITEM}/buffers/{name}"
         entry = restorer.entry_at(stored)
@@ -176,7 +178,7 @@ def _restore_unsaved_buffers(restorer: Restorer, key: str, view: ModuleView) -> 
             )
         elif fits and type(buffer) is torch.Tensor and _was_left_empty(buffer, view):
             with restorer.within(is_buffer=True):
-                restorer.then(partial(_fill, restorer, name, buffer, restorer.decode(ENTRY, stored)), turn=0)
+                empty.append((name, buffer, restorer.decode(ENTRY, stored)))
 
 
 def _was_left_empty(buffer: torch.Tensor, view: ModuleView) -> bool:
@@ -184,9 +186,14 @@ def _was_left_empty(buffer: torch.Tensor, view: ModuleView) -> bool:
     return torch_private.changes(buffer) == 0 and view.is_unwritten
 
 
-def _fill(restorer: Restorer, name: str, buffer: torch.Tensor, stored: torch.Tensor) -> None:
-    if not memory.same_bits(buffer, stored := stored.to(buffer)):
-        if restorer.terms.rank == 0:
-            log.warning("%s takes its stored values, since the model looks uninitialised, as after to_empty().", name)
-        with torch.no_grad():
-            buffer.copy_(stored)
+def _fill(restorer: Restorer, buffers: list[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
+    """Each has a name, a live tensor and a stored one."""
+    pairs = [(buffer, stored.to(buffer)) for _, buffer, stored in buffers]
+    for (name, *_), (buffer, stored), is_same in zip(buffers, pairs, memory.have_same_bits(pairs), strict=True):
+        if not is_same:
+            if restorer.terms.rank == 0:
+                log.warning(
+                    "%s takes its stored values, since the model looks uninitialised, as after to_empty().", name
+                )
+            with torch.no_grad():
+                buffer.copy_(stored)

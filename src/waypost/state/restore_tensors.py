@@ -32,7 +32,7 @@ class LoadMode(NamedTuple):
     """The parameter, or its `Piece`, whose optimizer state this is."""
     like_key: str = ""
     on_device: bool = False
-    """That optimizer keeps its step counts on the parameter's device."""
+    """That optimizer is fused or capturable. It keeps its step counts on the parameter's device."""
     keeps_ties: bool = False
     """It is a module's, so memory that it shares with another tensor must go on being shared."""
 
@@ -290,34 +290,57 @@ class TensorRestorer:
             # Saved as one memory under two keys, so it comes back as one.
             return tensor if form.parameter == isinstance(tensor, nn.Parameter) else tensor.detach()
         device = self._device(key, entry, live, mode)
+        model = self._layout_model(entry, mode)
         if isinstance(like, Piece) and entry.shape == like.global_shape and entry.shape:
             box = Box(like.offset, tuple(like.tensor.shape))
-            tensor = self.allocate(found, box.size, [(box, (0,) * len(box.size))], device)
+            tensor = self.allocate(found, box.size, [(box, (0,) * len(box.size))], device, model)
         elif torch_private.is_dtensor(like) and entry.shape == like.shape and (entry.shape or form.sharding):
             share = self._locator.share(like, key)
-            local = self.allocate(found, share.local_shape or (0,) * len(entry.shape), share.boxes, device)
-            tensor = torch_private.dtensor_like(local, like, strides_for(entry.shape, form.order))
+            local = self.allocate(found, share.local_shape or (0,) * len(entry.shape), share.boxes, device, model)
+            stride = strides_for(entry.shape, form.order) if model is None else like.stride()
+            tensor = torch_private.dtensor_like(local, like, stride)
         elif (mesh := self._mesh_for(entry, like)) is not None:
             tensor = self._on_mesh(key, found, entry, mesh, device)
         else:
-            tensor = self.allocate(found, entry.shape, [(Box.whole(entry.shape), (0,) * len(entry.shape))], device)
+            whole = Box.whole(entry.shape)
+            tensor = self.allocate(found, entry.shape, [(whole, whole.offset)], device, model)
         if tensor.is_floating_point() or tensor.is_complex():
             tensor.requires_grad_(form.requires_grad)
         if form.parameter:
             tensor = nn.Parameter(tensor, requires_grad=tensor.requires_grad)
         return self._loaded.setdefault((found.key, found.rank), tensor) if like is None else tensor
 
+    def _layout_model(self, entry: TensorEntry, mode: LoadMode) -> torch.Tensor | None:
+        """The parameter's memory, if its optimizer state or gradient is to be laid out in the same way.
+
+        Fused kernels walk both as flat memory. Other state follows its parameter if it did so when it was saved.
+        """
+        if mode.like is None or len(entry.shape) < 2:
+            return None
+        stored = self._source.entries.get(mode.like_key)
+        if not (mode.on_device or (isinstance(stored, TensorEntry) and stored.form.order == entry.form.order)):
+            return None
+        like: torch.Tensor = mode.like.tensor if isinstance(mode.like, Piece) else mode.like
+        like = torch_private.local_tensor(like) if torch_private.is_dtensor(like) else like
+        return like if like.layout is torch.strided and (like.is_contiguous() or memory.order_of(like)) else None
+
     def allocate(
-        self, found: Found, shape: Shape, boxes: list[tuple[Box, Shape]], device: torch.device
+        self,
+        found: Found,
+        shape: Shape,
+        boxes: list[tuple[Box, Shape]],
+        device: torch.device,
+        model: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """A new tensor, to be filled with each box at its offset."""
+        """A new tensor, to be filled with each box at its offset. It has the strides of a `model` of its shape."""
         entry = found.entry
         assert isinstance(entry, TensorEntry)
         # The shards are checked first, so that a malformed record cannot ask for memory.
         is_grown = self._growth.real(found) is not None
         prepared = [] if is_grown else [self._source.prepare(found, box) for box, _ in boxes]
         dtype = memory.torch_dtype(entry.dtype, found.key)
-        tensor = torch.empty_strided(shape, strides_for(shape, entry.form.order), dtype=dtype, device=device)
+        strides = model.stride() if model is not None and model.shape == shape else strides_for(shape, entry.form.order)
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         views = [memory.box_of(tensor.detach(), at, box.size) for box, at in boxes]
         if is_grown:
             tensor.zero_()

@@ -22,6 +22,7 @@ from waypost.state import torch_features as features
 _WAITING = features.FSDP_WAITING_GROUP
 _BESIDE, _LAYOUT = "unsharded_accumulated_grad", "_partial_reduce_output_layout"
 _KNOWN = (_BESIDE, _LAYOUT, "_partial_reduce_output")
+_SETTINGS = {type(None), bool, float, torch.dtype}
 _ABOUT_GRADIENTS = re.compile("grad|partial|accum")
 
 
@@ -75,8 +76,8 @@ def holders(module: Any) -> Iterator[Holder]:
         gradients, check = list(map(_gradient, members)), partial(_require_waiting, group)
         output = group._partial_reduce_output if _is_replicated(group) else None
         is_waiting = output is not None or any(each is not None for each in gradients)
-        for owner in (group, *members):
-            _refuse_unknown(owner, is_waiting=is_waiting)
+        _refuse_unknown([group], is_waiting=is_waiting)
+        _refuse_unknown(members, is_waiting=is_waiting)
         for held, gradient in zip(members, gradients, strict=True):
             yield Holder("unreduced", held.sharded_param, gradient, partial(_put_gradient, group, held), check)
         if _is_replicated(group):
@@ -102,13 +103,15 @@ def _require_waiting(group: Any) -> None:
         raise _WAITING.refusal(f"{type(held).__name__}.{_BESIDE} or unsharded_grad_dtype")
 
 
-def _refuse_unknown(owner: Any, *, is_waiting: bool) -> None:
+def _refuse_unknown(owners: list[Any], *, is_waiting: bool) -> None:
     """A new torch may keep every part and add another, without which the known ones mean something else."""
-    for name in _unknown_names(tuple(own := vars(owner))):
-        value = own[name]
-        first = next(iter(value), None) if isinstance(value, list | tuple) else value
-        if isinstance(first, torch.Tensor) or (is_waiting and isinstance(value, dict) and value):
-            raise _WAITING.refusal(f"{type(owner).__name__}.{name}", "keeps something unknown in")
+    attributes = list(map(vars, owners))
+    for name in _unknown_names(tuple(max(attributes, key=len))):
+        values = list(map(dict.get, attributes, itertools.repeat(name)))
+        for value in () if set(map(type, values)) <= _SETTINGS else values:
+            first = next(iter(value), None) if isinstance(value, list | tuple) else value
+            if isinstance(first, torch.Tensor) or (is_waiting and isinstance(value, dict) and value):
+                raise _WAITING.refusal(f"{type(owners[0]).__name__}.{name}", "keeps something unknown in")
 
 
 @lru_cache(maxsize=64)

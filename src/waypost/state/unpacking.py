@@ -14,7 +14,7 @@ from waypost.format import containers
 from waypost.format.containers import Branch
 from waypost.format.values import MALFORMED, Decoder
 from waypost.state import memory
-from waypost.state.packing import SEQUENCES, Column
+from waypost.state.packing import SEQUENCES, Column, rows_at_once
 
 _BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
 
@@ -77,7 +77,7 @@ def new_leaves(device: Callable[[], torch.device], column: Column) -> list[Any]:
     if column["is"] == "arrays":
         return [data[number, ...].copy() for number in range(len(data))]
     place = device() if column["on_device"] else data.device
-    return [each.clone() for part in data.split(1024) for each in part.to(place).unbind()]
+    return [each.clone() for part in data.split(rows_at_once(data[:1])) for each in part.to(place).unbind()]
 
 
 def _exactly(count: int, values: Iterable[Any]) -> list[Any]:
@@ -110,7 +110,7 @@ def refill(live: Any, rows: Any, taken: set[int]) -> None:
     if type(live) is type(rows) and len(live) == len(rows):
         refilled = list(map(home_of, live, rows))
         # Live rows may overlap, as windows on one array do, and then need not be able to hold what was saved.
-        if all(_holds(old, new) for new, old in homes.values() if isinstance(new, np.ndarray | torch.Tensor)):
+        if _all_hold([(old, new) for new, old in homes.values() if isinstance(new, np.ndarray | torch.Tensor)]):
             rows.clear()
             rows.extend(refilled)
 
@@ -125,5 +125,7 @@ def _room_for(live: Any, loaded: Any) -> int:
     return live.data_ptr() if is_plain and not memory.overlaps_itself(live) else 0
 
 
-def _holds(live: Any, loaded: Any) -> bool:
-    return live.tobytes() == loaded.tobytes() if isinstance(live, np.ndarray) else memory.same_bits(live, loaded)
+def _all_hold(pairs: list[tuple[Any, Any]]) -> bool:
+    """Whether each live array or tensor holds the loaded one that it is paired with."""
+    arrays = (live.tobytes() == loaded.tobytes() for live, loaded in pairs if isinstance(live, np.ndarray))
+    return all(arrays) and all(memory.have_same_bits(pair for pair in pairs if isinstance(pair[0], torch.Tensor)))

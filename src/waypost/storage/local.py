@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from waypost.errors import NotFoundError, StorageError
-from waypost.host import filesystem_of, ranks_on_node
+from waypost.host import cores, filesystem_of, ranks_on_node
 from waypost.storage import direct
 from waypost.storage.base import Listing, ReadHints
 
@@ -178,8 +178,7 @@ def _open_to_read(path: str) -> IO[bytes]:
 
 def _readers() -> int:
     """One for each of this rank's cores, up to 8."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(8, cores // ranks_on_node()))
+    return max(1, min(8, cores() // ranks_on_node()))
 
 
 class _LocalBlob:

@@ -108,7 +108,7 @@ class Core:
         ranks: Ranks,
         *,
         prefix_strategy: Callable[[int], str] | None,
-        overlap: bool = False,
+        overlap: bool | None = None,
         spare: bool = False,
         max_failed: int = 1,
     ) -> None:
@@ -138,7 +138,7 @@ class Core:
                 events=self.events,
                 is_guarded=spare,
             )
-        self.held = HeldSnapshot(self.saver, self.staging, self._location, ranks)
+        self.held = HeldSnapshot(self.saver, self._location, ranks)
         self.snapshots = self.tier.snapshots if self.tier else None
         self._uploader = self.tier.uploader if self.tier and not self.snapshots else None
         self.durable = Outcomes(self._uploader or self.saver, max_failed)

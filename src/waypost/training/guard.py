@@ -23,16 +23,18 @@ class Reading:
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
+        self._value: Any
         self._arrival: Arrival | None = None
         if torch_private.is_dtensor(value):
             value = torch_private.local_tensor(value)  # Gathering it would need the ranks that do not observe.
         if isinstance(value, torch.Tensor) and (device := Device.of(value)) and value.numel() == 1:
-            self._value, self._arrival = device.fetch(value)
+            # A graph that is being captured computes nothing, and its replays do not come by here.
+            self._value, self._arrival = (None, None) if device.is_capturing else device.fetch(value)
         else:
             self._value = metric_value(name, value)
 
     def is_ready(self) -> bool:
-        return self._arrival is None or self._arrival.query()
+        return self._arrival is None or self._arrival.has_come()
 
     def value(self) -> Any:
         if self._arrival is not None:

@@ -25,7 +25,8 @@ from waypost.run.names import Folder, shard_name
 from waypost.saving.hash_helper import HashHelper
 from waypost.saving.plan import SavePlan, Stretch, content_of
 from waypost.saving.snapshot import Snapshot, StagedBytes
-from waypost.saving.staging import views
+from waypost.saving.targets import Targets
+from waypost.storage.files import allocate
 
 _ENTRY_BYTES = 128  # What an entry of a header takes at most, besides its name and its shape.
 
@@ -68,8 +69,8 @@ class _Shard:
             self.unpin()
         self.unpin = None
         os.ftruncate(self.fd, size)
-        os.posix_fallocate(self.fd, 0, size)  # A touch would answer a shortage with SIGBUS.
-        self.map = mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        allocate(self.fd, 0, size)  # A touch would answer a shortage with SIGBUS.
+        self.map = mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
         self.map[: self._opened] = (self._header_bytes - 8).to_bytes(8, "little") + opening
         return [self._header_bytes + slot.data_offsets[0] for slot in slots.values()]
 
@@ -108,8 +109,7 @@ class Slot:
         self._folder, self._helper = folder, HashHelper()
         self._shards: dict[str, _Shard] = {}
         self._plan: SavePlan | None = None
-        self._views: tuple[list[torch.Tensor], StagedBytes] | None = None
-        self._device: Device | None = None
+        self._targets: Targets | None = None
         self._links: list[Path] = []
         self.folder: Folder | None = None
         self.snapshot: Snapshot | None = None
@@ -124,7 +124,7 @@ class Slot:
 
     def fit(self, plan: SavePlan) -> None:
         """Raises `OSError` if there is no room. It must be empty."""
-        self._plan = self._views = None
+        self._plan = self._targets = None
         parts: dict[str, list[int]] = {DEFAULT_PART: []}
         for position, item in enumerate(plan.items):
             parts.setdefault(item.spec.part, []).append(position)
@@ -139,18 +139,17 @@ class Slot:
             places |= {item: (shard.fd, offset) for item, offset in zip(items, offsets, strict=True)}
         self._places, self._plan = [places[item] for item in range(len(plan.items))], plan
 
-    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], StagedBytes]:
-        if self._views is None:
+    def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> Targets:
+        if self._targets is None:
             maps = {shard.fd: shard.map for shard in self._shards.values()}
-            self._device = next(iter(Device.holding(sources)), None) if plan.has_accelerator else None
-            self._views = views(plan, sources, maps, self._places), StagedBytes(maps, self._places, self._helper, None)
-        return self._views
+            for device in Device.holding(sources)[:1] if plan.has_accelerator else ():
+                self._pin(device, {item.spec.part for item in plan.items if item.spec.form.accelerator})
+            self._targets = Targets(plan, sources, StagedBytes(maps, self._places, self._helper, None))
+        return self._targets
 
-    def pin(self) -> None:
-        """For the next copy from a GPU. This can take seconds, and is tried once."""
-        device, self._device = self._device, None
-        for shard in self._shards.values():
-            if device and shard.stretches:
+    def _pin(self, device: Device, parts: set[str]) -> None:
+        for shard in map(self._shards.__getitem__, parts):
+            if shard.unpin is None:
                 if (unpin := device.pin(address_of(shard.map), len(shard.map))) is None:
                     return
                 shard.unpin = weakref.finalize(shard, unpin)
@@ -158,13 +157,13 @@ class Slot:
 
     def seal(self, snapshot: Snapshot, rank: int, ranks: int, tied: Container[str] | None) -> list[File]:
         """`tied` are the keys that need names of their own though they are another key's memory here; None is all."""
-        assert self._views is not None
+        assert self._targets is not None
         return [
             File(
                 shard_name(part, rank, ranks),
                 part,
                 rank,
-                *shard.seal(self._views[1], snapshot.values if part == DEFAULT_PART else {}, tied),
+                *shard.seal(self._targets.staged, snapshot.values if part == DEFAULT_PART else {}, tied),
             )
             for part, shard in self._shards.items()
         ]
@@ -190,7 +189,7 @@ class Slot:
 
     def close(self) -> None:
         """A snapshot that it holds stays in its folder."""
-        self._plan = self._views = self.snapshot = None
+        self._plan = self._targets = self.snapshot = None
         self._helper.close()
         while self._shards:
             self._close(self._shards.popitem()[1])

@@ -16,7 +16,7 @@ from typing import Any
 from waypost.cluster.channel import Operation
 from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, StorageError
-from waypost.event_stream import EventStream
+from waypost.event_stream import EventStream, stall_clock
 from waypost.events import SnapshotDone
 from waypost.format import sealed
 from waypost.parallel import Latch, without_collector
@@ -173,9 +173,7 @@ class Snapshots(Background):
     ) -> None:
         """One that fails is only warned of, unless it is durable: then it is staged elsewhere, or raises."""
         last, was_good = self._turn, self._learn()
-        if not self._staging.overlaps:
-            self._staging.await_devices()
-        began, operation = time.monotonic(), self._ranks.operation(f"snapshot(step={step})")
+        began, operation = stall_clock(), self._ranks.operation(f"snapshot(step={step})")
         tally = Tally(self._ranks.job().channel, operation.own_key("tally"))
         turn = _Turn(step, operation, tally, last.attempt if last and last.step < step else None)
         self._turn_before, self._turn = last, turn
@@ -190,7 +188,7 @@ class Snapshots(Background):
                     upload or (None if was_good else operation),  # Perhaps replicas have begun to differ.
                     buffer_for=partial(self._slot_for, turn, details.is_durable),
                 )
-            save.stall_seconds = turn.snapshot.stall_seconds = time.monotonic() - details.called
+            save.stall_seconds = turn.snapshot.stall_seconds = stall_clock() - details.called
         except Exception as error:
             if details.is_durable:
                 raise
@@ -198,10 +196,10 @@ class Snapshots(Background):
         finally:
             if details.is_durable:
                 pending.hand_over(save)
-            self._start(save, "waypost-snapshot", partial(self._finish, turn, save, details, time.monotonic() - began))
+            self._start(save, "waypost-snapshot", partial(self._finish, turn, save, details, stall_clock() - began))
         if details.is_durable and upload and turn.snapshot:
             self._uploading = turn.slot
-            self._saver.write(upload, turn.snapshot, _Upload(self._location, turn), copy_s=time.monotonic() - began)
+            self._saver.write(upload, turn.snapshot, _Upload(self._location, turn), copy_s=stall_clock() - began)
 
     def _slot_for(self, turn: _Turn, is_durable: bool, plan: SavePlan) -> Slot | None:
         try:
@@ -290,8 +288,6 @@ class Snapshots(Background):
             self._mirror.keep_only(self._shelf.kept)
             if is_good and (owners := self._nodes.duties.replicas.get(turn.operation.rank)):
                 self._mirror.pull(owners, turn.operation.size, token, folder, turn.tally)
-            if turn.slot:
-                turn.slot.pin()
         finally:
             turn.tally.vote(is_good=is_good, is_ready=self._can_afford_next())
 
@@ -315,6 +311,6 @@ class Snapshots(Background):
                 return False
         assert turn and snapshot
         with self._saver.beginning(turn.step) as operation:
-            self._uploading, details = turn.slot, dataclasses.replace(snapshot.details, called=time.monotonic())
+            self._uploading, details = turn.slot, dataclasses.replace(snapshot.details, called=stall_clock())
         self._saver.write(operation, dataclasses.replace(snapshot, details=details), _Upload(self._location, turn))
         return True

@@ -1,0 +1,151 @@
+"""A copy that leaves the GPU beside training never yields a mixed state."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+import torch
+from jobs import until
+from kit import assert_same
+from torch import nn
+
+import waypost
+from waypost.device import Device
+from waypost.saving.late_parcels import LateParcels
+from waypost.saving.parcels import Parcel
+
+pytestmark = pytest.mark.cuda
+
+
+@contextmanager
+def late_copy():
+    """Holds the background copy back until the block ends. Yields a list with an entry for each that began."""
+    copy, may_go, began = LateParcels.copy, threading.Event(), []
+
+    def held_back(self):
+        began.append(len(self._deliveries))
+        assert may_go.wait(60)
+        copy(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LateParcels, "copy", held_back)
+        try:
+            yield began
+        finally:
+            torch.cuda.synchronize()
+            may_go.set()
+
+
+def weights_and_optimizer(dtype=torch.float32):
+    """Two that are gathered with a third of another size, and one that travels alone."""
+    weights = nn.ParameterList(torch.rand(rows, 256, device="cuda").add(1).to(dtype) for rows in (256, 256, 3, 9000))
+    return {"model": weights, "optim": torch.optim.SGD(weights.parameters(), lr=1)}
+
+
+WRITES = {
+    "halved": lambda data: data.mul_(0.5),
+    "negated": torch.Tensor.neg_,
+    "one element": lambda data: data[1, 45].add_(1),
+    "rows swapped": lambda data: data.copy_(data.flip(0)),
+    "freed": lambda data: data.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_torch_does_not_count_is_not_committed(tmp_path, write, dtype):
+    for number in (3,) if write == "freed" else (1, 3):
+        state, run = weights_and_optimizer(dtype), tmp_path / f"{number}"
+        with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
+            with late_copy():
+                pending = checkpointer.save(1)
+                WRITES[write](state["model"][number].data)
+            with pytest.raises(waypost.CheckpointError, match=f"model/{number} changed"):
+                pending.wait()
+        assert waypost.checkpoints(run) == []
+
+
+def test_a_write_that_is_undone_before_the_copy_ends_is_not_committed(run, monkeypatch):
+    state, packed = weights_and_optimizer(), Parcel.packed
+
+    def between_two_writes(parcel, tensors, *, is_private=False):
+        if not is_private:  # As the save begins.
+            return packed(parcel, tensors)
+        data = tensors[parcel.members[0]].data.neg_()
+        copied = packed(parcel, tensors, is_private=True)
+        data.neg_()
+        return copied
+
+    monkeypatch.setattr(Parcel, "packed", between_two_writes)
+    with (
+        waypost.Checkpointer(run, state, overlap=True) as checkpointer,
+        pytest.raises(waypost.CheckpointError, match="changed"),
+    ):
+        checkpointer.save(1).wait()
+
+
+def test_what_no_optimizer_holds_may_change_at_once(run):
+    state = weights_and_optimizer() | {"average": torch.ones(256, 256, device="cuda")}
+    with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
+        with late_copy():
+            pending = checkpointer.save(1)
+            state["average"].data.mul_(0.5)
+        assert (pending.wait().read("average") == 1).all()
+
+
+def test_a_parameter_that_is_given_other_memory_is_saved_as_it_was(run):
+    state = weights_and_optimizer()
+    before = state["model"][3].detach().cpu()
+    with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
+        with late_copy():
+            pending = checkpointer.save(1)
+            state["model"][3].data = torch.zeros(9000, 256, device="cuda")
+            torch.zeros(9000, 256, device="cuda")  # This would take the memory, had it been freed.
+        assert_same(pending.wait().read("model/3").data, before)
+
+
+@pytest.mark.parametrize("overlap", [None, False])
+def test_snapshots_overlap_by_default_and_saves_to_the_location_do_not(run, ram, overlap, monkeypatch):
+    state, copy, late = weights_and_optimizer(), LateParcels.copy, []
+    monkeypatch.setattr(LateParcels, "copy", lambda self: (late.append(step), copy(self)))
+    arguments = {"every": 3, "local": waypost.Local(ram, every=1)} | ({} if overlap is None else {"overlap": overlap})
+    with waypost.Checkpointer(run, state, **arguments) as checkpointer:
+        for step in range(1, 5):
+            checkpointer.maybe_save(step).wait()
+    assert late == ([1, 2, 4] if overlap is None else [])
+
+
+def test_a_script_that_writes_under_a_default_snapshot_loses_only_that_snapshot(run, ram):
+    state = weights_and_optimizer()
+    weight, held = state["model"][3], {}
+    with waypost.Checkpointer(run, state, every=None, local=waypost.Local(ram, every=1)) as checkpointer:
+        for step in range(1, 4):
+            held[step] = weight.detach().cpu()
+            with late_copy():
+                pending = checkpointer.maybe_save(step)
+                weight.data.mul_(0.5)
+            checkpointer.wait()
+            if step == 1:
+                with pytest.raises(waypost.CheckpointError):
+                    pending.wait().read("model/3")
+            else:
+                assert_same(pending.wait().read("model/3").data, held[step])
+    assert_same(waypost.checkpoints(run)[-1].read("model/3").data, held[3])
+
+
+def test_a_snapshot_is_whole_before_the_next_optimizer_step(run, ram, monkeypatch):
+    monkeypatch.setattr("waypost.saving.overlap._GRACE_S", 1000)
+    with waypost.Checkpointer(run, weights_and_optimizer(), local=waypost.Local(ram, every=1)) as checkpointer:
+        until((pending := checkpointer.maybe_save(1)).done, "the snapshot")
+        assert pending.wait().read("model/2").shape == (3, 256)
+
+
+def test_a_gpu_that_is_nearly_full_is_copied_at_once(run, monkeypatch):
+    monkeypatch.setattr(Device, "free_bytes", 100 << 20)
+    state = weights_and_optimizer()
+    before = state["model"][3].detach().cpu()
+    with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
+        with late_copy():
+            pending = checkpointer.save(1)
+            state["model"][3].data.neg_()
+        assert_same(pending.wait().read("model/3").data, before)
