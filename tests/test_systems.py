@@ -1,6 +1,7 @@
 """Other systems, as far as Linux can show them: macOS's gaps are imitated, and Windows is told what to do."""
 
 import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -11,12 +12,15 @@ import torch
 from ranks import run_alone, run_ranks
 
 
-def on_macos(function, *args, ranks=None):
-    """Waypost is imported anew, so that its modules see macOS from their first line."""
+def forget_waypost():
+    """So that its modules are imported anew, and see the changed system from their first line."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("waypost", "kit")]:
+        del sys.modules[name]
 
+
+def on_macos(function, *args, ranks=None):
     def work(rank):
-        for name in [name for name in sys.modules if name.partition(".")[0] in ("waypost", "kit")]:
-            del sys.modules[name]
+        forget_waypost()
         systems.pretend_macos()
         assert not (os.path.exists("/proc/self") or os.access("/dev/shm", os.W_OK) or hasattr(os, "posix_fallocate"))
         return function(*args)
@@ -131,6 +135,19 @@ def test_a_living_process_does_not_count_as_exited_on_macos():
         return has_exited(os.getpid()), has_exited(child.pid)
 
     assert on_macos(work) == (False, True)
+
+
+def test_a_python_that_was_built_against_an_old_libc_saves_and_loads_large_files(run):
+    """As conda's are."""
+
+    def work(rank):
+        for module, name in ((fcntl, "F_GET_SEALS"), (os, "RWF_NOWAIT"), (os, "memfd_create")):
+            vars(module).pop(name, None)
+        forget_waypost()
+        return train(run, 1, 2048, "defaults")[0], *train(run, 1, 2048, "defaults")
+
+    saved, loaded, events = run_alone(work)
+    assert loaded == saved and "Resumed" in events
 
 
 WINDOWS = """

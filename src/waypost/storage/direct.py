@@ -27,6 +27,8 @@ _ALIGNMENT = 4096
 _HUGE_PAGE_BYTES = 2 << 20
 _PROBES = 7
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
+# A Python that was built against an old libc, as conda's are, lacks the names of newer calls on any kernel.
+_F_GET_SEALS = getattr(fcntl, "F_GET_SEALS", 1034)
 
 
 def _set_direct(fd: int, *, is_direct: bool) -> None:
@@ -69,7 +71,7 @@ def prepare_to_write(fd: int, size: int) -> bool:
     if not _O_DIRECT:
         return False
     with suppress(OSError):
-        fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+        fcntl.fcntl(fd, _F_GET_SEALS)
         return False  # Only a RAM disk has seals, and its cache is all that it is.
     try:
         _set_direct(fd, is_direct=True)
@@ -133,7 +135,7 @@ def write(fd: int, chunks: Iterable[memoryview]) -> None:
 
 def prepare_to_read(fd: int, start: int, stop: int) -> bool:
     """Whether most of these bytes would come from the disk, and the file can now be given to `read_into`."""
-    if not _O_DIRECT:
+    if not _O_DIRECT or not hasattr(os, "RWF_NOWAIT"):
         return False
     misses = 0
     with suppress(OSError):  # As from a filesystem that cannot say what it has cached.
