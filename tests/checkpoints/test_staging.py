@@ -19,7 +19,7 @@ from waypost import host, host_memory
 from waypost.format import hashing
 from waypost.saving import hash_helper, replicas
 
-linux_only = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+linux_only = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs os.memfd_create")
 
 
 def large():
@@ -247,7 +247,7 @@ def test_ranks_that_cannot_share_each_stage_their_own(run, other):
     run_ranks(2, work)
 
 
-@pytest.mark.parametrize("has_tier", [False, True])
+@pytest.mark.parametrize("has_tier", [pytest.param(False, marks=linux_only), True])
 def test_spare_cores_share_the_hashing(run, ram, monkeypatch, has_tier):
     monkeypatch.setattr(hash_helper, "cores", lambda: 9)
     monkeypatch.setattr(hash_helper, "_WORTH_BYTES", 1)
