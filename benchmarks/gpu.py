@@ -131,7 +131,9 @@ def steps(state, folder, turns, tokens):
 
     with (
         scratch() as ram,
-        waypost.Checkpointer(folder / "steps", state, every=None, local=waypost.Local(ram, every=1)) as checkpointer,
+        waypost.Checkpointer(
+            folder / "steps", state, every=None, local=waypost.Local(ram, every=1), overlap=True
+        ) as checkpointer,
     ):
         return interleaved({"step": lambda: train(None), "step and snapshot": lambda: train(checkpointer)}, turns)
 

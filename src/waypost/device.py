@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import logging
+import mmap
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
@@ -63,15 +65,8 @@ class Device:
     def holding(tensors: Iterable[torch.Tensor]) -> list[Device]:
         return list(filter(None, map(_device, {tensor.get_device() for tensor in tensors if tensor.is_cuda})))
 
-    @contextmanager
-    def aside(self, lane: int = 0) -> Iterator[None]:
-        """What the block queues runs beside training, on a stream of Waypost's own, and spoils no graph's capture."""
-        # Without the device, a new thread would make a context on the first GPU.
-        with _sparing_captures(), torch.cuda.device(self.place), torch.cuda.stream(self._streams[lane]):
-            yield
-
     @cached_property
-    def _streams(self) -> list[torch.cuda.Stream]:
+    def streams(self) -> list[torch.cuda.Stream]:
         """Not from torch's pool, which hands the same few streams to everyone, and so to a graph's capture."""
         handles = [ctypes.c_void_p() for _ in range(self.LANES)]
         for handle in handles:
@@ -94,33 +89,56 @@ class Device:
 
     @property
     def free_bytes(self) -> int:
-        """What no process has taken, not even for its allocator's cache."""
-        return torch.cuda.mem_get_info(self.place)[0]
+        """What this process could still take, besides its allocator's cache."""
+        free, total = torch.cuda.mem_get_info(self.place)
+        if (share := torch.cuda.get_per_process_memory_fraction(self.place)) < 1:
+            return min(free, int(share * total) - torch.cuda.memory_reserved(self.place))
+        return free
 
-    def pin(self, address: int, size_bytes: int) -> Callable[[], object] | None:
-        """Returns what unpins it, or None if it could not be pinned. This waits, which can take seconds.
 
-        In place, because torch's pinned allocator rounds up to a power of two.
-        """
-        runtime = torch.cuda.cudart()
-        if status := self._alone(runtime.cudaHostRegister, address, size_bytes, _HOST_REGISTER_PORTABLE):
+class Pin:
+    """Keeps host memory pinned, and mapped, until it is released or collected. Making one can take seconds.
+
+    The memory is pinned in place, because torch's pinned allocator rounds up to a power of two. Both calls run on
+    threads of their own: a failure stays pending on its thread, where the next kernel would raise it, and Ctrl-C must
+    not come between a call and the note of its outcome.
+    """
+
+    def __init__(self, device: Device, memory: mmap.mmap) -> None:
+        view, runtime = memoryview(memory), torch.cuda.cudart()
+        address, statuses = ctypes.addressof(ctypes.c_char.from_buffer(view)), [-1]
+
+        def pin() -> None:
+            with aside([device]):
+                statuses.append(int(runtime.cudaHostRegister(address, len(view), _HOST_REGISTER_PORTABLE)))
+
+        def unpin() -> None:
+            pinning.wait()
+            with view, aside([device]):
+                if statuses[-1] == 0:
+                    runtime.cudaHostUnregister(address)
+
+        pinning, unpinning = (Task("waypost-pin", work, daemon=True) for work in (pin, unpin))
+        self.release = weakref.finalize(self, unpinning.wait)  # In a fork, a task of the parent's does nothing.
+        self.release.atexit = False
+        pinning.wait()
+        self.has_failed = statuses[-1] != 0
+        if self.has_failed:
             log.warning(
                 "%d MiB of host memory could not be pinned (CUDA error %d), so copies to and from the GPU are slower.",
-                *(size_bytes >> 20, status),
+                *(len(view) >> 20, statuses[-1]),
             )
-            return None
-        return partial(self._alone, runtime.cudaHostUnregister, address)
 
-    def _alone(self, call: Callable[..., Any], *arguments: int) -> int:
-        """On a thread of its own, because a failure stays pending on its thread, and the next kernel would raise it."""
-        statuses = [-1]
 
-        def work() -> None:
-            with self.aside():
-                statuses.append(int(call(*arguments)))
-
-        Task("waypost-pin", work, daemon=True).wait()
-        return statuses[-1]
+@contextmanager
+def aside(devices: Iterable[Device], lane: int = 0) -> Iterator[None]:
+    """What the block queues runs beside training, on a stream of Waypost's own, and spoils no graph's capture."""
+    with ExitStack() as stack:
+        for device in devices:
+            stack.enter_context(_sparing_captures())
+            stack.enter_context(torch.cuda.device(device.place))  # Or a new thread makes a context on the first GPU.
+            stack.enter_context(torch.cuda.stream(device.streams[lane]))
+        yield
 
 
 @contextmanager

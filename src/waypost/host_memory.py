@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from waypost.device import Device
+from waypost.device import Device, Pin
 from waypost.errors import CheckpointError
 from waypost.host import available_bytes, ranks_on_node
 from waypost.parallel import Latch, Task
@@ -40,7 +40,7 @@ class HostMemory:
         """Goes up whenever the memory may have moved, which makes views of it void."""
         self._faulted, self._owner = 0, os.getpid()
         self._close: weakref.finalize[[int, int], HostMemory] | None = None
-        self._unpin: weakref.finalize[[], HostMemory] | None = None
+        self._pin: Pin | None = None
         self._cannot_pin = False
         self._warming: tuple[Task, Latch] | None = None
         """The task that is making the memory ready, and what tells it to stop."""
@@ -54,7 +54,7 @@ class HostMemory:
 
     @property
     def is_pinned(self) -> bool:
-        return self._unpin is not None and self._unpin.alive
+        return self._pin is not None and not self._cannot_pin
 
     def warm(self, size: int, *, pin: Device | None) -> None:
         """Make `size` bytes ready in the background. Nobody may be using the memory."""
@@ -90,10 +90,8 @@ class HostMemory:
     def pin(self, device: Device) -> None:
         """Or else leave it unpinned for good."""
         if self.map is not None and not (self.is_pinned or self._cannot_pin):
-            if unpin := device.pin(address_of(self.map), self.size):
-                self._unpin = weakref.finalize(self, unpin)
-                self._unpin.atexit = False
-            self._cannot_pin = unpin is None
+            pin = Pin(device, self.map)
+            self._pin, self._cannot_pin = pin, pin.has_failed
 
     def give_back(self, chunks: Sequence[memoryview]) -> None:
         """Free the pages that lie wholly inside `chunks`, which nobody will read again. Not for memory to be pinned."""
@@ -121,9 +119,8 @@ class HostMemory:
     def settle(self) -> None:
         """Stop the warming, which would write over whatever is put into the memory. Pinning is waited for."""
         if self._owner != os.getpid():  # In a fork, it is the parent's.
-            if self._unpin:
-                self._unpin.detach()
-            self._owner, self._warming, self.generation = os.getpid(), None, self.generation + 1
+            self._owner, self._warming = os.getpid(), None
+            self._let_move()
             self._drop()
         if self._warming:
             task, stop = self._warming
@@ -138,8 +135,9 @@ class HostMemory:
 
     def _let_move(self) -> None:
         self.generation += 1
-        if self._unpin:
-            self._unpin()
+        pin, self._pin = self._pin, None
+        if pin:
+            pin.release()
 
     def _resize(self, size: int) -> None:
         size = max(size, 1)

@@ -11,7 +11,8 @@ from ranks import run_alone
 from torch import nn
 
 import waypost
-from waypost.device import Device
+from waypost.device import Device, aside
+from waypost.host_memory import HostMemory
 from waypost.saving.late_parcels import LateParcels
 
 pytestmark = pytest.mark.cuda
@@ -53,7 +54,7 @@ def held_back(owner, name):
 
 
 def pinning_after_the_resume(run, _):
-    pin = held_back(Device, "pin")
+    pin = held_back(HostMemory, "pin")
     with waypost.Checkpointer(run, large_state()) as checkpointer:
         checkpointer.resume()
         captured_around(pin)
@@ -63,18 +64,18 @@ def pinning_after_the_resume(run, _):
 def an_overlapped_snapshot(run, ram):
     # torch hands out its 32 streams of each priority in turn, so a capture may get any of them.
     state, streams = large_state(), [torch.cuda.Stream(priority=each) for each in (0, -1) for _ in range(32)]
-    with waypost.Checkpointer(run, state, local=waypost.Local(ram, every=1)) as checkpointer:
+    with waypost.Checkpointer(run, state, local=waypost.Local(ram, every=1), overlap=True) as checkpointer:
         copy, pending = held_back(LateParcels, "copy"), checkpointer.maybe_save(1)
         captured_around(lambda: (copy(), until(pending.done, "the snapshot")))
         assert_same(pending.wait().read("model/1").data, state["model"][1].detach().cpu())
-    with Device.of(state["model"][0]).aside():
+    with aside(Device.holding(state["model"])):
         assert torch.cuda.current_stream().cuda_stream not in {each.cuda_stream for each in streams}
 
 
 def unpinning_by_the_collector(run, _):
     checkpointers = [waypost.Checkpointer(run, large_state())]
     checkpointers[0].save(1).wait()
-    unpin = checkpointers[0]._core.staging.pinned._unpin
+    unpin = checkpointers[0]._core.staging.pinned._pin.release
     assert unpin.alive
     captured_around(lambda: (unpin(), checkpointers.clear(), gc.collect()))
 

@@ -10,9 +10,10 @@ from kit import assert_same
 from torch import nn
 
 import waypost
-from waypost.device import Device
+from waypost.events import SnapshotDone
 from waypost.saving.late_parcels import LateParcels
 from waypost.saving.parcels import Parcel
+from waypost.saving.schedule import Budget
 
 pytestmark = pytest.mark.cuda
 
@@ -104,48 +105,70 @@ def test_a_parameter_that_is_given_other_memory_is_saved_as_it_was(run):
         assert_same(pending.wait().read("model/3").data, before)
 
 
-@pytest.mark.parametrize("overlap", [None, False])
-def test_snapshots_overlap_by_default_and_saves_to_the_location_do_not(run, ram, overlap, monkeypatch):
+@pytest.fixture
+def free_snapshots(monkeypatch):
+    """So that the budget allows one at every step."""
+    monkeypatch.setattr(Budget, "interval_s", 0.0)
+
+
+@pytest.mark.parametrize(
+    ("every", "options", "capturable", "expected"),
+    [("auto", {}, False, [2, 4]), ("auto", {"overlap": False}, False, []), ("auto", {}, True, []), (1, {}, False, [])],
+)
+def test_by_default_only_snapshots_that_nothing_depends_on_overlap(
+    run, ram, monkeypatch, free_snapshots, every, options, capturable, expected
+):
+    """Not the first, not one that is due at the location, and not those of an interval that the script has given."""
     state, copy, late = weights_and_optimizer(), LateParcels.copy, []
-    monkeypatch.setattr(LateParcels, "copy", lambda self: (late.append(step), copy(self)))
-    arguments = {"every": 3, "local": waypost.Local(ram, every=1)} | ({} if overlap is None else {"overlap": overlap})
-    with waypost.Checkpointer(run, state, **arguments) as checkpointer:
+    state["optim"].param_groups[0]["capturable"] = capturable
+    monkeypatch.setattr(LateParcels, "copy", lambda self: (late.extend([step] * bool(self._deliveries)), copy(self)))
+    with waypost.Checkpointer(run, state, every=3, local=waypost.Local(ram, every=every), **options) as checkpointer:
         for step in range(1, 5):
-            checkpointer.maybe_save(step).wait()
-    assert late == ([1, 2, 4] if overlap is None else [])
+            checkpointer.maybe_save(step), checkpointer.wait()
+    assert late == expected and waypost.checkpoints(run)[-1].step == 4
 
 
-def test_a_script_that_writes_under_a_default_snapshot_loses_only_that_snapshot(run, ram):
-    state = weights_and_optimizer()
-    weight, held = state["model"][3], {}
-    with waypost.Checkpointer(run, state, every=None, local=waypost.Local(ram, every=1)) as checkpointer:
-        for step in range(1, 4):
+def test_a_script_that_writes_between_steps_loses_one_snapshot_and_never_its_only_one(run, ram, free_snapshots):
+    state, events, held = weights_and_optimizer(), [], {}
+    weight = state["model"][3]
+    with waypost.Checkpointer(run, state, every=None, local=waypost.Local(ram, every="auto")) as checkpointer:
+        checkpointer._core.events.listeners.append(events.append)
+        for step in range(1, 5):
             held[step] = weight.detach().cpu()
             with late_copy():
-                pending = checkpointer.maybe_save(step)
+                checkpointer.maybe_save(step)
                 weight.data.mul_(0.5)
             checkpointer.wait()
-            if step == 1:
-                with pytest.raises(waypost.CheckpointError):
-                    pending.wait().read("model/3")
-            else:
-                assert_same(pending.wait().read("model/3").data, held[step])
-    assert_same(waypost.checkpoints(run)[-1].read("model/3").data, held[3])
+    assert [each.step for each in events if isinstance(each, SnapshotDone)] == [1, 3, 4]
+    assert_same(waypost.checkpoints(run)[-1].read("model/3").data, held[4])
 
 
 def test_a_snapshot_is_whole_before_the_next_optimizer_step(run, ram, monkeypatch):
     monkeypatch.setattr("waypost.saving.overlap._GRACE_S", 1000)
-    with waypost.Checkpointer(run, weights_and_optimizer(), local=waypost.Local(ram, every=1)) as checkpointer:
+    local = waypost.Local(ram, every=1)
+    with waypost.Checkpointer(run, weights_and_optimizer(), local=local, overlap=True) as checkpointer:
         until((pending := checkpointer.maybe_save(1)).done, "the snapshot")
         assert pending.wait().read("model/2").shape == (3, 256)
 
 
-def test_a_gpu_that_is_nearly_full_is_copied_at_once(run, monkeypatch):
-    monkeypatch.setattr(Device, "free_bytes", 100 << 20)
-    state = weights_and_optimizer()
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_copy_that_finds_no_memory_beside_training_is_checked_on_the_host(run, monkeypatch, is_written):
+    state, packed, asked = weights_and_optimizer(), Parcel.packed, []
     before = state["model"][3].detach().cpu()
+
+    def without_room(parcel, tensors, *, is_private=False):
+        if is_private and (asked.append(parcel) or len(asked) > 1):
+            raise torch.OutOfMemoryError
+        return packed(parcel, tensors, is_private=is_private)
+
+    monkeypatch.setattr(Parcel, "packed", without_room)
     with waypost.Checkpointer(run, state, overlap=True) as checkpointer:
         with late_copy():
             pending = checkpointer.save(1)
-            state["model"][3].data.neg_()
-        assert_same(pending.wait().read("model/3").data, before)
+            state["model"][3].data.mul_(0.5 if is_written else 1)
+        if is_written:
+            with pytest.raises(waypost.CheckpointError, match="model/3 changed"):
+                pending.wait()
+        else:
+            assert_same(pending.wait().read("model/3").data, before)
+    assert len(asked) == 2

@@ -2,12 +2,15 @@
 
 import importlib
 import re
+import signal
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 from gpu.probes import ask, counts, needs_the_stand_in, total
+from jobs import until
 from kit import assert_same, mlp
 from ranks import run_ranks
 from torch import nn
@@ -16,7 +19,7 @@ import waypost
 from waypost.device import Arrival
 from waypost.doctor.checks import Problem
 from waypost.doctor.node import check_accelerator
-from waypost.saving.parcels import Parcel
+from waypost.saving.device_digests import device_digests
 from waypost.state.memory import DTYPES
 
 pytestmark = pytest.mark.cuda
@@ -138,19 +141,45 @@ def test_training_with_dropout_resumes_exactly(tmp_path, ram, options, overlap):
     assert_same(job(until(7)), job(lambda _: range(7)))
 
 
-def test_a_gpu_without_room_to_gather_sends_its_tensors_one_by_one(run, monkeypatch):
-    packed, refused = Parcel.packed, []
+def test_a_gpu_without_a_byte_to_spare_still_saves(tmp_path):
+    def work(rank):
+        tensors = {f"{size}": torch.rand(size, device="cuda") for size in [*range(900_000, 900_008), 8_000_000]}
+        digests = device_digests(list(tensors.values()))
+        with as_optimizer_state(tensors) as state:
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
+            assert device_digests(list(tensors.values())) == digests
+            with waypost.Checkpointer(tmp_path / "staged", state, overlap=True) as checkpointer:
+                staged = checkpointer.save(1).wait()
+            for saved in (staged, waypost.save(tmp_path / "blocking", state)):
+                assert_same(saved.read("x"), on_cpu(tensors))
+        assert torch.cuda.memory_stats()["num_ooms"] >= 3
 
-    def without_room(parcel, *arguments, **options):
-        if len(parcel.members) > 1:
-            refused.append(parcel)
-            raise torch.OutOfMemoryError
-        return packed(parcel, *arguments, **options)
+    run_ranks(1, work, group=False)
 
-    monkeypatch.setattr(Parcel, "packed", without_room)
-    state = {"x": [torch.rand(size, device="cuda") for size in range(300, 320)]}
-    saved = waypost.save(run, state)
-    assert refused and all(torch.equal(saved.read(f"x/{at}"), each.cpu()) for at, each in enumerate(state["x"]))
+
+@needs_the_stand_in
+@pytest.mark.parametrize("has_tier", [False, True])
+def test_ctrl_c_while_memory_is_being_pinned_leaves_none_pinned(run, ram, has_tier):
+    def work(_):
+        state, local = {"x": torch.ones(1 << 18, device="cuda")}, waypost.Local(ram, every=1) if has_tier else None
+        register, main = torch.cuda.cudart().cudaHostRegister, threading.get_ident()
+
+        def interrupting(*arguments):
+            torch.cuda.cudart().cudaHostRegister = register
+            signal.pthread_kill(main, signal.SIGINT)
+            until(lambda: interrupts, "the interrupt")
+            return register(*arguments)
+
+        interrupts, torch.cuda.cudart().cudaHostRegister = [], interrupting
+        signal.signal(signal.SIGINT, lambda *_: (interrupts.append(1), signal.default_int_handler(0, None)))
+        with waypost.Checkpointer(run, state, local=local) as checkpointer:
+            with pytest.raises(KeyboardInterrupt):
+                checkpointer.save(1)
+            assert checkpointer.save(2).wait().read("x").all()
+        assert ask("emu_pinned_bytes") == 0 and total(counts(), "STALE PIN", "D2H pageable") == 0
+
+    run_ranks(1, work, group=False)
 
 
 def test_a_model_on_two_gpus_and_the_cpu_comes_back_to_each(tmp_path, ram):

@@ -66,6 +66,12 @@ def test_any_strides_come_back(run, save, make):
         assert_same(state["live"], saved)
 
 
+@both_ways
+def test_zeros_that_have_no_memory_are_stored_as_zeros(run, save):
+    save(run, {"x": torch._efficientzerotensor(100_000)})
+    assert_same(waypost.checkpoints(run)[0].read("x"), torch.zeros(100_000))
+
+
 def test_a_strided_tensor_is_loaded_in_place_and_its_neighbours_are_left(run):
     waypost.save(run, {"x": torch.ones(2, 2)})
     base = torch.zeros(2, 4)

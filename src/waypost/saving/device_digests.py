@@ -61,10 +61,13 @@ class RowSums:
 def device_digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     """Of each tensor's value, however it lies in memory and whatever else is in the list."""
     sums, kinds = RowSums(), [(each.get_device(), each.itemsize, id(each.dtype), each.nbytes) for each in tensors]
-    with awaited(Device.holding(tensors)):  # For timing only, since fetching the sums waits too.
-        for parcel in parcels_of(tensors, sorted(range(len(tensors)), key=kinds.__getitem__)):
-            sums.add(parcel, parcel.packed(tensors))
-    digests = sums.digests()
+    try:
+        with awaited(Device.holding(tensors)):  # For timing only, since fetching the sums waits too.
+            for parcel in parcels_of(tensors, sorted(range(len(tensors)), key=kinds.__getitem__)):
+                sums.add(parcel, parcel.packed(tensors))
+        digests = sums.digests()
+    except torch.OutOfMemoryError:  # The CPU comes to the same sums.
+        return [device_digests([memory.raw_copy(tensor)])[0] for tensor in tensors]
     return [digests.get(at, b"") for at in range(len(tensors))]
 
 

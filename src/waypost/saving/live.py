@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from waypost.device import Arrival, Device, awaited
+from waypost.device import Arrival, Device, aside, awaited
 from waypost.format.hashing import digest
 from waypost.saving.device_digests import device_digests
 from waypost.saving.overlap import Overlap
@@ -35,8 +35,8 @@ class LiveBytes:
         if (devices := self._devices) is None:
             return self._from_host(stretches)
         return itertools.chain.from_iterable(
-            _from_device(device, list(map(self._rows, run))) if device else self._from_host(run)
-            for device, run in itertools.groupby(stretches, lambda stretch: devices[stretch.item])
+            _from_gpus(list(map(self._rows, run))) if is_on_gpu else self._from_host(run)
+            for is_on_gpu, run in itertools.groupby(stretches, lambda stretch: devices[stretch.item] is not None)
         )
 
     def _rows(self, stretch: Stretch) -> torch.Tensor:
@@ -80,7 +80,7 @@ class LiveBytes:
         return nullcontext()
 
 
-def _from_device(device: Device, tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+def _from_gpus(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
     """Each batch is on its way while the one before is written."""
     batches: list[list[Parcel]] = []
     room = 0
@@ -89,18 +89,19 @@ def _from_device(device: Device, tensors: Sequence[torch.Tensor]) -> Iterator[me
             batches.append([])
             room = _FETCHED_BYTES - size
         batches[-1].append(parcel)
-    on_their_way = [_fetch(device, batch, tensors) for batch in batches[:1]]
+    on_their_way = [_fetch(batch, tensors) for batch in batches[:1]]
     for number in range(1, len(batches) + 1):
-        on_their_way += [_fetch(device, batch, tensors) for batch in batches[number : number + 1]]
-        fetched, arrival = on_their_way.pop(0)
-        arrival.synchronize()
+        on_their_way += [_fetch(batch, tensors) for batch in batches[number : number + 1]]
+        fetched, arrivals = on_their_way.pop(0)
+        for arrival in arrivals:
+            arrival.synchronize()
         yield memory.bytes_of(fetched)
 
 
-def _fetch(device: Device, parcels: list[Parcel], tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Arrival]:
+def _fetch(parcels: list[Parcel], tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[Arrival]]:
     """Into memory from torch's pinned allocator, which takes it back only when the store has let go of the bytes."""
     sizes = [sum(parcel.sizes) for parcel in parcels]
-    with device.aside():
+    with aside(devices := Device.holding(tensors[parcel.members[0]] for parcel in parcels)):
         fetched = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=True)
         send(map(Delivery, parcels, fetched.split(sizes)), tensors)
-        return fetched, device.mark()
+        return fetched, [device.mark() for device in devices]

@@ -77,7 +77,7 @@ class Overlap:
         if changed := self._verdicts[0] or self._miscopied:
             more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
             error = CheckpointError(
-                f"{changed[0]}{more} changed before the next optimizer step, while overlap=True was still copying. "
+                f"{changed[0]}{more} changed before the next optimizer step, while it was still being copied. "
                 "Overlap is now off, so the next save is safe."
             )
             error.is_mixed = True

@@ -115,11 +115,7 @@ class Saver(Background):
         plan = self._plans.plan_for(captured)
         tensors: TensorBytes
         if self._staging:
-            buffer = buffer_for(plan)
-            is_dispensable = buffer is not None and not details.is_durable
-            tensors = self._staging.stage(
-                plan, captured, buffer, may_overlap=may_overlap, is_dispensable=is_dispensable
-            )
+            tensors = self._staging.stage(plan, captured, buffer_for(plan), may_overlap=may_overlap)
         else:
             tensors = LiveBytes(plan, captured)
         epoch = epoch_of(state)

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import mmap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -40,6 +41,9 @@ _WORTH_WAITING_BYTES = 16 << 10  # A smaller tensor is copied sooner than it is 
 class Buffer(Protocol):
     """Memory that a snapshot is copied into."""
 
+    is_dispensable: bool
+    """Whether nobody has asked for the snapshot, and an earlier one stays should it be given up."""
+
     def ready(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> Targets:
         """A place for each source. Those for a GPU's tensors are pinned, if they can be."""
 
@@ -54,6 +58,8 @@ class _Layout(NamedTuple):
 
 class Staging:
     """Two reused buffers; only that for a GPU's tensors is pinned. A snapshot is void once the next is taken."""
+
+    is_dispensable = False
 
     def __init__(self, *, overlap: bool | None = False) -> None:
         """With `overlap` None, only a GPU's tensors are copied beside training, and only for a dispensable snapshot."""
@@ -86,20 +92,20 @@ class Staging:
         """Any thread may call this."""
         self.overlaps = self._may_overlap = False
 
-    def stage(
-        self, plan: SavePlan, captured: Captured, into: Buffer | None, *, may_overlap: bool, is_dispensable: bool
-    ) -> StagedBytes:
+    def stage(self, plan: SavePlan, captured: Captured, into: Buffer | None, *, may_overlap: bool) -> StagedBytes:
         """Copy the items of `plan`, by default into its own buffers. The copy is complete but for its `overlap`."""
         sources = plan.tensors(captured)
         if not plan.is_copyable:
             sources = [memory.copyable(tensor.detach()) for tensor in sources]
-        targets = (into or self).ready(plan, sources)
+        buffer = into or self
+        targets = buffer.ready(plan, sources)
         route = targets.route(sources)
         on_host, from_devices, late = route.on_host(targets.tensors, sources), route.deliveries, None
-        is_wanted = self.overlaps or (self._may_overlap and is_dispensable and bool(route.devices))
+        is_wanted = self.overlaps or (self._may_overlap and buffer.is_dispensable and bool(route.devices))
         with awaited(route.devices):
             if may_overlap and is_wanted and captured.optimizers:
-                on_host, from_devices, late = self._put_off(plan, captured, route, targets, sources)
+                with suppress(torch.OutOfMemoryError):  # A copy at once needs no room for digests.
+                    on_host, from_devices, late = self._put_off(plan, captured, route, targets, sources)
             send(from_devices, sources)
             _copy_on_host(*on_host)  # While the devices' copies run.
         return dataclasses.replace(targets.staged, overlap=late() if late else None)

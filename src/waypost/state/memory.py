@@ -50,7 +50,8 @@ def needs_view(dtype: str) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is its values in row-major order, with no conjugation or negation left to apply."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    has_memory = tensor.data_ptr() != 0 or not tensor.nbytes  # Autograd makes zeros that have none.
+    return has_memory and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def is_raw(tensor: torch.Tensor) -> bool:

@@ -43,6 +43,11 @@ class Shelf:
     def kept(self) -> set[Folder]:
         return {each for each in (self.newest, self._older, self.owed) if each}
 
+    @property
+    def holds_the_newest(self) -> bool:
+        """Whether one of its slots has the last snapshot that all ranks hold."""
+        return self.newest is not None and any(slot.folder == self.newest for slot in self._slots)
+
     def go_on_from(self, folder: Folder | None) -> None:
         if self._keeps_an_older and not (folder and self._older and self._older.step < folder.step):
             self._older, self._age = folder, 0

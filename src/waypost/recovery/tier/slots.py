@@ -14,11 +14,10 @@ from pathlib import Path
 import msgspec
 import torch
 
-from waypost.device import Device
+from waypost.device import Device, Pin
 from waypost.format.hashing import BlockHasher
 from waypost.format.record import CONFIG_NAME, DEFAULT_PART, RECORD_NAME, File
 from waypost.format.shard_writer import BLOCK_BYTES, METADATA, file_hash, lay_out, table_slot, value_contents
-from waypost.host_memory import address_of
 from waypost.recovery.status import replace_file
 from waypost.recovery.tier.notes import OWED_NAME
 from waypost.run.names import Folder, shard_name
@@ -43,7 +42,12 @@ class _Shard:
             if os.fstat(self.fd).st_nlink:  # Before it was locked, another rank may have taken it for a dead one's.
                 break
             self.close()
-        self.unpin: weakref.finalize[[], _Shard] | None = None
+        self.pin: Pin | None = None
+
+    def unpin(self) -> None:
+        pin, self.pin = self.pin, None
+        if pin:
+            pin.release()
 
     def lay_out(self, plan: SavePlan, part: str, items: list[int]) -> list[int]:
         """Make the file fit `items`, and return where each lies in it."""
@@ -65,9 +69,7 @@ class _Shard:
         self._opened, size = 8 + len(opening), 8 + len(opening) + spare
         self._header_bytes = size + -size % mmap.PAGESIZE
         size = self._header_bytes + self._tensor_bytes
-        if self.unpin:
-            self.unpin()
-        self.unpin = None
+        self.unpin()
         os.ftruncate(self.fd, size)
         allocate(self.fd, 0, size)  # A touch would answer a shortage with SIGBUS.
         self.map = mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
@@ -114,6 +116,7 @@ class Slot:
         self.folder: Folder | None = None
         self.snapshot: Snapshot | None = None
         """These two say what it holds, once that is sealed."""
+        self.is_dispensable = False
 
     @property
     def size_bytes(self) -> int:
@@ -149,11 +152,9 @@ class Slot:
 
     def _pin(self, device: Device, parts: set[str]) -> None:
         for shard in map(self._shards.__getitem__, parts):
-            if shard.unpin is None:
-                if (unpin := device.pin(address_of(shard.map), len(shard.map))) is None:
-                    return
-                shard.unpin = weakref.finalize(shard, unpin)
-                shard.unpin.atexit = False
+            shard.pin = shard.pin or Pin(device, shard.map)
+            if shard.pin.has_failed:
+                return
 
     def seal(self, snapshot: Snapshot, rank: int, ranks: int, tied: Container[str] | None) -> list[File]:
         """`tied` are the keys that need names of their own though they are another key's memory here; None is all."""
@@ -196,8 +197,7 @@ class Slot:
 
     @staticmethod
     def _close(shard: _Shard) -> None:
-        if shard.unpin:
-            shard.unpin()
+        shard.unpin()
         if os.fstat(shard.fd).st_nlink <= 1 and os.path.exists(shard.path):
             os.ftruncate(shard.fd, 0)  # A loader's forks have it open too, and would keep its pages.
         shard.close()

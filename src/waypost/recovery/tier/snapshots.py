@@ -36,7 +36,7 @@ from waypost.saving.destination import RunLocation
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, retrying
 from waypost.saving.plan import SavePlan
 from waypost.saving.save import Saver
-from waypost.saving.schedule import LONGEST_SNAPSHOT_GAP_S, Schedule
+from waypost.saving.schedule import LONGEST_SNAPSHOT_GAP_S, Budget, Schedule
 from waypost.saving.snapshot import SaveDetails, Snapshot
 from waypost.saving.staging import Staging
 
@@ -204,6 +204,8 @@ class Snapshots(Background):
     def _slot_for(self, turn: _Turn, is_durable: bool, plan: SavePlan) -> Slot | None:
         try:
             turn.slot = self._shelf.slot_for(plan, but=self._uploading if self._saver.busy else None)
+            is_unasked = not is_durable and isinstance(self._schedule, Budget)
+            turn.slot.is_dispensable = is_unasked and self._shelf.holds_the_newest
         except StorageError as error:
             if not is_durable:
                 raise
@@ -241,6 +243,7 @@ class Snapshots(Background):
         except Exception as error:
             if isinstance(error, CheckpointError) and error.is_mixed:
                 self._staging.stop_overlapping()
+                log.info("Step %d has no snapshot: %s", turn.step, error)
             else:
                 self._shelf.give_up(turn.slot)
                 self._fail(turn.step, error)

@@ -52,6 +52,30 @@ int nvmlInit_v2() {
     return SUCCESS;
 }
 
+// torch asks for a GPU's processes when it words an error about memory.
+int nvmlDeviceGetHandleByPciBusId_v2(const char*, void** device) {
+    *device = nullptr;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* processes, void*) {
+    *processes = 0;
+    return SUCCESS;
+}
+
+// torch then looks these up too, and does not call them.
+int nvmlDeviceGetNvLinkRemoteDeviceType() {
+    return not_supported();
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() {
+    return not_supported();
+}
+
+int nvmlSystemGetCudaDriverVersion_v2() {
+    return not_supported();
+}
+
 int nvmlDeviceGetCount_v2(int* devices) {
     *devices = installed_devices();
     return SUCCESS;
