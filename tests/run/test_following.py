@@ -60,7 +60,7 @@ def test_an_evaluator_in_another_process_scores_a_live_run_and_keep_ranks_by_tha
     with waypost.Checkpointer(run, {"x": torch.zeros(2)}, keep=Keep(lowest="loss")) as checkpointer:
         assert list(checkpointer.steps(9)) == [9]
     assert [(each.step, each.metrics) for each in waypost.checkpoints(run)] == [(3, {"loss": 0.0}), (9, {})]
-    assert len(os.listdir(run / "marks")) == 1 and "no rank has given" not in caplog.text
+    assert len(list(run.glob("marks/*score*"))) == 1 and "no rank has given" not in caplog.text
 
 
 @pytest.mark.parametrize("place", ["local", "moto", "minio", "gcs", "azurite"], indirect=True)
@@ -94,7 +94,7 @@ def test_the_lease_of_a_dead_follower_runs_out(run, monkeypatch):
     later = time.time() + leases.LEASE_SECONDS + 1
     monkeypatch.setattr(time, "time", lambda: later)
     save(3)
-    assert steps_of(run) == [3] and not os.listdir(run / "marks")
+    assert steps_of(run) == [3] and not list(run.glob("marks/lease*"))
 
 
 def test_a_busy_followers_lease_is_renewed(run, monkeypatch):

@@ -118,7 +118,14 @@ def test_a_kill_at_any_moment_leaves_it_whole_or_thinned_and_the_next_job_finish
 def test_thinning_under_a_reader_is_not_taken_for_damage(run, tmp_path):
     go(run, 3, Keep(last=2))
     tools.copy(run, tmp_path / "copy")
-    location = scripted(run, lambda operation, key: operation == "open" and "optim" in key and tools.prune(run, KEEP))
+
+    def without_a_lease(operation, key):
+        if operation == "write":
+            raise waypost.StorageError("Access was denied.", is_outage=False)
+        if operation == "open" and "optim" in key:
+            tools.prune(run, KEEP)
+
+    location = scripted(run, without_a_lease)
     assert [(each.url[-7:], each.faults) for each in tools.verify(location)] == [("3-a0001", [])]
     assert [each.health for each in tools.list_checkpoints(run)] == ["ok", "ok"] and kinds(run)[2] == "thin"
     assert [each.outcome for each in tools.copy(run, tmp_path / "copy")] == ["present", "present"]

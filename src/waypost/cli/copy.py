@@ -11,7 +11,7 @@ from waypost.cli import terminal
 from waypost.cli.terminal import AsJson, DestOptions, Options, SourceArgument, emit, storage, table
 from waypost.units import format_bytes
 
-_OUTCOMES = {"present": "there already", "deleted": "deleted from the source meanwhile", "damaged": "NOT COPIED:"}
+_OUTCOMES = {"present": "there already", "damaged": "NOT COPIED:"}
 
 
 def copy(

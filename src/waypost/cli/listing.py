@@ -75,7 +75,10 @@ def _row(each: listing.Listed, metrics: list[str], *, attempt: bool) -> list[str
         number(each.world_size),
         *(brief(number(each.metrics.get(name)), 40) for name in metrics),
         "yes" if each.pinned else "",
-        each.health + ", weights only" * each.thinned + ("" if each.on_line else ", off the line"),
+        each.health
+        + ", best" * each.best
+        + ", weights only" * each.thinned
+        + ("" if each.on_line else ", off the line"),
     ]
 
 

@@ -24,6 +24,7 @@ def prune(
     ] = None,
     lowest: Annotated[str | None, typer.Option(metavar=_BEST, help="Keep the N lowest by a metric.")] = None,
     highest: Annotated[str | None, typer.Option(metavar=_BEST, help="Keep the N highest by a metric.")] = None,
+    no_best: Annotated[bool, typer.Option("--no-best", help="Do not spare the run's own best.")] = False,
     damaged: Annotated[bool, typer.Option("--damaged", help="Also delete damaged checkpoints.")] = False,
     off_line: Annotated[bool, typer.Option("--off-line", help="Also delete those off the line.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would go, and change nothing.")] = False,
@@ -35,7 +36,13 @@ def prune(
         raise ValueError("prune needs a policy. Give --last, --every, --lowest or --highest, as in --last 3.")
     keep = Keep(last, every, _ranking(lowest, "--lowest"), _ranking(highest, "--highest"), weights_every)
     results = tools.prune(
-        location, keep, dry_run=dry_run, damaged=damaged, off_line=off_line, storage_options=storage(option)
+        location,
+        keep,
+        best=not no_best,
+        dry_run=dry_run,
+        damaged=damaged,
+        off_line=off_line,
+        storage_options=storage(option),
     )
     if as_json:
         emit(results)

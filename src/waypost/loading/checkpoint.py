@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -10,12 +11,15 @@ from typing import Any, cast
 
 from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.format.keys import OWN_ITEM, item_of, leaves
-from waypost.format.record import Summary
+from waypost.format.layout import ITEM_BYTES
+from waypost.format.record import Summary, TensorEntry
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.damage import verify
+from waypost.run.holding import holding
 from waypost.run.line import Run
 from waypost.run.reader import StateReader
+from waypost.run.retiring import is_lost
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.locations import Location, StorageOptions, open_store
 
@@ -118,13 +122,20 @@ class Checkpoint:
         if rank is not None and rank not in range(record.world_size):
             raise ValueError(f"{self.url} was saved by {record.world_size} ranks, so there is no rank {rank!r}.")
         try:
-            return read_key(self._reader, key, rank)
+            with holding(self._stored, size_bytes=self._bytes_at(key)):
+                return read_key(self._reader, key, rank)
         except CorruptError as error:
             raise self._stored.explain(error) from None
 
+    def _bytes_at(self, key: str) -> int | None:
+        """None unless `key` is one tensor."""
+        entry = self._stored.record().entries.get(key)
+        return math.prod(entry.shape) * ITEM_BYTES[entry.dtype] if isinstance(entry, TensorEntry) else None
+
     def verify(self) -> None:
         """Read every byte, and raise `CorruptError`, naming each bad file, unless all are as they were saved."""
-        verify(self._stored)
+        with holding(self._stored, at_once=True):
+            verify(self._stored)
 
     def score(self, **metrics: Any) -> None:
         """Attach metrics that came after the save, such as an evaluator's. Durable on return; one process is enough.
@@ -135,7 +146,7 @@ class Checkpoint:
             raise ValueError("score() needs a metric, as in score(val_loss=1.5).")
         stored, numbers = self._stored, {name: _number(name, value) for name, value in metrics.items()}
         kind, self._marks = marks.put_score(stored.run, stored.place, numbers), None
-        if not stored.exists():
+        if is_lost(stored):
             marks.remove(stored.run, stored.place, kind)
             raise NotFoundError(
                 f"{self.url} cannot be scored, because it has been deleted. waypost.follow() spares it."
@@ -143,11 +154,14 @@ class Checkpoint:
 
     def pin(self) -> None:
         """Keep it whatever the retention policy says, until `unpin`."""
-        marks.put(self._stored.run, self._stored.place, marks.PIN)
+        stored, was_thinned = self._stored, self._stored.is_thinned()
+        marks.put(stored.run, stored.place, marks.PIN)
         # Looked for after pinning, so that a deletion that won the race is not missed.
-        if not self._stored.exists():
+        if is_lost(stored):
             self.unpin()
             raise NotFoundError(f"{self.url} cannot be pinned, because it has been deleted.")
+        if stored.is_thinned() and not was_thinned:
+            raise NotFoundError(f"{self.url} was thinned just before the pin, which now keeps only its models.")
 
     def unpin(self) -> None:
         marks.remove(self._stored.run, self._stored.place, marks.PIN)

@@ -1,4 +1,4 @@
-"""What is said of a checkpoint after its commit: pins, verdicts of damage, scores, and readers' leases."""
+"""What is said of a checkpoint after its commit: pins, verdicts of damage, scores, readers' leases, and rules."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
 from waypost.format.record import Summary
 from waypost.format.values import Decoder, Encoder
+from waypost.run import rules
 from waypost.run.leases import Terms
 from waypost.run.names import MARKS, Folder
 from waypost.storage.base import Store
@@ -63,7 +64,9 @@ class Marks:
         self._run, self._scores = run, {} if read_before is None else read_before
         self.kinds: dict[Folder, set[str]] = {}
         self.leases: list[Terms] = []
-        for name in run.list(MARKS).files:
+        names = run.list(MARKS).files
+        self.rules = rules.keys_among(names)
+        for name in names:
             stem, _, kind = name.removesuffix(".json").partition(".")
             if folder := Folder.parse(stem):
                 self.kinds.setdefault(folder, set()).add(kind)

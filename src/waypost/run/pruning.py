@@ -8,15 +8,15 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from waypost.errors import CorruptError, NotFoundError
+from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.format.record import Cut
 from waypost.parallel import each
-from waypost.run import leases, marks
+from waypost.run import leases, marks, retention, rules
 from waypost.run.damage import verify
 from waypost.run.line import Link, Run
 from waypost.run.marks import metrics_of
 from waypost.run.names import Folder
-from waypost.run.retention import LAST_FINITE, Candidate, Keep, keeps_weights_only, reasons_to_keep
+from waypost.run.retention import LAST_FINITE, UNRANKED, Candidate, Keep, Ranking, keeps_weights_only, reasons_to_keep
 from waypost.run.retiring import NOT_THINNED, retire
 from waypost.run.stored import Stored
 from waypost.run.thinning import finish_thinning
@@ -54,22 +54,20 @@ def count_nonfinite(line: Sequence[Candidate], count: Callable[[int], int]) -> l
     return list(known.values())
 
 
-class Pruner:
+def _current(line: Sequence[Decision]) -> dict[int, Decision]:
+    """By step. Of the saves of one step, the last whole one counts."""
+    return {each.folder.step: each for each in sorted(line, key=lambda d: (not d.candidate.damaged, d.folder))}
+
+
+class LineReader:
     """Remembers the records and claims that it has read, since they never change."""
 
-    def __init__(self, store: Store, keep: Keep, *, spare: bool = False, is_partial: bool = False) -> None:
-        """`is_partial`: the store is one node's, and holds only some of each checkpoint's shards."""
-        self._store, self._keep, self._spare, self._is_partial = store, keep, spare, is_partial
-        self.also_keep: Callable[[list[int]], Collection[int]] = lambda steps: ()
-        """A framework's rule: of the line's steps, oldest first, those that it wants kept."""
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._known: dict[Folder, tuple[Candidate, int]] = {}
         self._links: dict[int, Link] = {}
-        self._read_back: Folder | None = None
-        self._warned_of: Folder | None = None
         self._scores: dict[str, dict[str, Any]] = {}
         self._marks: marks.Marks | None = None
-        self._settled: set[Folder] = set()
-        """Those that are known to be thinned to the end, or that cannot be."""
 
     def look(self) -> Run:
         return Run(self._store, self._links)
@@ -109,11 +107,48 @@ class Pruner:
                 line.append(Decision(folder, candidate, found[1], []))
         return line
 
+    def current(self) -> dict[Folder, Candidate]:
+        """The line, with one save of each step."""
+        return {each.folder: each.candidate for each in _current(self.line()).values()}
+
+
+class Pruner(LineReader):
+    def __init__(self, store: Store, keep: Keep, *, spare: bool = False, is_partial: bool = False) -> None:
+        """`is_partial`: the store is one node's, and holds only some of each checkpoint's shards."""
+        super().__init__(store)
+        self._keep, self._spare, self._is_partial = keep, spare, is_partial
+        self.also_keep: Callable[[list[int]], Collection[int]] = lambda steps: ()
+        """A framework's rule: of the line's steps, oldest first, those that it wants kept."""
+        self._read_back: Folder | None = None
+        self._warned_of: Folder | None = None
+        self._has_warned_of_unranked = False
+        self._settled: set[Folder] = set()
+        """Those that are known to be thinned to the end, or that cannot be."""
+        self._stored_rules: tuple[list[str], rules.Rules | None] = [], None
+        self._taken_over: list[Ranking] = []
+
+    def _rules_of_the_run(self) -> rules.Rules | None:
+        assert self._marks is not None
+        if (keys := self._marks.rules) != self._stored_rules[0]:
+            try:
+                self._stored_rules = keys, rules.read(self._store, keys)
+            except CorruptError as error:
+                log.warning("%s This job's rules replace it.", error)
+                self._stored_rules = keys, None
+        return self._stored_rules[1]
+
+    def _store_rules(self) -> None:
+        """So that a prune from outside, and a later job, know which checkpoint is the best."""
+        assert self._marks is not None
+        own = rules.Rules.of(self._keep, [*retention.rankings(self._keep), *self._taken_over], guarded=self._spare)
+        if own != self._rules_of_the_run():
+            with suppress(StorageError):  # A full disk needs the deletions most. The next commit tries again.
+                rules.put(self._store, self._marks.rules, own)
+
     def _decide(self, coming: int | None) -> list[Decision]:
         """A decision for each checkpoint on the line, oldest first."""
         line = self.line()
-        # Of the saves of one step, the last whole one counts.
-        current = {each.folder.step: each for each in sorted(line, key=lambda d: (not d.candidate.damaged, d.folder))}
+        current = _current(line)
 
         def count(step: int) -> int:
             candidate, size_bytes = self._known[folder := current[step].folder]
@@ -125,10 +160,17 @@ class Pruner:
         reasons = reasons_to_keep(self._keep, candidates, spare=self._spare, coming=coming)
         for step in set(self.also_keep(sorted(current))) & current.keys():
             reasons[step].append("the framework's rule")
+        sound, earlier = retention.usable(candidates), self._rules_of_the_run()
+        self._taken_over = retention.taken_over(self._keep, earlier.rankings if earlier else (), sound)
+        for ranking in self._taken_over:
+            for best in retention.best_by(ranking, sound):
+                reasons[best.step].append(ranking.as_the_runs)
         assert self._marks is not None
-        # On a full disk, the job's next checkpoint matters more than a follower's backlog.
-        most_awaited = leases.MOST_AWAITED if coming is None else 0
-        spared = leases.spared(self._marks.leases, [d.folder for d in current.values()], most_awaited=most_awaited)
+        spared = leases.spared(self._marks.leases, [d.folder for d in current.values()], is_full=coming is not None)
+        if coming is not None and all(reasons.values()):
+            reasons |= retention.to_give_up(
+                self._keep, [c for c in sound if current[c.step].folder not in spared], reasons
+            )
         for decision in line:
             if decision.folder in spared:
                 decision.reasons.append(spared[decision.folder])
@@ -161,6 +203,8 @@ class Pruner:
         """
         while not self.is_sound(decisions := self._decide(coming)):
             pass
+        self._store_rules()
+        self._warn_of_unranked(decisions)
         has_deleted = False
         for decision in decisions:
             folder = decision.folder
@@ -175,10 +219,15 @@ class Pruner:
             elif head != Cut(folder.attempt, folder.step):
                 check()  # Before each, because a successor may be continuing from this very checkpoint.
                 has_deleted |= self._retire(decision)
-        for lease in self._marks.leases if self._marks else ():
-            if lease.has_run_out:
-                self._store.delete(lease.key)
+        leases.remove_expired(self._store, self._marks.leases if self._marks else ())
         return has_deleted
+
+    def _warn_of_unranked(self, decisions: Sequence[Decision]) -> None:
+        waiting = [d.reasons for d in decisions if d.reasons and all(why.startswith(UNRANKED) for why in d.reasons)]
+        if waiting and not self._has_warned_of_unranked:
+            self._has_warned_of_unranked = True
+            names = ", ".join(retention.metric_names(each.candidate for each in decisions)) or "none"
+            log.warning("Keep deletes nothing for now, since %s. The run's metrics are: %s.", waiting[0][0], names)
 
     def _retire(self, decision: Decision) -> bool:
         assert self._marks is not None

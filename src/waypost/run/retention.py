@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,14 @@ class Ranking(NamedTuple):
         score: float = value if self.word == "lowest" else -value  # type: ignore[operator, assignment]
         return None if score == math.inf else score
 
+    @property
+    def as_the_runs(self) -> str:
+        return f"the run's best: {self.word} {self.metric}"
+
+    def is_blind(self, line: Iterable[Candidate]) -> bool:
+        """Whether no checkpoint has a number of this name, so that any of them might be the best."""
+        return not any(type(each.metrics.get(self.metric)) in (int, float) for each in line)
+
 
 def _check_count(name: str, count: Any) -> None:
     if isinstance(count, bool) or not isinstance(count, int):
@@ -37,6 +45,7 @@ class Keep:
 
     `last` keeps the newest so many, and `every` the steps that it divides; those do not use up `last`.
     `lowest` and `highest` keep the best by a metric: `("val_loss", 2)`, or just the name for one.
+    Until a checkpoint has that metric, all stay. Without either rule, the best by the run's earlier rules stays.
     Of the steps that `weights_every` divides, the models stay when the rest goes.
     The newest checkpoint, the last with finite weights, and pinned ones always stay.
     """
@@ -84,11 +93,48 @@ class Candidate(NamedTuple):
 
 
 LAST_FINITE = "the last with finite weights"
+UNRANKED = "no checkpoint has"
 _WEIGHTS = "weights every"
 
 
 def keeps_weights_only(reasons: Sequence[str]) -> bool:
     return len(reasons) == 1 and reasons[0].startswith(_WEIGHTS)
+
+
+def usable(line: Iterable[Candidate]) -> list[Candidate]:
+    """Those that can rank, newest first."""
+    return sorted((each for each in line if each.healthy and not each.damaged), key=lambda each: -each.step)
+
+
+def best_by(ranking: Ranking, candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The best first. Of two that are equal, the earlier is the better."""
+    scored = [(score, each.step, each) for each in candidates if (score := ranking.score(each.metrics)) is not None]
+    return [each for _, _, each in sorted(scored)[: ranking.count]]
+
+
+def metric_names(line: Iterable[Candidate]) -> list[str]:
+    return sorted({name for each in line for name in each.metrics})
+
+
+def taken_over(keep: Keep, earlier: Iterable[Ranking], line: Sequence[Candidate]) -> list[Ranking]:
+    """The run's `earlier` rankings that a job still heeds: all that rank something, until one of its own does."""
+    if not all(ranking.is_blind(line) for ranking in rankings(keep)):
+        return []
+    return [ranking for ranking in earlier if not ranking.is_blind(line)]
+
+
+def to_give_up(keep: Keep, sound: Sequence[Candidate], reasons: Mapping[int, list[str]]) -> dict[int, list[str]]:
+    """For a full disk: one of the steps that stay only because nothing ranks them yet, with its other reasons.
+
+    It is the oldest that would not be the best by any metric that the run has, whichever of them was meant.
+    """
+    meant = [ranking._replace(metric=name) for ranking in rankings(keep) for name in metric_names(sound)]
+    likely = {each.step for ranking in meant for each in best_by(ranking, sound)}
+    for each in reversed(sound):
+        others = [why for why in reasons[each.step] if not why.startswith(UNRANKED)]
+        if each.step not in likely and (not others or (keeps_weights_only(others) and not each.thinned)):
+            return {each.step: others}
+    return {}
 
 
 def reasons_to_keep(
@@ -100,9 +146,8 @@ def reasons_to_keep(
     `coming` is a step that is about to be saved, and takes up its place in `last` already.
     """
     reasons: dict[int, list[str]] = {each.step: [] for each in line}
-    newest_first = sorted(line, key=lambda each: -each.step)
-    usable = [each for each in newest_first if each.healthy and not each.damaged]
-    good = [each for each in usable if not each.thinned]  # Only these can be resumed from.
+    newest_first, sound = sorted(line, key=lambda each: -each.step), usable(line)
+    good = [each for each in sound if not each.thinned]  # Only these can be resumed from.
     spiked = [each for each in newest_first if not each.healthy and not each.damaged]
 
     def give(reason: str, candidates: Sequence[Candidate]) -> None:
@@ -117,17 +162,18 @@ def reasons_to_keep(
         # By their number, since a sound model may hold some, as in a mask.
         fewest = min((each for each in good if each.nonfinite is not None), key=lambda each: each.nonfinite or 0)
         give(LAST_FINITE, [fewest] if fewest is not good[0] else [])
-    majors = [each for each in usable if keep.every and each.step % keep.every == 0]
+    majors = [each for each in sound if keep.every and each.step % keep.every == 0]
     give(f"every {keep.every}", majors)
     if keep.last:
         major_steps = {each.step for each in majors}
         count = keep.last - (coming is not None and not (keep.every and coming % keep.every == 0))
         give(f"last {keep.last}", [each for each in good if each.step not in major_steps][:count])
     for ranking in rankings(keep):
-        scored = [(score, each.step, each) for each in usable if (score := ranking.score(each.metrics)) is not None]
-        give(f"{ranking.word} {ranking.metric}", [each for _, _, each in sorted(scored)[: ranking.count]])
+        give(f"{ranking.word} {ranking.metric}", best_by(ranking, sound))
+        if ranking.is_blind(sound):
+            give(f"{UNRANKED} {ranking.metric} yet", sound)
     if spare:
         give("until the newest has proved healthy", [each for each in good[1:2] if not reasons[each.step]])
     if interval := keep.weights_every:
-        give(f"{_WEIGHTS} {interval}", [each for each in usable if each.step % interval == 0])
+        give(f"{_WEIGHTS} {interval}", [each for each in sound if each.step % interval == 0])
     return reasons

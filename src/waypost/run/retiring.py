@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import threading
+import time
 from contextlib import suppress
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError
@@ -18,10 +20,50 @@ from waypost.storage.base import Store
 log = logging.getLogger("waypost")
 
 NOT_THINNED = "not thinned"
+ABANDONED_AFTER_SECONDS = 2.0
+"""For how long a reader waits to see what becomes of a checkpoint that is marked as going."""
+
+_under_way: dict[Folder, int] = {}
+"""What this process is retiring, and on which thread."""
+
+
+def is_being_deleted(stored: Stored) -> bool:
+    """For whoever has just put a lease, a pin or a score on it. One that has gone raises `NotFoundError`.
+
+    A prune that is killed leaves its `going.json` beside a checkpoint that is whole. A live one takes the record or
+    withdraws that file within two requests, so this waits to see which, and otherwise takes it for abandoned.
+    """
+    deadline = time.monotonic() + ABANDONED_AFTER_SECONDS
+    while True:
+        is_going, thread = stored.is_going(), _under_way.get(stored.place)
+        stored.summary()
+        if not is_going:
+            return False
+        if thread == threading.get_ident() or time.monotonic() > deadline:
+            return thread is not None
+        time.sleep(0.05)
+
+
+def is_lost(stored: Stored) -> bool:
+    """Whether it has been deleted, or is being deleted by a prune that looked too early to see a new mark or lease."""
+    try:
+        return is_being_deleted(stored) if stored.is_going() else not stored.exists()
+    except NotFoundError:
+        return True
+    except CorruptError:
+        return False
 
 
 def retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: bool) -> str | None:
     """Returns why it stays as it is after all. `seen` are the marks by which it was judged."""
+    try:
+        _under_way[folder] = threading.get_ident()
+        return _retire(store, folder, seen, keep_weights=keep_weights)
+    finally:
+        _under_way.pop(folder, None)
+
+
+def _retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: bool) -> str | None:
     stored, record = Stored(store, folder), None
     if keep_weights:
         try:
@@ -31,7 +73,9 @@ def retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: boo
     # Said before looking for leases, as a reader takes its lease before it looks for this. One must see the other.
     with suppress(StorageError):  # A full disk needs the deletion most.
         store.create(folder.going_key, sealed.seal(sealed.Sealed(**sealed.current())))
-    now = marks.Marks(store)
+    looked, now = time.monotonic(), marks.Marks(store)
+    if time.monotonic() - looked > ABANDONED_AFTER_SECONDS / 2:  # A reader may have stopped waiting for the outcome.
+        now = marks.Marks(store)
     if why := _objection(folder, seen, now):
         store.delete(folder.going_key)
         return why

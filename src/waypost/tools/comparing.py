@@ -12,10 +12,10 @@ from waypost.format.keys import OWN_ITEM, item_of
 from waypost.format.record import TensorEntry
 from waypost.loading.contents import Contents, matches, size_of
 from waypost.run.reader import Found, first_held, held_by
-from waypost.run.stored import RecordReader
+from waypost.run.stored import RecordReader, Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.progress import Meter, Progress
-from waypost.tools.targets import Where, options_for_dest, resolve
+from waypost.tools.targets import Where, held_one, options_for_dest, resolve
 
 
 class Difference(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,7 +54,12 @@ def diff(
     """
     patterns = [keys] if isinstance(keys, str) else list(keys)
     second_options = options_for_dest(first, second, storage_options, None)
-    stored = resolve(first, storage_options).one(), resolve(second, second_options).one()
+    targets = resolve(first, storage_options), resolve(second, second_options)
+    with held_one(targets[0]) as old, held_one(targets[1]) as new:
+        return _compare((old, new), patterns, values, progress)
+
+
+def _compare(stored: tuple[Stored, Stored], patterns: list[str], values: bool, progress: Progress | None) -> Comparison:
     try:
         old, new = (Contents(RecordReader(each)) for each in stored)
         found = [] if patterns else list(_configs(old.config(), new.config(), ""))
@@ -68,7 +73,7 @@ def diff(
         if values:
             found += _values(old, new, before, after, Meter(progress))
     except CorruptError as error:
-        raise next((each for each in stored if not each.exists()), stored[0]).explain(error) from None
+        raise next((each for each in stored if each.has_changed()), stored[0]).explain(error) from None
     return Comparison(first=stored[0].url, second=stored[1].url, differences=found)
 
 

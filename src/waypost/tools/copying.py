@@ -21,7 +21,7 @@ from waypost.run.stored import Stored
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.tools.progress import Meter, Progress
-from waypost.tools.targets import Target, Where, options_for_dest, resolve
+from waypost.tools.targets import Target, Where, held_all, options_for_dest, resolve
 
 _FILES_AT_ONCE = 4
 
@@ -30,8 +30,8 @@ class Copied(msgspec.Struct, frozen=True, kw_only=True):
     step: int
     source: str
     url: str
-    outcome: Literal["copied", "present", "deleted", "damaged"]
-    """Copied now, there already, deleted from the source meanwhile, or damaged in the source."""
+    outcome: Literal["copied", "present", "damaged"]
+    """Copied now, there already, or damaged in the source."""
     bytes_written: int = 0
     problem: str | None = None
 
@@ -44,22 +44,42 @@ def copy(
     dest_storage_options: StorageOptions | None = None,
     progress: Progress | None = None,
 ) -> list[Copied]:
-    """Copy a checkpoint, or a run's line and journal, with pins and scores, into a new run or an earlier copy.
+    """Copy a checkpoint, or a run's line and journal, with pins, scores and rules, into a new run or an earlier copy.
 
     Each file is read back and verified before the record is written, so a copy that is cut short shows
     only whole checkpoints. Running it again copies what is still lacking.
+
+    A live job spares the checkpoints until they are copied. Where the source cannot be written, it may delete
+    some first. The others are then copied, and this raises `NotFoundError`.
     """
     target = resolve(source, storage_options)
     store = open_store(dest, options_for_dest(source, dest, storage_options, dest_storage_options))
-    checkpoints = target.checkpoints()
     _check_dest(target, Run(store))
-    pins = marks.read_all(target.run.store) if target.run else {}
+    with held_all(target) as (target, checkpoints):
+        results = _copy(target, checkpoints, store, progress)
+    if target.run and not target.chosen:
+        journal.copy(target.run.store, store)
+    if missed := sorted({each.place.step for each in checkpoints} - {each.step for each in results}):
+        raise NotFoundError(
+            f"The copy is incomplete. It lacks step {', '.join(map(str, missed))}, which retention took from "
+            f"{target.url} meanwhile. Copy again, with the right to write to the source: its job then spares them."
+        )
+    return results
+
+
+def _copy(target: Target, checkpoints: list[Stored], store: Store, progress: Progress | None) -> list[Copied]:
+    """Those that retention takes from the source meanwhile have no result."""
+    marked = marks.Marks(target.run.store) if target.run else None
+    pins = marked.kinds if marked else {}
     meter = Meter(progress)
     for stored in checkpoints if progress else ():
         with suppress(CorruptError, NotFoundError):
             meter.total += stored.summary().size_bytes
     # Claims first, as in a save: until its checkpoints arrive, the copy must not pass for a run that never had any.
     _copy_claims(target, store)
+    # Ahead of the checkpoints, so that a prune of an unfinished copy knows its best too.
+    for key in marked.rules if marked else ():
+        create(store, key, sealed.fetch(checkpoints[0].run, key), is_copy=True)
     results = []
     for stored in checkpoints:
         folder = stored.place
@@ -74,15 +94,10 @@ def copy(
         except (CorruptError, NotFoundError) as error:
             if not Stored(store, folder).exists():
                 delete_remains(store, folder)
-            if not stored.has_changed():
-                result = msgspec.structs.replace(result, outcome="damaged", problem=str(error))
-            elif target.chosen:
-                raise stored.explain(CorruptError()) from None
-            else:
-                result = msgspec.structs.replace(result, outcome="deleted")
+            if stored.has_changed():
+                continue
+            result = msgspec.structs.replace(result, outcome="damaged", problem=str(error))
         results.append(result)
-    if target.run and not target.chosen:
-        journal.copy(target.run.store, store)
     return results
 
 

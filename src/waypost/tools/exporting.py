@@ -12,7 +12,7 @@ from waypost.format.record import RECORD_NAME
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.storage.replacing import replace_files
 from waypost.tools.progress import Meter, Progress
-from waypost.tools.targets import Where, options_for_dest, resolve
+from waypost.tools.targets import Where, held_one, options_for_dest, resolve
 
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch"}
 _DTYPES = {
@@ -74,7 +74,8 @@ def export(
     is_file = implied is not None or format == "torch"
     options = options_for_dest(source, dest, storage_options, dest_storage_options)
     store = open_store(above if is_file else dest, options)
-    stored = resolve(source, storage_options).one()
+    target = resolve(source, storage_options)
+    target.one()
     if name and not is_file and name in open_store(above, options).list("").files:
         raise AlreadyExistsError(f"{store.url} is a file, and this export is a folder. Give another name.")
     listing = store.list("")
@@ -89,25 +90,28 @@ def export(
     from waypost.tools.framework_outputs import framework_outputs
     from waypost.tools.outputs import ExportPlan
 
-    try:
-        chosen, file_name = [only] if isinstance(only, str) else list(only), name if is_file else None
-        if planned := framework_outputs(stored, chosen, cast, format, file_name, max_shard_bytes, merge=merge):
-            outputs, notes = planned
-        else:
-            plan = ExportPlan(stored, chosen, cast, format)
-            outputs, notes = plan.outputs(file_name, max_shard_bytes), plan.notes
-        if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
-            notes.append(f"{kept[0]} was there already, and was left as it is.")
-            outputs = [output for output in outputs if output.name not in kept]
-        meter = Meter(progress, sum(output.size for output in outputs))
-        earlier += [output.name for output in outputs if output.name in listing.files and output.name not in earlier]
-        replace_files(
-            store,
-            [output._replace(chunks=meter.counting(output.chunks)) for output in outputs],
-            sorted(earlier, key=lambda name: name.endswith((".safetensors", ".distcp"))),
-        )
-    except CorruptError as error:
-        raise stored.explain(error) from None
+    with held_one(target) as stored:
+        try:
+            chosen, file_name = [only] if isinstance(only, str) else list(only), name if is_file else None
+            if planned := framework_outputs(stored, chosen, cast, format, file_name, max_shard_bytes, merge=merge):
+                outputs, notes = planned
+            else:
+                plan = ExportPlan(stored, chosen, cast, format)
+                outputs, notes = plan.outputs(file_name, max_shard_bytes), plan.notes
+            if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
+                notes.append(f"{kept[0]} was there already, and was left as it is.")
+                outputs = [output for output in outputs if output.name not in kept]
+            meter = Meter(progress, sum(output.size for output in outputs))
+            earlier += [
+                output.name for output in outputs if output.name in listing.files and output.name not in earlier
+            ]
+            replace_files(
+                store,
+                [output._replace(chunks=meter.counting(output.chunks)) for output in outputs],
+                sorted(earlier, key=lambda name: name.endswith((".safetensors", ".distcp"))),
+            )
+        except CorruptError as error:
+            raise stored.explain(error) from None
     return Exported(
         url=f"{store.url}/{name}" if is_file else store.url,
         source=stored.url,

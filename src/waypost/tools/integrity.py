@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import msgspec
@@ -16,7 +16,9 @@ from waypost.convert.json_files import read_json
 from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError
 from waypost.parallel import each
 from waypost.run.damage import Fault
+from waypost.run.holding import holding
 from waypost.run.names import SEAL_NAME
+from waypost.run.stored import lone_checkpoint
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.tools.progress import Meter, Progress
@@ -53,8 +55,9 @@ def seal(
         raise exists
     if not (keys := sorted(set(keys) - {SEAL_NAME})):
         raise NotFoundError(f"There are no files at {store.url}. Check the location.")
-    meter = Meter(progress, sum(each(lambda key: _size(store, key), keys, threads=store.hints.parallel)))
-    hashes = each(lambda key: _sha256(store, key, meter), keys, threads=store.hints.parallel)
+    with held_folder(store, storage_options):
+        meter = Meter(progress, sum(each(lambda key: _size(store, key), keys, threads=store.hints.parallel)))
+        hashes = each(lambda key: _sha256(store, key, meter), keys, threads=store.hints.parallel)
     files = dict(zip(keys, hashes, strict=True))
     data = json.dumps({"algorithm": "sha256", "files": files}, indent=2).encode() + b"\n"
     if overwrite:
@@ -62,6 +65,11 @@ def seal(
     elif not store.create(SEAL_NAME, data):
         raise exists
     return Seal(url=f"{store.url}/{SEAL_NAME}", files=files, size_bytes=meter.done)
+
+
+def held_folder(store: Store, options: StorageOptions | None) -> AbstractContextManager[None]:
+    """If the folder is a checkpoint of a run, retention spares it meanwhile."""
+    return holding(lone_checkpoint(store, options), at_once=True)
 
 
 def _walk(store: Store, folder: str, above: tuple[str, ...]) -> Iterator[str]:

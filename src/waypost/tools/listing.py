@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format.record import Summary
+from waypost.loading.best import best_of, stored_rankings
 from waypost.loading.contents import jsonable
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.names import Folder
+from waypost.run.retention import Candidate
 from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.targets import Target, Where, resolve
@@ -33,6 +35,11 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, Any] = {}
     """Its scores too."""
     thinned: bool = False
+    best: bool = False
+    """Whether it is among the run's best, by the rules that the run was kept by or by its trainer's word."""
+
+
+Save: TypeAlias = tuple[Listed, Summary | None]
 
 
 def list_checkpoints(where: Where, *, all: bool = False, storage_options: StorageOptions | None = None) -> list[Listed]:
@@ -48,13 +55,13 @@ def split(where: Where, *, all: bool, storage_options: StorageOptions | None) ->
     """The saves to list, and those to leave out."""
     target = resolve(where, storage_options)
     shown, hidden = list[Listed](), list[Listed]()
-    for listed, _ in survey(target):
+    for listed, _ in survey_with_best(target):
         is_usable = listed.on_line and listed.health in ("ok", "spiked")
         (shown if all or target.chosen or is_usable else hidden).append(listed)
     return shown, hidden
 
 
-def survey(target: Target, marked: marks.Marks | None = None) -> list[tuple[Listed, Summary | None]]:
+def survey(target: Target, marked: marks.Marks | None = None) -> list[Save]:
     """Every save that the target covers, by step and then by attempt."""
     run = target.run
     if run is None:
@@ -75,6 +82,32 @@ def survey(target: Target, marked: marks.Marks | None = None) -> list[tuple[List
                 found[index] = msgspec.structs.replace(listed, on_line=False), summary
             taken.add(listed.step)
     return found
+
+
+def survey_with_best(target: Target, marked: marks.Marks | None = None) -> list[Save]:
+    if target.run is None:
+        return survey(target)
+    store = target.run.store
+    found = survey(target, marked := marked or marks.Marks(store))
+    best = best_of(store, None if target.chosen else candidates(found, marked), stored_rankings(store, marked))
+    return [(msgspec.structs.replace(each, best=(each.step, each.attempt) in best), summary) for each, summary in found]
+
+
+def candidates(saves: list[Save], marked: marks.Marks) -> dict[Folder, Candidate]:
+    """Those of `saves` that are on the line, as retention sees them."""
+    return {
+        Folder(listed.step, listed.attempt): Candidate(
+            listed.step,
+            marks.metrics_of(summary) | marked.scores(Folder(listed.step, listed.attempt)) if summary else {},
+            pinned=listed.pinned,
+            healthy=listed.health != "spiked",
+            damaged=listed.health == "damaged",
+            nonfinite=summary.nonfinite if summary else None,
+            thinned=listed.thinned,
+        )
+        for listed, summary in saves
+        if listed.on_line and listed.health != "unfinished"
+    }
 
 
 def _look(

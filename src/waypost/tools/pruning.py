@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import msgspec
 
 from waypost.errors import CorruptError, NotFoundError, SupersededError
 from waypost.format.record import Cut
+from waypost.loading.best import best_of
 from waypost.loading.checkpoint import Checkpoint
-from waypost.run import leases, marks
+from waypost.run import leases, marks, rules
 from waypost.run.commit import sweep
 from waypost.run.damage import find_faults
 from waypost.run.line import Run, claimed_numbers
 from waypost.run.names import Folder
 from waypost.run.pruning import count_nonfinite
-from waypost.run.retention import Candidate, Keep, keeps_weights_only, rankings, reasons_to_keep
+from waypost.run.retention import (
+    Candidate,
+    Keep,
+    Ranking,
+    best_by,
+    keeps_weights_only,
+    metric_names,
+    rankings,
+    reasons_to_keep,
+    usable,
+)
 from waypost.run.retiring import retire
 from waypost.run.stored import Stored
 from waypost.run.thinning import finish_thinning
 from waypost.storage.locations import StorageOptions
-from waypost.tools.listing import Listed, survey
+from waypost.tools.listing import Listed, candidates, survey
+from waypost.tools.statuses import status
 from waypost.tools.targets import Target, Where, resolve
 
 
@@ -61,6 +75,7 @@ def prune(
     where: Where,
     keep: Keep,
     *,
+    best: bool = True,
     dry_run: bool = False,
     damaged: bool = False,
     off_line: bool = False,
@@ -68,6 +83,7 @@ def prune(
 ) -> list[Pruned]:
     """Delete the checkpoints that `keep` does not keep, and say why each of the others stays.
 
+    The run's own best stays too, unless `best` is False or `keep` ranks by the same metric.
     `damaged` and `off_line` also delete those, unless they are pinned. Given one checkpoint, the policy is
     judged over its whole run and applied to that one. A job may be writing to the run meanwhile.
     """
@@ -76,7 +92,7 @@ def prune(
     target = resolve(where, storage_options)
     run = _run_of(target)
     marked = marks.Marks(run.store)
-    reasons, newest = _decide(run, keep, marked, damaged=damaged, off_line=off_line)
+    reasons, newest = _decide(run, keep, marked, best=best, damaged=damaged, off_line=off_line)
     results = []
     for listed, why in reasons:
         folder = Folder(listed.step, listed.attempt)
@@ -92,28 +108,19 @@ def prune(
         )
     if not dry_run and not target.chosen:
         sweep(run.store, up_to=newest)
+        leases.remove_expired(run.store, marked.leases)
     return results
 
 
 def _decide(
-    run: Run, keep: Keep, marked: marks.Marks, *, damaged: bool, off_line: bool
+    run: Run, keep: Keep, marked: marks.Marks, *, best: bool, damaged: bool, off_line: bool
 ) -> tuple[list[tuple[Listed, list[str]]], Cut]:
     whole_run = Target(run.store.url, run, None)
     whole_run.one()
     found = [pair for pair in survey(whole_run, marked) if pair[0].health != "unfinished"]
-    line = {
-        listed.step: Candidate(
-            listed.step,
-            marks.metrics_of(summary) | marked.scores(Folder(listed.step, listed.attempt)) if summary else {},
-            pinned=listed.pinned,
-            healthy=listed.health != "spiked",
-            damaged=listed.health == "damaged",
-            nonfinite=summary.nonfinite if summary else None,
-            thinned=listed.thinned,
-        )
-        for listed, summary in found
-        if listed.on_line
-    }
+    on_line = candidates(found, marked)
+    line = {each.step: each for each in on_line.values()}
+    stored = {folder.step: Stored(run.store, folder) for folder in on_line}
     # All the others may be deleted on the strength of the newest, so all of it is read first.
     newest = None
     for listed, _ in reversed(found):
@@ -126,16 +133,23 @@ def _decide(
                 break
     if newest is None:
         raise CorruptError(f"No checkpoint of {run.store.url} is whole, so nothing was deleted. Run `waypost verify`.")
-    for ranking in rankings(keep):
-        if all(ranking.score(each.metrics) is None for each in line.values()):
-            names = ", ".join(sorted({name for each in line.values() for name in each.metrics})) or "none"
-            raise ValueError(
-                f"No checkpoint has a number for the metric {ranking.metric!r}, so nothing was deleted. "
-                f"The run's metrics are: {names}."
-            )
-    stored = {each.step: Stored(run.store, Folder(each.step, each.attempt)) for each, _ in found if each.on_line}
-    by_step = reasons_to_keep(keep, count_nonfinite(list(line.values()), lambda step: stored[step].count_nonfinite()))
-
+    own_rules = _rules_of(run, marked, needed=best)
+    heeded = _to_heed(keep, own_rules.rankings if own_rules and best else [], list(line.values()))
+    # The runners-up are deleted on the strength of the best, so that is read too.
+    checked = {newest.step}
+    while unread := {b.step for r in [*rankings(keep), *heeded] for b in best_by(r, usable(line.values()))} - checked:
+        checked |= unread
+        line |= {step: line[step]._replace(damaged=True) for step in unread if not _is_whole(stored[step])}
+    by_step = reasons_to_keep(
+        keep,
+        count_nonfinite(list(line.values()), lambda step: stored[step].count_nonfinite()),
+        spare=bool(own_rules and own_rules.guarded) and status(Checkpoint(stored[newest.step])).alive,
+    )
+    if best:
+        for folder, why in best_of(
+            run.store, {stored[step].place: each for step, each in line.items()}, heeded
+        ).items():
+            by_step[folder.step].append(why)
     spared = leases.spared(marked.leases, [each.place for each in stored.values()])
 
     def reasons(listed: Listed) -> list[str]:
@@ -149,6 +163,35 @@ def _decide(
         return pinned if damaged and line[listed.step].damaged else by_step[listed.step]
 
     return [(listed, reasons(listed)) for listed, _ in found], newest
+
+
+def _rules_of(run: Run, marked: marks.Marks, *, needed: bool) -> rules.Rules | None:
+    try:
+        return rules.read(run.store, marked.rules)
+    except CorruptError as error:
+        if needed:
+            raise CorruptError(
+                f"{error} Nothing was deleted. Say what is best with --lowest or --highest, and add --no-best."
+            ) from None
+        return None
+
+
+def _to_heed(keep: Keep, of_the_run: Sequence[Ranking], line: Sequence[Candidate]) -> list[Ranking]:
+    """The run's rankings that `keep` does not replace. Raises rather than guess what a metric that is missing meant."""
+    own, names = rankings(keep), ", ".join(metric_names(line)) or "none"
+    for ranking in own:
+        if not best_by(ranking, usable(line)):
+            raise ValueError(
+                f"No checkpoint has a number for the metric {ranking.metric!r}, so nothing was deleted. "
+                f"The run's metrics are: {names}."
+            )
+    if not own and (blind := [ranking for ranking in of_the_run if ranking.is_blind(usable(line))]):
+        raise ValueError(
+            f"The run is kept by the {blind[0].word} {blind[0].metric!r}, which no checkpoint has, so any might be its "
+            f"best, and nothing was deleted. The run's metrics are: {names}. "
+            "Name one with --lowest or --highest, or give --no-best (best=False)."
+        )
+    return [ranking for ranking in of_the_run if all(ranking.metric != each.metric for each in own)]
 
 
 def _is_whole(stored: Stored) -> bool:

@@ -24,14 +24,12 @@ from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
 from waypost.tools.charts import Marker, Point, chart
-from waypost.tools.listing import Listed, survey
+from waypost.tools.listing import Listed, Save, survey_with_best
 from waypost.tools.statuses import Status, look, suspicions
 from waypost.tools.targets import Target, Where, resolve
 from waypost.tools.text import brief, in_utc, number, printable, settings
 from waypost.tools.timeline import split, timeline
 from waypost.units import format_bytes, format_seconds
-
-_Save = tuple[Listed, Summary | None]
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_MARKERS = 50
@@ -49,7 +47,7 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
     target = resolve(where, storage_options)
     run, last = target.run, target.chosen.place if target.chosen else None
     marked, journal = (Marks(run.store), read_journal(run.store).journal) if run else (None, Journal.empty())
-    saves = survey(Target(target.url, run, None) if run else target, marked)
+    saves = survey_with_best(Target(target.url, run, None) if run else target, marked)
     claims = each(lambda n: read_attempt(run.store, n), run.claimed, threads=run.store.hints.parallel) if run else []
     attempts = [claim for claim in claims if claim and (last is None or claim.attempt <= last.attempt)]
     saves = [save for save in saves if last is None or (save[0].attempt, save[0].step) <= (last.attempt, last.step)]
@@ -67,6 +65,8 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
     stored = newest and (Stored(run.store, Folder(newest.step, newest.attempt)) if run else target.one())
     url = run.store.url if run else target.url
     facts = _facts([summary for _, summary in whole], newest, [event for event, _ in events], known and known[0])
+    if best := [f"{listed.step:,}" for listed, _ in saves if listed.best]:
+        facts["best step" + "s" * (len(best) > 1)] = brief(", ".join(best), 40)
     stalls = [point.high for point in journal.saves.get("stall_seconds", Curve()).points]
     facts["longest stall"] = format_seconds(max([0.0, *stalls, *(summary.stall_seconds for _, summary in whole)]))
     body = [
@@ -192,14 +192,15 @@ def _events(attempts: Sequence[Attempt], newest: Summary | None) -> list[tuple[M
     return events
 
 
-def _saves(saves: Sequence[_Save], metrics: Sequence[str]) -> str:
+def _saves(saves: Sequence[Save], metrics: Sequence[str]) -> str:
     rows = []
     for listed, summary in reversed(saves):
         known = [""] * 5
         if summary:
             times = map(format_seconds, (summary.stall_seconds, summary.write_seconds))
             known = [in_utc(summary.created), str(summary.world_size), format_bytes(summary.size_bytes), *times]
-        flags = {"weights only": listed.thinned, "pinned": listed.pinned, "off the line": not listed.on_line}
+        flags = {"best": listed.best, "weights only": listed.thinned, "pinned": listed.pinned}
+        flags["off the line"] = not listed.on_line
         state = [listed.health, *(flag for flag, is_set in flags.items() if is_set)]
         values = [brief(number(listed.metrics.get(name)), 40) for name in metrics]
         rows.append([f"{listed.step:,}", str(listed.attempt), *known, *values, ", ".join(state)])

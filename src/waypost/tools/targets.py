@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import NamedTuple, TypeAlias
 
 from waypost.errors import NotFoundError
 from waypost.format.record import RECORD_NAME
 from waypost.journal import files as journal
 from waypost.loading.checkpoint import Checkpoint, stored_of
+from waypost.parallel import each
+from waypost.run.holding import holding
+from waypost.run.leases import Lease
 from waypost.run.line import Run
 from waypost.run.names import INTENT_NAME, Folder
+from waypost.run.retiring import is_lost
 from waypost.run.steps import split_step
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.base import Listing, Store
@@ -61,6 +67,44 @@ def resolve(where: Where, options: StorageOptions | None) -> Target:
         have = ", ".join(map(str, list(found)[-10:]))
         raise NotFoundError(f"{target.url} has no step {step}. It has {'..., ' * (len(found) > 10)}{have}.")
     return Target(found[step].url, target.run, found[step])
+
+
+@contextmanager
+def held_one(target: Target) -> Iterator[Stored]:
+    """The checkpoint that was named, or the newest, which retention spares meanwhile."""
+    lost = None
+    while True:
+        with holding(stored := target.one(), at_once=True):
+            # A job deletes its newest only for a newer one, which the next look finds.
+            if target.chosen or stored.folder == lost or not is_lost(stored):
+                yield stored
+                return
+        target, lost = target._replace(run=Run(stored.store)), stored.folder
+
+
+@contextmanager
+def held_all(target: Target) -> Iterator[tuple[Target, list[Stored]]]:
+    """A new look at the target, and its `checkpoints`, all of which retention spares meanwhile."""
+    if target.chosen:
+        with held_one(target) as stored:
+            yield target, [stored]
+        return
+    assert target.run is not None
+    store = target.run.store
+    with closing(Lease(store, None, is_for_all=True)) as lease:
+        lost = None
+        while True:
+            line = (target := target._replace(run=Run(store))).checkpoints()
+            # A deletion that began before the lease goes on to its end.
+            gone = each(is_lost, line, threads=store.hints.parallel)
+            if not gone[-1] or line[-1].folder == lost:
+                break
+            lost = line[-1].folder
+        lease.end_at(line[-1].place)
+        yield (
+            target,
+            [stored for stored, has_gone in zip(line, gone, strict=True) if not has_gone or stored is line[-1]],
+        )
 
 
 def _open(store: Store, options: StorageOptions | None) -> Target:

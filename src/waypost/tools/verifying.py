@@ -17,7 +17,7 @@ from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, open_store, split_location
 from waypost.tools import integrity
 from waypost.tools.progress import Meter, Progress
-from waypost.tools.targets import Target, Where, resolve
+from waypost.tools.targets import Target, Where, held_all, resolve
 
 
 class Verified(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,7 +42,8 @@ def verify(
     """
     meter, results = Meter(progress), []
     if sealed := _sealed_folder(where, storage_options):
-        faults = integrity.check(sealed, meter, quick=quick)
+        with integrity.held_folder(sealed, storage_options):
+            faults = integrity.check(sealed, meter, quick=quick)
         results.append(Verified(url=sealed.url, bytes_read=meter.done, faults=faults))
     try:
         target = resolve(where, storage_options)
@@ -50,20 +51,19 @@ def verify(
         if sealed:
             return results
         raise
-    checkpoints = target.checkpoints()
-    meter.total += sum(map(_size_of, checkpoints)) if progress and not quick else 0
-    for stored in checkpoints:
-        before = meter.done
-        try:
-            faults = find_faults(stored, quick=quick, on_read=meter.add)
-        except NotFoundError:
-            if target.chosen:
-                raise
-            continue  # A live job has pruned it.
-        note_verdict(target, stored, faults, quick=quick)
-        results.append(Verified(url=stored.url, bytes_read=meter.done - before, faults=faults))
-    if not results:
-        raise NotFoundError(f"Every checkpoint of {target.url} was deleted while it was being read. Pin one.")
+    with held_all(target) as (target, checkpoints):
+        meter.total += sum(map(_size_of, checkpoints)) if progress and not quick else 0
+        for stored in checkpoints:
+            before = meter.done
+            try:
+                faults = find_faults(stored, quick=quick, on_read=meter.add)
+            except NotFoundError:
+                # A job that could not be asked to spare it has pruned it. Only the newest needed a verdict.
+                if stored is checkpoints[-1] and not any(each.faults for each in results):
+                    raise
+                continue
+            note_verdict(target, stored, faults, quick=quick)
+            results.append(Verified(url=stored.url, bytes_read=meter.done - before, faults=faults))
     return results
 
 

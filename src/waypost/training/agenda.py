@@ -42,6 +42,7 @@ class Agenda:
             if self._core.durable.has_failed:
                 self._best.forget()
             agreed.save |= self._best.is_new(agreed.metrics)
+            agreed.mistake = self._best.misspelling()
 
     def _timers(self) -> tuple[bool, bool]:
         """Whether it is time to save, and to save locally. A timed save waits for its turn rather than stall."""

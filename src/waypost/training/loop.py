@@ -245,6 +245,9 @@ class Loop:
                 )
             if signal:
                 return self._stop(step, metrics, signal)
+            if agreed.mistake:
+                self._save_for_good(step, metrics)
+                raise ValueError(f"{agreed.mistake} Step {step} is saved, and the job will go on from it.")
             is_durable = due or agreed.save or bool(owes_upload and snapshots)
             is_local = due_locally or agreed.save_locally
             if is_first and not self.core.has_staged and not (is_durable or (is_local and not snapshots)):
@@ -348,9 +351,8 @@ class Loop:
     def finish(self) -> None:
         """Training is done, perhaps already in a local checkpoint that this process only resumed from."""
         self.core.wait()
-        if self.best and self.best.unseen and self._has_stepped and self._ranks.rank == 0:
-            log.warning("Keep ranks by %s, which no rank has given.", " and ".join(sorted(self.best.unseen)))
-            self.best.unseen.clear()
+        if self.best and self._has_stepped and self._ranks.rank == 0:
+            self.best.report_unseen()
         self._has_finished = True
         try:
             self.core.upload_newest(scheduled=False)

@@ -99,6 +99,8 @@ class News(msgspec.Struct, array_like=True):
     has_watched: bool = False
     """Whether the guard has been given any of its metrics."""
     stop: bool = False
+    mistake: str | None = None
+    """Why the job must end, once it has saved this step."""
 
 
 def pool(each: list[News]) -> News:
