@@ -132,7 +132,8 @@ def test_every_feature_resumes_and_goes_on(tmp_path):
     (stored,) = waypost.checkpoints(run)
     stored.verify()
     assert json.loads(Path(stored.url, "checkpoint.json").read_bytes())["requires"] == sorted(
-        sealed.FEATURES - {"journal", "lease", "packed", "pretrained", "reach", "score", "snapshot", "thinned"}
+        {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
+        | {"settings", "shared"}
     )
 
     def resume(rank):

@@ -1,6 +1,8 @@
 """Going on from another run's step, and loading under other names and into larger tensors."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -264,5 +266,72 @@ def test_a_step_is_named_after_the_run_and_a_save_takes_a_config(run, tmp_path):
         waypost.load(f"{run}@3", {"model": model})
     with pytest.raises(ValueError, match="different steps"):
         waypost.load(f"{run}@1", {"model": model}, step=2)
-    waypost.save(f"{run}@2", {"model": mlp(7)}, step=7)
+    waypost.save(tmp_path / "other", {"model": mlp(7)}, step=7)
+    (tmp_path / "other").rename(f"{run}@2")
     assert waypost.load(f"{run}@2", {"model": model}).step == 7
+
+
+def samples_used(run, **options):
+    """The guard finds a NaN in the sample 24."""
+    name = options.pop("name", "data")
+    batches, used = waypost.data.Batches(range(1000), batch_size=1, shuffle=False), {}
+    with waypost.Checkpointer(run, {name: batches}, every=10, **options) as checkpointer:
+        for step in checkpointer.steps(30):
+            used[step] = next(batches).item()
+            checkpointer.observe(loss=float("nan") if used[step] == 24 else 1.0)
+    return [used[step] for step in range(21, 31)]
+
+
+def test_a_fork_leaves_out_the_batches_that_its_parent_skipped(tmp_path):
+    parent = samples_used(base := tmp_path / "base", guard=waypost.Guard())
+    assert 24 not in parent and parent[-1] == 30
+    forks = {
+        "guarded": {"init_from": Fork(f"{base}@20"), "guard": waypost.Guard(max_rollbacks=0)},
+        "of a handle": {"init_from": Fork(waypost.checkpoints(base)[1])},
+        "of a folder": {"init_from": Fork(waypost.checkpoints(base)[1].url)},
+        "renamed": {"init_from": Fork(f"{base}@20", rename={"data": "stream"}), "name": "stream"},
+    }
+    for name, options in forks.items():
+        assert samples_used(tmp_path / name, **options) == parent, name
+    state = {"data": waypost.data.Batches(range(1000), batch_size=30, shuffle=False)}
+    with waypost.Checkpointer(tmp_path / "new data", state, init_from=Fork(f"{base}@20", without="data")) as fork:
+        fork.resume()
+    assert 24 in next(state["data"])
+
+
+def begins_at(run, fork):
+    with waypost.Checkpointer(run, job(1), init_from=fork) as checkpointer:
+        return checkpointer.resume()
+
+
+def test_a_fork_keeps_its_starting_point_while_its_parent_trains_on_and_prunes(tmp_path):
+    base, run, keep = tmp_path / "base", tmp_path / "fork", waypost.Keep(last=1)
+    go(base, job(), 5, keep=keep)
+    assert begins_at(run, Fork(base)) == 5
+    go(base, job(), 20, keep=keep)
+    assert steps_of(base) == [5, 20]
+    assert go(run, forked := job(2), 12, init_from=Fork(base)) == list(range(6, 13))
+    go(tmp_path / "unbroken", unbroken := job(), 12)
+    assert_same(*([each.state_dict() for each in state.values()] for state in (forked, unbroken)))
+    go(base, job(), 25, keep=keep)
+    assert steps_of(base) == [25] and not (run / "marks/fork.json").exists()
+
+
+def test_a_fork_whose_starting_point_has_gone_is_refused_and_may_name_another(tmp_path):
+    base, run = tmp_path / "base", tmp_path / "fork"
+    go(base, job(), 10)
+    assert begins_at(run, Fork(base)) == 10
+    shutil.rmtree(base)
+    go(base, job(3), 10)
+    with pytest.raises(waypost.NotFoundError, match="This fork began at .*step_00000010.*name another step"):
+        begins_at(run, Fork(base))
+    assert begins_at(run, Fork(f"{base}@5")) == 5
+
+
+def test_the_stored_origin_of_a_fork_opens(tmp_path, monkeypatch):
+    fixture = Path(__file__).parents[1] / "fixtures" / "fork-1"
+    monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "runs"))
+    state = {"data": waypost.data.Batches(range(1000), batch_size=1, shuffle=False)}
+    with waypost.Checkpointer("fork", state, init_from=Fork("base")) as checkpointer:
+        assert checkpointer.resume() == 20
+    assert [next(state["data"]).item() for _ in range(5)] == [20, 21, 22, 23, 25]

@@ -98,7 +98,7 @@ def explain(error: BaseException, step: int, last_good: int | None) -> None:
     """Have a save's error say what became of the step, and what is still safe."""
     if isinstance(error, CheckpointError):
         outcome = "may not have been" if error.may_have_committed else "was not"
-        safe = "" if last_good is None else f" Step {last_good} is intact."
+        safe = "" if last_good is None or isinstance(error, SupersededError) else f" Step {last_good} is intact."
         error.args = (f"Step {step} {outcome} saved: {error}{safe}",)
         lacks_a_group = os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized()
         if lacks_a_group and isinstance(error, SupersededError | AlreadyExistsError):

@@ -13,9 +13,10 @@ from waypost.storage.locations import Location
 class Fork:
     """For `init_from=`: a new run takes the step and the whole state of a checkpoint, with these changes.
 
-    `location` is whatever `waypost.load` takes, such as "runs/base@1000". It is only read, and only while the new run
-    has no checkpoint of its own. `rename` and `grow` are as for `load`. `without` has globs of the keys, after
-    renaming, that are not taken over: those that are stored are passed by, and live ones keep their values.
+    `location` is whatever `waypost.load` takes, such as "runs/base@1000". Until the new run has a checkpoint of its
+    own, a restart begins at the same checkpoint, which a lease keeps in the other run. `rename` and `grow` are as for
+    `load`. `without` has globs of the keys, after renaming, that are not taken over: those that are stored are passed
+    by, and live ones keep their values.
     """
 
     def __init__(

@@ -16,7 +16,16 @@ from torch import nn
 from waypost.api import load_from
 from waypost.data import Batches
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, SpikeError
-from waypost.events import LoadReport, RolledBack, StepsLost, WeightsRead
+from waypost.events import (
+    CheckpointAdopted,
+    Event,
+    LoadReport,
+    RolledBack,
+    SaveDone,
+    StepsLost,
+    UploadDone,
+    WeightsRead,
+)
 from waypost.format import config as configs
 from waypost.format.record import Cut, Rollback
 from waypost.loading.checkpoint import Checkpoint
@@ -32,6 +41,7 @@ from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.core import Core
 from waypost.training.fork import Fork
 from waypost.training.guard import Alarm
+from waypost.training.origin import Origin, Origins
 
 log = logging.getLogger("waypost")
 
@@ -68,6 +78,10 @@ class Restoring:
         _warn_of_mistakes(self.state, self.init_from)
         self._ranks, self._writer = self.core.ranks, self.core.writer
         self._rollbacks: list[Rollback] = []
+        self._origins, self._has_let_go = None, False
+        if isinstance(self.init_from, Fork):
+            self._origins = Origins(self.init_from, self.core.store, self.core.storage_options)
+            self.core.events.listeners.append(self._let_go_of_the_origin)
         self.on_loaded: Callable[[int], None] = lambda step: None
         """Called as soon as the state is back, before the run or the user's hooks are touched."""
         self.on_overwrite: Callable[[], None] = lambda: None
@@ -204,9 +218,28 @@ class Restoring:
             on_overwrite=self.on_overwrite,
             **changes,
         )
-        report = load_from(fork.location, self.state, options, self._ranks, self.core.storage_options)
+        origins, storage_options = self._origins, self.core.storage_options
+        assert origins is not None
+        origin = self._ranks.from_first("resume()", origins.earlier, Origin | None)
+        where = origins.url_of(origin.below) if origin else fork.location
+        report = load_from(where, self.state, options, self._ranks, storage_options)
         self.core.events.emit(WeightsRead())
+        origin = origin or self._ranks.from_first("resume()", lambda: origins.note(report.url), Origin | None)
+        for name, stream in find(self.state, Batches).items():
+            if not (fork.without.covers(name) or name in report.missing):
+                for rollback in origin.rollbacks if origin else ():
+                    for stored_name, skip in rollback.skips.items():
+                        if fork.rename(stored_name) == name:
+                            stream.skip(*skip)
         return report
+
+    def _let_go_of_the_origin(self, event: Event) -> None:
+        """Once the fork has a checkpoint at its location."""
+        is_there = isinstance(event, UploadDone) or (isinstance(event, SaveDone) and event.is_at_location)
+        is_there |= isinstance(event, CheckpointAdopted) and event.step_at_location is not None
+        if is_there and event.rank == 0 and self._origins and not self._has_let_go:
+            self._has_let_go = True
+            self._origins.let_go()
 
     def _initialise(self) -> None:
         source, report = self.init_from, None
@@ -262,11 +295,6 @@ def _takes_nothing(function: Callable[..., object]) -> bool:
 
 def _warn_of_mistakes(state: Mapping[str, Any], init_from: object) -> None:
     """Those in a state that no save would show."""
-    for name, item in state.items():
-        if type(item) is dict and item.keys() == {"state", "param_groups"}:
-            log.warning(
-                "%s is an optimizer's state_dict(), a copy that training leaves behind. Give the optimizer.", name
-            )
     if callable(init_from) and (trainables := find(state, Trainable)):
         log.warning(
             "%s is a Trainable, whose frozen parameters are not saved, and init_from runs only at the first start. "
