@@ -253,6 +253,18 @@ def test_init_from_may_be_a_function(run, takes_state):
     assert state == {"n": 1}
 
 
+def test_what_on_restore_draws_does_not_change_a_resumed_job(run):
+    def draw(*_):
+        return torch.rand(()).item(), random.random(), np.random.rand()
+
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        checkpointer.save(1)
+    expected, drawn = draw(), []
+    with waypost.Checkpointer(run, {}, on_restore=lambda _: drawn.append(draw())) as checkpointer:
+        checkpointer.resume()
+    assert drawn == [expected] and draw() == expected
+
+
 def test_on_restore_is_told_of_a_fallback(run):
     job(run, 4, every=2)
     flip(next(run.glob("step_*4-*/model*")))

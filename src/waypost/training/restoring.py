@@ -15,6 +15,7 @@ from torch import nn
 
 from waypost.api import load_from
 from waypost.data import Batches
+from waypost.device import Accelerator
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, SpikeError
 from waypost.events import (
     CheckpointAdopted,
@@ -36,6 +37,7 @@ from waypost.recovery.status import reached_before
 from waypost.run.line import Run, check_job_still_newest
 from waypost.state.markers import Trainable
 from waypost.state.modules import as_modules
+from waypost.state.streams import global_streams
 from waypost.state.survey import find
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.core import Core
@@ -257,8 +259,14 @@ class Restoring:
         self._tell(RestoreEvent(reason="init", from_step=None, to_step=0, report=report))
 
     def _tell(self, event: RestoreEvent) -> None:
+        # A job that was never stopped has no resume, so what the hook draws then must not count.
+        is_stop = self.on_restore and event.reason in ("resume", "fallback")
+        streams = global_streams(Accelerator.find(may_start=False)).values() if is_stop else ()
+        restored = [(stream, stream.get()) for stream in streams]
         # Called on every rank, whether or not it has a hook, so that some may have none.
         self._ranks.together("on_restore", lambda: self.on_restore and self.on_restore(event))
+        for stream, state in restored:
+            stream.set(state)
 
     def _log_config_changes(self, checkpoint: Checkpoint) -> None:
         if self.config is None:
