@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from waypost import loader_workers, plugins
+from waypost import escapes, loader_workers, plugins
 from waypost.errors import (
     AlreadyExistsError,
     CheckpointError,
@@ -92,6 +92,7 @@ __all__ = [
     "save",
 ]
 
+escapes.filter_the_log()
 loader_workers.set_up()
 
 if not TYPE_CHECKING:

@@ -6,6 +6,7 @@ import logging
 import sys
 from contextlib import suppress
 
+from waypost.escapes import as_one_entry
 from waypost.events import (
     AlarmRaised,
     Event,
@@ -80,7 +81,7 @@ def _announce(text: str, *, is_warning: bool = False) -> None:
         log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
     else:
         with suppress(OSError, ValueError):
-            print(f"waypost: {text}", file=sys.stderr, flush=True)
+            print(f"waypost: {as_one_entry(text)}", file=sys.stderr, flush=True)
 
 
 def _nothing_left(step: int, total: int) -> str:

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from waypost.escapes import printable_lines
 from waypost.recovery.status import Progress, TrainerStatus, read_json, replace_json
 
 Kind = Literal["script", "module", "program"]
@@ -61,5 +62,5 @@ class Node:
 def say(text: str) -> None:
     """In one write, so that the ranks' lines do not mix. A closed terminal must not end the job."""
     with suppress(OSError):
-        sys.stderr.write(f"waypost run: {text}\n")
+        sys.stderr.write(f"waypost run: {printable_lines(text)}\n")
         sys.stderr.flush()

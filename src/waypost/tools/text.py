@@ -6,10 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that it cannot steer a terminal or reorder a line."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from waypost.escapes import printable as printable
 
 
 def number(value: Any) -> str:
