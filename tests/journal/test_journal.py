@@ -180,10 +180,7 @@ def test_it_holds_no_secret(run, monkeypatch):
                 assert spooled.paths[0].stat().st_mode & 0o077 == 0
                 raise ValueError(f"no login: https://me:{secrets[4]}@host {' '.join(secrets[:4] + secrets[5:])}")
     text = b"".join(files_under(run / "journal").values()).decode()
-    assert (
-        "raised ValueError: no login: https://me:(hidden)@host (hidden)" in text
-        and [each for each in secrets if each in text] == []
-    )
+    assert "raised ValueError: no login: ... (at " in text and [each for each in secrets if each in text] == []
 
 
 def test_metrics_that_only_another_rank_observes_are_kept_and_its_failure_is_named(run):

@@ -21,6 +21,9 @@ from ranks import run_alone, run_ranks
 
 import waypost
 from waypost import tools
+from waypost.journal import files
+from waypost.journal.entries import CONFESSED, Blame
+from waypost.storage.locations import open_store
 
 SCRIPT = """
 import json, os, signal, time
@@ -181,16 +184,16 @@ def test_a_script_that_exits_without_closing_has_finished_only_if_its_loop_has(r
     assert tools.status(run).state == state
 
 
-def test_a_cause_keeps_the_working_directory_and_a_loader_workers_own_words(run, tmp_path, monkeypatch):
+def test_a_cause_keeps_a_loader_workers_own_words_and_place(run, tmp_path):
     class Missing(list):
         def __getitem__(self, _):
             raise OSError(f"no {tmp_path}/x.bin")
 
-    monkeypatch.setenv("PWD", str(tmp_path))
     with pytest.raises(OSError), waypost.Checkpointer(run, {}) as checkpointer:
         for _ in checkpointer.steps(1):
             next(iter(torch.utils.data.DataLoader(Missing([1]), num_workers=1)))
-    assert tools.status(run).failures[0].cause == f"raised OSError: no {tmp_path}/x.bin"
+    cause = tools.status(run).failures[0].cause
+    assert cause.startswith("raised OSError: no ... (at test_status.py:") and cause.endswith(" in __getitem__)")
 
 
 def test_a_wait_for_a_save_is_a_stall(run):
@@ -209,9 +212,9 @@ def test_a_run_without_a_journal_tells_its_newest_step():
 
 
 def test_a_cause_stays_text(run):
-    with pytest.raises(OSError), waypost.Checkpointer(run, {}) as checkpointer:
-        for _ in checkpointer.steps(1):
-            raise OSError("<script>\x1b[2J\udcff")
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        list(checkpointer.steps(1))
+    files.leave_note(open_store(run), Blame(launch="other", time=1.0, certainty=CONFESSED, cause="<script>\x1b[2J"))
     assert "<script>\\x1b[2J" in command("status", run).out and "<script>" not in tools.report(run)
 
 

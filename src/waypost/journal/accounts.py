@@ -13,6 +13,7 @@ import msgspec
 
 from waypost.events import Failure
 from waypost.host import has_exited, process_space
+from waypost.journal.causes import without_commands
 from waypost.journal.entries import CIRCUMSTANCE, Blame, Process, Span
 
 SILENCE_S = 90.0
@@ -120,6 +121,5 @@ def _blame_for(span: Span, following: Span | None, blame: Blame | None) -> Blame
 
 
 def _failure(blame: Blame, step: int | None, redone: int) -> Failure:
-    return Failure(
-        time=when(blame.time), step=step, rank=blame.rank, host=blame.host, cause=blame.cause, steps_redone=redone
-    )
+    cause = without_commands(blame.cause)  # A stored journal may quote one.
+    return Failure(time=when(blame.time), step=step, rank=blame.rank, host=blame.host, cause=cause, steps_redone=redone)

@@ -40,7 +40,7 @@ class TrainerFailure(msgspec.Struct, kw_only=True):
     is_outage: bool = False
     is_superseded: bool = False
     for_journal: str = ""
-    """In place of `cause`, with as much of `text` as is no secret."""
+    """In place of `cause`, with what is safe to store. `text` and `traceback` are for the terminal alone."""
     is_nobodys_fault: bool = False
 
 

@@ -180,6 +180,7 @@ class Supervisor:
         while True:
             self._tick(self._poll_s)
             if (raised := self._status.get("raised", Raised)) or trainer.exit_code is not None:
+                (self._status.folder / "raised").unlink(missing_ok=True)  # Its text is for the terminal alone.
                 return self._ended(trainer, raised)
             if deadline_s and time.monotonic() - began > deadline_s:
                 return self._hung(trainer, f"did not finish within {deadline_s:g} s")
