@@ -44,6 +44,7 @@ class Settings:
     guard: Guard | None = None
     on_event: Callable[[Event], object] | None = None
     stop_on: Any = None
+    allow_missing: str | Collection[str] = ()
     prefix_strategy: Callable[[int], str] | None = None
     storage_options: StorageOptions | None = None
     timeout: str | timedelta = "10m"

@@ -37,8 +37,9 @@ class Trainer(TrainerMixin, _pl.Trainer):
 
     What a `ModelCheckpoint` saves is written in the background, and its file paths become the names of
     checkpoints in the run. `ckpt_path` takes "last", "best", such a name, a Waypost checkpoint's URL, or a
-    Lightning file. It also takes a Checkpointer's `every`, `keep`, `local`, `guard`, `stop_on`, `prefix_strategy`,
-    `storage_options` and `timeout`. `keep` keeps checkpoints besides those that a `ModelCheckpoint` wants.
+    Lightning file. It also takes a Checkpointer's `every`, `keep`, `local`, `guard`, `stop_on`, `allow_missing`,
+    `prefix_strategy`, `storage_options` and `timeout`. `keep` keeps checkpoints besides those that a
+    `ModelCheckpoint` wants.
     """
 
     _package, _connector_class, _saves_class = _pl, _Connector, _Saves

@@ -18,6 +18,7 @@ from waypost.interop import draws, seams
 from waypost.interop.framework_run import FrameworkRun, Settings, own_part
 from waypost.interop.transformers_data import Place
 from waypost.interop.transformers_files import write_files
+from waypost.interop.transformers_hub import runs_held_back
 from waypost.interop.transformers_saves import SavingMixin, Training
 from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
 from waypost.loading.load import LoadOptions
@@ -44,6 +45,7 @@ _SEAMS = {
     "_load_rng_state": ("checkpoint",),
     "_maybe_log_save_evaluate": ("tr_loss", "grad_norm"),
     "_prepare_for_training": (),
+    "_push_from_checkpoint": ("checkpoint_folder",),
     "_run_epoch": ("model", "epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch"),
     "_save_checkpoint": ("model", "trial"),
     "get_batch_samples": ("epoch_iterator",),
@@ -57,7 +59,8 @@ class WaypostMixin(SavingMixin):
     """Put it before `Trainer`, or a subclass of it, among a class's bases.
 
     Checkpoints are then written in the background to the run at `location`, by default `output_dir`. It also takes a
-    Checkpointer's `every`, `keep`, `local`, `guard`, `stop_on`, `prefix_strategy`, `storage_options` and `timeout`.
+    Checkpointer's `every`, `keep`, `local`, `guard`, `stop_on`, `allow_missing`, `prefix_strategy`, `storage_options`
+    and `timeout`.
     With `folders`, each of the Trainer's saves is also exported as `checkpoint-N` before `on_save` is called.
     `resume_from_checkpoint` takes True for the newest that is whole, a Waypost checkpoint's URL, or
     one of the `Trainer`'s own folders.
@@ -100,6 +103,7 @@ class WaypostMixin(SavingMixin):
         # `_save_checkpoint` may stand before this class, so that is replaced on the object.
         with tempfile.TemporaryDirectory(prefix="waypost-") as folder, ExitStack() as patches:
             patches.enter_context(seams.replaced(self, _save_checkpoint=self._ask))
+            patches.enter_context(runs_held_back(run.url))
             for callback in self._sigterm_callbacks():  # It would save in the middle of a step.
                 hooks = ("on_step_begin", "on_pre_optimizer_step", "on_step_end")
                 patches.enter_context(seams.replaced(callback, **dict.fromkeys(hooks, lambda *_, **__: None)))
@@ -111,6 +115,11 @@ class WaypostMixin(SavingMixin):
                 raise
         run.close()
         return output
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """What the stock Trainer would push. No run in or under `output_dir` goes with it."""
+        with runs_held_back(self._location(None)):
+            return super().push_to_hub(*args, **kwargs)
 
     def _find_checkpoint(self, wanted: Any, folder: Path) -> str | None:
         """The folder from which the Trainer is to resume, which is `folder` for a checkpoint of Waypost's."""
@@ -211,7 +220,11 @@ class WaypostMixin(SavingMixin):
         run.live.update({name: item for name, item in items.items() if name == "model" or name in stored})
         before = draws.take(on_devices=True)
         if not found.is_ours:
-            options = LoadOptions(allow_extra=Globs(_READ_APART + _OPTIONAL, name="allow_extra"), to_resume=True)
+            options = LoadOptions(
+                allow_missing=Globs(self._waypost_settings.allow_missing, name="allow_missing"),
+                allow_extra=Globs(_READ_APART + _OPTIONAL, name="allow_extra"),
+                to_resume=True,
+            )
             load_from(found.checkpoint, run.live, options, run.ranks, run.storage_options)
         run.begin(found, "Call train(resume_from_checkpoint=True)")
         run.live.update(items)
@@ -302,8 +315,3 @@ def _check_setup(trainer: Any) -> None:
     for name, is_used in unsupported.items():
         if is_used:
             raise ValueError(f"Waypost cannot save under {name}. Use one device, DDP, FSDP2 or DeepSpeed.")
-    if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
-        raise ValueError(
-            "The Hub takes only the Trainer's own checkpoint folders, which Waypost does not write. "
-            'Set hub_strategy="end", which pushes the finished model.'
-        )

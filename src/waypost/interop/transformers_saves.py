@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from waypost.api import load_from
-from waypost.interop import draws, seams
+from waypost.interop import draws, seams, transformers_hub
 from waypost.interop.framework_run import Found, FrameworkRun
 from waypost.interop.transformers_data import Feed
 from waypost.interop.transformers_files import processor_files, read_files, write_files
@@ -87,9 +87,14 @@ class SavingMixin(_Base):
         with seams.replaced(training, is_asked=True):
             training.run.save(step, self._logged_metrics())
         folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")
-        if self._waypost_folders:
+        pushes = self.args.hub_strategy if self.args.push_to_hub else "end"
+        if pushes in ("checkpoint", "all_checkpoints"):
+            transformers_hub.push_checkpoint(self, trial, folder.with_name(f"checkpoint-{training.best_step}"))
+        elif self._waypost_folders:
             self._write_folder(folder)
-        elif self.args.enable_jit_checkpoint and self.control.should_training_stop:
+        if pushes == "every_save":
+            transformers_hub.push_model(self)
+        if self.args.enable_jit_checkpoint and self.control.should_training_stop:
             self._name_best()  # The save on SIGTERM, which the Trainer then marks as complete.
 
     def _wanted(self, steps: list[int], coming: int | None = None) -> list[int]:

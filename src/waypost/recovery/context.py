@@ -214,6 +214,15 @@ def _forget() -> None:
             Path(path, _CLUSTER_FILE).unlink(missing_ok=True)
 
 
+def own_files_in_the_tier() -> list[tuple[Path, list[str]]]:
+    """The tier's folder, if there is one, with patterns for the files that `_remember` writes there."""
+    if not (path := _context.path):
+        return []
+    cluster = Path(path, _CLUSTER_FILE)
+    is_ours = cluster.exists() and _is_ours_or_absent(cluster)
+    return [(Path(path), [f"{_context.role}_[0-9]*.json", *[_CLUSTER_FILE] * is_ours])]
+
+
 def _is_ours_or_absent(path: Path) -> bool:
     """The name is a common one, and the folder may be the user's."""
     return not path.exists() or list(read_json(path, dict) or ()) == ["waypost"]
