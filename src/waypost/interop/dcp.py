@@ -31,6 +31,7 @@ from waypost.interop.dcp_state import Leaves, RawBytes, StoredTensor, nested_sta
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.loading.sources import RunSource
 from waypost.loading.tensors import CheckpointReader
+from waypost.run.holding import holding
 from waypost.run.names import check_step
 from waypost.saving.destination import check_prefix_strategy
 from waypost.saving.pending import await_writes
@@ -198,22 +199,23 @@ class Reader(StorageReader):
         at_once = type(planner).resolve_tensor.__module__.startswith("torch.")
         reads: list[tuple[Any, torch.Tensor]] = []
         try:
-            for item in plan.items:
-                leaf = self._leaves.values[item.storage_index.fqn]
-                if item.type == LoadItemType.BYTE_IO:
-                    planner.load_bytes(item, _as_bytes(leaf))
-                    continue
-                target = planner.resolve_tensor(item)
-                box = Box(tuple(item.storage_offsets), tuple(item.lengths))
-                if isinstance(leaf, StoredTensor) and type(target) in (torch.Tensor, torch.nn.Parameter):
-                    reads.append((self._source.prepare(leaf.found, box), target.detach()))
-                else:
-                    target.detach().copy_(self._leaves.tensor(leaf, box))
-                if not at_once:
-                    self._source.read(reads)
-                    reads.clear()
-                    planner.commit_tensor(item, target)
-            self._source.read(reads)
+            with holding(self._stored):
+                for item in plan.items:
+                    leaf = self._leaves.values[item.storage_index.fqn]
+                    if item.type == LoadItemType.BYTE_IO:
+                        planner.load_bytes(item, _as_bytes(leaf))
+                        continue
+                    target = planner.resolve_tensor(item)
+                    box = Box(tuple(item.storage_offsets), tuple(item.lengths))
+                    if isinstance(leaf, StoredTensor) and type(target) in (torch.Tensor, torch.nn.Parameter):
+                        reads.append((self._source.prepare(leaf.found, box), target.detach()))
+                    else:
+                        target.detach().copy_(self._leaves.tensor(leaf, box))
+                    if not at_once:
+                        self._source.read(reads)
+                        reads.clear()
+                        planner.commit_tensor(item, target)
+                self._source.read(reads)
         except CorruptError as error:
             raise self._stored.explain(error) from None
         for item in plan.items if at_once else ():

@@ -80,8 +80,11 @@ class Keeper:
         url = self._store.url
         if (self._writes or self.has_had_a_folder) and os.path.isabs(url) and not os.path.exists(url):
             return  # The run has been deleted, and a write would bring its folder back.
+        is_first = self._journal is None
         journal = self._journal or self._open()
-        if self._is_stored:  # Not during an outage, which would pile up files.
+        # Not during an outage, which would pile up files. A spool that still had the span's beginning could pass for
+        # part of a new run at this location.
+        if self._is_stored or is_first:
             self._spool.turn()
         has_news = self._take_in(journal) or not self._is_stored
         span = journal.span_of(self.writer)

@@ -11,6 +11,7 @@ from waypost.journal import files
 from waypost.journal.keeper import PATIENCE_S, WRITE_EVERY_S
 from waypost.launch.node import Node
 from waypost.parallel import Latch, Task
+from waypost.recovery.identities import check_still_theirs
 from waypost.recovery.status import TrainerStatus
 from waypost.storage.locations import open_store
 
@@ -46,4 +47,6 @@ def _complete(status: TrainerStatus, *, is_restarting: bool) -> None:
     for run, needs_script in status.opened().items():
         with suppress(CheckpointError, ValueError):
             store = None if needs_script else open_store(run)
+            if store:
+                check_still_theirs([status], store)
             files.complete(run, store, status.blames(run), is_restarting=is_restarting)

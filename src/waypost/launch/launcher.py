@@ -34,6 +34,7 @@ from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, handled
 from waypost.launch.restart_policy import History
 from waypost.parallel import Latch, Task
 from waypost.recovery import environment
+from waypost.recovery.identities import check_still_theirs
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.handing_in import hand_in
 from waypost.storage.locations import open_store
@@ -154,11 +155,15 @@ def _hand_in(node: Node) -> bool:
             say(f"copying the newest local checkpoint to {run}. Another signal ends that.")
         try:
             with handled(_stop, ignored_too=True):
-                handed = hand_in(Disk(progress.tier, run), open_store(run))
+                check_still_theirs(node.statuses(), store := open_store(run))
+                handed = hand_in(Disk(progress.tier, run), store)
         except (CheckpointError, OSError, SignalException) as error:
             why = "it was interrupted." if isinstance(error, SignalException) else error
             say(f"the newest local checkpoint may not have reached {run}, and stays on this node: {why}")
-            return True
+            if isinstance(error, SignalException):
+                return True
+            has_spoken = True
+            continue
         if handed and handed.is_whole:
             say(f"{run} is up to date with the local tier, at step {handed.step}.")
         elif handed:
