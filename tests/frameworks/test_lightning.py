@@ -105,6 +105,8 @@ def test_two_callbacks_that_ask_for_one_step_share_one_save(job, tmp_path, run):
     job("fit", tmp_path, None, savers=savers, validate=True, max_epochs=1)
     resumed = job("fit", tmp_path, run, savers=savers, validate=True, ckpt_path="last", max_epochs=4)
     assert resumed["seen"][0] == 18 and resumed["best"][1] == "epoch=1-step=12.ckpt"
+    waypost.tools.prune(run, waypost.Keep(last=1))
+    assert [(each.step, each.best) for each in waypost.tools.list_checkpoints(run)] == [(12, True), (24, False)]
 
 
 def test_last_passes_over_checkpoints_without_optimizers(job, tmp_path, run):

@@ -142,6 +142,9 @@ def test_the_limit_and_the_best_model_keep_their_meaning_across_a_restart(job, t
     if "metric_for_best_model" in options:
         (best,) = [each for each in waypost.checkpoints(run) if each.metrics.get("eval_score") == 1]
         assert (best.step, best.url) == (4, results[1]["best"])
+        assert [each.step for each in waypost.tools.list_checkpoints(run) if each.best] == [4]
+        waypost.tools.prune(run, waypost.Keep(last=1))
+        assert steps(run) == sorted({4, kept[-1]})
 
 
 def test_the_best_model_comes_back_from_a_bucket_on_all_ranks(job, tmp_path, moto, no_cloud):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property, partial
 from typing import Any, cast
 
@@ -16,9 +16,9 @@ from waypost.format.record import Summary, TensorEntry
 from waypost.parallel import each
 from waypost.run import marks
 from waypost.run.damage import verify
-from waypost.run.holding import holding
+from waypost.run.holding import LONG_READ_BYTES, holding
 from waypost.run.line import Run
-from waypost.run.reader import StateReader
+from waypost.run.reader import StateReader, first_held
 from waypost.run.retiring import is_lost
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.locations import Location, StorageOptions, open_store
@@ -122,15 +122,25 @@ class Checkpoint:
         if rank is not None and rank not in range(record.world_size):
             raise ValueError(f"{self.url} was saved by {record.world_size} ranks, so there is no rank {rank!r}.")
         try:
-            with holding(self._stored, size_bytes=self._bytes_at(key)):
+            with self._holding(key):
                 return read_key(self._reader, key, rank)
         except CorruptError as error:
             raise self._stored.explain(error) from None
 
-    def _bytes_at(self, key: str) -> int | None:
-        """None unless `key` is one tensor."""
-        entry = self._stored.record().entries.get(key)
-        return math.prod(entry.shape) * ITEM_BYTES[entry.dtype] if isinstance(entry, TensorEntry) else None
+    def _holding(self, key: str) -> AbstractContextManager[None]:
+        size_bytes = self._bytes_at(key)
+        # One small tensor is read from a folder in less time than a lease would take.
+        if size_bytes < LONG_READ_BYTES and key not in self._reader.children and not self._stored.is_remote:
+            return nullcontext()
+        return holding(self._stored, size_bytes=size_bytes)
+
+    def _bytes_at(self, key: str) -> int:
+        """Of the tensors at or below `key`."""
+        reader = self._reader
+        entry = first_held(reader, key).entry if key in reader.entries else None
+        if isinstance(entry, TensorEntry):
+            return math.prod(entry.shape) * ITEM_BYTES[entry.dtype]
+        return sum(self._bytes_at(f"{key}/{name}") for name in reader.children.get(key, ()))
 
     def verify(self) -> None:
         """Read every byte, and raise `CorruptError`, naming each bad file, unless all are as they were saved."""

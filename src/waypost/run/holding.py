@@ -17,17 +17,20 @@ LONG_READ_SECONDS = 1.0
 
 
 @contextmanager
-def holding(stored: Stored, *, at_once: bool = False, size_bytes: int | None = None) -> Iterator[None]:
+def holding(
+    stored: Stored, *, at_once: bool = False, size_bytes: int | None = None, has_fallback: bool = False
+) -> Iterator[None]:
     """Hold a lease on `stored` while `size_bytes` of it are read; by default, all of it.
 
     Where a lease would cost a short read as much as the read itself, it is taken only once the read has turned out to
     be slow. A read that retention overtakes before that, or in a run that cannot be written, raises `NotFoundError`.
+    A short read takes no lease at all if it `has_fallback`: it would turn to a newer checkpoint of the run.
     """
     folder = stored.folder or Folder.parse(stored.url.rpartition("/")[2])
-    if folder is None:
+    is_long = at_once or (stored.record().size_bytes if size_bytes is None else size_bytes) >= LONG_READ_BYTES
+    if folder is None or (has_fallback and stored.folder and not is_long):
         yield
         return
-    is_long = at_once or (stored.record().size_bytes if size_bytes is None else size_bytes) >= LONG_READ_BYTES
     after_s = 0.0 if is_long or _is_cheap(stored.run) else LONG_READ_SECONDS
     with closing(Lease(stored.run, None, held=folder, after_s=after_s)):
         yield

@@ -137,11 +137,12 @@ class Pruner(LineReader):
                 self._stored_rules = keys, None
         return self._stored_rules[1]
 
-    def _store_rules(self) -> None:
+    def _store_rules(self, check: Callable[[], None]) -> None:
         """So that a prune from outside, and a later job, know which checkpoint is the best."""
         assert self._marks is not None
         own = rules.Rules.of(self._keep, [*retention.rankings(self._keep), *self._taken_over], guarded=self._spare)
         if own != self._rules_of_the_run():
+            check()
             with suppress(StorageError):  # A full disk needs the deletions most. The next commit tries again.
                 rules.put(self._store, self._marks.rules, own)
 
@@ -203,7 +204,7 @@ class Pruner(LineReader):
         """
         while not self.is_sound(decisions := self._decide(coming)):
             pass
-        self._store_rules()
+        self._store_rules(check)
         self._warn_of_unranked(decisions)
         has_deleted = False
         for decision in decisions:

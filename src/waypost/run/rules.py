@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 
@@ -22,7 +22,7 @@ _NAME = re.compile(r"rules\.([0-9]{1,18})\.[0-9a-f]{8}\.json")
 class _Best(msgspec.Struct):
     metric: str
     count: Annotated[int, msgspec.Meta(ge=1)]
-    by: Literal["lowest", "highest"]
+    by: Annotated[str, msgspec.Meta(pattern="^(lowest|highest)$")]
 
 
 class Rules(sealed.Sealed, kw_only=True):

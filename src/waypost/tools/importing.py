@@ -71,7 +71,16 @@ def import_checkpoint(
 
     reader = arrangement.reader(found.url, threads=store.hints.parallel)
     config = None if found.config is None else to_yaml(found.config)
-    record = write_state(store, step, reader, Meter(progress), config=config, epoch=epoch_of(found.items), check=check)
+    record = write_state(
+        store,
+        step,
+        reader,
+        Meter(progress),
+        config=config,
+        epoch=epoch_of(found.items),
+        features=arrangement.features,
+        check=check,
+    )
     return Imported(
         url=Stored(store, Folder(step, record.attempt)).url,
         step=step,
