@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ import numpy as np
 from numpy.lib import format as npy
 from xxhash import xxh3_64
 
-_HEAD_BYTES = 16 * 1024
+from waypost.data.lookalikes import HEAD_BYTES, other_format
+
 _PROBES = 4
 _PROBE_BYTES = 16 * 1024
 
@@ -28,16 +30,9 @@ _INDEX_HEADER = struct.Struct("<9sQBQQ")
 # Ids are never negative, so these are the dtypes that such a file has when it is read without its index.
 _INDEX_DTYPES = {1: "<u1", 2: "<u1", 3: "<u2", 4: "<u4", 5: "<i8", 8: "<u2"}
 
-# Read as raw tokens, these would train a model on noise without any error.
-_NOT_TOKENS = {
-    b"PK\x03\x04": "is a zip archive, as numpy.savez and torch.save write. Save the tokens with numpy.save",
-    b"\x1f\x8b\x08": "is compressed with gzip. Unpack it",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it",
-    b"\xfd7zXZ\x00": "is compressed with xz. Unpack it",
-    b"PAR1": "is a Parquet table. Save its tokens with numpy.save",
-    b"MMIDIDX": "is a Megatron index. Leave it out of paths",
-    b"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`",
-}
+# What follows the magic tells a header from raw tokens that happen to start alike.
+_NPY_START = re.compile(rb"\x93NUMPY(\x01\x00..|[\x02\x03]\x00....)\{", re.DOTALL)
+_LEAST_TO_JUDGE = 256
 
 
 class BadFile(Exception):
@@ -66,7 +61,7 @@ def inspect(name: str, path: Path, raw_dtype: np.dtype[Any] | None) -> TokenFile
     with open(path, "rb") as stream:
         size = os.fstat(stream.fileno()).st_size
         indexed = _megatron_layout(path.with_suffix(".idx")) if path.suffix == ".bin" else None
-        dtype, header_bytes, tokens = indexed or _layout(stream.read(_HEAD_BYTES), size, raw_dtype)
+        dtype, header_bytes, tokens = indexed or _layout(path, stream, size, raw_dtype)
         expected = header_bytes + tokens * dtype.itemsize
         if size != expected:
             raise BadFile(
@@ -87,16 +82,15 @@ def fingerprint(stream: BinaryIO, dtype: np.dtype[Any], header_bytes: int, token
     return digest.hexdigest()
 
 
-def _layout(head: bytes, size: int, raw_dtype: np.dtype[Any] | None) -> tuple[np.dtype[Any], int, int]:
-    if not head:
+def _layout(path: Path, stream: BinaryIO, size: int, raw_dtype: np.dtype[Any] | None) -> tuple[np.dtype[Any], int, int]:
+    if not (head := stream.read(HEAD_BYTES)):
         raise BadFile("is empty. Copy or write it again, or leave it out of paths")
-    if head.startswith(npy.MAGIC_PREFIX):
+    if head.startswith(npy.MAGIC_PREFIX) and (raw_dtype is None or path.suffix == ".npy" or _NPY_START.match(head)):
         return _npy_layout(head)
-    if head[:4] in _LLMC:
+    if head[:4] in _LLMC and (raw_dtype is None or not any(head[64:_LLMC_HEADER_BYTES] or head[12:])):
         return _llmc_layout(head)
-    for magic, problem in _NOT_TOKENS.items():
-        if head.startswith(magic):
-            raise BadFile(problem)
+    if problem := other_format(path, stream):
+        raise BadFile(problem)
     if raw_dtype is None:
         raise BadFile(
             "has no .npy or llm.c header, and no Megatron .idx beside it. "
@@ -107,7 +101,21 @@ def _layout(head: bytes, size: int, raw_dtype: np.dtype[Any] | None) -> tuple[np
             f"is truncated, or not {raw_dtype.name}: {size:,} bytes are no whole number of tokens. "
             "Check dtype, or copy the file again"
         )
+    if size % 8 == 0 and _holds_wider(head, np.dtype("<u4"), most_above=0):
+        raise BadFile(f"holds 64-bit ids, not {raw_dtype.name}. Save numpy.fromfile(path, 'int64') with numpy.save")
+    if size % 4 == 0 and raw_dtype.itemsize == 2 and _holds_wider(head, raw_dtype, most_above=7):
+        raise BadFile(
+            'holds 32-bit ids, not uint16. Give dtype="uint32", or if they are uint16, save them with numpy.save'
+        )
     return raw_dtype, 0, size // raw_dtype.itemsize
+
+
+def _holds_wider(head: bytes, half: np.dtype[Any], *, most_above: int) -> bool:
+    """Whether every second number is the upper half of an id, which no vocabulary takes past `most_above`."""
+    if int.from_bytes(head[half.itemsize : 2 * half.itemsize], "little") > most_above:
+        return False
+    lower, upper = np.frombuffer(head, half, len(head) // (2 * half.itemsize) * 2).reshape(-1, 2).T
+    return len(lower) >= _LEAST_TO_JUDGE and upper.max() <= most_above and len(np.unique(lower)) > 2 * most_above + 2
 
 
 def _megatron_layout(index: Path) -> tuple[np.dtype[Any], int, int] | None:

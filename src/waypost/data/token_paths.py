@@ -7,9 +7,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
+from waypost.data.arguments import listing
+from waypost.data.lookalikes import other_format
+
 PathArgument = str | os.PathLike[str]
+_MOST_LOOKED_AT = 100
 
 
 def find_files(paths: PathArgument | Iterable[PathArgument]) -> dict[str, Path]:
@@ -35,14 +41,27 @@ def _expand(entry: object) -> list[Path]:
         raise ValueError(f"{text} is a URL, but token files are memory-mapped. Download or mount them first.")
     text = os.path.expanduser(text)
     if os.path.isdir(text):
-        pattern = os.path.join(text, "*.bin")
-        raise ValueError(f'{text} is a folder. Give a pattern for the token files in it, such as "{pattern}".')
+        raise _folder_error(Path(text))
     matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
     # Links are not resolved: in a download cache, their targets have names that mean nothing.
     files = [Path(match).absolute() for match in matches if not os.path.isdir(match)]
     if not files:
         raise ValueError(f"No token file matches {Path(text).absolute()}. Check the path.")
     return [file.parent.resolve() / file.name if ".." in file.parts else file for file in files]
+
+
+def _folder_error(folder: Path) -> ValueError:
+    """Names the files of other formats, since no pattern would help with those."""
+    problems, suffix = [], None
+    for path in islice(filter(Path.is_file, sorted(folder.glob("[!.]*"))), _MOST_LOOKED_AT):
+        with suppress(OSError), open(path, "rb") as stream:
+            if problem := other_format(path, stream):
+                problems.append(f"{path} {problem}.")
+            elif suffix not in (".bin", ".npy"):
+                suffix = path.suffix
+    pattern = folder / f"*{'.bin' if suffix is None else suffix}"
+    others = f" These are not token files:\n{listing(problems)}" if problems else ""
+    return ValueError(f'{folder} is a folder. Give a pattern for the token files in it, such as "{pattern}".{others}')
 
 
 def _storable(name: str) -> str:

@@ -31,7 +31,7 @@ class TokenFiles(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     `paths` is a file, a glob pattern, or several of either; the files are taken in order of name.
     `.npy` and llm.c files are recognised by their headers, and Megatron's `.bin` by the `.idx` beside it.
     Any other file is raw little-endian tokens, and needs `dtype`: "uint16" or "uint32".
-    A file that is truncated or malformed raises `ValueError`.
+    A file that is truncated or malformed raises `ValueError`, as does one in another format, such as Arrow or text.
 
     `Batches` shuffles the files each epoch and the chunks within each file, and refuses to resume on
     files that have changed.
