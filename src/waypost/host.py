@@ -32,7 +32,8 @@ def available_bytes(proc: Path = Path("/proc")) -> float:
     """The memory that can still be taken, within the machine's and every enclosing cgroup's. Infinite if unknown."""
     rooms = [math.inf]
     with suppress(OSError):
-        rooms += [int(kib) << 10 for kib in re.findall(r"MemAvailable:\s*(\d+)", (proc / "meminfo").read_text())]
+        for kib in re.findall(r"MemAvailable:\s*(\d+)", (proc / "meminfo").read_text()):
+            rooms.append((int(kib) << 10) + _zfs_cache_bytes(proc))
         for folder, (limit, used, prefix) in _cgroups(proc):
             with suppress(OSError, ValueError):  # The root has no such files, and "max" is no limit.
                 room = int((folder / limit).read_text()) - int((folder / used).read_text())
@@ -42,6 +43,14 @@ def available_bytes(proc: Path = Path("/proc")) -> float:
                     )
                     rooms.append(room + sum(map(int, cached)))
     return max(0, min(rooms))
+
+
+def _zfs_cache_bytes(proc: Path) -> int:
+    """What ZFS would give back. The kernel counts its cache as used, and charges it to no cgroup."""
+    with suppress(OSError, KeyError):
+        counts = dict(re.findall(r"^(size|c_min) +\d+ +(\d+)$", (proc / "spl/kstat/zfs/arcstats").read_text(), re.M))
+        return max(0, int(counts["size"]) - int(counts["c_min"]))
+    return 0
 
 
 def _cgroups(proc: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:

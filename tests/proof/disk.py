@@ -12,7 +12,18 @@ import threading
 from pathlib import Path
 
 _CHANGING = ("open", "writev", "fsync", "link", "unlink", "mkdir", "rmdir")
-_HARMLESS = ("close", "fstat", "stat", "preadv", "scandir", "listdir", "readlink", "sched_getaffinity", "cpu_count")
+_HARMLESS = (
+    "access",
+    "close",
+    "fstat",
+    "stat",
+    "preadv",
+    "scandir",
+    "listdir",
+    "readlink",
+    "sched_getaffinity",
+    "cpu_count",
+)
 
 
 class _File:

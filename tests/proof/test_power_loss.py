@@ -87,20 +87,20 @@ class Bench:
         for image, promises in self._outcomes.items():
             shutil.rmtree(folder, ignore_errors=True)
             write_image(dict(image), folder)
-            resumed, kept = restart(folder / RUN, go_on, may_tear=not self.disk.has_links)
+            resumed, kept = restart(folder / RUN, go_on)
             for may_resume, must_keep in promises:
                 assert resumed in may_resume and must_keep <= kept, (resumed, kept, may_resume, sorted(dict(image)))
         return len(self._outcomes)
 
 
-def restart(run, go_on, *, may_tear):
+def restart(run, go_on):
     """The value that a new job resumes from, and the steps that the run has."""
     state = state_of(-1)
     for shard in run.rglob("*.safetensors"):
         intent = run / re.search(r"step_\d+-a\d+", str(shard))[0] / "intent.json"
         assert intent.exists(), "A power cut has left a shard that no sweep would find."
     try:
-        listed = [] if may_tear else waypost.checkpoints(run)
+        listed = waypost.checkpoints(run)
         for checkpoint in listed:
             checkpoint.verify()
     except waypost.CorruptError as error:
@@ -142,11 +142,10 @@ def a_tier_alone(bench):
 
 
 def without_hard_links(bench):
-    """A record can now be torn. After the first, that costs a fallback and nothing that was committed."""
+    """A record can now be torn, and is then read from its draft."""
     bench.disk.has_links = False
     bench.save(1)
-    bench.forget_cuts()
-    bench.train(2, keep=Keep(last=1))
+    bench.train(1, keep=Keep(last=1))
     assert "link" not in bench.disk.log
 
 
@@ -266,7 +265,9 @@ def test_each_fsync_is_missed_when_it_is_taken_out(bench):
     """This shows that the simulation can fail, and that the store makes no sync in vain."""
     needed = {
         ("_write_file", "write"): saves,
-        ("_write_file", "_create_file"): saves,
+        ("_write_file", "_create_by_link"): saves,
+        ("_write_file", "_create_by_draft"): without_hard_links,
+        ("_sync_path", "_create_by_draft"): without_hard_links,
         ("_sync_path", "_make_folder"): saves,
         ("_sync_path", "create"): saves,
         ("_sync_path", "write"): spread_retention,

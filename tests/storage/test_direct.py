@@ -96,7 +96,7 @@ def test_damage_is_found_by_a_direct_read(disk):
 
 @pytest.mark.parametrize(
     ("module", "call", "code"),
-    [(fcntl, "fcntl", errno.EINVAL), (os, "posix_fallocate", errno.EOPNOTSUPP), (os, "pwritev", errno.EINVAL)],
+    [(fcntl, "fcntl", errno.EINVAL), (direct, "reserve_blocks", errno.ENOSPC), (os, "pwritev", errno.EINVAL)],
 )
 def test_a_filesystem_that_refuses_is_written_through_the_cache(disk, monkeypatch, module, call, code):
     real, flags, refused = getattr(module, call), fcntl.fcntl, []

@@ -42,7 +42,7 @@ def examine(
     store, tier = open_store(location, options), node.tier_path()
     with exit_on_signals():
         clinic = Clinic(_channel(), on_check)
-        _examine_location(clinic, Probe(clinic, store))
+        _examine_location(clinic, Probe(clinic, store), state_bytes)
         share_bytes = state_bytes and state_bytes * min(1, ranks_on_node() / clinic.size)
         check = partial(clinic.check, limit_s=5, remedy="Check that the folder's filesystem is mounted and healthy.")
         check("tier", lambda: node.check_tier(tier, share_bytes))
@@ -56,9 +56,9 @@ def examine(
     return clinic.is_well
 
 
-def _examine_location(clinic: Clinic, probe: Probe) -> None:
+def _examine_location(clinic: Clinic, probe: Probe, state_bytes: int | None) -> None:
     try:
-        probe.examine()
+        probe.examine(state_bytes)
     finally:
         with uninterrupted():
             Task("waypost-doctor", probe.tidy, daemon=True).wait(TIDY_S)

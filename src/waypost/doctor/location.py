@@ -11,12 +11,14 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+from waypost.doctor import billing
 from waypost.doctor.checks import Check, Clinic, Problem
 from waypost.errors import CheckpointError, NotFoundError, StorageError
 from waypost.host import filesystem_of
-from waypost.parallel import each
+from waypost.parallel import Task, each
 from waypost.storage.base import CachedBlob, Store
 from waypost.storage.local import LocalStore
+from waypost.storage.remote.buckets import BucketStore
 from waypost.storage.remote.store import RemoteStore
 from waypost.units import format_bytes
 
@@ -39,13 +41,15 @@ class Probe:
         self._data = b""
         self._seconds = 0.0
 
-    def examine(self) -> None:
+    def examine(self, state_bytes: int | None) -> None:
         check = partial(self._clinic.check, limit_s=_LIMIT_S, remedy=_UNREACHABLE)
         if check("writable", self._write):
             is_shared = check("shared", self._see_the_others)
             check("create-only", self._create_twice)
             if is_shared:
                 self._time(check)
+            if self._clinic.rank == 0 and isinstance(self._store, BucketStore):
+                self._tell_billing(self._store, state_bytes)
             check("deletable", self._delete_files, limit_s=TIDY_S, remedy=_UNDELETABLE)
 
     def _key(self, name: str, rank: int) -> str:
@@ -128,6 +132,17 @@ class Probe:
         if into.obj != self._data:
             raise Problem(f"{self._store.url} gave back other bytes than rank {other} wrote.", "Use another location.")
         return ""
+
+    def _tell_billing(self, store: BucketStore, state_bytes: int | None) -> None:
+        found = [("the bucket did not say whether it keeps deleted checkpoints", "")]
+
+        def ask() -> None:
+            with suppress(CheckpointError):
+                found.append(billing.explain(store.url, store.afterlife(self._key("hello", 0)), state_bytes))
+
+        Task("waypost-doctor", ask, daemon=True).wait(_LIMIT_S)
+        detail, remedy = found[-1]
+        self._clinic.tell(Check(name="billing", ok=True, detail=detail, remedy=remedy))
 
     def _delete_files(self) -> str:
         for key in self._keys.copy():

@@ -21,7 +21,7 @@ from waypost.host import available_bytes, filesystem_of
 from waypost.host_memory import HostMemory
 from waypost.parallel import each
 from waypost.recovery import environment
-from waypost.storage.local import refuse_broken_link
+from waypost.storage.os_faults import refuse_broken_link
 from waypost.units import format_bytes
 
 _LEAST_BYTES = 512 << 20

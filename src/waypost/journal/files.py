@@ -1,4 +1,7 @@
-"""A journal's files in its run. Each writer has two, and writes them by turns, so that a kill leaves one whole."""
+"""A journal's files in its run. Each writer has two, and writes them by turns, so that a kill leaves one whole.
+
+Where a file can be neither overwritten nor deleted, each turn has a file of its own, and the last two count.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from waypost.errors import CorruptError, NotFoundError
+from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.journal import spool
 from waypost.journal.entries import Began, Blame, Confirmed, Noted
@@ -20,7 +23,7 @@ from waypost.run.line import claimed_numbers, read_attempt
 from waypost.run.names import JOURNAL
 from waypost.storage.base import Store
 
-_NAME = re.compile(r"[0-9a-f]{16}\.[01]\.json")
+_NAME = re.compile(r"([0-9a-f]{16})\.([0-9]{1,18})\.json")
 _LOOKS = 4
 _CLOCK_TICK_S = 0.02  # By which a file's time can lag.
 
@@ -60,9 +63,14 @@ def _read_files(store: Store) -> tuple[list[str], list[Journal]]:
         return None
 
     for _ in range(_LOOKS):
-        keys = [f"{JOURNAL}/{name}" for name in store.list(JOURNAL).files if _NAME.fullmatch(name)]
+        names = sorted(filter(None, map(_NAME.fullmatch, store.list(JOURNAL).files)), key=lambda name: int(name[2]))
+        turns: dict[str, list[str]] = {}
+        for name in names:
+            turns.setdefault(name[1], []).append(f"{JOURNAL}/{name[0]}")
+        wanted = sorted({key for keys in turns.values() for key in (*keys[:2], *keys[-2:])})
         with suppress(NotFoundError):  # A new writer has taken it over.
-            return keys, list(filter(None, each(read_one, keys, threads=store.hints.parallel)))
+            journals = each(read_one, wanted, threads=store.hints.parallel)
+            return [key for keys in turns.values() for key in keys], list(filter(None, journals))
     return [], []
 
 
@@ -81,14 +89,27 @@ def _continues(journal: Journal, spooled: spool.Spooled, store: Store) -> bool:
 
 def write(store: Store, writer: str, turn: int, journal: Journal) -> None:
     data = sealed.seal(journal)
-    store.write(f"{JOURNAL}/{writer}.{turn % 2}.json", [memoryview(data)], len(data))
+    try:
+        store.write(f"{JOURNAL}/{writer}.{turn % 2}.json", [memoryview(data)], len(data))
+    except StorageError as error:
+        if turn < 2 or not _is_refusal(error):
+            raise
+        store.write(f"{JOURNAL}/{writer}.{turn}.json", [memoryview(data)], len(data))
+
+
+def _is_refusal(error: StorageError) -> bool:
+    return not (error.is_outage or error.is_full)
 
 
 def retire(store: Store, found: Found) -> None:
     """Once a journal that was made from `found` has been written."""
     spool.remove(found.paths)
-    for key in found.keys:
-        store.delete(key)
+    try:
+        for key in found.keys:
+            store.delete(key)
+    except StorageError as error:
+        if not _is_refusal(error):  # Otherwise they stay, and add nothing to the journal that has them all.
+            raise
 
 
 def leave_note(store: Store, blame: Blame) -> None:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from waypost.parallel import each
+from waypost.storage.room import reserve_blocks
 
 SMALLEST_BYTES = 8 << 20
 IN_FLIGHT = 4
@@ -78,12 +79,12 @@ def prepare_to_write(fd: int, size: int) -> bool:
     except OSError:
         return False
     try:
-        os.posix_fallocate(fd, 0, size + -size % _ALIGNMENT)  # Writes that extend a file take turns.
+        if reserve_blocks(fd, 0, size + -size % _ALIGNMENT):  # Writes that extend a file take turns.
+            return True
     except OSError:
-        _set_direct(fd, is_direct=False)
         os.ftruncate(fd, 0)
-        return False
-    return True
+    _set_direct(fd, is_direct=False)
+    return False
 
 
 def _pieces(chunks: Iterable[memoryview]) -> Iterator[tuple[int, list[memoryview]]]:

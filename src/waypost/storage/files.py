@@ -12,6 +12,7 @@ from waypost.errors import AlreadyExistsError, NotFoundError
 from waypost.storage.base import Blob, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.storage.replacing import NewFile, replace_files
+from waypost.storage.room import reserve_blocks
 
 _SPOOL_BYTES = 64 << 20
 _CHUNK_BYTES = 8 << 20
@@ -165,8 +166,7 @@ def allocate(fd: int, offset: int, size: int) -> None:
 
     A shortage raises `OSError` with ENOSPC. The file must be open to read and write, and nobody may be writing to it.
     """
-    if size > 0 and hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(fd, offset, size)
+    if reserve_blocks(fd, offset, size):
         return
     # macOS's F_PREALLOCATE only adds blocks at a file's end, and would leave the holes that `ftruncate` has made.
     stop = offset + size

@@ -7,16 +7,18 @@ import fcntl
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import IO, TypeVar
 
 from waypost.errors import NotFoundError, StorageError
 from waypost.host import cores, filesystem_of, ranks_on_node
 from waypost.storage import direct
 from waypost.storage.base import Listing, ReadHints
+from waypost.storage.drafts import draft_of, read_whole
+from waypost.storage.os_faults import look_anew, refuse_broken_link, reporting, was_deleted_elsewhere
 
 T = TypeVar("T")
 _OnWritten = Callable[[Sequence[memoryview]], None]
@@ -26,52 +28,10 @@ _WRITE_BYTES = 8 << 20
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.waypost-tmp")
 # What bucket mounts and other partial filesystems answer to fsync or link.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
-_NOT_OURS = {errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBADF}
+# What Mountpoint for S3 answers to a reader while a file is being written.
+_BUSY, _BUSY_FOR_S = {errno.EPERM, errno.EBUSY}, 10.0
+_NOT_OURS = {errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.EACCES, errno.EROFS, errno.EBADF, *_BUSY}
 _MAX_REMEMBERED = 1024
-_REMEDIES = {
-    errno.ENOSPC: "Free some space, or use another location.",
-    errno.EDQUOT: "Free some space, or raise the quota.",
-    errno.EFBIG: "Raise the limit on file sizes, or use another location.",
-    errno.EACCES: "Check the permissions of the folder and its parents.",
-    errno.EROFS: "Use a location that can be written.",
-    errno.ENOTDIR: "A location must be a folder, not a file.",
-    errno.EEXIST: "A location must be a folder, not a file.",
-}
-
-
-def _was_deleted_elsewhere(error: OSError, path: str) -> bool:
-    """NFS calls a file stale that another node has deleted, but also all of an export that has gone."""
-    if error.errno == errno.ESTALE:
-        _look_anew(path)
-        with suppress(OSError):
-            try:
-                os.stat(path)
-            except FileNotFoundError:
-                return True
-    return False
-
-
-def _look_anew(path: str) -> None:
-    """NFS remembers for up to a minute that a name is absent, unless its folder is opened and found changed."""
-    for folder in reversed(Path(path).parents):
-        with suppress(OSError):
-            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-
-
-@contextmanager
-def _reporting(action: str, path: str, *, may_be_missing: bool = False) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if may_be_missing and (error.errno in (errno.ENOENT, errno.EISDIR) or _was_deleted_elsewhere(error, path)):
-            refuse_broken_link(os.path.dirname(path))
-            raise NotFoundError(f"{path} does not exist.") from None
-        remedy = _REMEDIES.get(error.errno or 0, "Check that the filesystem is mounted and healthy.")
-        raise StorageError(
-            f"Could not {action} {path}: {error.strerror or error}. {remedy}",
-            is_outage=error.errno not in _REMEDIES,
-            is_full=error.errno in (errno.ENOSPC, errno.EDQUOT),
-        ) from error
 
 
 def _sync(fd: int) -> None:
@@ -142,7 +102,14 @@ def _write_whole(data: bytes, fd: int) -> None:
 
 
 def _write_file(path: str, flags: int, mode: int, fill: Callable[[int], None]) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode & 0o666)
+    open_file = partial(os.open, path, os.O_WRONLY | os.O_CREAT | flags, mode & 0o666)
+    try:
+        fd = open_file()
+    except PermissionError:
+        if flags & os.O_EXCL or not os.access(path, os.W_OK):
+            raise
+        os.unlink(path)  # A mounted bucket overwrites nothing, whatever the file's permissions say.
+        fd = open_file()
     try:
         try:
             fill(fd)
@@ -155,25 +122,49 @@ def _write_file(path: str, flags: int, mode: int, fill: Callable[[int], None]) -
         raise
 
 
-def _create_file(path: str, data: bytes, mode: int) -> None:
-    """Make `path` appear whole, or raise `FileExistsError`."""
+def _create_by_link(path: str, data: bytes, mode: int) -> bool:
+    """Make `path` appear whole, or raise `FileExistsError`. False if there are no hard links here."""
     temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.waypost-tmp")
-    fill = partial(_write_whole, data)
-    _write_file(temporary, os.O_EXCL, mode, fill)
+    _write_file(temporary, os.O_EXCL, mode, partial(_write_whole, data))
     try:
         os.link(temporary, path)
     except OSError as error:
         if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK}:
             raise
-        # No hard links here. A kill can now tear the file, which its checksum shows.
-        _write_file(path, os.O_EXCL, mode, fill)
+        return False
     finally:
         with suppress(OSError):
             os.unlink(temporary)
+    return True
+
+
+def _create_by_draft(path: str, data: bytes, mode: int) -> None:
+    """Make `path` read as whole from the moment that it exists, or raise `FileExistsError`."""
+    if os.path.lexists(path):  # Its draft, if it has one, must stay.
+        raise FileExistsError(errno.EEXIST, "File exists")
+    draft, fill = draft_of(path), partial(_write_whole, data)
+    with suppress(OSError):
+        os.unlink(draft)  # A killed writer's.
+    with suppress(FileExistsError):  # A rival's, and only one of us will get the file.
+        _write_file(draft, os.O_EXCL, mode, fill)
+        _sync_path(os.path.dirname(path))
+    try:
+        _write_file(path, os.O_EXCL, mode, fill)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
 
 
 def _open_to_read(path: str) -> IO[bytes]:
-    return open(path, "rb")
+    """Waits for a file that a mounted bucket is still uploading."""
+    deadline = time.monotonic() + _BUSY_FOR_S
+    while True:
+        try:
+            return open(path, "rb")
+        except OSError as error:
+            if error.errno not in _BUSY or time.monotonic() > deadline or not filesystem_of(path).startswith("fuse"):
+                raise
+        time.sleep(0.05)
 
 
 def _readers() -> int:
@@ -185,7 +176,7 @@ class _LocalBlob:
     def __init__(self, path: str) -> None:
         self._path = path
         self._bounces: list[memoryview] | None = None
-        with _reporting("read", path, may_be_missing=True):
+        with reporting("read", path, may_be_missing=True):
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115
             self.size = os.fstat(self._file.fileno()).st_size
 
@@ -197,11 +188,11 @@ class _LocalBlob:
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if self._bounces is not None:
-            with _reporting("read", self._path, may_be_missing=True):
+            with reporting("read", self._path, may_be_missing=True):
                 return direct.read_into(self._file.fileno(), offset, buffers, self._bounces)
         total = 0
         rest = _advance(list(buffers), 0)
-        with _reporting("read", self._path, may_be_missing=True):
+        with reporting("read", self._path, may_be_missing=True):
             while rest and (count := os.preadv(self._file.fileno(), _for_one_call(rest), offset + total)):
                 total += count
                 rest = _advance(rest, count)
@@ -231,6 +222,7 @@ class LocalStore:
         self.hints = ReadHints(request_bytes=1 << 20, gap_bytes=0, parallel=_readers())
         self._seen: dict[str, object] = {}
         self._durable_folders: set[str] = set()
+        self._has_links = True
 
     def _path(self, key: str) -> str:
         return os.path.join(self._root, key) if key else self._root
@@ -246,7 +238,7 @@ class LocalStore:
         except (FileNotFoundError, NotFoundError):
             if not self.is_on_nfs:
                 raise
-        _look_anew(path)
+        look_anew(path)
         return use(path)
 
     def _make_folder(self, path: str) -> None:
@@ -289,18 +281,20 @@ class LocalStore:
             else:
                 _write_all(fd, chunks, self._on_written)
 
-        with _reporting("write", path):
+        with reporting("write", path):
             self._make_folder(os.path.dirname(path))
             _write_file(path, os.O_TRUNC, self._mode, fill)
             _sync_path(os.path.dirname(path))
 
     def create(self, key: str, data: bytes) -> bool:
         path = self._path(key)
-        with _reporting("write", path):
+        with reporting("write", path):
             self._sync_seen()
             self._make_folder(os.path.dirname(path))
             try:
-                _create_file(path, data, self._mode)
+                if not (self._has_links and _create_by_link(path, data, self._mode)):
+                    self._has_links = False
+                    _create_by_draft(path, data, self._mode)
             except FileExistsError:
                 # NFS can repeat a link whose reply was lost, and then report our own file.
                 if not os.path.isfile(path) or self.read(key, len(data) + 1) != data:
@@ -319,8 +313,8 @@ class LocalStore:
     def read(self, key: str, max_bytes: int) -> bytes:
         path = self._path(key)
         self._see(path)
-        with _reporting("read", path, may_be_missing=True), self._found(_open_to_read, path) as file:
-            return file.read(min(max_bytes, os.fstat(file.fileno()).st_size))
+        with reporting("read", path, may_be_missing=True), self._found(_open_to_read, path) as file:
+            return read_whole(file, path, max_bytes)
 
     def open(self, key: str) -> _LocalBlob:
         self._see(self._path(key))
@@ -329,7 +323,7 @@ class LocalStore:
     def list(self, folder: str) -> Listing:
         path = self._path(folder)
         files, folders = [], []
-        with _reporting("list", path):
+        with reporting("list", path):
             try:
                 with self._found(os.scandir, path) as entries:
                     for entry in entries:
@@ -338,7 +332,7 @@ class LocalStore:
                         elif not _TEMPORARY.fullmatch(entry.name):
                             files.append(entry.name)
             except OSError as error:
-                if error.errno != errno.ENOENT and not _was_deleted_elsewhere(error, path):
+                if error.errno != errno.ENOENT and not was_deleted_elsewhere(error, path):
                     raise
                 refuse_broken_link(path)
                 return Listing()
@@ -346,29 +340,40 @@ class LocalStore:
 
     def delete(self, key: str) -> None:
         path = self._path(key)
-        with _reporting("delete", path):
+        with reporting("delete", path):
             self._sync_seen()
             # The folder is synced also if the file had gone: whoever removed it may have been killed.
             for act, target in ((os.unlink, path), (_sync_path, os.path.dirname(path))):
                 try:
                     act(target)
                 except OSError as error:
-                    if error.errno != errno.ENOENT and not _was_deleted_elsewhere(error, target):
+                    if error.errno != errno.ENOENT and not was_deleted_elsewhere(error, target):
                         raise
 
-    def rename(self, key: str, to: str) -> None:
-        """For files that replace others. A save never does."""
+    def rename(self, key: str, to: str) -> bool:
+        """For files that replace others. A save never does. False if the filesystem has no such thing."""
         path = self._path(to)
-        with _reporting("write", path):
-            os.replace(self._path(key), path)
+        with reporting("write", path):
+            try:
+                os.replace(self._path(key), path)
+            except OSError as error:
+                if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EEXIST, errno.EXDEV}:
+                    raise
+                return False
             _sync_path(os.path.dirname(path))
+        return True
 
     def replace(self, key: str, data: bytes) -> None:
         temporary = os.path.join(os.path.dirname(key), f".{secrets.token_hex(8)}.waypost-tmp")
-        with _reporting("write", self._path(key)):
+        with reporting("write", self._path(key)):
             _write_file(self._path(temporary), os.O_EXCL, self._mode, partial(_write_whole, data))
         try:
-            self.rename(temporary, key)
+            if not self.rename(temporary, key):
+                raise StorageError(
+                    f"Could not replace {self._path(key)}: its filesystem does not rename files. "
+                    "If that is a mounted bucket, give the bucket's own URL as the location.",
+                    is_outage=False,
+                )
         finally:
             with suppress(OSError):
                 os.unlink(self._path(temporary))
@@ -381,13 +386,3 @@ class LocalStore:
                 for name in names:
                     os.unlink(os.path.join(path, name))
                 os.rmdir(path)
-
-
-def refuse_broken_link(path: str) -> None:
-    """A link to a volume that is not mounted is unreachable, which must not pass for empty."""
-    while not os.path.lexists(path):
-        path = os.path.dirname(path)
-    if not os.path.exists(path):
-        raise StorageError(
-            f"{path} is a link to {os.readlink(path)}, which does not exist. Mount or create its target."
-        )

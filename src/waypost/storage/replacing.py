@@ -42,11 +42,10 @@ def replace_files(store: Store, files: Sequence[NewFile], earlier: Sequence[str]
         if name not in names or (name == names[-1] and len(names) > 1):
             store.delete(name)
     for key, file in zip(() if is_direct else staged, files, strict=False):
-        if isinstance(store, LocalStore):
-            store.rename(key, file.name)
-        else:
+        if not (isinstance(store, LocalStore) and store.rename(key, file.name)):
             store.write(file.name, _chunks(store, key, file.size), file.size)
-            store.delete(key)
+            with suppress(CheckpointError):  # The file is in place, also where nothing may be deleted.
+                store.delete(key)
 
 
 def _chunks(store: Store, key: str, size: int) -> Iterator[memoryview]:

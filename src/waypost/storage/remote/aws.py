@@ -10,8 +10,10 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+import botocore.credentials
 import botocore.session
 from botocore import exceptions
+from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.configprovider import ConfiguredEndpointProvider
@@ -204,11 +206,31 @@ def _regional_endpoint(region: str) -> str:
     return str(client.meta.endpoint_url)
 
 
+def _bucket_url(settings: BucketSettings) -> str:
+    endpoint = settings.endpoint or _regional_endpoint(settings.config["region"])
+    return endpoint if f"//{settings.bucket}." in endpoint else f"{endpoint}/{settings.bucket}"
+
+
 def ask_region(settings: BucketSettings) -> str | None:
     """The bucket's region, which S3 names in its answer to anyone, even when it turns them away."""
-    endpoint = settings.endpoint or _regional_endpoint(settings.config["region"])
-    url = endpoint if f"//{settings.bucket}." in endpoint else f"{endpoint}/{settings.bucket}"
-    http = URLLib3Session(verify=settings.ca_bundle or True, proxies=get_environ_proxies(url), timeout=10)
+    reply = send(settings, AWSRequest("HEAD", _bucket_url(settings)))
+    return (reply and str(reply.headers.get("x-amz-bucket-region", ""))) or None
+
+
+def ask_bucket(settings: BucketSettings, setting: str) -> bytes:
+    """The server's answer about one of the bucket's settings, which may be a refusal. Empty if there is none."""
+    request = AWSRequest("GET", f"{_bucket_url(settings)}?{setting}")
+    if settings.credential_provider and isinstance(keys := settings.credential_provider(), dict):
+        signer = botocore.credentials.Credentials(keys["access_key_id"], keys["secret_access_key"], keys.get("token"))
+        S3SigV4Auth(signer, "s3", settings.config["region"]).add_auth(request)
+    reply = send(settings, request)
+    return bytes(reply.content) if reply else b""
+
+
+def send(settings: BucketSettings, request: AWSRequest) -> Any:
+    """One try of a request that obstore does not have. None if there is no answer."""
+    proxies = get_environ_proxies(request.url)
+    http = URLLib3Session(verify=settings.ca_bundle or True, proxies=proxies, timeout=10)
     with closing(http), suppress(exceptions.BotoCoreError):
-        return str(http.send(AWSRequest("HEAD", url).prepare()).headers.get("x-amz-bucket-region", "")) or None
+        return http.send(request.prepare())
     return None

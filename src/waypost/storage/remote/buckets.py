@@ -15,8 +15,9 @@ from obstore.store import AzureStore, GCSStore, S3Store
 
 from waypost.storage.base import Listing
 from waypost.storage.remote import aws, faults, gcs
+from waypost.storage.remote.afterlife import Afterlife, find_afterlife
 from waypost.storage.remote.chunks import Chunks
-from waypost.storage.remote.diagnosis import PastTheEnd, Rejected, Unexplained404, WrongRegion, diagnose
+from waypost.storage.remote.diagnosis import ChecksumWanted, PastTheEnd, Rejected, Unexplained404, WrongRegion, diagnose
 from waypost.storage.remote.faults import Missing, RequestFault, passing
 from waypost.storage.remote.settings import (
     BucketSettings,
@@ -53,7 +54,7 @@ class BucketDriver:
         self.retry_seconds = settings.deadline_seconds
         self.create_only: bool | None = None
         self._settings = settings
-        self._reached = False
+        self._reached = self._has_written = False
         self._lock = threading.Lock()
         # Built now, so that a bad option is refused early.
         self._clients = {0: self._build(0)}
@@ -95,7 +96,7 @@ class BucketDriver:
     @contextmanager
     def _client(self, windows: int = 0) -> Iterator[Any]:
         faults.refuse_after_fork()
-        region = self._settings.config.get("region")
+        region, checksum = map(self._settings.config.get, ("region", "checksum_algorithm"))
         if isinstance(credentials := self._settings.credential_provider, aws.Credentials | gcs.Credentials):
             credentials()  # Here its faults keep their words, which they lose on the way through obstore.
         with self._lock:
@@ -112,6 +113,11 @@ class BucketDriver:
             return
         if isinstance(fault, WrongRegion):
             fault = self._follow_region(region, fault.region)
+        elif isinstance(fault, ChecksumWanted) and self._settings.scheme == "s3" and not checksum:
+            with self._lock:  # Not from the start, since it takes a pass of SHA-256 over every byte.
+                self._settings.config["checksum_algorithm"] = "SHA256"
+                self._clients = {}
+            fault = passing(fault.reason)
         elif isinstance(fault, Rejected):
             if isinstance(credentials, aws.Credentials):
                 credentials.forget()
@@ -159,6 +165,7 @@ class BucketDriver:
     def put(self, path: str, data: bytes, *, create_only: bool) -> None:
         with self._client() as client:
             client.put(path, data, mode="create" if create_only else "overwrite", use_multipart=False)
+        self._has_written = True
 
     def upload(self, path: str, chunks: Chunks) -> None:
         part = part_bytes(chunks.size)
@@ -171,6 +178,8 @@ class BucketDriver:
         parts_in_flight = max(2, _WINDOW_BYTES // part)
         mark = secrets.token_hex(16)
         windows = -(-parts_in_flight * part // _WINDOW_BYTES)
+        if not self._has_written:  # Only the answer to a part shows that the bucket wants checksums.
+            chunks.keep_until_answered(parts_in_flight * part)
         try:
             with self._client(windows) as client:
                 client.put(
@@ -185,6 +194,7 @@ class BucketDriver:
             # When the reply to its last request is lost, a finished upload looks like one that never began.
             if not (chunks.exhausted and self._bears_mark(path, mark)):
                 raise
+        self._has_written = True
         return None
 
     def _bears_mark(self, path: str, mark: str) -> bool:
@@ -217,6 +227,19 @@ class BucketDriver:
         with self._file_client(path) as client:
             client.delete(path)
 
+    def afterlife(self, path: str) -> Afterlife:
+        """What will become of the file at `path` once it is deleted."""
+        with self._file_client(path) as client:
+            version = client.head(path)["version"]
+        return find_afterlife(self._settings, path, version)
+
+
+class BucketStore(RemoteStore):
+    _driver: BucketDriver
+
+    def afterlife(self, key: str) -> Afterlife:
+        return self._retrying("read", key, self._driver.afterlife)
+
 
 def _frozen(value: Any) -> Hashable:
     if isinstance(value, Mapping):
@@ -228,7 +251,7 @@ def _frozen(value: Any) -> Hashable:
 _drivers: dict[Hashable, BucketDriver] = {}
 
 
-def open_bucket(url: str, options: Mapping[str, Any]) -> RemoteStore:
+def open_bucket(url: str, options: Mapping[str, Any]) -> BucketStore:
     scheme, bucket, _ = parse_url(url)
     settings = common_settings(scheme, bucket, options)
     _CLOUDS[scheme][1](settings)
@@ -237,4 +260,4 @@ def open_bucket(url: str, options: Mapping[str, Any]) -> RemoteStore:
     _drivers[key] = driver
     for oldest in list(_drivers)[:-_MAX_DRIVERS]:
         _drivers.pop(oldest, None)
-    return RemoteStore(driver, url)
+    return BucketStore(driver, url)

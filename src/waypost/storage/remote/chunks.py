@@ -38,12 +38,19 @@ class Chunks:
         self.exhausted = False
         self._source = _gathered(source, size)
         self._taken_bytes = 0
+        self._last_sizes = (0, 0)
+        self._unanswered_bytes = -1
         self._kept: list[memoryview] = []
         self._error: BaseException | None = None
 
     @property
     def can_restart(self) -> bool:
-        return self._taken_bytes <= REPLAY_BYTES
+        taken = self._taken_bytes
+        return taken <= REPLAY_BYTES or taken - sum(self._last_sizes) <= self._unanswered_bytes
+
+    def keep_until_answered(self, window_bytes: int) -> None:
+        """Keep all that a client takes before it hears of its first part: its window, and up to two chunks more."""
+        self._unanswered_bytes = window_bytes
 
     def __iter__(self) -> Iterator[memoryview]:
         """Every chunk, from the first. Only while `can_restart`."""
@@ -64,6 +71,7 @@ class Chunks:
             self.exhausted = True
             return None
         self._taken_bytes += len(chunk)
+        self._last_sizes = (self._last_sizes[1], len(chunk))
         if self.can_restart:
             self._kept.append(chunk)
         else:

@@ -44,6 +44,10 @@ class WrongRegion(RequestFault):
     region: str | None = None
 
 
+class ChecksumWanted(RequestFault):
+    """The bucket takes only writes with a checksum header, as S3 does under Object Lock."""
+
+
 class Unexplained404(RequestFault):
     """Something was not found: the file, the bucket, or a gateway's way to the server."""
 
@@ -113,6 +117,8 @@ def diagnose(error: Exception, settings: BucketSettings, *, reached: bool) -> Re
     if code in _WRONG_KEYS or status == 401:
         cause = _WRONG_KEYS.get(code, "the credentials are wrong or have expired")
         return Rejected(f"{cause} ({status} {code}".rstrip() + ")", check_keys, tries=2)
+    if code == "MissingContentMD5" or (status == 400 and re.search("Content-MD5|x-amz-checksum-.* required", message)):
+        return ChecksumWanted(f"the server answered {said}", 'Set storage_options["checksum_algorithm"] to "SHA256".')
     if code == "RequestTimeTooSkewed":
         return RequestFault("this machine's clock differs too much from the server's", "Set the clock.")
     if status == 403:

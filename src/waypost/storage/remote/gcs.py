@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from datetime import UTC
 from pathlib import Path
 from typing import Any
 
+from botocore.awsrequest import AWSRequest
+
 from waypost.errors import StorageError
+from waypost.storage.remote.aws import send
 from waypost.storage.remote.faults import RequestFault, passing
 from waypost.storage.remote.settings import BucketSettings, first_set
 
@@ -78,3 +82,41 @@ def configure_gcs(settings: BucketSettings) -> None:
         return
     if isinstance(info, dict) and info.get("type") in _FOR_GOOGLE_AUTH:
         settings.credential_provider = Credentials(settings, path, info)
+
+
+def ask_bucket(settings: BucketSettings) -> bytes:
+    """The server's answer about the bucket's settings, which may be a refusal. Empty if there is none."""
+    if not (token := _token(settings)):
+        return b""
+    url = f"{settings.endpoint or 'https://storage.googleapis.com'}/storage/v1/b/{settings.bucket}"
+    reply = send(settings, AWSRequest("GET", url, headers={"Authorization": f"Bearer {token}"}))
+    return bytes(reply.content) if reply else b""
+
+
+def _token(settings: BucketSettings) -> str | None:
+    """obstore does not give out the tokens that it fetches, so google-auth has to fetch another."""
+    if settings.credential_provider:
+        return given.get("token") if isinstance(given := settings.credential_provider(), dict) else None
+    named = {
+        name.lower().removeprefix("google_"): os.environ[name] for name in os.environ if name.startswith("GOOGLE_")
+    }
+    named |= settings.config
+    if "bearer_token" in named or "skip_signature" in named:
+        return named.get("bearer_token")
+    try:
+        import google.auth
+        from google.auth.exceptions import GoogleAuthError
+        from google.auth.transport.requests import Request
+        from google.oauth2 import service_account
+    except ImportError:
+        return None
+    with suppress(GoogleAuthError, OSError, ValueError):
+        credentials: Any
+        if key := next((str(named[name]) for name in named if name.startswith("service_account")), None):
+            info = json.loads(key if key.lstrip().startswith("{") else Path(key).read_bytes())
+            credentials = service_account.Credentials.from_service_account_info(info, scopes=[_SCOPE])
+        else:
+            credentials, _ = google.auth.default([_SCOPE])
+        credentials.refresh(Request())
+        return str(credentials.token)
+    return None
