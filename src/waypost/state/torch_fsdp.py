@@ -105,8 +105,9 @@ def _require_waiting(group: Any) -> None:
 
 def _refuse_unknown(owners: list[Any], *, is_waiting: bool) -> None:
     """A new torch may keep every part and add another, without which the known ones mean something else."""
-    attributes = list(map(vars, owners))
-    for name in _unknown_names(tuple(max(attributes, key=len))):
+    attributes: list[Any] = list(map(vars, owners))
+    fullest = max(attributes, key=len)
+    for name in _unknown_names(tuple(fullest)):
         values = list(map(dict.get, attributes, itertools.repeat(name)))
         for value in () if set(map(type, values)) <= _SETTINGS else values:
             first = next(iter(value), None) if isinstance(value, list | tuple) else value
