@@ -20,7 +20,7 @@ from waypost.loading.sources import EitherSource, RunSource, Source
 from waypost.options import RunOptions, settled
 from waypost.run.names import check_step
 from waypost.run.steps import split_step
-from waypost.run.writer import RunWriter
+from waypost.run.writer import RunWriter, forget_claims
 from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
 from waypost.saving.pending import await_writes
@@ -131,4 +131,5 @@ def load_from(
         )
     report = load_into(state, source, options, ranks, EventStream(url, lambda: ranks.rank))
     assert report is not None
+    forget_claims(url)
     return report

@@ -8,6 +8,7 @@ from typing import Literal
 
 from waypost.recovery.tier.settings import Local
 from waypost.run.retention import Keep
+from waypost.run.steps import refuse_a_step_as_run
 from waypost.saving.schedule import Schedule
 from waypost.storage.locations import Location, StorageOptions
 
@@ -37,6 +38,8 @@ def settled(options: RunOptions) -> RunOptions:
     for name, kind in (("keep", Keep), ("local", Local)):
         if not isinstance(value := getattr(options, name), kind | None):
             raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")
+    if (run := options.local.path if options.location is None and options.local else options.location) is not None:
+        refuse_a_step_as_run(run, options.storage_options)
     for change in _overrides:
         options = change(options)
     return options

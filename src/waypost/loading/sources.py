@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Protocol
 
 import msgspec
@@ -12,8 +12,10 @@ from waypost.cluster.channel import Operation
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.record import Cut, Rollback, Summary
+from waypost.journal import files as journal
 from waypost.loading.tensors import CheckpointReader
-from waypost.run.leases import Lease
+from waypost.run.holding import holding
+from waypost.run.identity import Identity
 from waypost.run.line import Run
 from waypost.run.names import Folder
 from waypost.run.reader import StateReader
@@ -70,6 +72,8 @@ class Offer(msgspec.Struct, array_like=True):
     """Of the record to try; None for an empty run."""
     folder: Folder | None = None
     is_remote: bool = False
+    identity: Identity | None = None
+    """Of the run to resume, unless that is empty."""
 
 
 class RunSource:
@@ -83,8 +87,13 @@ class RunSource:
         step: int | None = None,
         before: int | None = None,
         to_resume: bool = False,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        """`step` and `before` narrow the choice. `to_resume` wants a run, which may be empty."""
+        """`step` and `before` narrow the choice. `to_resume` wants a run, which may be empty.
+
+        `check` raises if that is not the run which the job has been using.
+        """
+        self._check = check
         self.where, self._storage_options = where, storage_options
         self.step, self._before, self._to_resume = step, before, to_resume
         self._run: Run | None = None
@@ -188,21 +197,20 @@ class RunSource:
 
     def candidates(self) -> Generator[Stored, None, None]:
         """For one rank alone: those whose records are whole. It ends only for a run to resume that is truly empty."""
-        yield from self._usable(None)
-        if self._was_overtaken:
-            assert not isinstance(self.where, Stored)
-            # A job may prune faster than this reads, so from now on it is asked to spare what is being read.
-            with closing(Lease(self.where, None)) as lease:
-                while self._was_overtaken:
-                    self._was_overtaken, self.offer, self._spiked, self._thinned = False, Offer(), 0, 0
-                    yield from self._usable(lease)
+        is_again = False
+        while True:
+            for stored in self._usable():
+                # A resume writes nothing. A load that retention has overtaken once asks at once to be spared.
+                with nullcontext() if self._to_resume else holding(stored, at_once=is_again):
+                    yield stored
+            if not self._was_overtaken:
+                break
+            is_again, self._was_overtaken, self.offer, self._spiked, self._thinned = True, False, Offer(), 0, 0
         self._check_none_is_an_answer()
 
-    def _usable(self, lease: Lease | None) -> Iterator[Stored]:
+    def _usable(self) -> Iterator[Stored]:
         for stored in self._listed():
             try:
-                if lease:
-                    lease.hold(stored.folder)
                 record = stored.record(stored.fetch())
             except CorruptError as error:
                 self._note(stored, str(error))
@@ -244,7 +252,9 @@ class RunSource:
         if run.is_lone_checkpoint:
             return [lone_checkpoint(self.where, self._storage_options)]
         self._run, self.offer.next_attempt = run, run.next_attempt
-        self.offer.rollbacks = run.rollbacks() if self._to_resume else []
+        if self._to_resume:
+            self.offer.rollbacks, self.offer.identity = run.rollbacks(), Identity.of_run(run)
+            self._check()  # After the look, which is then known to have been of that run.
         return (each for each in run.line(replaced=True) if each.folder and self._wants(each.folder.step))
 
     def _wants(self, step: int) -> bool:
@@ -277,9 +287,23 @@ class RunSource:
         steps = [each.folder.step for each in self._run.line() if each.folder]
         if not steps and self._before is None:
             self._run.check_never_committed()
+            _check_no_record_was_removed(self._run)
         if self._to_resume and step is None and self._before is None:
             return
         if not steps or self._before is not None:
             raise NotFoundError(f"There is no checkpoint at {url}. Check the location.")
         have = ", ".join(map(str, reversed(steps[:10])))
         raise NotFoundError(f"{url} has no step {step}. It has {'..., ' * (len(steps) > 10)}{have}.")
+
+
+def _check_no_record_was_removed(run: Run) -> None:
+    """Given an empty line. No claim speaks of the first attempt's checkpoints, but the journal does."""
+    folders = [folder for folder in run.folders if [folder.attempt] == run.claimed[:1]]
+    sizes = journal.read(run.store).journal.saves.get("size_bytes") if folders else None
+    for folder in reversed(folders):
+        if sizes and any(point.first <= folder.step <= point.last for point in sizes.points):
+            raise CorruptError.of_file(
+                f"{run.store.url}/{folder.record_key}",
+                "is missing, though the run's journal says that this step was saved",
+                "Nothing was deleted. Restore that file. To start afresh, use a new location or empty this one.",
+            )

@@ -6,7 +6,8 @@ A save writes its intent, then its shards, and its record last. A deletion takes
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -108,13 +109,33 @@ def create(store: Store, key: str, data: bytes, *, is_copy: bool) -> None:
         )
 
 
-def delete_remains(store: Store, folder: Folder) -> None:
-    """Delete the files that the folder's intent names. The folder must have no record."""
+def withdraw(store: Store, folder: Folder, record: Record) -> None:
+    """Take back a save whose run was deleted under it. Another run's folder of that name stays as it is."""
+    with suppress(NotFoundError):
+        if Stored(store, folder).summary().token != record.token:
+            return
+        store.delete(folder.record_key)
+    with suppress(NotFoundError):
+        if sealed.read(store, folder.intent_key, Intent).token != record.token:
+            return
+    delete_own(store, folder, _keys_of(folder, record))
+    delete_remains(store, folder)
+
+
+def _keys_of(folder: Folder, record: Record) -> list[str]:
+    keys = [file.path if file.spread else f"{folder.name}/{file.path}" for file in record.files]
+    return keys + ([f"{folder.name}/{CONFIG_NAME}"] if record.config else [])
+
+
+def delete_remains(store: Store, folder: Folder, *, token: str | None = None) -> None:
+    """Delete the files that the folder's intent names, if that has `token`. The folder must have no record."""
     try:
         intent = sealed.read(store, folder.intent_key, Intent)
     except NotFoundError:
         pass
     else:
+        if token not in (None, intent.token):
+            return
         delete_own(store, folder, [*intent.files, folder.going_key])
         # Intent last: dying halfway then leaves remains that the next sweep can still name.
         store.delete(folder.intent_key)
@@ -128,10 +149,7 @@ def delete_checkpoint(store: Store, folder: Folder) -> None:
         keys = []
     except (NotFoundError, CorruptError):
         # Without its intent, as in a folder that was copied in part, the record is the proof.
-        record = stored.record()
-        keys = [file.path if file.spread else f"{folder.name}/{file.path}" for file in record.files]
-        keys += [f"{folder.name}/{CONFIG_NAME}"] if record.config else []
-        keys += [folder.going_key, folder.intent_key]
+        keys = [*_keys_of(folder, stored.record()), folder.going_key, folder.intent_key]
     # Record first: dying halfway then leaves stray shards, not a checkpoint with holes.
     store.delete(folder.record_key)
     delete_own(store, folder, [*keys, f"{folder.name}/{SEAL_NAME}"])
@@ -143,13 +161,17 @@ def delete_own(store: Store, folder: Folder, keys: list[str]) -> None:
     each(store.delete, [key for key in keys if stays_inside(key) and folder.owns(key)], threads=store.hints.parallel)
 
 
-def sweep(store: Store, *, up_to: Cut) -> list[Folder]:
-    """Delete what unfinished saves and deletions left before the commit `up_to`. Later ones may be running."""
+def sweep(store: Store, *, up_to: Cut, check: Callable[[], None] = lambda: None) -> list[Folder]:
+    """Delete what unfinished saves and deletions left before the commit `up_to`. Later ones may be running.
+
+    `check` raises if the run is no longer the caller's.
+    """
     folders = [f for f in Run(store).folders if (f.attempt, f.step) < (up_to.attempt, up_to.step)]
     committed = each(lambda folder: Stored(store, folder).exists(), folders, threads=store.hints.parallel)
     swept = []
     for folder, has_record in zip(folders, committed, strict=True):
         if not has_record:
+            check()
             try:
                 delete_remains(store, folder)
                 swept.append(folder)

@@ -83,11 +83,16 @@ def claim_attempt(store: Store, attempt: Attempt) -> None:
         raise superseded(store, f"it claimed attempt {attempt.attempt} first")
 
 
-def check_still_newest(store: Store, attempt: Attempt) -> None:
-    """Raise `SupersededError` unless the run is still this attempt's."""
+def check_none_later(store: Store, attempt: Attempt) -> None:
+    """Raise `SupersededError` if a later attempt has been claimed."""
     newest = max(claimed_numbers(store), default=0)
     if newest > attempt.attempt:
         raise superseded(store, f"it claimed attempt {newest}, and this job is attempt {attempt.attempt}")
+
+
+def check_still_newest(store: Store, attempt: Attempt) -> None:
+    """Raise `SupersededError` if another job has claimed this attempt's number, or a later one."""
+    check_none_later(store, attempt)
     stored = read_attempt(store, attempt.attempt)
     if stored is not None and stored.token != attempt.token:
         raise superseded(store, f"attempt {attempt.attempt} is now its own")

@@ -43,6 +43,7 @@ class Stored:
         self.url = f"{store.url}/{folder.name}" if folder else store.url
         self.record_url = f"{self.url}/{RECORD_NAME}"
         self._parsed: tuple[bytes, Record] | None = None
+        self._token: str | None = None
         self.checksum = ""
         """Of the record, once that has been parsed."""
 
@@ -71,8 +72,10 @@ class Stored:
             raise NotFoundError(f"There is no checkpoint at {self.url}: it has been deleted or moved.") from None
 
     def exists(self) -> bool:
+        """Once its record has been read, another run's checkpoint of the same name does not count."""
         try:
-            self.store.read(self._prefix + RECORD_NAME, 1)
+            with suppress(CorruptError):
+                self.summary() if self._token else self.store.read(self._prefix + RECORD_NAME, 1)
         except NotFoundError:
             return False
         return True
@@ -84,11 +87,6 @@ class Stored:
             return True
         return False
 
-    def is_being_deleted(self) -> bool:
-        """For a reader that has just taken a lease on it. One that has gone already raises `NotFoundError`."""
-        is_going = self.is_going()
-        return not self.summary().is_thinned and is_going
-
     def is_thinned(self) -> bool:
         """As of now, whatever has been read before."""
         with suppress(CorruptError, NotFoundError):
@@ -96,7 +94,7 @@ class Stored:
         return False
 
     def has_changed(self) -> bool:
-        """Whether retention has deleted or thinned it since its record was read."""
+        """Whether it has been deleted or thinned since its record was read."""
         return not self.exists() or bool(self._parsed and not self._parsed[1].is_thinned and self.is_thinned())
 
     def summary(self) -> Summary:
@@ -118,6 +116,9 @@ class Stored:
         belongs = Folder(summary.step, summary.attempt)
         if self.folder not in (None, belongs):
             raise CorruptError.of_file(self.record_url, f"is misplaced: it is the record of {belongs.name}")
+        if self._token not in (None, summary.token):
+            raise NotFoundError(f"{self.url} was deleted with its run. The checkpoint there now is another run's.")
+        self._token = summary.token
 
     def place_of(self, file: File) -> tuple[Store, str]:
         """The store and the key of a shard."""
@@ -144,7 +145,10 @@ class Stored:
         if not self.has_changed():
             return damage
         fate = "thinned" if self.exists() else "deleted"
-        return NotFoundError(f"{self.url} was {fate} while it was being read. Pin it to keep it.")
+        return NotFoundError(
+            f"{self.url} was {fate} while it was being read. A reader that may write to the run is spared; "
+            "otherwise have it pinned."
+        )
 
     def count_nonfinite(self) -> int:
         """Read the weights, and count those that hold a NaN or an infinity."""

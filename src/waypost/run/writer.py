@@ -4,20 +4,38 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from waypost.errors import AlreadyExistsError, CheckpointError, StorageError
-from waypost.format.record import Cut, Rollback
-from waypost.run.commit import commit, sweep
+from waypost.format.record import Cut, Rollback, parse_record
+from waypost.run.commit import commit, sweep, withdraw
 from waypost.run.damage import find_faults
-from waypost.run.line import Attempt, Run, check_still_newest, claim_attempt, new_attempt, read_attempt, superseded
-from waypost.run.names import Folder
+from waypost.run.identity import Identity, replaced
+from waypost.run.line import (
+    Attempt,
+    Run,
+    check_none_later,
+    check_still_newest,
+    claim_attempt,
+    new_attempt,
+    read_attempt,
+    superseded,
+)
+from waypost.run.names import ATTEMPTS, Folder, attempt_key
 from waypost.run.pruning import Pruner
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
 
 log = logging.getLogger("waypost")
+
+_claimed_here: dict[str, Attempt] = {}
+"""This process's last claim at each location. A loop around `waypost.save` has no other memory of its run."""
+
+
+def forget_claims(url: str) -> None:
+    """This process has loaded from `url`, so it knowingly goes on with whatever run is there."""
+    _claimed_here.pop(url, None)
 
 
 class RunWriter:
@@ -28,7 +46,19 @@ class RunWriter:
     copy then hides the first, from its commit on.
     """
 
-    def __init__(self, store: Store, *, append: bool = False, pruner: Pruner | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        *,
+        append: bool = False,
+        pruner: Pruner | None = None,
+        identity: Identity | None = None,
+        on_identity: Callable[[Identity], None] = lambda identity: None,
+    ) -> None:
+        """`identity` is that of the run, if the job has used it before. `on_identity` is told of each later one."""
+        self.identity, self._on_identity = identity, on_identity
+        self.check_empty_run: Callable[[], None] = lambda: None
+        """For a run that had no identity to note: raises if it is known to be another's now."""
         self.pruner = pruner
         self.store = store
         self._append = append
@@ -48,6 +78,19 @@ class RunWriter:
         self._head = head
         self._next = new_attempt(next_attempt, head, reason if head else "start", rollbacks)
 
+    def identify(self, identity: Identity | None) -> None:
+        """On any rank: note which run this job is using."""
+        if identity and (self.identity is None or identity.token != self.identity.token):
+            self.identity = identity
+            self._on_identity(identity)
+
+    def check_same_run(self) -> None:
+        """Raise if the run that this job has resumed or saved to is gone, or if another is in its place."""
+        if self.identity:
+            self.identity.check(self.store)
+        else:
+            self.check_empty_run()
+
     def roll_back(self, head: Cut, rollbacks: Sequence[Rollback]) -> None:
         """Cut the line at `head` now, so that a restart cannot resume from what came after it."""
         # Numbered from this writer's own turn, not from a new look, which would take the run from a successor.
@@ -55,6 +98,7 @@ class RunWriter:
         if self._next and read_attempt(self.store, number) == self._next:
             number += 1  # Its claim went through, though the answer was lost.
         self.resumed(head, number, rollbacks, "rollback")
+        self.check_same_run()
         self._claim()
 
     def _claim(self) -> None:
@@ -67,6 +111,13 @@ class RunWriter:
             self._reached = self._next
         with self._claiming:
             claim_attempt(self.store, self._next)
+            if self.identity and not self.identity.is_at(self.store):
+                # The run went just before the claim, which would otherwise take over the next one.
+                self.store.delete(attempt_key(self._next.attempt))
+                self.store.remove_folder(ATTEMPTS)
+                raise self.identity.loss(self.store)
+            self.identify(Identity.of_claim(self.store, self._next))
+            _claimed_here[self.store.url] = self._next
             self._attempt, self._next, self.swept, self._saving = self._next, None, False, False
 
     def begin(self, step: int) -> Attempt:
@@ -84,6 +135,7 @@ class RunWriter:
             reason = "retry" if self._saving else "append"
             self.resumed(head, self._attempt.attempt + 1, self._attempt.rollbacks, reason)
         if self._next is not None:
+            self.check_same_run()
             self.refuse_to_bury()
             if head is not None and self._next.reason == "resume":
                 self._refuse_to_cut_at_a_gap(self._next.parent or head)
@@ -97,11 +149,17 @@ class RunWriter:
 
     def check(self) -> None:
         """Raise `SupersededError` unless the run is still this writer's, or is free for it to claim."""
+        self.check_same_run()
+        self._check_turn()
+
+    def _check_turn(self) -> None:
         with self._claiming:
             mine = self._next
             if self.attempt and not (mine and read_attempt(self.store, mine.attempt) == mine):
                 mine = self.attempt
-            if mine:
+            if mine and self.identity and self.identity.token == mine.token:
+                check_none_later(self.store, mine)  # Its own claim was read for the identity.
+            elif mine:
                 check_still_newest(self.store, mine)
 
     @property
@@ -112,6 +170,10 @@ class RunWriter:
     def _look(self, step: int) -> None:
         run = Run(self.store)
         self._refuse_lone_checkpoint(run)
+        identity = Identity.of_run(run)
+        self.check_same_run()
+        if self._append:
+            self._refuse_a_later_run(run)
         line = run.line()
         newest = next(line, None) if self._append else None
         self.refuse_to_bury()
@@ -120,7 +182,18 @@ class RunWriter:
         elif newest.folder and newest.folder.step == step and _is_damaged(newest):
             newest = next(line, None)
         head = Cut(newest.folder.attempt, newest.folder.step) if newest and newest.folder else None
+        self.identify(identity)
         self.resumed(head, run.next_attempt, run.rollbacks(), "append")
+
+    def _refuse_a_later_run(self, run: Run) -> None:
+        """One that another process has started since this one last saved here."""
+        mine = _claimed_here.get(self.store.url)
+        if mine and run.claimed and not Identity.of_claim(self.store, mine).is_at(self.store):
+            first = read_attempt(self.store, run.claimed[0])
+            if first and first.created > mine.created:
+                error = replaced(self.store)
+                error.args = (f"{error} To add to the new run all the same, waypost.load() from it first.",)
+                raise error
 
     def _refuse_lone_checkpoint(self, run: Run) -> None:
         if run.is_lone_checkpoint:
@@ -154,11 +227,20 @@ class RunWriter:
             )
 
     def commit(self, folder: Folder, sealed_record: bytes) -> None:
+        self._withdraw_if_lost(folder, sealed_record)
         commit(self.store, folder, sealed_record)
         self.is_stored = True
         # An outage now does not undo the commit, and the check is made again before anything is deleted.
         with suppress(StorageError):
-            self.check()
+            self._withdraw_if_lost(folder, sealed_record)
+            self._check_turn()
+
+    def _withdraw_if_lost(self, folder: Folder, sealed_record: bytes) -> None:
+        """A checkpoint that outlived its run would be resumed by the next job there, in place of its own."""
+        if self.identity and not self.identity.is_at(self.store, but=folder):
+            with suppress(CheckpointError):
+                withdraw(self.store, folder, parse_record(sealed_record, folder.record_key))
+            raise self.identity.loss(self.store)
 
     def committed(self, folder: Folder) -> None:
         """All ranks have learned of the commit."""
@@ -171,7 +253,7 @@ class RunWriter:
         try:
             if not self.swept:
                 self.check()
-                sweep(self.store, up_to=Cut(newest.attempt, newest.step))
+                sweep(self.store, up_to=Cut(newest.attempt, newest.step), check=self.check)
                 self.swept = True
             if self.pruner:
                 self.pruner.prune(self.check)
@@ -188,7 +270,7 @@ class RunWriter:
             return False
         try:
             self.check()
-            swept = sweep(self.store, up_to=Cut(latest.attempt + (latest is self._attempt), 0))
+            swept = sweep(self.store, up_to=Cut(latest.attempt + (latest is self._attempt), 0), check=self.check)
             if set(swept) - {Folder(step, attempt or latest.attempt)}:
                 return True
             return self.pruner is not None and any(

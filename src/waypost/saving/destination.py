@@ -11,6 +11,7 @@ from waypost.cluster.channel import Operation
 from waypost.errors import StorageError
 from waypost.format.record import Record, stays_inside
 from waypost.run.commit import Announcement, announce, seal_record
+from waypost.run.identity import Identity
 from waypost.run.line import Attempt, read_attempt
 from waypost.run.names import Folder, attempt_key
 from waypost.run.stored import Stored
@@ -83,7 +84,13 @@ class RunLocation:
 
     def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
         self.await_claim(operation, attempt.attempt, attempt.token)
+        self.claimed(operation, attempt)
         return self.store
+
+    def claimed(self, operation: Operation, attempt: Attempt) -> None:
+        """The other ranks note the run's identity too, since the first rank's node may be lost with its note."""
+        if operation.rank and (self.writer.identity is None or self.writer.identity.attempt < attempt.attempt):
+            self.writer.identify(Identity.of_claim(self.store, attempt))
 
     def commit(
         self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]

@@ -16,7 +16,7 @@ from waypost.format.config import to_yaml
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions
 from waypost.options import RunOptions, settled
-from waypost.recovery import environment
+from waypost.recovery import environment, identities
 from waypost.recovery.context import ContextListener
 from waypost.recovery.status import StatusListener, own_status
 from waypost.recovery.tier.settings import Local, chosen
@@ -34,6 +34,7 @@ from waypost.training.core import Core
 from waypost.training.exchange import Exchange
 from waypost.training.fork import Fork
 from waypost.training.guard import Alarm, Guard
+from waypost.training.journal_store import JournalStore
 from waypost.training.loop import Loop
 from waypost.training.observer import Best, Observer
 from waypost.training.recorder import Recorder
@@ -233,6 +234,7 @@ class Checkpointer:
         self._loop.close(error, was_open=was_open)
         self._abandon.cancel()
         if was_open and error is None:
+            identities.remember(self._core.store.url, None)
             self._loop.signals.pass_on()
 
     def __enter__(self) -> Self:
@@ -278,7 +280,9 @@ class Checkpointer:
 
 
 def _add_listeners(core: Core, on_event: Callable[[Event], object] | None) -> None:
-    listeners, recorder = core.events.listeners, Recorder(core.store, core.ranks, core.events)
+    store = JournalStore(core.writer)
+    core.writer.check_empty_run = store.check_not_replaced
+    listeners, recorder = core.events.listeners, Recorder(store, core.ranks, core.events)
     listeners.append(ContextListener(core.tier.described if core.tier else None))
     if status := own_status():
         cache = core.tier.disk if core.tier and core.tier.uploader else None

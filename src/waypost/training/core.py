@@ -18,10 +18,12 @@ from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions, load_into
 from waypost.loading.sources import RunSource
 from waypost.options import RunOptions
+from waypost.recovery import environment, identities
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.settings import folder_of
 from waypost.recovery.tier.source import TierSource
 from waypost.recovery.tier.tier import Tier
+from waypost.run.identity import Identity
 from waypost.run.pruning import Pruner
 from waypost.run.retention import Keep
 from waypost.run.writer import RunWriter
@@ -123,7 +125,12 @@ class Core:
             store, keep = disk.store, keep or Keep(last=1)  # A node's memory has no room for them all.
         self.store, self.events = store, EventStream(store.url, lambda: ranks.rank)
         pruner = Pruner(store, keep, spare=spare, is_partial=location is None) if keep else None
-        self.writer = RunWriter(store, pruner=pruner)
+        if location is None:  # A node may come back empty from a restart, and the run be the same.
+            self.writer = RunWriter(store, pruner=pruner)
+        else:
+            known, remember = identities.before_restart(store.url), partial(identities.remember, store.url)
+            self.writer = RunWriter(store, pruner=pruner, identity=known, on_identity=remember)
+        self._is_restart = environment.is_supervised() and environment.restart_count() > 0
         self._location, self.tier = RunLocation(self.writer, prefix_strategy), None
         self.staging = Staging(overlap=overlap)
         self.saver = Saver(ranks, self.events, PlanCache(), staging=self.staging, counts_nonfinite=keep is not None)
@@ -170,9 +177,15 @@ class Core:
     def source(self, *, step: int | None = None, before: int | None = None) -> RunSource:
         """The run's checkpoints, once this process's own saves into it have ended."""
         await_writes(self.store.url)
+        if self._is_restart:  # The first rank's node may be new to the job.
+            with self.ranks.operation("resume()") as operation:
+                kind: Any = Identity | None
+                self.writer.identify(operation.agree(self.writer.identity, identities.newest, types=(kind, kind)))
+            self._is_restart = False
+        check = self.writer.check_same_run
         if self.tier:
-            return TierSource(self.store, self.tier.disk, self.ranks.timeout_s, step=step, before=before)
-        return RunSource(self.store, self.storage_options, step=step, before=before, to_resume=True)
+            return TierSource(self.store, self.tier.disk, self.ranks.timeout_s, step=step, before=before, check=check)
+        return RunSource(self.store, self.storage_options, step=step, before=before, to_resume=True, check=check)
 
     def load(self, state: MutableMapping[str, Any], source: RunSource, options: LoadOptions) -> LoadReport | None:
         return load_into(state, source, options, self.ranks, self.events)
@@ -195,6 +208,7 @@ class Core:
     def continue_from(self, source: RunSource) -> None:
         """`adopt`, and have the next save claim an attempt that continues from there."""
         self.adopt(source, pays_debt=True)
+        self.writer.identify(source.offer.identity)
         self.writer.resumed(source.cut, source.offer.next_attempt, source.rollbacks)
         if self.tier and self.tier.owed:
             self.tier.upload_held(self.tier.owed, self.ranks)

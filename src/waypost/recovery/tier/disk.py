@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -25,11 +25,13 @@ from waypost.errors import CorruptError, StorageError
 from waypost.host import available_bytes, filesystem_of
 from waypost.recovery.environment import node_name
 from waypost.recovery.status import read_json, replace_json
+from waypost.run.identity import device_of
 from waypost.run.line import Attempt, claimed_numbers, read_attempt
 from waypost.run.names import Folder
 from waypost.storage.base import Blob, CachedBlob, Readable, ReadHints
 from waypost.storage.local import LocalStore
 from waypost.storage.locations import StorageOptions
+from waypost.storage.room import reserve_blocks
 
 log = logging.getLogger("waypost")
 
@@ -72,6 +74,7 @@ class Disk:
         self.store = LocalStore(os.path.join(path, name) if name else path, private=True)
         self._reserved: IO[bytes] | None = None
         self._lock: int | None = None
+        self._inherited: set[str] = set()
 
     @property
     def node(self) -> str:
@@ -90,6 +93,22 @@ class Disk:
         for token in tokens:
             for folder in filter(None, map(Folder.parse, self.store.list(token).folders)):
                 yield token, folder
+
+    def inherit(self, tokens: Iterable[str]) -> None:
+        """Let this job evict the copies under `tokens`, which the cache held while the run was known to be the job's.
+
+        What comes later under other tokens is a successor's, or belongs to a run that has taken this one's place.
+        """
+        self._inherited.update(tokens)
+
+    def inherit_all(self, attempt: Attempt) -> None:
+        """Once the job has won `attempt`."""
+        self.inherit([attempt.token])
+        with suppress(StorageError):
+            self.inherit(self.store.list("").folders)
+
+    def own_folders(self) -> list[tuple[str, Folder]]:
+        return [(token, folder) for token, folder in self.folders() if token in self._inherited]
 
     def holdings(self) -> list[LocalCopy]:
         try:
@@ -128,7 +147,7 @@ class Disk:
     def evict(self, stays: Callable[[Folder], bool], *, up_to_attempt: float) -> None:
         """Empty the cache of all but what `stays`. Later attempts are another job's to evict."""
         assert self.is_cache
-        for token, folder in list(self.folders()):
+        for token, folder in self.own_folders():
             if not stays(folder) and folder.attempt <= up_to_attempt:
                 self.remove(token, folder)
                 if folder.attempt < up_to_attempt:
@@ -236,8 +255,8 @@ class Disk:
         self.release()
         try:
             self._reserved = tempfile.TemporaryFile(dir=self.store.url)  # noqa: SIM115
-            os.posix_fallocate(self._reserved.fileno(), 0, size_bytes)
-        except (OSError, AttributeError):  # The next save says so, if there is still no room then.
+            reserve_blocks(self._reserved.fileno(), 0, size_bytes)
+        except OSError:  # The next save says so, if there is still no room then.
             self.release()
 
     def release(self) -> None:
@@ -290,10 +309,3 @@ def _as_damage() -> Iterator[None]:
         yield
     except StorageError as error:
         raise CorruptError(str(error)) from None
-
-
-def device_of(location: str) -> int | None:
-    """The filesystem of a folder, or of the nearest above it that exists. None for a URL."""
-    if not os.path.isabs(location):
-        return None
-    return next(path for path in (Path(location), *Path(location).parents) if os.path.exists(path)).stat().st_dev

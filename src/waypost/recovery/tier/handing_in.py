@@ -23,6 +23,7 @@ from waypost.recovery.tier.disk import Disk, Dispensable, LocalCopy, key_of
 from waypost.recovery.tier.notes import Note, completed, note_name, noted_ranks, record_of
 from waypost.recovery.tier.reclaiming import judge_need, thin
 from waypost.run.commit import Intent
+from waypost.run.identity import Identity, device_of
 from waypost.run.line import read_attempt
 from waypost.run.names import shard_name
 from waypost.run.stored import Stored
@@ -138,6 +139,7 @@ def _copy(disk: Disk, location: Store, copy: LocalCopy, part: _Part) -> bool:
         _intend(location, copy, [f"{folder.name}/{name}" for name in (CONFIG_NAME, *(f.path for f in parsed.files))])
         if config is not None:
             location.create(f"{folder.name}/{CONFIG_NAME}", config)
+        Identity(folder.attempt, copy.token, device_of(location.url)).check(location)
         if judge_need(location, [folder])(folder):  # Otherwise a job has gone on, and may be sweeping these files.
             location.create(folder.record_key, record)
         each(location.delete, signs if stored.exists() else [], threads=location.hints.parallel)

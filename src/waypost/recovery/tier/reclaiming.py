@@ -9,7 +9,8 @@ from pathlib import Path
 
 from waypost.errors import CheckpointError
 from waypost.recovery.status import read_json
-from waypost.recovery.tier.disk import ORIGIN_NAME, Disk, Origin, device_of
+from waypost.recovery.tier.disk import ORIGIN_NAME, Disk, Origin
+from waypost.run.identity import device_of
 from waypost.run.line import Run, read_attempt
 from waypost.run.names import Folder
 from waypost.storage.base import Store

@@ -70,9 +70,11 @@ class TierDestination:
         return None
 
     def begin(self, step: int) -> Attempt:
-        # With no check that the run is still ours: a stale writer's copies are off the line, and an outage of the
-        # location must not stop them.
+        # A cache has no check that the run is still ours: a stale writer's copies are off the line, and an outage of
+        # the location must not stop them.
         attempt = self._writer.begin(step)
+        if self.is_location:
+            self._writer.check_same_run()
         self._writer.saving()
         return attempt
 
@@ -81,6 +83,9 @@ class TierDestination:
 
     def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
         is_new_attempt, self._attempt, self._is_open = self._attempt != attempt, attempt, True
+        if is_new_attempt:
+            self._location.claimed(operation, attempt)
+            self._disk.inherit_all(attempt)
         pieces = [piece for part in snapshot.plan.to_write(assignments, operation.rank).values() for piece in part]
         size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, snapshot.values.values()))
         announcement = self._nodes.share_out(operation, size, self._own_announcement, Announcement)
@@ -135,6 +140,8 @@ class TierDestination:
         duties = self._nodes.duties
 
         def decide(receipts: list[Receipt]) -> _Facts:
+            if self.is_location:
+                self._writer.check_same_run()
             made = record(receipts)
             operation.leave("record", seal_record(made), readers=len(duties.leaders))  # It grows with the job.
             return _Facts(made.healthy, made.size_bytes)

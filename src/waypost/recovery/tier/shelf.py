@@ -101,7 +101,7 @@ class Shelf:
         """Of what earlier processes have left."""
         if self._must_clear:
             self._disk.remove_dead_slots()
-        for token, folder in list(self._disk.folders()):
+        for token, folder in self._disk.own_folders():
             if folder not in stays and (self._must_clear or folder in self._inherited):
                 self._disk.remove(token, folder)
                 self._disk.store.remove_folder(token)
@@ -154,7 +154,7 @@ class Shelf:
         with suppress(CheckpointError):
             reclaim(self._disk, in_need=False)
             self._disk.remove_dead_slots()
-            for token, folder in list(self._disk.folders()):
+            for token, folder in self._disk.own_folders():
                 if token != attempt.token and folder not in self.kept:
                     self._disk.remove(token, folder)
 

@@ -81,7 +81,7 @@ class _Upload(RunLocation):
         return self._turn.attempt
 
     def announce(self, announcement: Announcement) -> None:
-        delete_remains(self.store, announcement.folder)
+        delete_remains(self.store, announcement.folder, token=announcement.token)
         super().announce(announcement)
 
     def committed(self, folder: Folder) -> None:
@@ -268,6 +268,8 @@ class Snapshots(Background):
                 return isinstance(error, StorageError) and self._location.make_room(operation, error, turn.step)
 
         attempt = retrying(turn.operation, claim, recover)[0]
+        self._location.claimed(turn.operation, attempt)
+        self._disk.inherit_all(attempt)
         if turn.operation.rank in self._nodes.duties.leaders:
             self._shelf.clear_out(attempt)
         return attempt

@@ -215,8 +215,17 @@ class _Choice(msgspec.Struct, array_like=True):
 class TierSource(RunSource):
     """A run's checkpoints, wherever their files are. While it is read, each rank serves its node's to the others."""
 
-    def __init__(self, store: Store, disk: Disk, timeout_s: float, *, step: int | None, before: int | None) -> None:
-        super().__init__(store, None, step=step, before=before, to_resume=True)
+    def __init__(
+        self,
+        store: Store,
+        disk: Disk,
+        timeout_s: float,
+        *,
+        step: int | None,
+        before: int | None,
+        check: Callable[[], None],
+    ) -> None:
+        super().__init__(store, None, step=step, before=before, to_resume=True, check=check)
         self._store, self._disk, self._timeout_s = store, disk, timeout_s
         self._newest_at_location: Summary | None = None
         self.owed: Folder | None = None
@@ -235,7 +244,7 @@ class TierSource(RunSource):
 
         if self._disk.is_cache:
             assemble(operation, self._disk)
-        held = self._disk.holdings()
+        held = self._held = self._disk.holdings()
         server = self._disk.serve(operation, self._timeout_s) if held else None
         try:
             mine = Holdings(self._disk.node, held, self._disk.claims(), server.address if server else None)
@@ -260,6 +269,7 @@ class TierSource(RunSource):
             return choice
 
         choice = operation.from_first(choose, _Choice)
+        self._disk.inherit(each.token for each in self._held)
         self.offer, self._newest_at_location, self.owed = choice.offer, choice.newest_at_location, choice.owed
         if operation.rank and choice.places and self.offer.folder:
             self.stored = PooledCheckpoint(self._store, self.offer.folder, choice.places, self._disk, self._timeout_s)

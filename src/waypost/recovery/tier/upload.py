@@ -149,12 +149,14 @@ class Uploader(pending.Background):
         self._is_there = Stored(self._store, folder).exists()  # As after a commit whose answer was lost.
         if self._is_there:
             return _Task(record.block_bytes, {})
-        delete_remains(self._store, folder)
+        delete_remains(self._store, folder, token=token)
         keys = [key for jobs in task.files.values() for _, key in jobs]
         self._location.announce(Announcement(folder, token, keys, config))
         return task
 
     def _commit(self, folder: Folder) -> int:
-        if not self._is_there:
+        if self._is_there:
+            self._writer.check_same_run()
+        else:
             self._writer.commit(folder, seal_record(self._record))
         return self._record.size_bytes
