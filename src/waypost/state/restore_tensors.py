@@ -322,7 +322,9 @@ class TensorRestorer:
             return None
         like: torch.Tensor = mode.like.tensor if isinstance(mode.like, Piece) else mode.like
         like = torch_private.local_tensor(like) if torch_private.is_dtensor(like) else like
-        return like if like.layout is torch.strided and (like.is_contiguous() or memory.order_of(like)) else None
+        if nn.parameter.is_lazy(like) or like.layout is not torch.strided:
+            return None
+        return like if like.is_contiguous() or memory.order_of(like) else None
 
     def allocate(
         self,
