@@ -43,7 +43,7 @@ class Stored:
         self.url = f"{store.url}/{folder.name}" if folder else store.url
         self.record_url = f"{self.url}/{RECORD_NAME}"
         self._parsed: tuple[bytes, Record] | None = None
-        self._token: str | None = None
+        self._first_token: str | None = None
         self.checksum = ""
         """Of the record, once that has been parsed."""
 
@@ -75,7 +75,7 @@ class Stored:
         """Once its record has been read, another run's checkpoint of the same name does not count."""
         try:
             with suppress(CorruptError):
-                self.summary() if self._token else self.store.read(self._prefix + RECORD_NAME, 1)
+                self.summary() if self._first_token else self.store.read(self._prefix + RECORD_NAME, 1)
         except NotFoundError:
             return False
         return True
@@ -116,9 +116,9 @@ class Stored:
         belongs = Folder(summary.step, summary.attempt)
         if self.folder not in (None, belongs):
             raise CorruptError.of_file(self.record_url, f"is misplaced: it is the record of {belongs.name}")
-        if self._token not in (None, summary.token):
+        if self._first_token not in (None, summary.token):
             raise NotFoundError(f"{self.url} was deleted with its run. The checkpoint there now is another run's.")
-        self._token = summary.token
+        self._first_token = summary.token
 
     def place_of(self, file: File) -> tuple[Store, str]:
         """The store and the key of a shard."""
