@@ -67,7 +67,7 @@ def use_deterministic_kernels() -> None:
 def _join_over_nccl() -> None:
     use_deterministic_kernels()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
+    torch.get_device_module(device).set_device(device)
     dist.init_process_group("nccl", device_id=device)
 
 

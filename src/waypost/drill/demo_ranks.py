@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
+
+from waypost.device import Accelerator
 
 _MOST_GPUS = 3
 
@@ -41,6 +42,7 @@ def count_gpus() -> int:
         return max(0, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     count = 0
     try:
-        count = min(torch.cuda.device_count(), _MOST_GPUS) if torch.cuda.is_available() else 0
+        if accelerator := Accelerator.find(may_start=True):
+            count = min(accelerator.runtime.device_count(), _MOST_GPUS)
     finally:
         os._exit(count)
