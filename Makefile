@@ -20,6 +20,8 @@ SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/
 # What runs on other versions of torch and Python: the tests of state, checkpoints, training and the launcher.
 ACROSS_VERSIONS := tests/state tests/checkpoints tests/training \
 	$(patsubst %,tests/recovery/test_%.py,context run verdict)
+# Libraries that others import if they find them. They get a folder of their own, which only their tests put on the path.
+APART := bitsandbytes tensordict torchrl hoptorch orjson pyvers
 SHORT_SOAK := folder steps --kills 10
 
 .PHONY: demo test quick test-gpu test-newest newest stand-in lint bench soak soak-oldest soak-newest-python \
@@ -99,6 +101,7 @@ $(VENV)/.installed-frameworks: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[frameworks]'
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==5.3.0 'huggingface-hub<2' \
 		'tokenizers<0.23' 'httpx<1' 'httpcore<2'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/apart --constraint constraints.txt $(APART)
 	touch $@
 
 $(VENV)/.installed-soak: $(VENV)/.installed-dev

@@ -24,10 +24,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples/frameworks"
 
 OLDEST = Path(sys.prefix, "oldest")
 """Has the oldest release of Transformers that Waypost allows."""
+APART = Path(sys.prefix, "apart")
+"""Has bitsandbytes and torchrl, which other libraries would import if they found them."""
 
 
 def require(*packages):
-    if missing := [str(each) for each in packages if not (OLDEST.exists() if each is OLDEST else find_spec(each))]:
+    if missing := [
+        str(each) for each in packages if not (each.exists() if isinstance(each, Path) else find_spec(each))
+    ]:
         give_up = pytest.fail if os.environ.get("WAYPOST_REQUIRE_FRAMEWORKS") else pytest.skip
         give_up(f"{', '.join(missing)} not installed: run `make frameworks`")
 

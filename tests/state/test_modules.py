@@ -176,7 +176,7 @@ def test_trainable_saves_what_trains_or_ever_did(run):
     live = make(1)
     live.module[3].requires_grad_(False)
     state = {"model": waypost.Trainable(live)}
-    waypost.load(run, state)
+    waypost.load(run, state, allow_missing="model/(base)")
     assert torch.equal(live.module[3].weight, saved.module[3].weight)
     assert torch.equal(live.module[0].weight, make(1).module[0].weight)
     assert waypost.save(run, state, step=1).keys() == keys

@@ -10,7 +10,7 @@ import numpy as np
 
 from waypost.convert.foreign import ForeignReader, ForeignTensor, in_memory, is_optimizer
 from waypost.errors import NotFoundError
-from waypost.format import containers
+from waypost.format import containers, metadata
 from waypost.format.keys import escape, item_of
 from waypost.format.record import DEFAULT_PART, AliasEntry, Entry, Form, TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged
@@ -65,6 +65,11 @@ class Arrangement(SmallEncoder):
 
     def reader(self, url: str, *, threads: int) -> ForeignReader:
         return ForeignReader(url, self.entries, self.tensors, threads=threads)
+
+    def as_module(self, key: str, weights: dict[str, Any]) -> None:
+        """Have the weights at `key` stand for a module, so that a live dict takes only those that it has."""
+        entries, tree = metadata.of(weights), tagged("module", None)
+        self._value(self.with_metadata(tree, entries) if entries else tree, key)
 
     def _entry(self, value: Any, key: str) -> None:
         if (tree := self.encode(value, key)) is not ENTRY:

@@ -26,15 +26,17 @@ from waypost.convert.safetensors_files import (
 )
 from waypost.convert.torch_reader import read_saved
 from waypost.errors import CorruptError, MismatchError
+from waypost.format import metadata
 from waypost.format.layout import Count
 from waypost.format.record import MAX_HEADER_BYTES
-from waypost.state import memory
+from waypost.state import adapters, memory
 from waypost.storage.base import Listing, Store
 
 CONFIG_NAME = "config.json"
 INDEX_NAME = SINGLE_NAME + INDEX_SUFFIX
 
 _PICKLED_NAMES = ("pytorch_model.bin", "adapter_model.bin")
+_ADAPTER_CONFIG = "adapter_config.json"
 _TRAINER_STATE = "trainer_state.json"
 # Accelerate numbers all but the first of each kind. The Trainer has one of each, in files that end in .pt.
 _FURTHER_MODEL = re.compile(r"(?:model|pytorch_model)(_[0-9]+)\.(?:safetensors|bin)")
@@ -86,6 +88,9 @@ def read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only:
         found.config = read_json(store, CONFIG_NAME, dict[str, Any])
         if not for_load:
             found.items["model"] = _as_the_model_names_them(found.items["model"], found.config, found.notes)
+    if _ADAPTER_CONFIG in listing.files and "adapter" in first:
+        settings = adapters.settings(read_json(store, _ADAPTER_CONFIG, dict[str, Any]))
+        found.items["model"] = metadata.carrying(found.items["model"], {"": {adapters.CONFIG: settings}})
     if _TRAINER_STATE in listing.files:
         found.step = read_json(store, _TRAINER_STATE, _TrainerState).global_step
     if left := [name for name in [*listing.files, *(f"{each}/" for each in listing.folders)] if name not in read]:

@@ -11,6 +11,7 @@ import io
 import pickle
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -19,6 +20,7 @@ import torch
 
 from waypost.convert.foreign import Extent, ForeignTensor, Strided
 from waypost.errors import CheckpointError, CorruptError, MismatchError
+from waypost.format import metadata
 from waypost.state import memory
 
 STORAGE_DTYPES = {
@@ -72,11 +74,11 @@ class _View(NamedTuple):
     offset: int
 
 
-def _view(storage: Storage, offset: int, shape: Any, strides: Any, dtype: Any = None, metadata: Any = None) -> _View:
+def _view(storage: Storage, offset: int, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> _View:
     numbers = [offset, *shape, *strides]
     if len(shape) != len(strides) or not all(type(number) is int and number >= 0 for number in numbers):
         raise ValueError("a tensor's shape and strides do not fit")
-    if metadata and any(metadata.values()):
+    if flags and any(flags.values()):
         raise MismatchError("a lazily conjugated or negated tensor; save its resolve_conj() or resolve_neg()")
     return _View(storage, memory.DTYPE_NAMES[dtype] if dtype else storage.dtype, tuple(shape), tuple(strides), offset)
 
@@ -208,7 +210,11 @@ def settle(value: Any, url: str) -> Any:
         if isinstance(value, Fields):
             return made(value)
         if isinstance(value, dict):
-            return type(value)({walk(name): walk(child) for name, child in value.items()})
+            walked = type(value)({walk(name): walk(child) for name, child in value.items()})
+            if type(value) is OrderedDict and (entries := metadata.of(value)):
+                with suppress(MismatchError):  # The tensors are of use without it.
+                    vars(walked)["_metadata"] = walk(dict(entries))
+            return walked
         if type(value) in (list, tuple, set, frozenset):
             return type(value)(map(walk, value))
         if type(value) is deque:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import torch
 
 from waypost.cluster.channel import Operation
@@ -17,15 +16,13 @@ from waypost.convert.naming import Fitted, Naming, fit_to_skeleton
 from waypost.convert.transformers_rules import Made, architecture_of
 from waypost.convert.wrappers import without_wrappers
 from waypost.errors import CorruptError, NotFoundError, StorageError
+from waypost.format import metadata
 from waypost.format.keys import escape, item_of, unescape
-from waypost.format.record import ValueEntry
 from waypost.format.shard_reader import Shortcut
-from waypost.format.values import tagged
 from waypost.run.reader import StateReader
 from waypost.state.modules import ModuleView, as_modules
 from waypost.storage.locations import Location, StorageOptions, open_store
 
-_MODULE = ValueEntry(json=msgspec.Raw(msgspec.json.encode(tagged("module", None))))
 _IN_A_LAYER = re.compile(r"(?:^|\.)[0-9]+\.")
 _NOT_SHARED = "Rank 0 found it. Give all ranks one location that they share."
 
@@ -95,7 +92,7 @@ class _FittedReader(ForeignReader):
         arranged = Arrangement(items)
         for name, value in items.items():
             if is_weights(value) and all(isinstance(each, ForeignTensor) for each in value.values()):
-                arranged.entries[escape(name)] = _MODULE
+                arranged.as_module(escape(name), value)
         super().__init__(found.url, arranged.entries, arranged.tensors, threads=threads)
 
     def _fitted(self, item: str, weights: dict[str, Any], views: Sequence[ModuleView]) -> dict[str, Any]:
@@ -114,7 +111,7 @@ class _FittedReader(ForeignReader):
             self.excused = {*self.excused, *keys(self._passed_by(model, fitted, weights, live))}
         self._sources |= {f"{item}/{escape(name)}": keys(each.sources) for name, each in made.items()}
         unused = {name: value for name, value in weights.items() if name not in used}
-        return unused | {name: each.value for name, each in made.items()}
+        return metadata.renamed(weights, unused | {name: each.value for name, each in made.items()}, str)
 
     def _passed_by(self, model: Any, fitted: Fitted, weights: dict[str, Any], live: Collection[str]) -> set[str]:
         """What `from_pretrained` would leave out or make anew as well, such as the head for another task."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 from waypost.convert.foreign import is_optimizer, is_weights
+from waypost.format import metadata
 
 _RESERVED = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _DDP = "module."
@@ -39,13 +41,19 @@ def without_wrappers(items: dict[str, Any], notes: list[str], *, has_own_module:
             names = {name: short.removeprefix(_DDP) for name, short in names.items()}
         moved = {name: short for name, short in names.items() if name != short}
         if moved and len(set(names.values())) == len(names):
-            result[item], changed = {names[name]: value for name, value in weights.items()}, changed | moved
+            start = _DDP * all(_RESERVED.sub("", name) != short for name, short in names.items())
+            plain = {names[name]: value for name, value in weights.items()}
+            result[item], changed = metadata.renamed(weights, plain, partial(_unwrapped, start)), changed | moved
             name, short = next(iter(moved.items()))
             notes.append(f"Took a wrapper's part off {len(moved)} names of {item}: {name} is now {short}.")
     for item, value in items.items() if changed else ():
         if is_optimizer(value):
             result[item] = _renamed(value, lambda name: changed.get(name, name))
     return result
+
+
+def _unwrapped(start: str, name: str) -> str:
+    return _RESERVED.sub("", name).removeprefix(start)
 
 
 def _renamed(item: Any, rename: Callable[[str], str]) -> Any:
@@ -55,7 +63,9 @@ def _renamed(item: Any, rename: Callable[[str], str]) -> Any:
         return rename(name) if type(name) is str else name
 
     if not is_optimizer(item):
-        return {short(name): value for name, value in item.items()} if isinstance(item, dict) else item
+        if not isinstance(item, dict):
+            return item
+        return metadata.renamed(item, {short(name): value for name, value in item.items()}, rename)
     groups = [
         {name: list(map(short, each)) if name in ("params", "param_names") else each for name, each in group.items()}
         for group in item["param_groups"]

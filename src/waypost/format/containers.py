@@ -254,6 +254,8 @@ class Assigner:
             old.children.clear()
             for name, child in children.items():  # Not `update`, which adds in a Counter.
                 old.children[name] = child
+            if type(live) is OrderedDict:
+                vars(live).update(vars(loaded))
         else:
             live.clear()
             live.extend(children)

@@ -12,13 +12,14 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
 
 from waypost.errors import CorruptError, UnsavableError
-from waypost.format import containers, scalars
+from waypost.format import containers, metadata, scalars
 from waypost.format.containers import Branch, find_class, name_of
 from waypost.format.keys import are_plain, parts_of
 
@@ -76,6 +77,8 @@ class Encoder:
     def __init__(self) -> None:
         self._depth = 0
         self._place = "A value"
+        self.features: set[str] = set()
+        """Those of the format that it has used."""
 
     def special(self, value: Any, key: str | None) -> Tree | None:
         """The tree of a value that only a subclass knows."""
@@ -93,8 +96,12 @@ class Encoder:
             )
         self._depth += 1
         try:
-            if (tree := self.special(value, key)) is not None:
-                return tree
+            tree = self.special(value, key)
+            if tree is None and type(value) is OrderedDict:
+                tree = self._encode_branch(Branch("ordered_dict", value), key)
+            if tree is not None:
+                entries = metadata.of(value) if type(value) is OrderedDict else None
+                return self.with_metadata(tree, entries) if entries else tree
             if isinstance(value, enum.Enum):
                 return tagged("enum", self.encode(value.value, None), name_of(type(value)))
             if branch := containers.split(value):
@@ -106,6 +113,10 @@ class Encoder:
             f"{where} is a {type(value).__module__}.{type(value).__qualname__}, which could not be loaded "
             "again. Give it state_dict() and load_state_dict(), turn it into plain data, or leave it out."
         )
+
+    def with_metadata(self, tree: Tree, entries: Mapping[str, Any]) -> Tree:
+        self.features.add(metadata.FEATURE)
+        return {**tree, metadata.FEATURE: metadata.encoded(entries, self.encode)}
 
     def _encode_branch(self, branch: Branch, key: str | None) -> Tree:
         kind, children, detail = branch
@@ -177,7 +188,10 @@ class Decoder:
             return self.special(tree, key, live)
         try:
             if branch is not None:
-                return containers.build(branch, live, key)
+                built = containers.build(branch, live, key)
+                if kind == "ordered_dict" and (entries := metadata.decoded(tree, self.decode)) is not None:
+                    built._metadata = metadata.over(metadata.of(live), entries)
+                return built
             if kind == "enum":
                 members: Any = find_class(tree["of"], lambda found: issubclass(found, enum.Enum), live, key)
                 return members(self.decode(tree["value"], None))

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from waypost.format import containers
+from waypost.format import containers, metadata
 from waypost.format.containers import Branch
 from waypost.format.keys import OWN_ITEM, ancestors, item_of, unescape
 from waypost.format.layout import ITEM_BYTES
@@ -122,7 +122,11 @@ class PlainDecoder(Decoder):
                 return state.get("state") if tree.get("of") == "boxed" and isinstance(state, dict) else state
             case "module" | "subclass":
                 names = self.reader.children.get(key, ())
-                return {unescape(name): self.decode(ENTRY, f"{key}/{name}") for name in names}
+                tensors = {unescape(name): self.decode(ENTRY, f"{key}/{name}") for name in names}
+                try:
+                    return metadata.as_state_dict(tensors, tree, self.decode)
+                except ValueError as error:
+                    raise self.malformed(key, error) from None
             case "sparse":
                 return self.decode({**tree, "type": "dict"}, key)
             case "packed":

@@ -19,7 +19,10 @@ from waypost.run.reader import Found, StateReader, first_held
 from waypost.state.findings import Globs
 
 _GRADIENTS, _SETTINGS = f"{OWN_ITEM}/gradients", f"{OWN_ITEM}/settings"
-_OWN = re.compile(rf"({OWN_ITEM}/(?:buffers|ddp|handed_out|inner|metrics|parameters|gradients/[^/]+)/)(.*)", re.DOTALL)
+_OWN = re.compile(
+    rf"({OWN_ITEM}/(?:base|buffers|structure|ddp|hooks|handed_out|inner|metrics|parameters|gradients/[^/]+)/)(.*)",
+    re.DOTALL,
+)
 """Waypost's own keys that end in one of the user's."""
 
 
@@ -100,6 +103,9 @@ class Renamed(StateReader):
             if key.startswith(start := f"{optimizer}/state/"):
                 return f"{self._new(optimizer)}/state/{self._renames(key.removeprefix(start))}"
         return key if item_of(key) == OWN_ITEM else self._renames(key)
+
+    def renamed(self, key: str) -> str | None:
+        return None if self._is_hidden(new := self._new(key)) else new
 
     def _is_hidden(self, new: str) -> bool:
         own = _OWN.fullmatch(new)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError
+from waypost.format import metadata
 from waypost.format.containers import KEYED
 from waypost.format.keys import escape
 from waypost.format.record import ValueEntry, VariedEntry
@@ -38,13 +39,15 @@ class Merged:
     def _unite(self, ours: Tree, theirs: Tree, key: str, depth: int) -> Tree:
         if ours == theirs:
             return ours
+        if type_of(ours) == type_of(theirs) == "module":
+            return metadata.united(ours, theirs)
         first, second = fields_of(ours), fields_of(theirs)
         if first is None or second is None or ours.get("of") != theirs.get("of") or depth > MAX_DEPTH:
             self.has_conflict = True
             return ours
         self.partial.update(key_below(key, name) for name in first.keys() ^ second.keys())
         both = {n: self._unite(first[n], second[n], key_below(key, n), depth + 1) for n in first if n in second}
-        return with_fields(ours, {**first, **second, **both})
+        return with_fields(metadata.united(ours, theirs), {**first, **second, **both})
 
 
 def unwrapped(tree: Tree) -> Tree:

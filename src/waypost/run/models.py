@@ -39,8 +39,9 @@ def _is_state_dict(reader: ValueReader, key: str, tree: Tree) -> bool:
 
 
 def model_keys(reader: ValueReader) -> list[str]:
-    """The keys that it takes to load the models: theirs, their non-persistent buffers', and those they are tied to."""
+    """The keys that it takes to load the models: theirs, their buffers' and bases', and those they are tied to."""
     items, buffers = set(model_items(reader)), f"{OWN_ITEM}/buffers/"
     keys = {key for key in reader.entries if item_of(key.removeprefix(buffers)) in items}
+    keys |= {key for key in reader.entries if item_of(key.removeprefix(f"{OWN_ITEM}/base/")) in items}
     keys |= {entry.of for key in keys if isinstance(entry := reader.entries[key], AliasEntry)}
     return [key for key in reader.entries if key in keys]

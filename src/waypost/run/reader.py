@@ -89,6 +89,10 @@ class StateReader(ValueReader):
     def read(self, reads: Sequence[tuple[Any, torch.Tensor]], shortcuts: Mapping[str, Shortcut] | None = None) -> None:
         """Fill each tensor with its prepared box, verified, and cast if its dtype is another."""
 
+    def renamed(self, key: str) -> str | None:
+        """What the load calls a key that a stored value names. None if it leaves that out."""
+        return key
+
     def shared_reads(self, reads: Sequence[tuple[Any, torch.Tensor]]) -> dict[str, bytes]:
         """For each part that could take a shortcut, a digest that is equal on the ranks that read it alike."""
         return {}

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from waypost.format.keys import escape, unescape
+from waypost.state import frozen_base
 from waypost.state.modules import ModuleView
+from waypost.state.restorer import Restorer
+
+CONFIG = "adapter_config"
+"""In the metadata of weights that come from an adapter's folder: what `settings` kept of its config."""
+_BASE = "base_model_name_or_path"
+_SCALING = re.compile(r".*(?:alpha|scaling|scale)(?:_pattern)?|use_rslora|use_dora|fan_in_fan_out|projection_prng_key")
 
 
 class Adapter(NamedTuple):
@@ -16,6 +24,7 @@ class Adapter(NamedTuple):
     """By the model's name, the one in the file."""
     names: Collection[str]
     """All that the model's active adapter has. Its file is not meant to have the others."""
+    config: Any
 
 
 def as_adapter(view: ModuleView, stored: Collection[str]) -> Adapter | None:
@@ -42,4 +51,36 @@ def as_adapter(view: ModuleView, stored: Collection[str]) -> Adapter | None:
     found = {
         name: each for name, short in own.items() for each in (short, f"base_model.model.{short}") if each in strange
     }
-    return Adapter(found, own.keys()) if found else None
+    return Adapter(found, own.keys(), configs[adapter]) if found else None
+
+
+def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an `adapter_config.json` that change the outputs without changing a tensor's name or shape."""
+    return {name: value for name, value in config.items() if name == _BASE or _SCALING.fullmatch(name)}
+
+
+def is_only_config(metadata: Mapping[str, Any]) -> bool:
+    """An adapter's folder says nothing of its modules' versions."""
+    return isinstance(root := metadata.get(""), dict) and CONFIG in root
+
+
+def check(restorer: Restorer, key: str, adapter: Adapter, metadata: Any) -> None:
+    """Refuse an adapter's folder that was made for another scaling, or names another base."""
+    stored = metadata.get(CONFIG) if isinstance(metadata, dict) else None
+    if not isinstance(stored, dict):
+        return
+    live = {name: getattr(adapter.config, name) for name in stored if hasattr(adapter.config, name)}
+    odd = {
+        name: f"is {now!r}, but was {stored[name]!r}"
+        for name, now in live.items()
+        if not (_may_be_one_base(now, stored[name]) if name == _BASE else (now or None) == (stored[name] or None))
+    }
+    base = {_BASE: odd.pop(_BASE)} if _BASE in odd else {}
+    frozen_base.refuse(restorer, key, "scaling", "an adapter that is scaled otherwise", odd)
+    frozen_base.refuse(restorer, key, "base", "another frozen base than it was saved with", base)
+
+
+def _may_be_one_base(one: Any, other: Any) -> bool:
+    """A folder has only its base's name. A download or a copy of the base keeps the last part of that in its path."""
+    paths = [re.split(r"[/\\]|--", str(each or "").lower().rstrip("/")) for each in (one, other)]
+    return not (one and other) or paths[0][-1] in paths[1] or paths[1][-1] in paths[0]

@@ -7,7 +7,6 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -24,9 +23,22 @@ from waypost.format.containers import Branch, name_of
 from waypost.format.keys import OWN_ITEM, are_plain, escape, item_of
 from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
-from waypost.state import ddp, gradients, memory, metrics, packing, pretrained, settings, torch_private, zero
+from waypost.state import (
+    ddp,
+    frozen_base,
+    gradients,
+    memory,
+    metrics,
+    packing,
+    pretrained,
+    settings,
+    structure,
+    torch_private,
+    zero,
+)
 from waypost.state.capturer import Capturer, Within
 from waypost.state.describing import Describer
+from waypost.state.explaining import explained
 from waypost.state.manifest import Captured
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful, refuse_plain_loader
 from waypost.state.modules import ModuleView, as_modules
@@ -52,6 +64,7 @@ _TOO_MANY_TO_LOOK_AT = 100_000
 _ENTRY_TEXT = msgspec.Raw(msgspec.json.encode(ENTRY))
 
 
+@explained("saved")
 def capture(
     state: Mapping[str, Any],
     members: Sequence[int],
@@ -67,9 +80,9 @@ def capture(
     `early` is for a look before the first step, which passes over whatever may not be ready yet.
     """
     torch_private.require_tensors()
-    walk = _Look(members) if early else Capture(members)
+    walk = _Look(members) if early else Capture(members, is_tracked=tracker is not None)
     parts = [name for name in state if _has_own_shards(name, state[name])][:_MAX_PARTS]
-    engines, state = zero.take_out(state)
+    given, (engines, state) = state, zero.take_out(state)
     for engine in engines:
         walk.part = engine.name if engine.name in parts else DEFAULT_PART
         engine.save(walk)
@@ -80,17 +93,16 @@ def capture(
     walk.part = DEFAULT_PART
     walk.keep_sole_parameters()
     views, held = walk.names.views.copy(), Held(state)
-    for key, view in views:
-        for name, buffer in view.unsaved_buffers(key):
-            with suppress(UnsavableError):  # Its module makes it anew, and did not ask for it to be saved.
-                walk.own("buffers", name, buffer.detach())
+    if not early:
+        structure.save(walk, views + held.views if tracker else views)
+        adapted = [(escape(each.name), frozen_base.of_engine(given[each.name])) for each in engines]
+        frozen_base.save(walk, views + held.views + adapted)
     for key, view in () if early else views:
         pretrained.save(walk, key, view)
     for key, view in views + held.views:
         if "torchmetrics" in sys.modules:
             metrics.save(walk, key, view)
-        if len(members) > 1:
-            ddp.save(walk, key, view)
+        ddp.save(walk, key, view)
     if tracker and early:
         gradients.check(walk, held)
     elif tracker:
@@ -116,8 +128,8 @@ def _has_own_shards(name: str, value: Any) -> bool:
 
 
 class Capture(Capturer):
-    def __init__(self, members: Sequence[int]) -> None:
-        super().__init__(members)
+    def __init__(self, members: Sequence[int], *, is_tracked: bool = False) -> None:
+        super().__init__(members, is_tracked=is_tracked)
         self.shared: dict[str, str] = {}
         """For a container that is under several keys, the first of them."""
         self._containers: dict[int, tuple[str, Any]] = {}
@@ -284,8 +296,10 @@ class Capture(Capturer):
 
     def _modules(self, modules: Sequence[nn.Module | Trainable], key: str) -> Tree:
         seen: dict[str, Any] = {}
+        versions: dict[str, Any] = {}
         for view in [ModuleView(each, to_save=len(modules) == 1) for each in modules]:
             self.names.add_module(key, view)
+            versions |= view.metadata()
             names, tensors = view.plain_state() or ([], [])
             if names and self._batch(list(map(f"{key}/".__add__, names)), tensors, detached=True):
                 if 0 in map(torch.Tensor.numel, tensors):
@@ -308,7 +322,7 @@ class Capture(Capturer):
                         f"{key} holds two different values called {name}. A list of modules is merged by "
                         "name, as pipeline stages are; put unrelated modules in a dict or an nn.ModuleList."
                     )
-        return self.tree(tagged("module", None), key)
+        return self.tree(self.with_metadata(tagged("module", None), versions), key)
 
     def finish_optimizers(self) -> None:
         self._within = Within.GROWN

@@ -45,8 +45,10 @@ class Within(enum.Enum):
 class Capturer(SmallEncoder):
     """One rank's walk through a state. `Capture` adds how each kind of object is taken apart."""
 
-    def __init__(self, members: Sequence[int]) -> None:
+    def __init__(self, members: Sequence[int], *, is_tracked: bool = False) -> None:
         super().__init__()
+        self.is_tracked = is_tracked
+        """A Checkpointer has seen the state as it was constructed."""
         self.out, self.names, self.part = Captured(), ParameterNames(), DEFAULT_PART
         self.members = members
         self.rank = dist.get_rank() if len(members) > 1 else 0
@@ -74,7 +76,7 @@ class Capturer(SmallEncoder):
         return out
 
     @cached_property
-    def _locator(self) -> Locator:
+    def locator(self) -> Locator:
         return Locator(self.members)
 
     def entry(self, value: Any, key: str) -> Tree:
@@ -162,7 +164,7 @@ class Capturer(SmallEncoder):
         key: str,
     ) -> Tree:
         if placed is not None:
-            check_local_shape(self._locator.share(placed, key), local, key)
+            check_local_shape(self.locator.share(placed, key), local, key)
         for name, tensor in inner.items():
             # Inner tensors of the local shape are sharded as the outer one is; others, such as scales,
             # have no known place, and are compared between ranks like any plain tensor.

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from waypost.format import containers
+from waypost.format import containers, metadata
+from waypost.format.keys import unescape
 from waypost.state import memory, torch_private
 
 
@@ -27,6 +28,7 @@ class Index(NamedTuple):
     """By stored name, as `state_dict()` has them."""
     parameters: dict[str, int]
     """By stored name, as `named_parameters()` has them."""
+    metadata: dict[str, Any]
 
 
 class Flat(NamedTuple):
@@ -75,8 +77,15 @@ def flatten(root: nn.Module, stored_name: Callable[[str], str]) -> Flat | None:
             {prefix: positions[prefix] for prefix in named},
             {stored_name(raw): places[raw] for raw in state},
             {stored_name(raw): places[raw] for raw, _ in root.named_parameters(remove_duplicate=False)},
+            unusual_metadata(state, stored_name),
         )
         if len(index.state) < len(state):
             return None
         _indexes[root] = index
     return Flat(index, modules, tensors)
+
+
+def unusual_metadata(state: dict[str, Any], stored_name: Callable[[str], str]) -> dict[str, Any]:
+    """By stored path, the entries of a module's `_metadata` that say more than that it has its first version."""
+    unusual = {path: entry for path, entry in (metadata.of(state) or {}).items() if entry != metadata.USUAL}
+    return {unescape(stored_name(path and f"{path}.")).removesuffix("."): entry for path, entry in unusual.items()}

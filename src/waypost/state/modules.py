@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -15,10 +17,11 @@ from waypost.errors import UnsavableError
 from waypost.format.keys import escape
 from waypost.state import torch_private
 from waypost.state.markers import Piece, Trainable, trained_names
-from waypost.state.module_index import flatten
+from waypost.state.module_index import flatten, unusual_metadata
 from waypost.state.torch_features import Kind
 
 EXTRA_STATE = "_extra_state"
+_QUANTIZATION = re.compile(r"((?:.*\.)?)(?:weight\..+|SCB|weight_format)")
 _WITH_MATRICES = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -31,17 +34,50 @@ def as_modules(value: Any) -> Sequence[nn.Module | Trainable] | None:
 class ModuleView:
     """One call of a module's `state_dict()`, and the stored name of each of its entries."""
 
-    def __init__(self, item: nn.Module | Trainable, *, to_save: bool = False) -> None:
-        self._item = item
+    def __init__(self, item: nn.Module | Trainable, *, to_save: bool = False, inside: str | None = None) -> None:
+        """`inside` is the name of a child that the module only wraps, if its type does not say so."""
+        self.item = item
+        self.is_trainable = isinstance(item, Trainable)
         self.module = item.model if isinstance(item, Trainable) else item
         torch_private.require_modules()
-        self._wrapped: dict[type, str | None] = {type(None): None}
+        self._wrapped: dict[type, str | None] = {type(None): None} | ({type(self.module): inside} if inside else {})
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", self.module)}
+        self._is_boxed = False
+        """Its `state_dict()` is no dict by names, and so stands in `state` as extra state."""
         self._flat = flatten(self.module, self.name) if to_save else None
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        return self.module.state_dict()
+        state = self.module.state_dict()
+        self._is_boxed = not (isinstance(state, dict) and set(map(type, state)) <= {str})
+        return {EXTRA_STATE: state} if self._is_boxed else state
+
+    def load(self) -> None:
+        """Give the module `state`, without what it hands out but does not take."""
+        state = self.state
+        for raw in self.quantization:
+            del state[raw]
+        if self.quantization:
+            self.module.load_state_dict(state, strict=False)
+        else:
+            self.module.load_state_dict(state[EXTRA_STATE] if self._is_boxed else state)
+
+    @cached_property
+    def quantization(self) -> dict[str, str]:
+        """By raw name, the entries that describe a quantized weight, as bitsandbytes adds them; and that weight's."""
+        found = set()
+        for prefix, module in self.submodules if "bitsandbytes" in sys.modules else ():
+            if any(kind.__module__.startswith("bitsandbytes.") for kind in type(module).__mro__):
+                found.add(self.name(prefix))
+        named = {}
+        for raw in self.state if found else ():
+            if (match := _QUANTIZATION.fullmatch(self.name(raw))) and match[1] in found:
+                named[raw] = f"{match[1]}weight"
+        return named
+
+    def metadata(self) -> dict[str, Any]:
+        """By stored path, the state dict's `_metadata` where that is not the usual."""
+        return self._flat.names.metadata if self._flat else unusual_metadata(self.state, self.name)
 
     def plain_state(self) -> tuple[list[str], list[Any]] | None:
         """The stored names and the tensors themselves, if it takes no `state_dict()` to find them."""
@@ -58,16 +94,16 @@ class ModuleView:
         if flat := self._flat:
             places = flat.names.submodules
             return list(zip(places, map(flat.modules.__getitem__, places.values()), strict=True))
-        return [(f"{path}." if path else "", module) for path, module in self.module.named_modules()]
+        return [(f"{path}." if path else "", module) for path, module in torch_private.named_modules(self.module)]
 
     @cached_property
-    def _kinds(self) -> set[type]:
+    def kinds(self) -> set[type]:
         return set(map(type, self._flat.modules if self._flat else map(itemgetter(1), self.submodules)))
 
     def instances(self, kind: type | Kind) -> list[tuple[str, Any]]:
         """Those of `submodules` that are a `kind`."""
         wanted = {
-            each for each in self._kinds if (kind.covers(each) if isinstance(kind, Kind) else issubclass(each, kind))
+            each for each in self.kinds if (kind.covers(each) if isinstance(kind, Kind) else issubclass(each, kind))
         }
         return [pair for pair in self.submodules if type(pair[1]) in wanted] if wanted else []
 
@@ -96,15 +132,12 @@ class ModuleView:
     def unwrapped(self) -> nn.Module | None:
         return self.owner("")
 
-    def unsaved_buffers(self, key: str) -> Iterator[tuple[str, torch.Tensor]]:
-        """Those that `state_dict()` leaves out, by key. They are saved for a model that is built without values."""
+    @cached_property
+    def buffer_owners(self) -> list[tuple[str, nn.Module]]:
+        """Those of `submodules` that have buffers which `state_dict()` leaves out."""
         if self._flat and not any(torch_private.members_of(self._flat.modules, "non_persistent_buffers_set")):
-            return
-        for prefix, module in self.submodules:
-            if names := torch_private.unsaved_buffers(module):
-                for name in sorted(names):
-                    if isinstance(buffer := getattr(module, name, None), torch.Tensor):
-                        yield f"{key}/{self.name(prefix + name)}", buffer
+            return []
+        return [(prefix, module) for prefix, module in self.submodules if torch_private.unsaved_buffers(module)]
 
     def refuse_if_partitioned(self, key: str) -> None:
         for raw in [raw for raw, value in self.state.items() if type(value) is torch.Tensor and not value.numel()]:
@@ -145,7 +178,7 @@ class ModuleView:
     @cached_property
     def parameters(self) -> dict[str, tuple[str, nn.Parameter]]:
         """By stored name: the name as the module gives it, and the parameter."""
-        named = self.module.named_parameters(remove_duplicate=False)
+        named = torch_private.named_parameters(self.module)
         return {self.name(raw): (raw, parameter) for raw, parameter in named}
 
     def named_parameters(self) -> tuple[Iterable[str], list[nn.Parameter]]:
@@ -156,16 +189,24 @@ class ModuleView:
 
     @cached_property
     def left_out(self) -> set[str]:
-        """The stored names of the parameters that a `Trainable` does not save."""
-        if not isinstance(self._item, Trainable):
+        """The stored names of the parameters that a `Trainable` does not save, and of what describes those."""
+        if not isinstance(self.item, Trainable):
             return set()
-        trained = trained_names(self._item)
-        return {name for name, (raw, _) in self.parameters.items() if raw not in trained}
+        trained = trained_names(self.item)
+        names = {name for name, (raw, _) in self.parameters.items() if raw not in trained}
+        return names | {self.name(raw) for raw, weight in self.quantization.items() if weight in names}
+
+    @cached_property
+    def frozen(self) -> dict[str, nn.Parameter]:
+        """The parameters in `left_out`. peft keeps a head that it has replaced, which is unused, and may be random."""
+        left_out = self.left_out
+        named = self.parameters.items() if left_out else ()
+        return {name: each for name, (_, each) in named if name in left_out and ".original_module." not in name}
 
     def keep(self, names: Sequence[str]) -> None:
         """Note that these frozen parameters now hold loaded values, which later saves must not drop."""
-        if isinstance(self._item, Trainable):
-            trained_names(self._item).update(self.parameters[name][0] for name in names)
+        if isinstance(self.item, Trainable):
+            trained_names(self.item).update(self.parameters[name][0] for name in names)
 
 
 class ParameterNames:

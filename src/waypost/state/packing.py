@@ -121,6 +121,8 @@ class _Packer:
         branch = None if is_stateful(first) else containers.split(first)
         if branch is None or branch.kind == "default_dict" or branch.kind not in {*SEQUENCES, *containers.KEYED}:
             raise _UnfitError
+        if branch.kind == "ordered_dict" and any(map(vars, values)):  # A state dict's `_metadata` is no child.
+            raise _UnfitError
         if branch.kind not in containers.MUTABLE:
             return self._containers(values, branch, level)
         self.identities.append(np.unique(ids := np.fromiter(map(id, values), np.uint64)))

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 
 from waypost.errors import CorruptError
-from waypost.format import containers
+from waypost.format import containers, metadata
 from waypost.format.containers import Branch
-from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, unescape
+from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, item_of, unescape
 from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.reader import Found, StateReader, first_held
 from waypost.state import (
     ddp,
+    frozen_base,
     gradients,
     loaders,
     metrics,
@@ -28,16 +29,17 @@ from waypost.state import (
     restore_streams,
     restore_subclasses,
     settings,
+    structure,
     torch_private,
     zero,
 )
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
-from waypost.state.modules import as_modules
-from waypost.state.optimizers import as_optimizers, is_optimizer_like
+from waypost.state.modules import ModuleView, as_modules
+from waypost.state.optimizers import as_optimizers, is_optimizer_like, parameters_of
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import ABSENT, Restorer, Terms
 from waypost.state.streams import stream_of
-from waypost.state.survey import Held
+from waypost.state.survey import Held, find
 from waypost.state.tracker import Tracker
 from waypost.state.unpacking import Unpacker, new_leaves, refill
 
@@ -52,6 +54,8 @@ class LoadPlan(Restorer):
         self._shared: dict[str, str] = {}
         self._twins: dict[str, Any] = {}
         self._were_objects: set[str] = set()
+        self._unmade: list[str] = []
+        """The keys of stored objects for which the live state has none to load into."""
 
     def match(
         self,
@@ -72,11 +76,26 @@ class LoadPlan(Restorer):
             self.then(partial(put, name, live, self.decode(ENTRY, escape(name), live)), turn=3)
 
         torch_private.require_tensors()
+        self.is_tracked = tracker is not None
+        self.optimized = lambda: parameters_of(
+            [*filter(is_optimizer_like, (find(state, object) | held.objects).values())]
+        )
         self.later(self._learn_sharing)
         # Models first: they give other tensors their meshes, and have first claim on shared memory.
         engines, rest = zero.take_out(state)
         for engine in engines:
             self.later(partial(engine.restore, self))
+            view = frozen_base.of_engine(state[engine.name])
+            self.later(partial(frozen_base.check, self, escape(engine.name), [view]))
+            self.later(
+                partial(
+                    structure.restore,
+                    self,
+                    escape(engine.name),
+                    ModuleView(view.unwrapped or view.module),
+                    is_item=False,
+                )
+            )
         for name in sorted(rest, key=lambda name: as_modules(state[name]) is None):
             self.later(partial(item, name))
         for name, live in (own or {}).items():
@@ -89,6 +108,10 @@ class LoadPlan(Restorer):
         for key, view in () if self.terms.weights_only else held.views:
             for kind in (metrics, ddp):
                 self.later(partial(kind.restore, self, key, view), turn=2)
+        for key, view in held.views:
+            self.later(partial(frozen_base.check, self, key, [view]))
+            if tracker:
+                self.later(partial(structure.restore, self, key, view, is_item=False))
         if tracker:
             self.later(partial(gradients.restore, self, held, tracker.behind_masters), turn=2)
             self.later(partial(settings.restore, self, tracker.constructed), turn=2)
@@ -102,6 +125,12 @@ class LoadPlan(Restorer):
                 damage = damage or error
         if damage:
             raise damage
+        self.findings.problems += [
+            f"{key} was an object with a state, such as a module, and there is none here to load that into; "
+            f'construct it before you resume, and give allow_missing="{key}" for checkpoints that do not have it yet'
+            for key in self._unmade
+            if key not in self.findings.offered
+        ]
 
     def _learn_sharing(self) -> None:
         if knows := SHARED_KEY in self.source.entries:
@@ -121,6 +150,8 @@ class LoadPlan(Restorer):
     def decode(self, tree: Tree, key: str | None, live: Any = None) -> Any:
         if key is None or type(live) in _NEVER_SPECIAL:
             return super().decode(tree, key, live)
+        if is_stateful(live) and (self.tree_at(key) if tree == ENTRY and self._is_value(key) else tree) is None:
+            return self._not_made_yet(key, live)
         if isinstance(live, torch.Tensor):
             if self.scope.mode.like is None and (live.requires_grad or type(live) is torch.nn.Parameter):
                 self.names.add_tensor(key, live)
@@ -146,6 +177,16 @@ class LoadPlan(Restorer):
             self.findings.problems.append(f"{key} is a tensor here, but was not saved as one")
             return live
         return super().decode(tree, key, live)
+
+    def _is_value(self, key: str) -> bool:
+        return key in self.source.entries and isinstance(self.entry_at(key), ValueEntry)
+
+    def _not_made_yet(self, key: str, live: Any) -> Any:
+        """For an object in whose place None was saved. Going back takes it away, as training will make it again."""
+        if self.terms.allow_missing.covers(key) or not (self.terms.rewind or self.scope.mode.loose):
+            self.findings.missing.append(key)
+            return live
+        return None
 
     def _object(self, tree: Tree, key: str, live: Any) -> None:
         template = live.state_dict()
@@ -193,6 +234,10 @@ class LoadPlan(Restorer):
             return restore_subclasses.restore(self, tree, key, live)
         if kind in ("object", "module", "optimizer"):
             self._were_objects.add(key)
+            if self.is_tracked and not isinstance(live, dict) and item_of(key) != OWN_ITEM:
+                self._unmade += [key] * (not self.terms.allow_extra.covers(key))
+                self.take_all(key)
+                return live
         if kind == "object" and tree.get("of") == "boxed":
             boxed = self.decode(tree.get("value"), key, {"state": live})
             if not isinstance(boxed, dict) or "state" not in boxed:
@@ -201,7 +246,7 @@ class LoadPlan(Restorer):
         if kind == "object":
             return super().decode(tree.get("value"), key, live)
         if kind == "module":
-            return super().decode(self._module_as_dict(key, live), key, live)
+            return self._module_as_dict(tree, key, live)
         if kind == "optimizer":
             return restore_optimizers.as_plain_data(self, key, live)
         if kind == "generator":
@@ -222,12 +267,16 @@ class LoadPlan(Restorer):
     def _filled(self) -> set[int]:
         return {tensor.data_ptr() for _, tensor in self.tensors.reads}
 
-    def _module_as_dict(self, key: str, live: Any) -> Tree:
+    def _module_as_dict(self, tree: Tree, key: str, live: Any) -> Any:
         names = [unescape(name) for name in self.source.children.get(key, ())]
         if isinstance(live, dict) and live:
             names = [name for name in live if f"{key}/{escape(str(name))}" in self.source.entries]
         kind = "dict" if type(live) is dict else "ordered_dict"
-        return tagged(kind, dict.fromkeys(names, ENTRY))
+        tensors = super().decode(tagged(kind, dict.fromkeys(names, ENTRY)), key, live)
+        try:
+            return tensors if kind == "dict" else metadata.as_state_dict(tensors, tree, self.decode)
+        except ValueError as error:
+            raise self.malformed(key, error) from None
 
     def adjust(self, loaded: Branch, live: Branch | None, key: str | None) -> None:
         """Containers come back as saved, but a tensor or object that was asked for must not just vanish."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -14,17 +13,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from waypost.errors import MismatchError
-from waypost.format.keys import OWN_ITEM, unescape
+from waypost.format.keys import unescape
 from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, type_of
-from waypost.state import ddp, memory, metrics, torch_private
-from waypost.state.adapters import as_adapter
+from waypost.state import adapters, ddp, frozen_base, memory, metrics, structure, torch_private, versions
 from waypost.state.markers import Trainable
 from waypost.state.modules import EXTRA_STATE, ModuleView
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
-
-log = logging.getLogger("waypost")
 
 _IN_PLACE, _LOOSE = LoadMode(keeps_ties=True), LoadMode(loose=True)
 
@@ -63,25 +59,47 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
         branch = restorer.branch(stored.get("value") if type_of(stored) == "object" else stored, key)
         return {part: child for part, _, child in branch.named()} if branch else {}
 
-    for view in [ModuleView(module) for module in modules]:
+    views = [ModuleView(module) for module in modules]
+    saved_metadata, is_whole = versions.stored(restorer, tree, key)
+    for view in views:
         restorer.names.add_module(key, view)
         view.refuse_if_partitioned(key)
         adapting = [prefix for prefix, module in view.submodules if torch_private.adapts_to_loads(module)]
-        loaded_frozen, adapted = [], []
-        adapter = as_adapter(view, restorer.source.children.get(key, ())) if "peft" in sys.modules else None
+        converting = tuple(versions.give(restorer, key, view, saved_metadata, is_whole=is_whole))
+        adapting += converting
+        retied = structure.restore(restorer, key, view, is_item=True)
+        loaded_frozen, adapted, dropped = [], [], []
+        adapter = adapters.as_adapter(view, restorer.source.children.get(key, ())) if "peft" in sys.modules else None
         for raw, live in view.state.items():
             name = view.name(raw)
             below = f"{key}/{adapter.stored.get(name, name) if adapter else name}"
             is_lazy = type(live) is not torch.Tensor and nn.parameter.is_lazy(live)
+            if name in retied:
+                live = view.state[raw] = retied[name]
+            if raw in view.quantization and below in entries:
+                _check_quantization(restorer, below, live)
+                continue
             if below not in entries and name not in inline():
-                if name not in view.left_out and not is_lazy and (adapter is None or name in adapter.names):
+                if (
+                    raw.startswith(converting)
+                    and name not in view.left_out
+                    and not restorer.terms.allow_missing.covers(below)
+                ):
+                    dropped.append(raw)
+                elif name not in view.left_out and not is_lazy and (adapter is None or name in adapter.names):
                     findings.missing.append(below)
                     findings.wanted |= {below: tuple(live.shape)} if isinstance(live, torch.Tensor) else {}
                 continue
             if name in view.left_out:
                 loaded_frozen.append(name)
             is_tensor = isinstance(live, torch.Tensor) and raw.rpartition(".")[2] != EXTRA_STATE
-            if is_lazy or (is_tensor and adapting and _is_resized(restorer, below, live, raw, adapting)):
+            # What is to be converted gets memory of its own, since a conversion may move it to another's place.
+            is_converted = is_tensor and raw.startswith(converting) and type(live) is torch.Tensor and not live.is_meta
+            if (
+                is_lazy
+                or is_converted
+                or (is_tensor and adapting and _is_resized(restorer, below, live, raw, adapting))
+            ):
                 adapted.append(raw)
                 live, is_tensor = None, False
             elif is_tensor and live.is_meta and (own := _own_tensor(view, raw)) is not None:
@@ -96,11 +114,24 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
             adapted.append(raw)
             with restorer.within(mode=_LOOSE, is_buffer=True):
                 view.state[raw] = restorer.decode(ENTRY, below)
-        restorer.then(partial(_load, key, view, loaded_frozen, adapted), turn=0)
-        _restore_unsaved_buffers(restorer, key, view)
+        for raw in dropped:
+            del view.state[raw]
+        restorer.then(partial(_load, key, view, loaded_frozen, adapted, bool(converting)), turn=0)
+        if adapter:
+            adapters.check(restorer, key, adapter, saved_metadata.get(""))
         if not restorer.terms.weights_only:
             metrics.restore(restorer, key, view)
             ddp.restore(restorer, key, view)
+    frozen_base.check(restorer, key, views)
+
+
+def _check_quantization(restorer: Restorer, key: str, live: torch.Tensor) -> None:
+    """bitsandbytes cannot load how a weight was quantized, so that must be as it was."""
+    stored = restorer.read_now(ENTRY, key, as_rank=restorer.scope.as_rank, to_cpu=True)
+    if not (isinstance(stored, torch.Tensor) and stored.dtype == live.dtype and memory.same_bits(stored, live)):
+        restorer.findings.problems.append(
+            f"{key} differs, and bitsandbytes cannot load it; quantize the same weights in the same way"
+        )
 
 
 def _own_tensor(view: ModuleView, raw: str) -> torch.Tensor | None:
@@ -133,7 +164,7 @@ def _made_by_hooks(restorer: Restorer, key: str, view: ModuleView, adapting: lis
             yield raw, below
 
 
-def _load(key: str, view: ModuleView, loaded_frozen: list[str], adapted: list[str]) -> None:
+def _load(key: str, view: ModuleView, loaded_frozen: list[str], adapted: list[str], converts: bool) -> None:
     for raw in adapted:
         own: Any = _own_tensor(view, raw)
         if nn.parameter.is_lazy(own):
@@ -141,9 +172,9 @@ def _load(key: str, view: ModuleView, loaded_frozen: list[str], adapted: list[st
     try:
         # Always, because a hook may have handed out copies, which only this call puts in place.
         with _InPlaceAlready() if any(map(torch_private.is_dtensor, view.state.values())) else nullcontext():
-            view.module.load_state_dict(view.state)
+            view.load()
     except RuntimeError as error:
-        if not adapted:
+        if not (adapted or converts):
             raise
         raise MismatchError(
             f"{key} has load hooks, but they did not make it fit what was saved, and it is now partly overwritten. "
@@ -158,42 +189,3 @@ def _misfit(key: str, live: torch.Tensor, loaded: Any) -> str:
     if loaded.shape != live.shape:
         return f"{key} has shape {tuple(live.shape)}, but was saved with {tuple(loaded.shape)}"
     return f"{key} cannot hold what was saved: its dtype differs, or its elements share memory"
-
-
-def _restore_unsaved_buffers(restorer: Restorer, key: str, view: ModuleView) -> None:
-    """A buffer that the script has computed stays, since that may follow from a setting that has changed."""
-    empty: list[tuple[str, torch.Tensor, torch.Tensor]] = []
-    restorer.then(partial(_fill, restorer, empty), turn=0)
-    for name, buffer in view.unsaved_buffers(key):
-        stored = f"{OWN_ITEM}/buffers/{name}"
-        entry = restorer.entry_at(stored)
-        fits = isinstance(entry, TensorEntry) and entry.shape == buffer.shape
-        if buffer.is_meta and fits:
-            with restorer.within(is_buffer=True), restorer.tensors.casting():
-                restorer.decode(ENTRY, stored, restorer.materialize(buffer, stored))
-        elif buffer.is_meta and not restorer.terms.allow_missing.covers(name):
-            restorer.findings.problems.append(
-                f"{name} is a non-persistent buffer on the meta device, and none of its shape is stored; "
-                "give it its values first, or build the model on a real device"
-            )
-        elif fits and type(buffer) is torch.Tensor and _was_left_empty(buffer, view):
-            with restorer.within(is_buffer=True):
-                empty.append((name, buffer, restorer.decode(ENTRY, stored)))
-
-
-def _was_left_empty(buffer: torch.Tensor, view: ModuleView) -> bool:
-    """As `to_empty` leaves a model: neither the buffer nor most of the parameters have ever been written to."""
-    return torch_private.changes(buffer) == 0 and view.is_unwritten
-
-
-def _fill(restorer: Restorer, buffers: list[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
-    """Each has a name, a live tensor and a stored one."""
-    pairs = [(buffer, stored.to(buffer)) for _, buffer, stored in buffers]
-    for (name, *_), (buffer, stored), is_same in zip(buffers, pairs, memory.have_same_bits(pairs), strict=True):
-        if not is_same:
-            if restorer.terms.rank == 0:
-                log.warning(
-                    "%s takes its stored values, since the model looks uninitialised, as after to_empty().", name
-                )
-            with torch.no_grad():
-                buffer.copy_(stored)

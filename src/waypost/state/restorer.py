@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -70,6 +70,10 @@ class Restorer(SmallDecoder):
         """It reads for someone who has no live state, and is none of the job's ranks."""
         self.scope = Scope(terms.rank if self.same_world else None)
         self.findings = Findings()
+        self.is_tracked = False
+        """A Checkpointer is loading, which has seen the state as it was constructed."""
+        self.optimized: Callable[[], Iterable[torch.Tensor]] = tuple
+        """Gives the parameters of the live optimizers."""
         self.taken: set[str] = set()
         self.locator = Locator(terms.members)
         self.names = ParameterNames()
@@ -120,6 +124,11 @@ class Restorer(SmallDecoder):
         """`key` and the keys below it, of those that are stored."""
         start, stop = (bisect.bisect_left(self._sorted_keys, key + end) for end in "/0")
         return [key] * (key in self.source.entries) + self._sorted_keys[start:stop]
+
+    def keys_from(self, start: str) -> list[str]:
+        """The stored keys that begin with `start`."""
+        first, last = (bisect.bisect_left(self._sorted_keys, each) for each in (start, f"{start}\U0010ffff"))
+        return self._sorted_keys[first:last]
 
     @cached_property
     def _sorted_keys(self) -> list[str]:

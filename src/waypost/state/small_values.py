@@ -18,11 +18,6 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 
 
 class SmallEncoder(Encoder):
-    def __init__(self) -> None:
-        super().__init__()
-        self.features: set[str] = set()
-        """Those of the format that it has used."""
-
     def special(self, value: Any, key: str | None) -> Tree | None:
         if isinstance(value, _CONSTANTS):
             return tagged("torch_constant", str(value).removeprefix("torch."))

@@ -6,7 +6,7 @@ A part that exactness depends on is listed in `torch_features`. A part that only
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from itertools import repeat
 from operator import attrgetter, itemgetter
@@ -44,6 +44,36 @@ def require_modules() -> None:
 def children(module: torch.nn.Module) -> dict[str, Any]:
     held = module._modules
     return held if isinstance(held, dict) else dict(held.items())  # TorchScript's is no dict.
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in module._parameters.items() if each is not None}
+
+
+def named_modules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Each once. Torch passes arguments to a child's method, which a subclass may not take."""
+    try:
+        return list(root.named_modules())
+    except TypeError:
+        first: dict[int, tuple[str, torch.nn.Module]] = {}
+        return [pair for pair in _paths(root, "") if first.setdefault(id(pair[1]), pair) is pair]
+
+
+def named_parameters(root: torch.nn.Module) -> list[tuple[str, torch.nn.Parameter]]:
+    """A tied one under each of its names. A subclass may keep only part of torch's arguments, as torchrl's do."""
+    try:
+        return list(root.named_parameters(remove_duplicate=False))
+    except TypeError:
+        own = ((path, own_parameters(module)) for path, module in _paths(root, ""))
+        return [(f"{path}.{name}" if path else name, each) for path, named in own for name, each in named.items()]
+
+
+def _paths(module: torch.nn.Module, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.nn.Module]]:
+    yield path, module
+    above = (*above, id(module))
+    for name, child in children(module).items():
+        if child is not None and id(child) not in above:
+            yield from _paths(child, f"{path}.{name}" if path else name, above)
 
 
 def module_tree(root: torch.nn.Module) -> list[torch.nn.Module] | None:
@@ -299,6 +329,12 @@ def adapts_to_loads(module: torch.nn.Module) -> bool:
         getattr(each, "__module__", None) or "" for each in (kind._load_from_state_dict, kind.load_state_dict, *hooks)
     ]
     return any(not home.startswith("torch.") or home.startswith("torch.ao.") for home in homes)
+
+
+def converts_versions(module: torch.nn.Module) -> bool:
+    """Whether the module has any code that could load an older version's state, as BatchNorm has."""
+    is_plain = type(module)._load_from_state_dict is torch.nn.Module._load_from_state_dict
+    return not is_plain or adapts_to_loads(module)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

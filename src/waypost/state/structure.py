@@ -1,0 +1,150 @@
+"""What training changed in a model outside its `state_dict()`. That comes back at a resume, or the resume is refused.
+
+Only the changes are stored, so whatever the script now constructs differently takes effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+
+from waypost.state import construction, notes, scaling, ties, unsaved_buffers
+from waypost.state.capturer import Capturer
+from waypost.state.modules import ModuleView
+from waypost.state.restorer import Restorer
+
+FEATURE = "structure"
+
+
+class Changes(msgspec.Struct, omit_defaults=True):
+    """By key."""
+
+    requires_grad: dict[str, bool] = {}
+    parameters: dict[str, str] = {}
+    """As `Layout.objects_since` has them."""
+    memory: dict[str, str | None] = {}
+    """The parameter whose memory this one has taken, or None if it has got its own."""
+    views: list[str] = []
+    """Those in `memory` that have it in another shape or order."""
+    is_wrapped_anew: bool = False
+    """DDP averages the parameters that trained when it was constructed."""
+    scaling: dict[str, float] = {}
+    buffers: dict[str, unsaved_buffers.Note] = {}
+
+
+_NONE = Changes()
+
+
+def save(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> None:
+    """Several views have one key if they are a rank's pipeline stages."""
+    found: dict[str, Changes] = {}
+    for key, view in views:
+        built = construction.of(view) if walk.is_tracked else None
+        changes = found.setdefault(key, Changes())
+        changes.buffers |= unsaved_buffers.save(walk, key, view, built.buffers if built else None)
+        if built:
+            _add_changes(changes, key, view, built)
+    for key, changes in found.items():
+        if changes != _NONE:
+            walk.own(FEATURE, key, msgspec.json.encode(changes).decode())
+
+
+def _add_changes(changes: Changes, key: str, view: ModuleView, built: construction.Construction) -> None:
+    if (layout := ties.Layout.of(view)) != built.layout:
+        objects, shared = layout.objects_since(built.layout), layout.sharers_since(built.layout)
+        changes.requires_grad |= notes.by_key(key, layout.trains_since(built.layout))
+        changes.parameters |= {f"{key}/{name}": f"{key}/{keeper}" for name, keeper in objects.items()}
+        changes.memory |= {f"{key}/{name}": first and f"{key}/{first}" for name, first in shared.items()}
+        changes.views += [
+            f"{key}/{name}"
+            for name, first in shared.items()
+            if first and not ties.are_alike(view.parameters[name][1], view.parameters[first][1])
+        ]
+        changes.is_wrapped_anew |= bool(changes.requires_grad or objects) and built.is_wrapped_anew(view)
+    if built.scaling:
+        factors = scaling.of(view).items()
+        changes.scaling |= {f"{key}/{name}": now for name, now in factors if built.scaling.get(name, now) != now}
+
+
+def _stored(restorer: Restorer, key: str, view: ModuleView) -> Changes:
+    """By the names that the live model has."""
+    found, name_of = Changes(), partial(notes.live_name, restorer, key)
+    for each in notes.read(restorer, FEATURE, key, Changes):
+        for field in ("requires_grad", "parameters", "memory", "scaling", "buffers"):
+            # The first rank's buffers are what a rank gets on another number of them.
+            setattr(found, field, notes.by_live_name(restorer, key, getattr(each, field)) | getattr(found, field))
+        found.views += filter(None, map(name_of, each.views))
+        found.is_wrapped_anew |= each.is_wrapped_anew
+    known: Any = view.parameters if found.requires_grad or found.parameters or found.memory else {}
+    found.requires_grad = {name: trains for name, trains in found.requires_grad.items() if name in known}
+    for tied in (found.parameters, found.memory):
+        named = {name: other and (name_of(other) or "") for name, other in tied.items()}
+        tied.clear()
+        tied.update({n: other for n, other in named.items() if n in known and (other is None or other in known)})  # type: ignore[misc]
+    return found
+
+
+def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) -> Mapping[str, torch.Tensor]:
+    """Returns, by name, the memory to load into where that is not the live parameter's.
+
+    A model that is no item is loaded by the object that holds it, and so cannot be tied anew.
+    """
+    stored = _stored(restorer, key, view)
+    if not restorer.is_tracked:
+        unsaved_buffers.restore(restorer, key, view, None, stored.buffers)
+        return {}
+    built = construction.of(view)
+    unsaved_buffers.restore(restorer, key, view, built.buffers, stored.buffers)
+    if factors := (built.scaling if restorer.terms.rewind else {}) | stored.scaling:
+        restorer.then(partial(scaling.put, view, factors), turn=0)
+    if not (restorer.terms.rewind or stored.requires_grad or stored.parameters or stored.memory):
+        return {}
+    layout, rewind = ties.Layout.of(view), restorer.terms.rewind
+    retying = ties.Retying(restorer, view, built.layout)
+    since = layout.objects_since(built.layout) if rewind else {}
+    if since != stored.parameters:
+        retying.objects(stored.parameters, since.keys() - stored.parameters.keys(), restorer.optimized())
+    replaced, sharers = list(retying.targets), built.layout.sharers()
+    undone = {name: sharers.get(name) for name in layout.sharers_since(built.layout)} if rewind else {}
+    wanted = {
+        name: first for name, first in (undone | stored.memory).items() if {name, first or name} <= set(layout.names)
+    }
+    retying.memories(wanted, layout.sharers(), stored.views)
+
+    before = dict(zip(built.layout.names, built.layout.trains, strict=True)) if rewind else {}
+    trains = {name: each for name, each in (before | stored.requires_grad).items() if name in view.parameters}
+    flips = {name: each for name, each in trains.items() if view.parameters[name][1].requires_grad != each}
+    restorer.then(partial(_set_requires_grad, view, flips), turn=-1)
+
+    def refuse(names: Iterable[str], why: str) -> None:
+        keys = [f"{key}/{name}" for name in names if not restorer.terms.allow_missing.covers(f"{key}/{name}")]
+        if keys:
+            restorer.findings.problems.append(f"{', '.join(keys[:4])}{', ...' * (len(keys) > 4)} {why}")
+
+    as_saved = "as it was at the save, before you make the optimizer and resume"
+    refuse(
+        retying.refused if is_item else [*retying.refused, *retying.targets],
+        f"was tied or untied by training; tie it {as_saved}",
+    )
+    if stored.is_wrapped_anew or (rewind and built.is_wrapped_anew(view)):
+        refuse(
+            [*flips, *replaced],
+            f"was changed by training, which then wrapped the model in DDP anew; freeze, tie and wrap it {as_saved}",
+        )
+
+    def explain_optimizer() -> None:
+        if any("/state/" in each for each in restorer.findings.missing):
+            refuse(replaced, f"was tied or untied by training, which also changed an optimizer; tie it {as_saved}")
+
+    restorer.later(explain_optimizer, turn=2)
+    return retying.targets
+
+
+def _set_requires_grad(view: ModuleView, flips: Mapping[str, bool]) -> None:
+    for name, trains in flips.items():
+        parameter = view.parameters[name][1]
+        parameter.requires_grad_(trains and (parameter.is_floating_point() or parameter.is_complex()))
