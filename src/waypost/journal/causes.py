@@ -84,8 +84,8 @@ def _safe_message(error: BaseException, text: str, site: Site | None) -> str:
         return f"{_program(error.cmd)} ended with code {error.returncode:d}"
     if isinstance(error, subprocess.TimeoutExpired):
         return f"{_program(error.cmd)} timed out after {error.timeout:g} s"
-    if isinstance(error, OSError) and error.errno in errno.errorcode and error.strerror == os.strerror(error.errno):
-        return f"{errno.errorcode[error.errno]}, {error.strerror}"
+    if isinstance(error, OSError) and isinstance(code := error.errno, int) and error.strerror == os.strerror(code):
+        return f"{errno.errorcode.get(code, code)}, {error.strerror}"
     line = scrubbed(without_commands(text)).partition("\n")[0]
     is_lookup = isinstance(error, KeyError | AttributeError | NameError | ImportError)
     texts, condition = wording_at(site, is_lookup=is_lookup) if site else ([], "")
