@@ -80,7 +80,7 @@ class Batches:
             shuffle=shuffle,
         )
         self._reader = BatchReader(dataset, self._order, collate_fn)
-        self._codec = StateCodec(self._order, tokens)
+        self._codec = StateCodec(self._order, dataset)
         self._cursor = Cursor()
         self._feed: Feed | None = None
 

@@ -9,6 +9,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+from xxhash import xxh3_64
 
 from waypost.data.arguments import listing
 from waypost.data.order import Cursor, SampleOrder
@@ -33,15 +37,38 @@ class _Saved(msgspec.Struct):
     skips: list[tuple[_Count, _Count]]
     seq_len: _Count | None = None
     files: list[_FileLine] | None = None
+    parts: str | None = None
+
+
+def _fingerprint_parts(dataset: Any, digest: xxh3_64) -> None:
+    """Which samples a `Subset` or `ConcatDataset` holds, and in what order. It is stored, so it must never change."""
+    if isinstance(dataset, Subset):
+        indices = dataset.indices
+        if isinstance(indices, range):  # It may be too long to list.
+            digest.update(f"range {indices.start} {indices.stop} {indices.step};".encode())
+        elif (numbers := np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)).dtype.kind in "iu":
+            digest.update(numbers.astype("<i8").tobytes())
+        _fingerprint_parts(dataset.dataset, digest)
+    elif isinstance(dataset, ConcatDataset):
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            digest.update(f"until {end};".encode())
+            _fingerprint_parts(part, digest)
+    elif isinstance(dataset, TokenFiles):
+        for file in dataset._files:
+            digest.update(f"{dataset.seq_len} {file.tokens} {file.fingerprint};".encode())
 
 
 class StateCodec:
     """Turns a cursor into plain data that also identifies the stream, and back."""
 
-    def __init__(self, order: SampleOrder, tokens: TokenFiles | None) -> None:
+    def __init__(self, order: SampleOrder, dataset: Any) -> None:
         self._order = order
         self._order_name = "shuffled" if order.shuffle else "sequential"
-        self._tokens = tokens
+        self._tokens = tokens = dataset if isinstance(dataset, TokenFiles) else None
+        self._parts = None
+        if isinstance(dataset, Subset | ConcatDataset):
+            _fingerprint_parts(dataset, digest := xxh3_64())
+            self._parts = digest.hexdigest()
         files = () if tokens is None else tokens._files
         self._lines = [f"{file.name} {file.tokens} {file.fingerprint}" for file in files]
 
@@ -64,6 +91,8 @@ class StateCodec:
                 "seq_len": self._tokens.seq_len,
                 "files": list(self._lines),
             }
+        if self._parts is not None:
+            state["parts"] = self._parts
         return state
 
     def decode(self, state: object) -> Cursor:
@@ -86,6 +115,11 @@ class StateCodec:
             changes.append(f"shuffle was {not order.shuffle} and is now {order.shuffle}")
         if saved.length != order.length:
             changes.append(f"the dataset had {saved.length:,} samples and now has {order.length:,}")
+        if saved.parts and self._parts and saved.parts != self._parts:
+            changes.append(
+                "the Subset or ConcatDataset holds other samples, or holds them in another order "
+                "(random_split needs a seeded generator, to split alike at each start)"
+            )
         if tokens is None:
             if saved.files is not None:
                 changes.append("the dataset was a TokenFiles and now is not")
