@@ -186,6 +186,50 @@ def test_a_fork_takes_what_was_frozen_under_its_new_name(run):
     assert [each.weight.requires_grad for each in model] == [False, True, True]
 
 
+def test_a_submodule_that_training_put_into_eval_mode_is_so_again(tmp_path):
+    def add_norm(model, optimizer):
+        model.append(nn.BatchNorm1d(4))
+
+    check(tmp_path, changing(lambda model, _: model[3].eval(), before=add_norm))
+
+
+def test_a_save_during_an_evaluation_does_not_resume_into_eval_mode(run):
+    with waypost.Checkpointer(run, {"model": (model := layers())}) as checkpointer:
+        checkpointer.resume()
+        model.eval()
+        checkpointer.save(1)
+    with waypost.Checkpointer(run, {"model": (model := layers())}) as checkpointer:
+        assert checkpointer.resume() == 1
+    assert all(each.training for each in model.modules())
+
+
+def test_a_parameter_outside_any_module_is_frozen_again(tmp_path):
+    def build():
+        model = nn.ParameterList([torch.ones(2)])
+
+        def update(step):
+            model[0].requires_grad &= step != 3
+            model[0].data += model[0].requires_grad
+
+        return {"gain": model[0]}, model, update
+
+    check(tmp_path, build)
+
+
+def test_a_tie_that_training_made_between_two_items_is_refused_until_the_script_makes_it(run):
+    def build(*, is_tied=False):
+        model = layers()
+        if is_tied:
+            tie(model, None)
+        return {"a": model[0], "b": model[1]}, model, lambda step: step == 3 and tie(model, None)
+
+    live(run, build, 4)
+    with pytest.raises(waypost.MismatchError, match="b/weight was tied to a/weight by training"):
+        live(run, build, 6)
+    resumed = live(run, lambda: build(is_tied=True), 6)
+    assert_same(resumed["1.weight"], layers()[0].weight.data)
+
+
 class Router(nn.Module):
     def __init__(self, how="in place", seed=0):
         super().__init__()

@@ -93,10 +93,12 @@ def capture(
     walk.part = DEFAULT_PART
     walk.keep_sole_parameters()
     views, held = walk.names.views.copy(), Held(state)
+    behind = [(key, ModuleView(view.module, to_save=True)) for key, view in held.views] if walk.is_tracked else []
+    models = [] if early else views + behind
+    buffers = structure.save_buffers(walk, models)
     if not early:
-        structure.save(walk, views + held.views if tracker else views)
         adapted = [(escape(each.name), frozen_base.of_engine(given[each.name])) for each in engines]
-        frozen_base.save(walk, views + held.views + adapted)
+        frozen_base.save(walk, models + adapted)
     for key, view in () if early else views:
         pretrained.save(walk, key, view)
     for key, view in views + held.views:
@@ -116,7 +118,10 @@ def capture(
     walk.finish_rows()
     if tracker or walk.shared:
         walk.own("shared", None, dict(walk.shared))
-    captured = walk.result(describer or Describer())
+    described = walk.describe(describer := describer or Describer())
+    if walk.is_tracked:
+        structure.save(walk, given, models, buffers, describer.memo)
+    captured = walk.complete(described)
     if len(members) > 1 and not early:
         captured.copies = ddp.copies([view for _, view in views + held.views])
     return captured
@@ -302,6 +307,7 @@ class Capture(Capturer):
             versions |= view.metadata()
             names, tensors = view.plain_state() or ([], [])
             if names and self._batch(list(map(f"{key}/".__add__, names)), tensors, detached=True):
+                view.is_described = not view.is_trainable and self._batches[-1].placed is None
                 if 0 in map(torch.Tensor.numel, tensors):
                     view.refuse_if_partitioned(key)
                 continue

@@ -61,8 +61,11 @@ class Capturer(SmallEncoder):
         """Arrays and pieces, which say what they are."""
         self._own: set[str] = set()
 
-    def result(self, describer: Describer) -> Captured:
-        out = describer.describe(self._batches, self.members)
+    def describe(self, describer: Describer) -> Captured:
+        """Once all tensors have been found. Values may be added until `complete`."""
+        return describer.describe(self._batches, self.members)
+
+    def complete(self, out: Captured) -> Captured:
         out.personal, out.values, out.optimizers = self.out.personal, self.out.values, self.out.optimizers
         specs: dict[Spec, int] = {}
         for key, (spec, parts) in self._described.items():

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -24,6 +25,7 @@ class Construction:
     def __init__(self, view: ModuleView) -> None:
         self.layout = Layout.of(view)
         self.buffers = BuiltBuffers(view)
+        self.in_eval_mode = set(view.in_eval_mode() or ())
         self.scaling = scaling.of(view)
         self.is_settled = False
         """The model is training's now. A later Checkpointer would see only what training has made of it."""
@@ -36,12 +38,15 @@ class Construction:
 
 _known: dict[int, Construction] = {}
 """By the id of a module without its wrappers, for as long as that lives."""
+trains: dict[int, bool] = {}
+"""By id, whether a tensor outside any module required a gradient. Torch cannot swap one that has a weak reference."""
 
 
 def note(state: Mapping[str, Any]) -> None:
     """Look at the models of `state`. That may be done again, until the first save or resume."""
     items = [each.obj if isinstance(each, PerRank) else each for each in state.values()]
     found = [*items, *find(state, object).values(), *Held(state).objects.values()]
+    trains.update({id(each): each.requires_grad for each in found if isinstance(each, torch.Tensor)})
     for model in {id(each): each for value in found for each in as_modules(value) or ()}.values():
         view = ModuleView(model, to_save=True)
         if (known := _known.get(id(view.unwrapped))) and known.is_settled:

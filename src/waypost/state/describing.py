@@ -54,6 +54,8 @@ class Describer:
 
     def __init__(self) -> None:
         self._known: _Known | None = None
+        self.memo: dict[Any, Any] = {}
+        """For what else follows from the structure. It is emptied when that changes."""
 
     def describe(self, batches: list[Batch], members: Sequence[int]) -> Captured:
         """A new `Captured`, to which the caller may add."""
@@ -61,6 +63,7 @@ class Describer:
         _refuse_too_many(batches, tensors)
         signature, known = [members, *map(_signature, batches), *_memory_signature(tensors)], self._known
         if known is None or known.signature != signature or not known.is_laid_out_alike(*tensors):
+            self.memo.clear()
             described = _Description(members).of(batches)
             known = self._known = _Known(signature, torch_private.layout_check(tensors), described)
         manifest = known.described.manifest

@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ class ModuleView:
         torch_private.require_modules()
         self._wrapped: dict[type, str | None] = {type(None): None} | ({type(self.module): inside} if inside else {})
         self._prefixes: dict[str, tuple[str, nn.Module | None]] = {"": ("", self.module)}
+        self.is_described = False
+        """A save has listed its parameters themselves, so the `Describer` notices when their flags or ties change."""
         self._is_boxed = False
         """Its `state_dict()` is no dict by names, and so stands in `state` as extra state."""
         self._flat = flatten(self.module, self.name) if to_save else None
@@ -106,6 +108,17 @@ class ModuleView:
             each for each in self.kinds if (kind.covers(each) if isinstance(kind, Kind) else issubclass(each, kind))
         }
         return [pair for pair in self.submodules if type(pair[1]) in wanted] if wanted else []
+
+    def in_eval_mode(self) -> list[str] | None:
+        """The stored prefixes of the submodules that are, while the model trains. None while all of it evaluates."""
+        root = self.unwrapped
+        if root is None or not root.training:
+            return None
+        if all(map(attrgetter("training"), self._flat.modules if self._flat else map(itemgetter(1), self.submodules))):
+            return []
+        return [
+            self.name(prefix) for prefix, each in self.submodules if not (each.training or self._wrapped_name(each))
+        ]
 
     @cached_property
     def is_unwritten(self) -> bool:

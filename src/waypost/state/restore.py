@@ -113,6 +113,7 @@ class LoadPlan(Restorer):
             if tracker:
                 self.later(partial(structure.restore, self, key, view, is_item=False))
         if tracker:
+            self.later(partial(structure.restore_between, self, state, held.views), turn=2)
             self.later(partial(gradients.restore, self, held, tracker.behind_masters), turn=2)
             self.later(partial(settings.restore, self, tracker.constructed), turn=2)
         damage = None
@@ -150,14 +151,14 @@ class LoadPlan(Restorer):
     def decode(self, tree: Tree, key: str | None, live: Any = None) -> Any:
         if key is None or type(live) in _NEVER_SPECIAL:
             return super().decode(tree, key, live)
-        if is_stateful(live) and (self.tree_at(key) if tree == ENTRY and self._is_value(key) else tree) is None:
-            return self._not_made_yet(key, live)
         if isinstance(live, torch.Tensor):
             if self.scope.mode.like is None and (live.requires_grad or type(live) is torch.nn.Parameter):
                 self.names.add_tensor(key, live)
             if tree == ENTRY and type(entry := self.source.entries.get(key)) is TensorEntry:  # The usual, at once.
                 self.taken.add(key)
                 return self.tensors.restore(key, Found(key, entry, entry.rank), live, self.scope.mode)
+        elif self._was_none(tree, key) and is_stateful(live):
+            return self._not_made_yet(key, live)
         elif pieces := as_pieces(live):
             self.names.add_pieces(key, pieces)
         elif isinstance(live, PerRank):
@@ -178,11 +179,13 @@ class LoadPlan(Restorer):
             return live
         return super().decode(tree, key, live)
 
-    def _is_value(self, key: str) -> bool:
-        return key in self.source.entries and isinstance(self.entry_at(key), ValueEntry)
+    def _was_none(self, tree: Tree, key: str) -> bool:
+        entry = self.source.entries.get(key) if tree == ENTRY else None
+        return tree is None or (isinstance(entry, ValueEntry) and len(entry.json) == 4 and bytes(entry.json) == b"null")
 
     def _not_made_yet(self, key: str, live: Any) -> Any:
         """For an object in whose place None was saved. Going back takes it away, as training will make it again."""
+        self.taken.add(key)
         if self.terms.allow_missing.covers(key) or not (self.terms.rewind or self.scope.mode.loose):
             self.findings.missing.append(key)
             return live

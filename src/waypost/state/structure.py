@@ -16,6 +16,7 @@ from waypost.state import construction, notes, scaling, ties, unsaved_buffers
 from waypost.state.capturer import Capturer
 from waypost.state.modules import ModuleView
 from waypost.state.restorer import Restorer
+from waypost.state.survey import find
 
 FEATURE = "structure"
 
@@ -32,29 +33,63 @@ class Changes(msgspec.Struct, omit_defaults=True):
     """Those in `memory` that have it in another shape or order."""
     is_wrapped_anew: bool = False
     """DDP averages the parameters that trained when it was constructed."""
+    between: dict[str, str | None] = {}
+    """As `memory`, where the other parameter is another model's."""
+    eval_mode: list[str] = []
+    """The submodules that training has put into it, as it does with a frozen BatchNorm."""
     scaling: dict[str, float] = {}
     buffers: dict[str, unsaved_buffers.Note] = {}
 
 
 _NONE = Changes()
+_BEFOREHAND = "before you make the optimizer and resume"
 
 
-def save(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> None:
-    """Several views have one key if they are a rank's pipeline stages."""
-    found: dict[str, Changes] = {}
+def save_buffers(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> dict[str, Changes]:
+    """Returns the changes so far, for `save`. Several views have one key if they are a rank's pipeline stages."""
+    found = {key: Changes() for key, _ in views}
     for key, view in views:
-        built = construction.of(view) if walk.is_tracked else None
-        changes = found.setdefault(key, Changes())
-        changes.buffers |= unsaved_buffers.save(walk, key, view, built.buffers if built else None)
-        if built:
-            _add_changes(changes, key, view, built)
+        built = construction.of(view).buffers if walk.is_tracked else None
+        found[key].buffers |= unsaved_buffers.save(walk, key, view, built)
+    return found
+
+
+def save(
+    walk: Capturer,
+    state: Mapping[str, Any],
+    views: Sequence[tuple[str, ModuleView]],
+    found: dict[str, Changes],
+    memo: dict[Any, Any],
+) -> None:
+    """`memo` is the `Describer`'s, which has just compared the state's tensors with those of the last save."""
+    before = [construction.of(view) for _, view in views]
+    last = memo.get(FEATURE) if all(view.is_described for _, view in views) else None
+    if last is None or last[0] != before:
+        layouts = [ties.Layout.of(view, built.layout) for (_, view), built in zip(views, before, strict=True)]
+        keys = [key for key, _ in views]
+        tied = ties.between_models(list(zip(keys, layouts, strict=True)))
+        were_tied = ties.between_models([(key, built.layout) for key, built in zip(keys, before, strict=True)])
+        last = before, layouts, {n: tied.get(n) for n in sorted(tied | were_tied) if tied.get(n) != were_tied.get(n)}
+        memo[FEATURE] = last
+    for (key, view), built, layout in zip(views, before, last[1], strict=True):
+        # Two parameters that share memory may become one, or the reverse, without any change to their tensors.
+        is_stale = layout.memories is not None and layout.ids != list(map(id, view.named_parameters()[1]))
+        _add_changes(found[key], key, view, built, ties.Layout.of(view) if is_stale else layout)
+    for name, first in last[2].items():
+        found[name.rpartition("/")[0]].between[name] = first
+    for key, tensor in find(state, torch.Tensor).items():
+        if construction.trains.get(id(tensor), tensor.requires_grad) != tensor.requires_grad:
+            found[key] = Changes(requires_grad={key: tensor.requires_grad})
     for key, changes in found.items():
         if changes != _NONE:
             walk.own(FEATURE, key, msgspec.json.encode(changes).decode())
 
 
-def _add_changes(changes: Changes, key: str, view: ModuleView, built: construction.Construction) -> None:
-    if (layout := ties.Layout.of(view)) != built.layout:
+def _add_changes(
+    changes: Changes, key: str, view: ModuleView, built: construction.Construction, layout: ties.Layout
+) -> None:
+    changes.eval_mode += [f"{key}/{name}" for name in view.in_eval_mode() or () if name not in built.in_eval_mode]
+    if layout != built.layout:
         objects, shared = layout.objects_since(built.layout), layout.sharers_since(built.layout)
         changes.requires_grad |= notes.by_key(key, layout.trains_since(built.layout))
         changes.parameters |= {f"{key}/{name}": f"{key}/{keeper}" for name, keeper in objects.items()}
@@ -77,6 +112,7 @@ def _stored(restorer: Restorer, key: str, view: ModuleView) -> Changes:
         for field in ("requires_grad", "parameters", "memory", "scaling", "buffers"):
             # The first rank's buffers are what a rank gets on another number of them.
             setattr(found, field, notes.by_live_name(restorer, key, getattr(each, field)) | getattr(found, field))
+        found.eval_mode += [name for name in map(name_of, each.eval_mode) if name is not None]
         found.views += filter(None, map(name_of, each.views))
         found.is_wrapped_anew |= each.is_wrapped_anew
     known: Any = view.parameters if found.requires_grad or found.parameters or found.memory else {}
@@ -101,6 +137,10 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
     unsaved_buffers.restore(restorer, key, view, built.buffers, stored.buffers)
     if factors := (built.scaling if restorer.terms.rewind else {}) | stored.scaling:
         restorer.then(partial(scaling.put, view, factors), turn=0)
+    if stored.eval_mode or restorer.terms.rewind:
+        undone_modes = set(view.in_eval_mode() or ()) - built.in_eval_mode if restorer.terms.rewind else set()
+        modes = dict.fromkeys(undone_modes, True) | dict.fromkeys(stored.eval_mode, False)
+        restorer.then(partial(_set_modes, view, modes), turn=0)
     if not (restorer.terms.rewind or stored.requires_grad or stored.parameters or stored.memory):
         return {}
     layout, rewind = ties.Layout.of(view), restorer.terms.rewind
@@ -125,7 +165,7 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
         if keys:
             restorer.findings.problems.append(f"{', '.join(keys[:4])}{', ...' * (len(keys) > 4)} {why}")
 
-    as_saved = "as it was at the save, before you make the optimizer and resume"
+    as_saved = f"as it was at the save, {_BEFOREHAND}"
     refuse(
         retying.refused if is_item else [*retying.refused, *retying.targets],
         f"was tied or untied by training; tie it {as_saved}",
@@ -142,6 +182,29 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
 
     restorer.later(explain_optimizer, turn=2)
     return retying.targets
+
+
+def restore_between(restorer: Restorer, state: Mapping[str, Any], behind: Sequence[tuple[str, ModuleView]]) -> None:
+    """For what is no single model's: tensors outside modules, and ties between models, which can only be refused."""
+    for key, tensor in find(state, torch.Tensor).items():
+        built = [construction.trains[id(tensor)]] if restorer.terms.rewind and id(tensor) in construction.trains else []
+        stored = [each for note in notes.read(restorer, FEATURE, key, Changes) for each in note.requires_grad.values()]
+        if (wanted := stored or built) and tensor.is_leaf and wanted[0] != tensor.requires_grad:
+            restorer.then(partial(tensor.requires_grad_, wanted[0]), turn=-1)
+    views, renamed = [*restorer.names.views, *behind], restorer.source.renamed
+    noted = [note for key in dict(views) for note in notes.read(restorer, FEATURE, key, Changes)] if views[1:] else []
+    if between := {renamed(name): first and renamed(first) for note in noted for name, first in note.between.items()}:
+        tied = ties.between_models([(key, ties.Layout.of(view)) for key, view in views])
+        restorer.findings.problems += [
+            f"{name} was {f'tied to {first}' if first else 'untied'} by training; do that {_BEFOREHAND}"
+            for name, first in between.items()
+            if name and tied.get(name) != first and not restorer.terms.allow_missing.covers(name)
+        ]
+
+
+def _set_modes(view: ModuleView, modes: Mapping[str, bool]) -> None:
+    for prefix, module in view.submodules if modes else ():
+        module.training = modes.get(view.name(prefix), module.training)
 
 
 def _set_requires_grad(view: ModuleView, flips: Mapping[str, bool]) -> None:

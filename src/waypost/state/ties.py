@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, itemgetter, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -25,25 +27,24 @@ class Layout(NamedTuple):
     """For each name, the position of the first with the same parameter. None if there are no ties."""
     memories: list[int] | None
     """The same, for parameters that start at the same address."""
+    addresses: list[int]
 
     @classmethod
-    def of(cls, view: ModuleView) -> Layout:
+    def of(cls, view: ModuleView, like: Layout | None = None) -> Layout:
+        """It is quick if the model is still `like`, since each save comes here."""
         names, parameters = view.named_parameters()
-        ids, local = list(map(id, parameters)), parameters
-        if not set(map(type, local)).issubset(memory.PLAIN_TENSORS):
-            local = torch_private.local_tensors(parameters)
-        if set(map(type, local)).issubset(memory.PLAIN_TENSORS) and set(map(_LAYOUT, local)) <= {torch.strided}:
-            addresses: list[Hashable] = list(map(torch.Tensor.data_ptr, local))
-        else:
-            addresses = [each.data_ptr() if _is_plain(each) else 0 for each in local]
-        if 0 in addresses or 0 in map(torch.Tensor.numel, local):
-            addresses = [at if at and t.numel() else -own for at, t, own in zip(addresses, local, ids, strict=True)]
-        trains = list(map(attrgetter("requires_grad"), parameters))
-        return cls(list(names), trains, ids, memory.repeats(ids), memory.repeats(addresses))
+        trains, addresses = list(map(attrgetter("requires_grad"), parameters)), _addresses(parameters)
+        if like and like.memories is None and addresses == like.addresses and list(names) == like.names:
+            return like._replace(trains=trains)
+        ids = list(map(id, parameters))
+        if 0 in addresses:
+            addresses = [at or -own for at, own in zip(addresses, ids, strict=True)]
+        memories = memory.repeats(addresses)
+        return cls(list(names), trains, ids, memories and memory.repeats(ids), memories, addresses)
 
     def trains_since(self, before: Layout) -> dict[str, bool]:
-        if self.names == before.names and self.trains == before.trains:
-            return {}
+        if self.names == before.names:
+            return dict(compress(zip(self.names, self.trains, strict=True), map(ne, self.trains, before.trains)))
         was = dict(zip(before.names, before.trains, strict=True))
         return {name: now for name, now in zip(self.names, self.trains, strict=True) if was.get(name) != now}
 
@@ -73,7 +74,28 @@ class Layout(NamedTuple):
         return {name: now.get(name) for name in {**was, **now} if now.get(name) != was.get(name)}
 
 
-_LAYOUT = attrgetter("layout")
+def between_models(layouts: Sequence[tuple[str, Layout]]) -> dict[str, str]:
+    """By key, for each parameter that has the memory of one under an earlier key: the key of that one."""
+    each_model = [set(layout.addresses) for _, layout in layouts] if len(layouts) > 1 else []
+    if len(set().union(*each_model)) == sum(map(len, each_model)):
+        return {}
+    firsts: dict[int, tuple[str, str]] = {}
+    found = {}
+    for key, layout in sorted(layouts, key=itemgetter(0)):
+        for name, address in zip(layout.names, layout.addresses, strict=True):
+            if (first := firsts.setdefault(address, (key, name)))[0] != key:
+                found[f"{key}/{name}"] = "/".join(first)
+    return found
+
+
+def _addresses(parameters: Sequence[torch.Tensor]) -> list[int]:
+    """0 for one that has no plain memory."""
+    is_plain = set(map(type, parameters)).issubset(memory.PLAIN_TENSORS)
+    local = parameters if is_plain else torch_private.local_tensors(parameters)
+    with suppress(RuntimeError):  # One is sparse.
+        if is_plain or set(map(type, local)).issubset(memory.PLAIN_TENSORS):
+            return list(map(torch.Tensor.data_ptr, local))
+    return [each.data_ptr() if _is_plain(each) else 0 for each in local]
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -19,6 +19,7 @@ import xxhash
 from torch import nn
 
 from waypost.errors import UnsavableError
+from waypost.format import containers
 from waypost.format.keys import OWN_ITEM
 from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY
@@ -69,7 +70,7 @@ class BuiltBuffers:
             start: {name: each if _is_storable(each) else _Other(id(each)) for name, each in _attributes(module)}
             for start, module in owners.items()
         }
-        held = [each for named in (*live.values(), *self.attributes.values()) for each in named.values()]
+        held = containers.values_in([*live.values(), *self.attributes.values()])
         tensors = [each for each in held if isinstance(each, torch.Tensor)]
         known = dict(zip(map(id, tensors), _digests(tensors), strict=True))
         self.buffers = {
