@@ -113,8 +113,9 @@ class RunWriter:
             claim_attempt(self.store, self._next)
             if self.identity and not self.identity.is_at(self.store):
                 # The run went just before the claim, which would otherwise take over the next one.
-                self.store.delete(attempt_key(self._next.attempt))
-                self.store.remove_folder(ATTEMPTS)
+                if read_attempt(self.store, self._next.attempt) == self._next:
+                    self.store.delete(attempt_key(self._next.attempt))
+                    self.store.remove_folder(ATTEMPTS)
                 raise self.identity.loss(self.store)
             self.identify(Identity.of_claim(self.store, self._next))
             _claimed_here[self.store.url] = self._next
