@@ -186,7 +186,8 @@ def test_a_kill_at_any_storage_operation_leaves_a_whole_checkpoint(tmp_path):
             for checkpoint in waypost.checkpoints(run):
                 checkpoint.verify()
             checkpointer.save(9)
-        assert sorted(path.name[:13] for path in run.iterdir()) == ["attempts", "journal", "notes.txt", "step_00000009"]
+        left = sorted(path.name[:13] for path in run.iterdir())
+        assert left == ["attempts", "journal", "marks", "notes.txt", "step_00000009"]
     assert fatal > 20
 
 
