@@ -201,7 +201,11 @@ class RunSource:
         while True:
             for stored in self._usable():
                 # A resume writes nothing. A load that retention has overtaken once asks at once to be spared.
-                with nullcontext() if self._to_resume else holding(stored, at_once=is_again):
+                with (
+                    nullcontext()
+                    if self._to_resume
+                    else holding(stored, at_once=is_again, has_fallback=self._takes_newest)
+                ):
                     yield stored
             if not self._was_overtaken:
                 break
