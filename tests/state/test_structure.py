@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from kit import assert_same, caught, whole
+from kit import Box, assert_same, caught, whole
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -361,3 +361,11 @@ def test_an_item_that_training_made_a_module_is_refused_by_name_with_a_remedy_th
             with pytest.raises(waypost.MismatchError, match=f'{key} was an object.*allow_missing="{key}"'):
                 live(run, late, 8)
         assert_same(live(run, built, 8, allow_missing=key), unbroken)
+
+
+def test_an_object_whose_state_is_no_dict_is_not_taken_for_a_missing_one(run):
+    for total in (1, 2):
+        with waypost.Checkpointer(run, {"box": (box := Box([]))}) as checkpointer:
+            for step in checkpointer.steps(total):
+                box.state.append(step)
+    assert box.state == [1, 2]

@@ -24,6 +24,7 @@ from waypost.format.keys import OWN_ITEM, are_plain, escape, item_of
 from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
 from waypost.state import (
+    construction,
     ddp,
     frozen_base,
     gradients,
@@ -97,7 +98,7 @@ def capture(
     models = [] if early else views + behind
     buffers = structure.save_buffers(walk, models)
     if not early:
-        adapted = [(escape(each.name), frozen_base.of_engine(given[each.name])) for each in engines]
+        adapted = [(escape(each.name), construction.view_of(given[each.name])) for each in engines]
         frozen_base.save(walk, models + adapted)
     for key, view in () if early else views:
         pretrained.save(walk, key, view)

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from waypost.state import ddp, scaling
-from waypost.state.markers import PerRank
+from waypost.state import ddp, scaling, zero
+from waypost.state.markers import PerRank, Trainable
 from waypost.state.modules import ModuleView, as_modules
 from waypost.state.survey import Held, find
 from waypost.state.ties import Layout
@@ -48,11 +48,17 @@ def note(state: Mapping[str, Any]) -> None:
     found = [*items, *find(state, object).values(), *Held(state).objects.values()]
     trains.update({id(each): each.requires_grad for each in found if isinstance(each, torch.Tensor)})
     for model in {id(each): each for value in found for each in as_modules(value) or ()}.values():
-        view = ModuleView(model, to_save=True)
+        view = view_of(model, to_save=True)
         if (known := _known.get(id(view.unwrapped))) and known.is_settled:
             known.wrappers = _wrappers(view)
         else:
             _look(view)
+
+
+def view_of(item: nn.Module | Trainable, *, to_save: bool = False) -> ModuleView:
+    """A DeepSpeed engine's module is stored under its own names."""
+    is_engine = zero.is_engine(item.model if isinstance(item, Trainable) else item)
+    return ModuleView(item, inside="module") if is_engine else ModuleView(item, to_save=to_save)
 
 
 def of(view: ModuleView) -> Construction:

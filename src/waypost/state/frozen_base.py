@@ -73,11 +73,6 @@ def save(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> None:
             walk.own(FEATURE, key, msgspec.json.encode(base).decode())
 
 
-def of_engine(item: Any) -> ModuleView:
-    """Of the module in a DeepSpeed engine, under the names that are stored for it."""
-    return ModuleView(item, inside="module")
-
-
 def _as_constructed(view: ModuleView) -> dict[str, float]:
     """What training has made of a factor comes back with the model's structure."""
     return construction.of(view).scaling

@@ -18,6 +18,7 @@ from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.reader import Found, StateReader, first_held
 from waypost.state import (
+    construction,
     ddp,
     frozen_base,
     gradients,
@@ -34,7 +35,7 @@ from waypost.state import (
     zero,
 )
 from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
-from waypost.state.modules import ModuleView, as_modules
+from waypost.state.modules import as_modules
 from waypost.state.optimizers import as_optimizers, is_optimizer_like, parameters_of
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import ABSENT, Restorer, Terms
@@ -54,6 +55,7 @@ class LoadPlan(Restorer):
         self._shared: dict[str, str] = {}
         self._twins: dict[str, Any] = {}
         self._were_objects: set[str] = set()
+        self._with_objects: set[str] = set()
         self._unmade: list[str] = []
         """The keys of stored objects for which the live state has none to load into."""
 
@@ -85,17 +87,9 @@ class LoadPlan(Restorer):
         engines, rest = zero.take_out(state)
         for engine in engines:
             self.later(partial(engine.restore, self))
-            view = frozen_base.of_engine(state[engine.name])
+            view = construction.view_of(state[engine.name])
             self.later(partial(frozen_base.check, self, escape(engine.name), [view]))
-            self.later(
-                partial(
-                    structure.restore,
-                    self,
-                    escape(engine.name),
-                    ModuleView(view.unwrapped or view.module),
-                    is_item=False,
-                )
-            )
+            self.later(partial(structure.restore, self, escape(engine.name), view, is_item=False))
         for name in sorted(rest, key=lambda name: as_modules(state[name]) is None):
             self.later(partial(item, name))
         for name, live in (own or {}).items():
@@ -192,6 +186,7 @@ class LoadPlan(Restorer):
         return None
 
     def _object(self, tree: Tree, key: str, live: Any) -> None:
+        self._with_objects.add(key)
         template = live.state_dict()
         queued = len(self.tensors.reads)
         with self.within(mode=LoadMode(loose=True)):
@@ -237,7 +232,8 @@ class LoadPlan(Restorer):
             return restore_subclasses.restore(self, tree, key, live)
         if kind in ("object", "module", "optimizer"):
             self._were_objects.add(key)
-            if self.is_tracked and not isinstance(live, dict) and item_of(key) != OWN_ITEM:
+            has_taker = key in self._with_objects or isinstance(live, dict)
+            if self.is_tracked and not has_taker and item_of(key) != OWN_ITEM:
                 self._unmade += [key] * (not self.terms.allow_extra.covers(key))
                 self.take_all(key)
                 return live
