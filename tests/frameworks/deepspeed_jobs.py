@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 from contextlib import nullcontext, suppress
+from unittest import mock
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from frameworks import transformers_jobs
 from frameworks.jobs import dying
-from kit import caught, mlp, whole
+from kit import assert_same, caught, mlp, whole
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -38,13 +39,13 @@ def _optimizer(model):
     return torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], lr=0.01)
 
 
-def _engine(stage, precision):
+def _engine(stage, precision, lr=0.01, scale_power=17):
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}
     config["zero_optimization"] = {"stage": stage, "stage3_param_persistence_threshold": 4}
-    config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 6}}
+    config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": lr, "warmup_num_steps": 6}}
     if precision:
         config[precision] = {"enabled": True} | (
-            {"initial_scale_power": 17, "loss_scale_window": 3} if precision == "fp16" else {}
+            {"initial_scale_power": scale_power, "loss_scale_window": 3} if precision == "fp16" else {}
         )
     model = _model()
     return deepspeed.initialize(model=model, optimizer=_optimizer(model), config=config)[0]
@@ -113,3 +114,77 @@ def under_the_trainer(folder, stage, **options):
         "gradient_accumulation_steps": "auto",
     }
     return transformers_jobs.train(folder, deepspeed=config, use_cpu=False, **options)
+
+
+def _wrapped_as(fused):
+    """Without ZeRO, DeepSpeed flattens the weights only for its fused Adam, which needs a GPU."""
+    return mock.patch("deepspeed.runtime.engine.FusedAdam", torch.optim.AdamW) if fused else nullcontext()
+
+
+def without_zero(folder, precision, fused):
+    def life(name, total, lr=0.01):
+        with _wrapped_as(fused):
+            engine = _engine(0, precision, lr)
+        assert hasattr(engine.optimizer, "fp32_groups_flat") == fused
+        torch.manual_seed(dist.get_rank())
+        with waypost.Checkpointer(folder / name, {"model": engine}) as checkpointer:
+            for _ in checkpointer.steps(total):
+                _step(engine)
+        scale = engine.optimizer.loss_scale_config.cur_scale if precision else None
+        progress = [engine.global_steps, engine.skipped_steps, engine.get_lr(), scale]
+        return whole([dict(engine.module.state_dict()), *progress])
+
+    unbroken = life("unbroken", 12)
+    assert precision != "fp16" or unbroken[4] != 2**17  # The loss scaler has been at work.
+    life("broken", 5)
+    assert_same(life("broken", 12), unbroken)
+    assert train(folder / "broken", 2, precision, 12)["progress"][:2] == tuple(unbroken[1:3])
+    assert life("broken", 13, lr=0.005)[3] == [0.005] * 2
+
+
+def loaded_weights_last(folder, stage, precision):
+    """The rate is zero, so a step changes nothing unless it brings other weights back."""
+    source = _model()
+    with torch.no_grad():
+        for parameter in source.parameters():
+            parameter.copy_((parameter + 1).bfloat16())
+    waypost.save(folder / "weights", {"model": source})
+    waypost.save(folder / "renamed", {"net": source})
+    routes = {
+        "engine": lambda engine: waypost.load(folder / "weights", {"model": engine}, cast=True),
+        "module": lambda engine: waypost.load(folder / "weights", {"model": engine.module}, cast=True),
+        "rename": lambda engine: waypost.load(
+            folder / "renamed", {"model": engine.module}, cast=True, rename={"net": "model"}
+        ),
+        "init_from": lambda engine: _start_from(folder, {"model": engine}),
+        "init_from of the module": lambda engine: _start_from(folder, {"model": engine.module}),
+    }
+    for name, load in routes.items():
+        engine = _engine(stage, precision, lr=0.0, scale_power=4)
+        _step(engine)
+        load(engine)
+        _step(engine)
+        assert engine.global_steps == 2 and not engine.skipped_steps
+        with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+            found = {key: each.detach().float().clone() for key, each in engine.module.named_parameters()}
+        assert_same(found, {key: each.detach() for key, each in source.named_parameters()}, name)
+
+
+def _start_from(folder, state):
+    with waypost.Checkpointer(folder / "new", state, init_from=folder / "weights") as checkpointer:
+        checkpointer.resume()
+
+
+def saved_as_a_module(run):
+    """As earlier releases stored an engine without ZeRO, with its optimizer as an item."""
+    old, new = _engine(0, "bf16"), _engine(0, "bf16")
+    _step(old)
+    waypost.save(run, {"model": dict(old.state_dict()), "optim": old.optimizer}, step=1)
+    with waypost.Checkpointer(run, {"model": new, "optim": new.optimizer}) as checkpointer:
+        assert checkpointer.resume() == 1
+    assert_same(new.optimizer.state_dict(), old.optimizer.state_dict())
+    assert_same(dict(new.state_dict()), dict(old.state_dict()))
+
+
+def inside_a_dict(run):
+    return caught(waypost.Checkpointer, run, {"models": {"actor": _engine(2, None)}})

@@ -9,6 +9,7 @@ import sys
 import traceback
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -125,3 +126,19 @@ def run_example(name, *args):
     """The script's variables, once it has run as a program."""
     sys.argv = [name, *map(str, args)]
     return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def with_power_sgd(job, *args, **options):
+    """`job`, with the hook on every DDP that it builds. Lightning itself registers hooks only on a GPU."""
+    from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+    from torch.nn.parallel import DistributedDataParallel
+
+    construct, state = DistributedDataParallel.__init__, PowerSGDState(None, 1, 2, 0.5)
+
+    def hooked(self, *given, **named):
+        construct(self, *given, **named | {"find_unused_parameters": False})
+        self.register_comm_hook(state, powerSGD_hook)
+
+    with mock.patch.object(DistributedDataParallel, "__init__", hooked):
+        result = job(*args, **options)
+    return result | {"hook_steps": state.iter} if isinstance(result, dict) else result

@@ -11,7 +11,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from frameworks.jobs import dying, run_example
+from frameworks.jobs import dying, run_example, with_power_sgd
 from kit import caught, mlp, whole
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -200,3 +200,7 @@ def events_heard(folder, location, **options):
     heard = []
     fit(folder, location, on_event=heard.append, **options)
     return [(type(each).__name__, each.step) for each in heard]
+
+
+def fit_with_a_hook(*args, **options):
+    return with_power_sgd(fit, *args, **options)

@@ -37,3 +37,22 @@ def test_the_transformers_trainer_resumes_exactly_under_zero(job, tmp_path, run,
     resumed = job("under_the_trainer", run, stage, resume=True, **options)
     assert resumed["seen"][0] == 4
     assert_same([resumed[name] for name in ("losses", "weights")], [unbroken[name] for name in ("losses", "weights")])
+
+
+@pytest.mark.parametrize(("precision", "fused"), [(None, False), ("bf16", False), ("fp16", False), ("fp16", True)])
+def test_an_engine_without_zero_resumes_exactly_and_goes_on_under_zero(job, tmp_path, precision, fused):
+    job("without_zero", tmp_path, precision, fused, world_size=2)
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(0, "bf16"), (1, None), (2, "fp16"), (3, "bf16")])
+def test_loaded_weights_outlast_the_next_step(job, tmp_path, stage, precision):
+    job("loaded_weights_last", tmp_path, stage, precision, world_size=2)
+
+
+def test_an_engine_that_was_saved_as_a_module_goes_on(job, run):
+    job("saved_as_a_module", run, world_size=2)
+
+
+def test_an_engine_whose_optimizer_would_be_lost_is_refused(job, run):
+    kind, text = job("inside_a_dict", run, world_size=2)
+    assert kind == "UnsavableError" and "models/actor is a DeepSpeed engine" in text

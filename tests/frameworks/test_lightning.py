@@ -247,3 +247,11 @@ def test_a_failure_and_the_logged_metrics_reach_the_journal_and_on_event(job, tm
     assert job("events_heard", tmp_path, run, model={"fail_at": 7}, validate=True)[0] == ("Started", 0)
     heard = job("events_heard", tmp_path, run, ckpt_path="last", validate=True)
     assert_journal_tells(run, heard, "raised RuntimeError: the loss is on fire", 18, "val_loss")
+
+
+def test_a_communication_hook_resumes_exactly(job, tmp_path, run):
+    unbroken = job("fit_with_a_hook", tmp_path / "own", None, world_size=2)
+    job("fit_with_a_hook", tmp_path, run, max_steps=8, world_size=2)
+    resumed = job("fit_with_a_hook", tmp_path, run, ckpt_path="last", world_size=2)
+    assert resumed["seen"][0] == 8 and resumed["hook_steps"] == 18
+    assert_same(resumed["weights"], unbroken["weights"])

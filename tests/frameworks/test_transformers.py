@@ -256,3 +256,11 @@ def test_accelerate_resumes_in_the_middle_of_an_accumulation(job, tmp_path, run,
 def test_a_failure_and_the_logged_metrics_reach_the_journal_and_on_event(job, run):
     assert job("events_heard", run, stop_at=7)[0] == ("Started", 0)
     assert_journal_tells(run, job("events_heard", run, resume=True), "raised RuntimeError: stopped", 12, "loss")
+
+
+def test_a_communication_hook_resumes_exactly(job, tmp_path, run):
+    unbroken = job("train_with_a_hook", tmp_path / "own", ours=False, world_size=2)
+    assert_killed_saving(job("train_with_a_hook", run, die=8, may_die=True, world_size=2), run, 8)
+    resumed = job("train_with_a_hook", run, resume=True, world_size=2)
+    assert resumed["seen"][0] == 4 and resumed["hook_steps"] == 12
+    assert_same(resumed["weights"], unbroken["weights"])

@@ -16,7 +16,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from frameworks.jobs import EXAMPLES, dying, run_example
+from frameworks.jobs import EXAMPLES, dying, run_example, with_power_sgd
 from kit import caught, mlp, whole
 from transformers import EarlyStoppingCallback, GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
@@ -284,3 +284,7 @@ def events_heard(folder, **options):
     heard = []
     train(folder, waypost={"on_event": heard.append}, **options)
     return [(type(each).__name__, each.step) for each in heard]
+
+
+def train_with_a_hook(*args, **options):
+    return with_power_sgd(train, *args, **options)

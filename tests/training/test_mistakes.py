@@ -51,7 +51,6 @@ def test_metrics_that_never_come_are_pointed_out(run, caplog, misspelt):
 @pytest.mark.parametrize(
     ("state", "init_from", "warning"),
     [
-        ({"optim": torch.optim.SGD(mlp().parameters()).state_dict()}, None, "Give the optimizer"),
         ({"model": waypost.Trainable(mlp())}, print, "at every start"),
         ({"model": mlp(), "more": {"critic": mlp()}}, "base", "so not more/critic"),
     ],

@@ -27,6 +27,8 @@ from waypost.loading.sources import RunSource, Source
 from waypost.loading.tensors import CheckpointReader
 from waypost.parallel import without_collector
 from waypost.run.reader import StateReader
+from waypost.state import zero
+from waypost.state.explaining import explained
 from waypost.state.findings import NO_KEYS, Globs
 from waypost.state.restore import LoadPlan
 from waypost.state.restorer import Terms
@@ -176,7 +178,9 @@ class _Load:
             operation, self._source, partial(self._read, reader, plan), lambda counts: sum(counts), (int, int)
         )
         self._events.emit(WeightsRead())
-        plan.finish()
+        with explained("loaded"):
+            plan.finish()
+            zero.follow_weights()
         operation.barrier()
         for note in fit.findings.notes if operation.rank == 0 else ():
             log.warning("%s", note)
@@ -185,6 +189,7 @@ class _Load:
     def _plan(self, reader: StateReader) -> tuple[LoadPlan, Fit]:
         options, terms = self._options, self._terms
 
+        @explained("loaded")
         def match() -> Match:
             rng = options.to_resume and reader.created >= options.rngs_since
             plan.match(self._state, rng=rng, own=options.own, tracker=options.tracker)
@@ -233,7 +238,7 @@ class _Load:
         raise MismatchError(
             f"{reader.url} does not fit the state:\n"
             + "".join(f"  {problem}\n" for problem in fit.findings.problems)
-            + f"{safe} {remedy(reader, fit, self._options.caller)}"
+            + f"{safe} {remedy(reader, fit, self._options.caller, self._state)}"
         )
 
     def _report(self, reader: StateReader, fit: Fit, bytes_read: int) -> LoadReport:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import glob
 import itertools
 import json
@@ -9,14 +10,23 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from torch import nn
+
 from waypost.format.keys import ancestors, item_of, leaves
 from waypost.format.layout import Shape
 from waypost.format.record import TensorEntry
+from waypost.format.values import type_of
 from waypost.loading.fit import Fit
 from waypost.loading.renaming import Renames
+from waypost.run.merging import all_groups, fields_of, unwrapped
 from waypost.run.reader import StateReader, first_held
 from waypost.state.findings import Globs
 from waypost.state.growing import can_grow
+from waypost.state.markers import PerRank, is_stateful
+from waypost.state.modules import ModuleView, as_modules
+from waypost.state.optimizers import as_optimizers, is_optimizer_like, parameters_of
+from waypost.state.streams import stream_of
+from waypost.state.survey import find
 
 Caller = Literal["load", "init", "fork", "resume", "framework"]
 
@@ -24,12 +34,12 @@ _MOST_TRIED = 24
 _SPARE = "unused"
 
 
-def remedy(reader: StateReader, fit: Fit, caller: Caller) -> str:
+def remedy(reader: StateReader, fit: Fit, caller: Caller, state: Mapping[str, Any]) -> str:
     if reader.is_thinned and fit.refused_missing:
         thinned = "It has been thinned to its models, so load only those, or choose a step that is whole."
         if any(item_of(key) not in reader.items for key in fit.refused_missing):
             return thinned
-    arguments = {} if caller == "framework" else _arguments(reader, fit, caller)
+    arguments = {} if caller == "framework" else _arguments(reader, fit, caller, state)
     if not arguments:
         return "Build the state as it was saved."
     spelled = {name: value is True or json.dumps(value, ensure_ascii=False) for name, value in arguments.items()}
@@ -43,10 +53,11 @@ def remedy(reader: StateReader, fit: Fit, caller: Caller) -> str:
     return f"Build the state as it was saved, or go on in a new run with init_from={fork}."
 
 
-def _arguments(reader: StateReader, fit: Fit, caller: Caller) -> dict[str, Any]:
+def _arguments(reader: StateReader, fit: Fit, caller: Caller, state: Mapping[str, Any]) -> dict[str, Any]:
     findings = fit.findings
     rename = _renames(reader, fit)
-    moved = Renames(rename)
+    whole = _renamed_objects(reader, fit, state, Renames(rename))
+    moved = Renames(rename := rename | whole)
     arrived = {moved(key) for key in fit.untaken if moved(key) != key}
 
     def is_mended(key: str) -> bool:
@@ -56,6 +67,7 @@ def _arguments(reader: StateReader, fit: Fit, caller: Caller) -> dict[str, Any]:
     missing, extra = ([key for key in keys if not is_mended(key)] for keys in (fit.refused_missing, fit.refused_extra))
     # What a wide rule takes along, and nobody wants under its new name either.
     extra += [key for key in leaves(sorted(arrived)) if key not in findings.wanted and "/state/" not in key]
+    extra = [key for key in extra if set(whole.values()).isdisjoint([key, *ancestors(key)])]
     grow = [key for key, (live, stored) in findings.misfits.items() if can_grow(stored, live)]
     other = [key for key in findings.misfits if key not in grow]
     fitting = set(reader.entries).difference(fit.untaken, findings.misfits)
@@ -111,6 +123,55 @@ def _renames(reader: StateReader, fit: Fit) -> dict[str, str]:
             for old, arrived in moves.items():
                 del spare[old], wanted[arrived]
     return rename
+
+
+def _renamed_objects(reader: StateReader, fit: Fit, state: Mapping[str, Any], moved: Renames) -> dict[str, str]:
+    """From what nobody wants to what is missing, for optimizers, schedulers and other values of the same kind."""
+    live, untaken = find(state, object), set(fit.untaken)
+    spare = [key for key in sorted(untaken) if key in reader.entries and key not in reader.moved and moved(key) == key]
+    spare = [key for key in spare if untaken.isdisjoint(ancestors(key))][: _MOST_TRIED * 4]
+    rename: dict[str, str] = {}
+    for new in [key for key in fit.refused_missing if key in live][:_MOST_TRIED]:
+        if alike := [old for old in spare if old not in rename and _is_alike(reader, old, live[new])]:
+            rename[max(alike, key=lambda old: _likeness(reader, old, new, live, moved))] = new
+    return rename
+
+
+def _is_alike(reader: StateReader, old: str, live: Any) -> bool:
+    found = first_held(reader, old)
+    live = live.obj if isinstance(live, PerRank) else live
+    if isinstance(found.entry, TensorEntry):
+        return found.entry.shape == getattr(live, "shape", None)
+    tree = reader.value(found)
+    if type_of(tree) == "optimizer":
+        return is_optimizer_like(live) or bool(as_optimizers(live))
+    if type_of(tree) == "generator":
+        return stream_of(live) is not None
+    fields = fields_of(unwrapped(tree))
+    if is_stateful(live):  # Its `state_dict()` is not called, since on one rank alone that may never return.
+        names = {str(name).strip("_") for name in fields or ()}
+        held = {name.strip("_") for name in getattr(live, "__dict__", ())}
+        return type_of(tree) == "object" and not as_modules(live) and (not names or not names.isdisjoint(held))
+    if isinstance(live, dict):
+        return fields is not None and (not live or not live.keys().isdisjoint(fields))
+    return type(tree) is type(live) or (type(tree) is float and type(live) is int)
+
+
+def _likeness(reader: StateReader, old: str, new: str, live: Mapping[str, Any], moved: Renames) -> tuple[float, ...]:
+    """The parameters that two optimizers share, the fields that two objects do, and how alike the names are."""
+    held = set(map(id, parameters_of([live[new]]))) if is_optimizer_like(live[new]) else set()
+    models = [(key, each) for key, each in live.items() if isinstance(each, nn.Module)] if held else []
+    views = [(key, ModuleView(model).parameters) for key, model in models]
+    names = {f"{key}/{name}" for key, named in views for name, (_, each) in named.items() if id(each) in held}
+    is_named = bool(held) and f"{old}/param_groups" in reader.entries
+    stored = [name for group in all_groups(reader, old) for name in group.params] if is_named else []
+    found = first_held(reader, old)
+    fields = None if isinstance(found.entry, TensorEntry) else fields_of(unwrapped(reader.value(found)))
+    return (
+        len(names.intersection(map(moved, stored))),
+        -len(set(fields or ()).difference(getattr(live[new], "__dict__", fields or ()))),
+        difflib.SequenceMatcher(None, old, new).ratio(),
+    )
 
 
 def _rules(old: str, new: str) -> Iterator[tuple[str, str]]:

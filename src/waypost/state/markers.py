@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from waypost.errors import UnsavableError
 from waypost.format.keys import OWN_ITEM
+from waypost.state import torch_private
 
 T = TypeVar("T")
 _RESERVED = (OWN_ITEM, "__metadata__")
@@ -90,7 +91,7 @@ class Trainable:
 
 def trained_names(trainable: Trainable) -> set[str]:
     """The names of the parameters that are, or ever were seen, in training. Callers may add to it."""
-    parameters = trainable.model.named_parameters(remove_duplicate=False)
+    parameters = torch_private.named_parameters(trainable.model)
     trainable._trained.update(name for name, parameter in parameters if parameter.requires_grad)
     return trainable._trained
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -60,6 +60,8 @@ def only_forwards(optimizer: Any) -> bool:
     outer_state, inner_state = optimizer.state_dict(), inner.state_dict()
     return (
         isinstance(outer_state, dict)
+        and isinstance(inner_state, dict)
+        and isinstance(inner_state.get("state"), dict)
         and outer_state.keys() == inner_state.keys()
         and isinstance(outer_state.get("state"), dict)
         and list(map(id, outer_state["state"].values())) == list(map(id, inner_state["state"].values()))
@@ -70,6 +72,17 @@ def is_optimizer_like(value: Any) -> bool:
     return isinstance(value, Optimizer) or (
         is_stateful(value) and isinstance(getattr(value, "param_groups", None), list)
     )
+
+
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    """Its `param_groups`. One that only joins other optimizers may have none."""
+    groups = getattr(optimizer, "param_groups", None)
+    return list(groups) if isinstance(groups, Iterable) else []
+
+
+def identity_of(optimizer: Any) -> tuple[int, ...]:
+    """An optimizer and its wrapper are one."""
+    return tuple(map(id, groups_of(optimizer) or [optimizer]))
 
 
 def inner_optimizers(outer: Any) -> dict[str, Any]:
@@ -92,8 +105,8 @@ def inner_optimizers(outer: Any) -> dict[str, Any]:
 def parameters_of(outers: Sequence[Any]) -> list[torch.Tensor]:
     """Those of some optimizers and of all that they wrap, each once."""
     family = [each for outer in outers for each in (outer, *inner_optimizers(outer).values())]
-    groups = [group for each in family for group in getattr(each, "param_groups", ())]
-    parameters = [parameter for group in groups for parameter in group["params"]]
+    groups = [group for each in family for group in groups_of(each)]
+    parameters = [parameter for group in groups for parameter in group.get("params", ())]
     return list(dict(zip(map(id, parameters), parameters, strict=True)).values())
 
 
@@ -117,12 +130,15 @@ class OptimizerView:
     @property
     def is_standard(self) -> bool:
         """Whether `state_dict()` has torch's form. One that does not is stored as any other object is."""
+        if not isinstance(self.packed, dict):
+            return False
         groups = self.packed.get("param_groups")
         return (
             isinstance(self.packed.get("state"), dict)
             and isinstance(groups, list)
+            and all(isinstance(group, dict) for group in groups)
             and [len(group.get("params", ())) for group in groups]
-            == [len(group["params"]) for group in self.holder.param_groups]
+            == [len(group["params"]) for group in groups_of(self.holder)]
             and all(set(map(type, group["params"])) <= {int} for group in groups)
         )
 
@@ -193,20 +209,31 @@ class OptimizerView:
 
 
 @contextmanager
-def loading_exactly(outer: Any) -> Iterator[None]:
+def loading_exactly(outer: Any, *, casts: bool = False) -> Iterator[None]:
     """Within this, `load_state_dict` neither casts the state to its parameter's dtype nor replaces what others hold."""
     with ExitStack() as stack:
         for optimizer in [outer, *inner_optimizers(outer).values()]:
             stack.enter_context(_in_place(optimizer))
-            if torch_private.takes_load_hooks(optimizer) and not torch_private.is_zero(optimizer):
+            if not casts and torch_private.takes_load_hooks(optimizer) and not torch_private.is_zero(optimizer):
                 stack.enter_context(_uncast(optimizer))
         yield
 
 
 @contextmanager
 def _uncast(optimizer: Optimizer) -> Iterator[None]:
-    """The state is taken out by the last hook before torch's own code, and put in by the first one after it."""
+    """A hook takes the state out before torch's cast. It is back for `__setstate__`, which converts old state."""
     held: dict[Any, Any] = {}
+    set_state = optimizer.__setstate__
+
+    def put_back(attributes: dict[str, Any]) -> None:
+        state = attributes.get("state", {})
+        try:
+            state.update(held)
+            set_state(attributes)
+        except KeyError:  # The state lacks a field that is converted, as one that a script has filled may.
+            state.clear()
+            set_state(attributes)
+            optimizer.state.update(held)
 
     def take_out(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
         indices = (index for group in given["param_groups"] for index in group["params"])
@@ -214,11 +241,12 @@ def _uncast(optimizer: Optimizer) -> Iterator[None]:
         held.update({parameters.get(name, name): value for name, value in given["state"].items()})
         return {**given, "state": {}}
 
-    with (
-        optimizer.register_load_state_dict_pre_hook(take_out),
-        optimizer.register_load_state_dict_post_hook(lambda loaded: loaded.state.update(held), prepend=True),
-    ):
-        yield
+    vars(optimizer)["__setstate__"] = put_back
+    try:
+        with optimizer.register_load_state_dict_pre_hook(take_out):
+            yield
+    finally:
+        vars(optimizer).pop("__setstate__", None)
 
 
 @contextmanager

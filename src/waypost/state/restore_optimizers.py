@@ -7,13 +7,16 @@ from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from waypost.format.keys import OWN_ITEM, item_of
+from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY, tagged, type_of
 from waypost.run.merging import StoredGroup, all_groups, groups_in, plain_optimizer
+from waypost.state import memory
 from waypost.state.modules import ParameterNames
-from waypost.state.optimizers import Member, OptimizerView, inner_optimizers, loading_exactly, parameters_of
+from waypost.state.optimizers import Member, OptimizerView, groups_of, inner_optimizers, loading_exactly, parameters_of
 from waypost.state.restore_owners import Owners
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
@@ -21,15 +24,16 @@ from waypost.state.restorer import Restorer
 _IMPORTED = ""
 """The kind of an optimizer that came from another format."""
 _NO_OPTIONS = tagged("dict", {})
+_LATER_OPTIONS = {"amsgrad", "capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused", "maximize"}
+"""Those that torch's optimizers have gained over time, and fill in for older state."""
 
 
 def restore(restorer: Restorer, key: str, given: Any, optimizers: Sequence[Optimizer]) -> bool:
     """False if these optimizers must be loaded as any other object is."""
     outers = list(given) if type(given) in (list, tuple) else [given]
-    if f"{key}/param_groups" not in restorer.source.entries and any(map(inner_optimizers, outers)):
-        tree = restorer.tree_at(key)
-        if type(tree) is list or type_of(tree) in ("object", "tuple"):  # Wrappers with state of their own.
-            return False
+    entries = restorer.source.entries
+    if key in entries and f"{key}/param_groups" not in entries and type_of(restorer.tree_at(key)) != "optimizer":
+        return False  # A wrapper with state of its own, or a `state_dict()` that was saved in its place.
     views = [OptimizerView(optimizer, key) for optimizer in optimizers]
     if not all(view.is_standard for view in views):
         return False
@@ -42,13 +46,37 @@ def restore(restorer: Restorer, key: str, given: Any, optimizers: Sequence[Optim
 
 
 def restore_as_object(restorer: Restorer, key: str, live: Any, state: Any) -> None:
+    # A plain dict may have been moved or cast since it was taken, and torch's own load undoes that.
+    is_plain = type_of(restorer.tree_at(key)) != "object" and type(live).load_state_dict is Optimizer.load_state_dict
+
     def load() -> None:
-        with loading_exactly(live):
+        with loading_exactly(live, casts=is_plain):
             live.load_state_dict(state)
 
+    if misfit := _misfit(live, state):
+        restorer.findings.problems.append(f"{key} is an optimizer here, but was saved {misfit}")
     restorer.optimizers[key] = [live]
     restorer.then(load, turn=1)
     _restore_inner(restorer, key, live)
+
+
+def _misfit(live: Any, state: Any) -> str | None:
+    """What torch's own `load_state_dict` would find only once the model has been overwritten, or not at all."""
+    if type(live).load_state_dict is not Optimizer.load_state_dict:
+        return None
+    if not (isinstance(state, dict) and isinstance(state.get("state"), dict) and "param_groups" in state):
+        return "as plain data that is no optimizer's state_dict()"
+    saved, sizes = ([len(group["params"]) for group in each] for each in (state["param_groups"], groups_of(live)))
+    if saved != sizes:
+        return f"as a state_dict() with groups of {saved} parameters, not {sizes}"
+    if any(_defining(live) - group.keys() for group in state["param_groups"]):
+        return "as the state_dict() of another kind of optimizer"
+    return None
+
+
+def _defining(optimizer: Any) -> set[str]:
+    """The options that any release of its class would have stored."""
+    return set(getattr(optimizer, "defaults", ())) - _LATER_OPTIONS
 
 
 def _restore_inner(restorer: Restorer, key: str, outer: Any) -> None:
@@ -70,14 +98,7 @@ def restore_sole_parameters(restorer: Restorer) -> None:
 def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
     groups_key = f"{key}/param_groups"
     if groups_key not in restorer.source.entries:
-        if key in restorer.source.entries:
-            restorer.findings.problems.append(
-                f"{key} is an optimizer here, but was saved as plain data; load it into a dict, "
-                "and pass that to load_state_dict"
-            )
-            restorer.take_all(key)
-        else:
-            restorer.findings.missing.append(key)
+        restorer.findings.missing.append(key)
         return
     restorer.taken.add(key)
     numbers = itertools.count()
@@ -122,6 +143,8 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
             loaded = _states(restorer, key, view, members, options[-1], owners)
             if sources and sources[0].kind == _IMPORTED and sources[0].options == _NO_OPTIONS:
                 restorer.then(partial(_cast_moments, loaded), turn=1)
+            if restorer.findings.cast:
+                restorer.then(partial(_follow_casts, restorer, loaded), turn=1)
             states += loaded
         restorer.then(partial(view.install, options, states, rest, added), turn=1)
         owners.remember(states)
@@ -183,7 +206,7 @@ def _options(
         options = restorer.decode(first.options, first.key, live)
     if not isinstance(options, dict):
         raise restorer.malformed(first.key, "it is not a dict")
-    lacking = view.holder.defaults.keys() - {"differentiable"} - options.keys()
+    lacking = _defining(view.holder) - options.keys()
     if first.kind == _IMPORTED:  # Other formats keep fewer options, or none.
         if lacking and options.keys() - live.keys() - {"initial_lr"}:
             restorer.findings.problems.append(f"{key} is a {view.kind}, but was saved by another kind of optimizer")
@@ -213,6 +236,21 @@ def _cast_moments(states: list[tuple[Member, Any]]) -> None:
         for name in ("exp_avg", "exp_avg_sq"):
             if isinstance(state, dict) and name in state:
                 state[name] = state[name].to(member.parameter.dtype)
+
+
+def _follow_casts(restorer: Restorer, states: list[tuple[Member, Any]]) -> None:
+    """State that had the dtype of its parameter goes on having it, where the load has cast that."""
+    cast = set(restorer.findings.cast)
+    for member, state in states:
+        key = restorer.names.by_id.get(id(member.parameter), [None])[0]
+        if key in cast and isinstance(state, dict) and isinstance(entry := restorer.entry_at(key), TensorEntry):
+            for name, value in state.items():
+                if (
+                    name != "step"
+                    and isinstance(value, torch.Tensor)
+                    and memory.DTYPE_NAMES[value.dtype] == entry.dtype
+                ):
+                    state[name] = value.to(member.parameter.dtype) if value.dim() or not entry.shape else value
 
 
 def as_plain_data(restorer: Restorer, key: str, live: Any) -> Any:

@@ -20,7 +20,7 @@ from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.state import schedulers
 from waypost.state.capturer import Capturer
-from waypost.state.optimizers import is_optimizer_like, options_of, put_option
+from waypost.state.optimizers import groups_of, identity_of, is_optimizer_like, options_of, put_option
 from waypost.state.restorer import Restorer
 from waypost.state.schedulers import Settings, plain_settings
 from waypost.state.survey import MARK
@@ -56,16 +56,16 @@ class Constructed:
         self.live: dict[str, Any] = {}
         self.built: dict[str, _Built] = {}
         for key, value in objects.items():
-            if is_optimizer_like(value):
+            if is_optimizer_like(value) and groups_of(value):
                 groups = [plain_settings(options_of(group)) for group in value.param_groups]
                 self._add(key, value, _Built(type(value).__name__, groups))
-        owners = {id(optimizer.param_groups): key for key, optimizer in self.live.items()}
+        owners = {identity_of(optimizer): key for key, optimizer in self.live.items()}
         found = {key: scheduler for key, value in objects.items() if (scheduler := schedulers.as_scheduler(value))}
         parts = {id(part) for each in found.values() for part in schedulers.parts_of(each)}
         for key, scheduler in found.items():
             if id(scheduler) not in parts:
                 parts.add(id(scheduler))  # It may also be there inside a wrapper.
-                of = owners.get(id(schedulers.optimizer_of(scheduler).param_groups))
+                of = owners.get(identity_of(schedulers.optimizer_of(scheduler)))
                 self._add(
                     key, scheduler, _Built(schedulers.kind_of(scheduler), [], schedulers.settings_of(scheduler), of)
                 )
@@ -127,7 +127,7 @@ def _plan_without_baseline(restorer: Restorer, constructed: Constructed, family:
 
     for key in filter(restorer.is_stored, family):
         if not constructed.built[key].groups and MARK not in key and (stored := restorer.stored_fields(key)):
-            ours = set(constructed.live[key].state_dict())
+            ours = set(constructed.live[key].state_dict() or ())
             if stored - ours - set(_PROGRESS) - {"verbose"} and ours - stored - set(_PROGRESS):
                 restorer.findings.problems.append(_another_class(key, constructed.built[key].kind, "another scheduler"))
         if restorer.terms.rank == 0:
@@ -218,7 +218,8 @@ class _Change:
                 if now.get(name) and name in was and not was[name]:
                     yield (
                         f"{self._key} now has {name}={now[name]}, which needs state that was never kept; "
-                        "construct it as before, or start another run from this one with init_from="
+                        "construct it as before, which keeps its state, or go on in a new run without that state, "
+                        f"with init_from=waypost.Fork(..., without=[{self._key!r}])"
                     )
 
     def _by_now(self, built: dict[str, _Built]) -> dict[str, _Built]:

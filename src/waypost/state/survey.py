@@ -16,7 +16,7 @@ from waypost.format import containers
 from waypost.format.keys import escape
 from waypost.state.markers import PerRank, is_stateful
 from waypost.state.modules import ModuleView
-from waypost.state.optimizers import is_optimizer_like
+from waypost.state.optimizers import groups_of, identity_of, is_optimizer_like
 
 T = TypeVar("T")
 
@@ -79,14 +79,13 @@ def _has_state(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
-def _identity(value: Any) -> int:
-    """An optimizer and its wrapper are one."""
-    return id(value.param_groups if is_optimizer_like(value) else value)
+def _identity(value: Any) -> object:
+    return identity_of(value) if is_optimizer_like(value) else id(value)
 
 
 def _reach(holder: Any) -> dict[str, Any]:
     """Its attributes, and the variables that its `state_dict()` names."""
-    if isinstance(holder, nn.Module | LRScheduler) or is_optimizer_like(holder):
+    if isinstance(holder, nn.Module | LRScheduler) or (is_optimizer_like(holder) and groups_of(holder)):
         return {}
     found = dict(getattr(holder, "__dict__", {}))
     with suppress(TypeError, ValueError):  # It is not written in Python, or a variable has no value yet.

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+import xxhash
 
 from waypost.state import torch_features as features
 
@@ -78,9 +79,21 @@ def managed_parameters(ddp: Any) -> list[torch.Tensor]:
     return list(ddp._module_parameters)
 
 
-def hooks(ddp: Any) -> list[Any]:
-    """The communication hooks that were registered from Python."""
-    return [hook for hook, _ in ddp._comm_hooks]
+def hooks(ddp: Any) -> list[tuple[Any, Any]]:
+    """The communication hooks that were registered from Python, each with its state."""
+    return list(ddp._comm_hooks)
+
+
+def is_unused(ddp: Any) -> bool:
+    """Whether it is known to have had no forward yet."""
+    return not getattr(ddp, "_lazy_init_ran", True)
+
+
+def bucket_layout(ddp: Any) -> str:
+    """A hash of all that decides its buckets, but for the order in which the gradients come."""
+    sizes = [(each.numel(), each.dtype) for each in managed_parameters(ddp) if each.requires_grad]
+    regroups = ddp.static_graph or not ddp.find_unused_parameters
+    return xxhash.xxh3_64_hexdigest(repr((ddp.bucket_bytes_cap, regroups, sizes)).encode())
 
 
 def around_next_forward(ddp: Any, before: Callable[[], None], after: Callable[[], None]) -> None:

@@ -11,10 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from waypost.state import ddp, settings, zero
+from waypost.state import construction, ddp, settings, stale_copies, zero
+from waypost.state.explaining import explained
 from waypost.state.gradients import mark_applied
 from waypost.state.markers import Trainable
-from waypost.state.optimizers import is_optimizer_like, parameters_of
+from waypost.state.optimizers import groups_of, is_optimizer_like, parameters_of
 from waypost.state.survey import Held, find
 
 
@@ -23,18 +24,29 @@ class Tracker:
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
+        self._refuse_mistakes()
         self._hook: Any = None
         self.behind_masters: list[torch.Tensor] = []
         """The models' parameters that no optimizer holds, where the optimizers hold copies of their own."""
         self.constructed = settings.Constructed({})
 
+    @explained("saved")
+    def _refuse_mistakes(self) -> None:
+        """Those in a state that no save would show."""
+        stale_copies.refuse(self._state)
+        zero.refuse_without_optimizer(find(zero.take_out(self._state)[1], object))
+
+    @explained("saved")
     def start(self) -> None:
         """Look at the state as the script has built it. That may be done again, until training begins."""
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            ddp.watch_for_wrappers()
+        self._refuse_mistakes()
+        if dist.is_initialized():
+            ddp.note_settings()
+        construction.note(self._state)
         engines, state = zero.take_out(self._state)
-        objects = {} if engines else find(state, object) | Held(state).objects  # An engine's settings are its config's.
-        self.constructed = settings.Constructed(objects)
+        objects = find(state, object) | Held(state).objects
+        in_engines = {key: part for engine in engines for key, part in engine.constructed.items()}
+        self.constructed = settings.Constructed(objects | in_engines)
         optimizers = [each for each in objects.values() if is_optimizer_like(each)]
         models = [each.model if isinstance(each, Trainable) else each for each in objects.values()]
         in_models = {id(p): p for model in models if isinstance(model, nn.Module) for p in model.parameters()}
@@ -47,7 +59,7 @@ class Tracker:
             self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
 
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
-        for group in optimizer.param_groups:
+        for group in groups_of(optimizer):
             mark_applied(group["params"])
         mark_applied(self.behind_masters)
         ddp.optimizer_stepped(optimizer)
