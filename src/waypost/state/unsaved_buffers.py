@@ -197,7 +197,7 @@ def restore(
     restorer: Restorer, key: str, view: ModuleView, built: BuiltBuffers | None, notes: Mapping[str, Note]
 ) -> None:
     """`notes` are by name in the model. Without one, a buffer is loaded only if it has no values."""
-    filled = _restore_missing_values(restorer, key, view, {name for name in notes if notes[name].is_computed})
+    filled = _restore_missing_values(restorer, key, view, notes)
     if built is not None:
         built.looking_empty -= filled
     if built is None or not notes:
@@ -283,11 +283,12 @@ def _can_take(live: torch.Tensor, value: torch.Tensor) -> bool:
     return is_writable and (live.shape, live.dtype) == (value.shape, value.dtype)
 
 
-def _restore_missing_values(restorer: Restorer, key: str, view: ModuleView, computed: set[str]) -> set[str]:
+def _restore_missing_values(restorer: Restorer, key: str, view: ModuleView, notes: Mapping[str, Note]) -> set[str]:
     """For a model that was built without values. Returns the names of the buffers that get theirs."""
     empty: list[tuple[str, torch.Tensor, torch.Tensor]] = []
-    filled = set()
-    restorer.then(partial(_fill, restorer, empty), turn=0)
+    filled, computed = set(), {name for name, note in notes.items() if note.is_computed}
+    trained = {f"{key}/{name}" for name, note in notes.items() if note.fate != "kept"}
+    restorer.then(partial(_fill, restorer, empty, trained), turn=0)
     for prefix, module in view.buffer_owners:
         for leaf, buffer in _buffers_of(module).items():
             if buffer is None:
@@ -316,12 +317,12 @@ def _was_left_empty(buffer: torch.Tensor, view: ModuleView) -> bool:
     return type(buffer) is torch.Tensor and torch_private.changes(buffer) == 0 and view.is_unwritten
 
 
-def _fill(restorer: Restorer, buffers: list[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
-    """Each has a name, a live tensor and a stored one."""
+def _fill(restorer: Restorer, buffers: list[tuple[str, torch.Tensor, torch.Tensor]], trained: set[str]) -> None:
+    """Each has a name, a live tensor and a stored one. That the `trained` ones come back is no surprise."""
     pairs = [(buffer, stored.to(buffer)) for _, buffer, stored in buffers]
     for (name, *_), (buffer, stored), is_same in zip(buffers, pairs, memory.have_same_bits(pairs), strict=True):
         if not is_same:
-            if restorer.terms.rank == 0:
+            if restorer.terms.rank == 0 and name not in trained:
                 log.warning(
                     "%s takes its stored values, since the model looks uninitialised, as after to_empty().", name
                 )
