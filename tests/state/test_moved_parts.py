@@ -229,6 +229,7 @@ def test_every_private_name_that_is_used_is_a_features_part_or_has_a_way_round()
     later = {"_partial_reduce_output_layout", "_post_backward_pending", "_unsharded_dtensor_spec"}
     assert all(name in text for name in later)
     checked_in_place = {"_fsdp_param_groups", "_fsdp_param_group", "_unsharded_param"}
+    checked_in_place |= {"_lazy_init_ran"}  # Without it, a hook's stored settings win over the script's.
     speed_ups = {"_C", "_dynamo", "_nn", "_foreach_copy_", "_is_param", *torch_private._QUICK_STATE}
     used = set()
     for module in (torch_private, torch_ddp, torch_fsdp):

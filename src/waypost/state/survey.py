@@ -16,7 +16,7 @@ from waypost.format import containers
 from waypost.format.keys import escape
 from waypost.state.markers import PerRank, is_stateful
 from waypost.state.modules import ModuleView
-from waypost.state.optimizers import groups_of, identity_of, is_optimizer_like
+from waypost.state.optimizers import groups_of, identity_of, is_optimizer_like, options_of
 
 T = TypeVar("T")
 
@@ -85,7 +85,9 @@ def _identity(value: Any) -> object:
 
 def _reach(holder: Any) -> dict[str, Any]:
     """Its attributes, and the variables that its `state_dict()` names."""
-    if isinstance(holder, nn.Module | LRScheduler) or (is_optimizer_like(holder) and groups_of(holder)):
+    if isinstance(holder, nn.Module | LRScheduler):
+        return {}
+    if is_optimizer_like(holder) and any(map(options_of, groups_of(holder))):  # Otherwise it only joins others.
         return {}
     found = dict(getattr(holder, "__dict__", {}))
     with suppress(TypeError, ValueError):  # It is not written in Python, or a variable has no value yet.
