@@ -337,3 +337,10 @@ def test_a_run_whose_only_record_was_removed_is_not_new(run, start):
         start(run, NEW)
     record.write_bytes(data)
     assert start(run, NEW).resumed == 5
+
+
+def test_a_process_may_put_a_run_of_its_own_in_the_place_of_another(run, tmp_path):
+    waypost.save(run, {"x": 1}, step=1), waypost.save(tmp_path / "next", {"x": 2}, step=2)
+    shutil.rmtree(run), (tmp_path / "next").rename(run)
+    waypost.save(run, {"x": 3}, step=3)
+    assert [each.step for each in waypost.checkpoints(run)] == [2, 3]

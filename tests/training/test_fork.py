@@ -335,3 +335,15 @@ def test_the_stored_origin_of_a_fork_opens(tmp_path, monkeypatch):
     with waypost.Checkpointer("fork", state, init_from=Fork("base")) as checkpointer:
         assert checkpointer.resume() == 20
     assert [next(state["data"]).item() for _ in range(5)] == [20, 21, 22, 23, 25]
+
+
+def test_a_restart_may_spell_the_parent_otherwise_or_look_up_its_newest_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    go("base", job(), 5)
+    assert begins_at("a", Fork("base")) == begins_at("b", Fork(waypost.checkpoints("base")[-1])) == 5
+    go("base", job(), 10)
+    assert begins_at("a", Fork(tmp_path / "base")) == begins_at("b", Fork(waypost.checkpoints("base")[-1])) == 5
+    shutil.rmtree("a"), shutil.rmtree("b")
+    assert begins_at("a", Fork("base")) == begins_at("b", Fork("base")) == 10
+    go("base", job(), 15, keep=waypost.Keep(last=1))
+    assert steps_of("base") == [10, 15]

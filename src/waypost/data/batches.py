@@ -89,6 +89,7 @@ class Batches:
 
     def __next__(self) -> Any:
         """This rank's next batch. If it raises, nothing is consumed, and the next call tries again."""
+        self._codec.check_parts()
         share = self._share or default_share()
         if self._feed is None or self._feed.share != share:
             self.close()
@@ -142,7 +143,7 @@ class Batches:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Check `state` and go on from it, forward or back, also while workers are running."""
-        self._cursor = self._codec.decode(state)
+        self._cursor = self._codec.load(state)
 
     def close(self) -> None:
         """End the workers now. The position stays, and a later `next()` starts new ones."""

@@ -20,6 +20,7 @@ from waypost.data.tokens import TokenFiles
 from waypost.errors import CheckpointError, MismatchError
 
 VERSION = 1
+_MOST_LISTED = 1 << 20
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 # Name, number of tokens, fingerprint. One string for each file keeps thousands of them cheap to save.
@@ -42,15 +43,16 @@ class _Saved(msgspec.Struct):
 
 def _fingerprint_parts(dataset: Any, digest: xxh3_64) -> None:
     """Which samples a `Subset` or `ConcatDataset` holds, and in what order. It is stored, so it must never change."""
-    if isinstance(dataset, Subset):
+    # A subclass may keep none of its base's attributes.
+    if isinstance(dataset, Subset) and hasattr(dataset, "indices"):
         indices = dataset.indices
-        if isinstance(indices, range):  # It may be too long to list.
+        if isinstance(indices, range) and len(indices) > _MOST_LISTED:
             digest.update(f"range {indices.start} {indices.stop} {indices.step};".encode())
         elif (numbers := np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)).dtype.kind in "iu":
             digest.update(numbers.astype("<i8").tobytes())
-        _fingerprint_parts(dataset.dataset, digest)
+        _fingerprint_parts(getattr(dataset, "dataset", None), digest)
     elif isinstance(dataset, ConcatDataset):
-        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+        for part, end in zip(getattr(dataset, "datasets", ()), getattr(dataset, "cumulative_sizes", ()), strict=False):
             digest.update(f"until {end};".encode())
             _fingerprint_parts(part, digest)
     elif isinstance(dataset, TokenFiles):
@@ -65,10 +67,10 @@ class StateCodec:
         self._order = order
         self._order_name = "shuffled" if order.shuffle else "sequential"
         self._tokens = tokens = dataset if isinstance(dataset, TokenFiles) else None
-        self._parts = None
-        if isinstance(dataset, Subset | ConcatDataset):
-            _fingerprint_parts(dataset, digest := xxh3_64())
-            self._parts = digest.hexdigest()
+        self._dataset = dataset
+        self._parts: str | None = None
+        self._loaded_parts: str | None = None
+        """Those of the last load, until they have been compared."""
         files = () if tokens is None else tokens._files
         self._lines = [f"{file.name} {file.tokens} {file.fingerprint}" for file in files]
 
@@ -91,9 +93,31 @@ class StateCodec:
                 "seq_len": self._tokens.seq_len,
                 "files": list(self._lines),
             }
-        if self._parts is not None:
-            state["parts"] = self._parts
+        if parts := self._loaded_parts or self._live_parts():
+            state["parts"] = parts
         return state
+
+    def _live_parts(self) -> str | None:
+        if self._parts is None and isinstance(self._dataset, Subset | ConcatDataset):
+            _fingerprint_parts(self._dataset, digest := xxh3_64())
+            self._parts = digest.hexdigest()
+        return self._parts
+
+    def load(self, state: object) -> Cursor:
+        """`decode`, for a stream that goes on from there."""
+        cursor = self.decode(state)
+        self._parts, self._loaded_parts = None, _parse(state).parts
+        return cursor
+
+    def check_parts(self) -> None:
+        """Before each batch. Not at the load itself, which may go on to restore a split's indices."""
+        if self._loaded_parts and self._live_parts() not in (None, self._loaded_parts):
+            raise MismatchError(
+                "The Subset or ConcatDataset holds other samples than when its position was saved, or holds them in "
+                "another order. Give random_split a seeded generator, or keep its indices in the state. To go on with "
+                'these samples all the same, call batches.load_state_dict(batches.state_dict() | {"parts": None}).'
+            )
+        self._loaded_parts = None
 
     def decode(self, state: object) -> Cursor:
         """The cursor in `state`, if it points into this very stream."""
@@ -115,11 +139,6 @@ class StateCodec:
             changes.append(f"shuffle was {not order.shuffle} and is now {order.shuffle}")
         if saved.length != order.length:
             changes.append(f"the dataset had {saved.length:,} samples and now has {order.length:,}")
-        if saved.parts and self._parts and saved.parts != self._parts:
-            changes.append(
-                "the Subset or ConcatDataset holds other samples, or holds them in another order "
-                "(random_split needs a seeded generator, to split alike at each start)"
-            )
         if tokens is None:
             if saved.files is not None:
                 changes.append("the dataset was a TokenFiles and now is not")

@@ -112,10 +112,12 @@ def _layout(path: Path, stream: BinaryIO, size: int, raw_dtype: np.dtype[Any] | 
 
 def _holds_wider(head: bytes, half: np.dtype[Any], *, most_above: int) -> bool:
     """Whether every second number is the upper half of an id, which no vocabulary takes past `most_above`."""
-    if int.from_bytes(head[half.itemsize : 2 * half.itemsize], "little") > most_above:
+    padding = np.iinfo(half).max  # That of a small negative id, such as -100.
+    if most_above < int.from_bytes(head[half.itemsize : 2 * half.itemsize], "little") < padding:
         return False
     lower, upper = np.frombuffer(head, half, len(head) // (2 * half.itemsize) * 2).reshape(-1, 2).T
-    return len(lower) >= _LEAST_TO_JUDGE and upper.max() <= most_above and len(np.unique(lower)) > 2 * most_above + 2
+    is_narrow = len(lower) >= _LEAST_TO_JUDGE and upper.max(initial=0, where=upper != padding) <= most_above
+    return bool(is_narrow) and len(np.unique(lower)) > 2 * most_above + 2
 
 
 def _megatron_layout(index: Path) -> tuple[np.dtype[Any], int, int] | None:

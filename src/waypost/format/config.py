@@ -74,6 +74,7 @@ def _plain(value: Any, depth: int, *, is_secret: bool = False, parent: Any = Non
     for kind in (int, float):
         if isinstance(value, kind):
             return kind(value)
+    value = type(value) if isinstance(value, BaseException) else value  # Its text may quote a command.
     if callable(value) and hasattr(value, "__qualname__"):
         return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
     if isinstance(value, str | os.PathLike):

@@ -31,11 +31,14 @@ log = logging.getLogger("waypost")
 
 _claimed_here: dict[str, Attempt] = {}
 """This process's last claim at each location. A loop around `waypost.save` has no other memory of its run."""
+_started_here: set[str] = set()
+"""The tokens of the runs that this process has started, which it may since have renamed."""
 
 
 def forget_claims(url: str) -> None:
     """This process has loaded from `url`, so it knowingly goes on with whatever run is there."""
-    _claimed_here.pop(url, None)
+    above, _, name = url.rpartition("/")
+    _claimed_here.pop(above if Folder.parse(name) else url, None)
 
 
 class RunWriter:
@@ -119,6 +122,8 @@ class RunWriter:
                 raise self.identity.loss(self.store)
             self.identify(Identity.of_claim(self.store, self._next))
             _claimed_here[self.store.url] = self._next
+            if self._next.parent is None:
+                _started_here.add(self._next.token)
             self._attempt, self._next, self.swept, self._saving = self._next, None, False, False
 
     def begin(self, step: int) -> Attempt:
@@ -191,7 +196,7 @@ class RunWriter:
         mine = _claimed_here.get(self.store.url)
         if mine and run.claimed and not Identity.of_claim(self.store, mine).is_at(self.store):
             first = read_attempt(self.store, run.claimed[0])
-            if first and first.created > mine.created:
+            if first and first.created > mine.created and first.token not in _started_here:
                 error = replaced(self.store)
                 error.args = (f"{error} To add to the new run all the same, waypost.load() from it first.",)
                 raise error

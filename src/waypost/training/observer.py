@@ -116,7 +116,7 @@ class Observer:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold()
+    return re.sub(r"[-_/. ]", "", name).casefold()
 
 
 class Best:
@@ -149,7 +149,7 @@ class Best:
         )
 
     def misspelling(self) -> str | None:
-        """What to raise, if a metric that has just come differs from a wanted one only in case or punctuation.
+        """What to raise, if a metric that has just come differs from a wanted one only in case or separators.
 
         Any other name that is unseen may yet come, and must not end the job.
         """

@@ -6,7 +6,6 @@ Meanwhile the parent may train on and prune. A restart must neither begin at a l
 from __future__ import annotations
 
 import os
-import secrets
 import time
 from contextlib import suppress
 
@@ -15,9 +14,10 @@ import xxhash
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.record import Rollback
-from waypost.loading.checkpoint import Checkpoint
+from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.run.leases import Terms
 from waypost.run.line import Run
+from waypost.run.marks import Marks
 from waypost.run.names import MARKS
 from waypost.run.steps import split_step
 from waypost.run.stored import Stored, lone_checkpoint
@@ -47,11 +47,25 @@ class Origins:
 
     def __init__(self, fork: Fork, store: Store, storage_options: StorageOptions | None) -> None:
         self._store, self._storage_options = store, storage_options
-        self._where = fork.location.url if isinstance(fork.location, Checkpoint) else fork.location
-        self._asked_for = xxhash.xxh3_128_hexdigest(os.fsencode(self._where))
+        self._fork, self._reader = fork, xxhash.xxh3_64_hexdigest(os.fsencode(store.url))
+
+    def _named(self) -> tuple[str, int | None]:
+        """The URL that the fork names, and the step. A handle names its run: the script looks it up at each start."""
+        if isinstance(self._fork.location, Checkpoint):
+            stored = stored_of(self._fork.location)
+            return stored.store.url if stored.folder else stored.url, None
+        location, step = split_step(self._fork.location, self._storage_options)
+        return open_store(location, self._storage_options).url, step
+
+    @property
+    def _asked_for(self) -> str:
+        url, step = self._named()
+        if os.path.isabs(url) and os.path.isabs(self._store.url):
+            url = os.path.relpath(url, self._store.url)
+        return xxhash.xxh3_128_hexdigest(os.fsencode(f"{url}@{step}"))
 
     def url_of(self, below: str) -> str:
-        return open_store(split_step(self._where, self._storage_options)[0], self._storage_options).url + below
+        return self._named()[0] + below
 
     def _read(self) -> Origin | None:
         with suppress(NotFoundError, CorruptError):  # One that is torn was being written before the first step.
@@ -89,10 +103,19 @@ class Origins:
         if url.endswith(f"/{stored.place.name}") and stored.place in (run := Run(stored.run)).line_folders():
             # The parent's later rollbacks count too, since it trained on from here without their batches.
             rollbacks = run.rollbacks() or rollbacks
-            lease = Terms(secrets.token_hex(8), 1, int(time.time() + _SPARED_S), stored.place, None, None).key
-        below = url.removeprefix(self.url_of(""))
-        fields = {"asked_for": self._asked_for, "below": below, "record": stored.checksum, "lease": lease}
-        origin = Origin(**sealed.current(["fork"]), **fields, rollbacks=rollbacks)
+            lease = Terms(self._reader, 1, int(time.time() + _SPARED_S), stored.place, None, None).key
+            with suppress(StorageError):  # An earlier fork at this location may have been deleted before it saved.
+                for terms in Marks(stored.run).leases:
+                    if terms.reader == self._reader:
+                        stored.run.delete(terms.key)
+        origin = Origin(
+            **sealed.current(["fork"]),
+            asked_for=self._asked_for,
+            below=url.removeprefix(self.url_of("")),
+            record=stored.checksum,
+            rollbacks=rollbacks,
+            lease=lease,
+        )
         _write(self._store, _KEY, origin)
         if lease:
             with suppress(StorageError):  # The parent may be read-only.
