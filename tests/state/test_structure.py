@@ -369,3 +369,131 @@ def test_an_object_whose_state_is_no_dict_is_not_taken_for_a_missing_one(run):
             for step in checkpointer.steps(total):
                 box.state.append(step)
     assert box.state == [1, 2]
+
+
+def with_norms():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2)))
+
+
+def train_once(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.randn(3, 4)).square().mean().backward()
+    optimizer.step()
+
+
+def training(model):
+    return {"model": model, "optim": torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)}
+
+
+def flags(model):
+    return [each.requires_grad for each in model.parameters()], [each.training for each in model.modules()]
+
+
+def freeze_the_first(model):
+    model[0].requires_grad_(False).eval()
+
+
+@pytest.mark.parametrize("trained", [lambda model: None, freeze_the_first])
+@pytest.mark.parametrize("call", ["save", "maybe_save"])
+@pytest.mark.parametrize(
+    "evaluate",
+    [
+        lambda model: model[1].eval(),
+        lambda model: model.requires_grad_(False),
+        lambda model: model.eval().requires_grad_(False),
+    ],
+)
+def test_an_evaluation_around_a_save_by_hand_is_not_stored_and_what_training_froze_is(run, evaluate, call, trained):
+    state = training(model := with_norms())
+    with waypost.Checkpointer(run, state, every=1) as checkpointer:
+        checkpointer.resume()
+        trained(model)
+        train_once(*state.values())
+        wanted = flags(model)
+        evaluate(model)
+        getattr(checkpointer, call)(1)
+    for step in (1, 2):  # What has come back is stored again, also without a step.
+        with waypost.Checkpointer(run, training(model := with_norms())) as checkpointer:
+            assert (checkpointer.resume(), flags(model)) == (step, wanted)
+            evaluate(model)
+            checkpointer.save(step + 1)
+
+
+def test_a_part_that_is_frozen_just_before_a_save_by_hand_is_frozen_again(run):
+    with waypost.Checkpointer(run, state := training(model := layers())) as checkpointer:
+        train_once(*state.values())
+        model[0].requires_grad_(False)
+        checkpointer.save(1)
+    assert stage(run, training(layers()), 2) == flags(model)
+
+
+def stage(run, state, total, *, freeze_at=None):
+    with waypost.Checkpointer(run, state) as checkpointer:
+        for step in checkpointer.steps(total):
+            if step == freeze_at:
+                freeze_the_first(state["model"])
+            train_once(*state.values())
+    return flags(state["model"])
+
+
+def test_another_run_takes_a_model_as_it_finds_it(tmp_path):
+    def script(edit, total):
+        stage(tmp_path / "first", training(model := with_norms()), 2)
+        edit(model)
+        return stage(tmp_path / "second", training(model), total)
+
+    assert script(freeze_the_first, 2) != flags(with_norms())
+    assert script(lambda model: None, 4) == flags(with_norms())
+
+
+def test_what_training_froze_is_stored_by_a_second_checkpointer_and_beside_another_runs(run):
+    stage(run, state := training(model := with_norms()), 2, freeze_at=2)
+    with waypost.Checkpointer(run, state) as checkpointer:
+        for step in checkpointer.steps(4):
+            with waypost.Checkpointer(run.with_name("other"), {"model": model}) as other:
+                other.resume()
+                other.save(step)
+    assert stage(run, training(with_norms()), 5) == flags(model) != flags(with_norms())
+
+
+def test_what_the_script_unfreezes_between_two_checkpointers_trains_until_training_freezes_it_again(run):
+    def script(total):
+        stage(run, state := training(model := with_norms()), 2, freeze_at=2)
+        model.requires_grad_(True).train()
+        return stage(run, state, total, freeze_at=5)
+
+    assert script(2) == script(4) == flags(with_norms())
+    assert script(6) == script(8) != flags(with_norms())
+
+
+def test_what_the_script_freezes_after_a_break_stays_frozen_as_the_state_goes_back(run):
+    with waypost.Checkpointer(run, state := training(model := with_norms()), every=2) as checkpointer:
+        for step in checkpointer.steps(9):
+            if step == 3:
+                model[1].requires_grad_(False)
+                break
+        model[0].requires_grad_(False).eval()
+        assert list(checkpointer.steps(4)) == [3, 4]
+    freeze_the_first(wanted := with_norms())
+    assert flags(state["model"]) == flags(wanted)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_sparse_buffer_comes_back_if_training_changed_it(run, layout, in_place):
+    def go(total, start):
+        model = nn.Module()
+        for name in ("changed", "computed"):
+            model.register_buffer(name, (torch.eye(3) * start).to_sparse(layout=layout), persistent=False)
+        with waypost.Checkpointer(run, {"model": model}) as checkpointer:
+            for _ in checkpointer.steps(total):
+                if in_place:
+                    model.changed.values().data.mul_(2)
+                else:
+                    model.changed = model.changed * 2
+        return [each.to_dense()[0, 0].item() for each in model.buffers()]
+
+    assert [go(2, 1), go(4, 1)] == [[4, 1], [16, 1]]
+    assert go(4, 3)[1] == 3

@@ -81,7 +81,7 @@ def capture(
     `early` is for a look before the first step, which passes over whatever may not be ready yet.
     """
     torch_private.require_tensors()
-    walk = _Look(members) if early else Capture(members, is_tracked=tracker is not None)
+    walk = _Look(members) if early else Capture(members, models=tracker.models if tracker else None)
     parts = [name for name in state if _has_own_shards(name, state[name])][:_MAX_PARTS]
     given, (engines, state) = state, zero.take_out(state)
     for engine in engines:
@@ -94,7 +94,7 @@ def capture(
     walk.part = DEFAULT_PART
     walk.keep_sole_parameters()
     views, held = walk.names.views.copy(), Held(state)
-    behind = [(key, ModuleView(view.module, to_save=True)) for key, view in held.views] if walk.is_tracked else []
+    behind = [(key, ModuleView(view.module, to_save=True)) for key, view in held.views] if walk.models else []
     models = [] if early else views + behind
     buffers = structure.save_buffers(walk, models)
     if not early:
@@ -120,8 +120,8 @@ def capture(
     if tracker or walk.shared:
         walk.own("shared", None, dict(walk.shared))
     described = walk.describe(describer := describer or Describer())
-    if walk.is_tracked:
-        structure.save(walk, given, models, buffers, describer.memo)
+    if tracker and not early:
+        structure.save(walk, tracker, given, models, buffers, describer.memo)
     captured = walk.complete(described)
     if len(members) > 1 and not early:
         captured.copies = ddp.copies([view for _, view in views + held.views])
@@ -134,8 +134,8 @@ def _has_own_shards(name: str, value: Any) -> bool:
 
 
 class Capture(Capturer):
-    def __init__(self, members: Sequence[int], *, is_tracked: bool = False) -> None:
-        super().__init__(members, is_tracked=is_tracked)
+    def __init__(self, members: Sequence[int], *, models: construction.Constructions | None = None) -> None:
+        super().__init__(members, models=models)
         self.shared: dict[str, str] = {}
         """For a container that is under several keys, the first of them."""
         self._containers: dict[int, tuple[str, Any]] = {}

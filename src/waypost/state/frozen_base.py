@@ -16,8 +16,9 @@ import msgspec
 import torch
 
 from waypost.format.layout import Box
-from waypost.state import construction, memory, notes, scaling, torch_private
+from waypost.state import memory, notes, scaling, torch_private
 from waypost.state.capturer import Capturer
+from waypost.state.construction import Constructions
 from waypost.state.modules import ModuleView
 from waypost.state.restorer import Restorer
 from waypost.state.sharding import Locator
@@ -61,7 +62,7 @@ def save(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> None:
     found: dict[str, Base] = {}
     for key, view in views:
         base = found.setdefault(key, Base())
-        base.scaling |= notes.by_key(key, _as_constructed(view) if walk.is_tracked else scaling.of(view))
+        base.scaling |= notes.by_key(key, _as_constructed(walk.models, view))
         if frozen := view.frozen:
             signature = _signature(frozen)
             if view.item not in _printed or _printed[view.item][0] != signature:
@@ -73,9 +74,9 @@ def save(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> None:
             walk.own(FEATURE, key, msgspec.json.encode(base).decode())
 
 
-def _as_constructed(view: ModuleView) -> dict[str, float]:
+def _as_constructed(models: Constructions | None, view: ModuleView) -> dict[str, float]:
     """What training has made of a factor comes back with the model's structure."""
-    return construction.of(view).scaling
+    return models.of(view).scaling if models else scaling.of(view)
 
 
 def _signature(frozen: Mapping[str, torch.Tensor]) -> list[Any]:
@@ -183,7 +184,7 @@ def check(restorer: Restorer, key: str, views: Sequence[ModuleView]) -> None:
     for base in notes.read(restorer, FEATURE, key, Base):
         factors = notes.by_live_name(restorer, key, base.scaling)
         for view in views if factors else ():
-            now = _as_constructed(view) if restorer.is_tracked else scaling.of(view)
+            now = _as_constructed(restorer.models, view)
             odd = {n: f"is {now[n]}, but was {was}" for n, was in factors.items() if now.get(n, was) != was}
             refuse(restorer, key, "scaling", "an adapter that is scaled otherwise, as by another lora_alpha", odd)
         if base.frozen:
@@ -194,7 +195,7 @@ def _check_frozen(restorer: Restorer, key: str, views: Sequence[ModuleView], sto
     parameters = {name: each for view in views for name, (_, each) in view.parameters.items()}
     unstored = {name: each for name, each in parameters.items() if f"{key}/{name}" not in restorer.source.entries}
     noted = {name: each for name, each in unstored.items() if name in stored and stored[name].dtype}
-    live, is_resume = _prints(_readable(noted, restorer.locator, key), stored), restorer.is_tracked
+    live, is_resume = _prints(_readable(noted, restorer.locator, key), stored), restorer.models is not None
     odd = {name: "differs" for name, each in live.items() if not _agree(stored[name], each, is_resume=is_resume)}
     # Where the ranks had different tensors, as pipeline stages do, no rank can tell that one is new or gone.
     if is_resume and len(views) == 1 and _is_whole(restorer, key, views[0]):

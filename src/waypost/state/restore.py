@@ -78,7 +78,7 @@ class LoadPlan(Restorer):
             self.then(partial(put, name, live, self.decode(ENTRY, escape(name), live)), turn=3)
 
         torch_private.require_tensors()
-        self.is_tracked = tracker is not None
+        self.models = tracker.models if tracker else None
         self.optimized = lambda: parameters_of(
             [*filter(is_optimizer_like, (find(state, object) | held.objects).values())]
         )
@@ -107,7 +107,7 @@ class LoadPlan(Restorer):
             if tracker:
                 self.later(partial(structure.restore, self, key, view, is_item=False))
         if tracker:
-            self.later(partial(structure.restore_between, self, state, held.views), turn=2)
+            self.later(partial(structure.restore_between, self, tracker.models.trains, state, held.views), turn=2)
             self.later(partial(gradients.restore, self, held, tracker.behind_masters), turn=2)
             self.later(partial(settings.restore, self, tracker.constructed), turn=2)
         damage = None
@@ -233,7 +233,7 @@ class LoadPlan(Restorer):
         if kind in ("object", "module", "optimizer"):
             self._were_objects.add(key)
             has_taker = key in self._with_objects or isinstance(live, dict)
-            if self.is_tracked and not has_taker and item_of(key) != OWN_ITEM:
+            if self.models and not has_taker and item_of(key) != OWN_ITEM:
                 self._unmade += [key] * (not self.terms.allow_extra.covers(key))
                 self.take_all(key)
                 return live

@@ -17,6 +17,7 @@ from waypost.state.capturer import Capturer
 from waypost.state.modules import ModuleView
 from waypost.state.restorer import Restorer
 from waypost.state.survey import find
+from waypost.state.tracker import Tracker
 
 FEATURE = "structure"
 
@@ -37,6 +38,8 @@ class Changes(msgspec.Struct, omit_defaults=True):
     """As `memory`, where the other parameter is another model's."""
     eval_mode: list[str] = []
     """The submodules that training has put into it, as it does with a frozen BatchNorm."""
+    pauses: int = 0
+    """How often training had paused in its process. What a script changes in a later pause goes before these."""
     scaling: dict[str, float] = {}
     buffers: dict[str, unsaved_buffers.Note] = {}
 
@@ -49,20 +52,21 @@ def save_buffers(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> dic
     """Returns the changes so far, for `save`. Several views have one key if they are a rank's pipeline stages."""
     found = {key: Changes() for key, _ in views}
     for key, view in views:
-        built = construction.of(view).buffers if walk.is_tracked else None
+        built = walk.models.of(view).buffers if walk.models else None
         found[key].buffers |= unsaved_buffers.save(walk, key, view, built)
     return found
 
 
 def save(
     walk: Capturer,
+    tracker: Tracker,
     state: Mapping[str, Any],
     views: Sequence[tuple[str, ModuleView]],
     found: dict[str, Changes],
     memo: dict[Any, Any],
 ) -> None:
     """`memo` is the `Describer`'s, which has just compared the state's tensors with those of the last save."""
-    before = [construction.of(view) for _, view in views]
+    before = [tracker.models.of(view) for _, view in views]
     last = memo.get(FEATURE) if all(view.is_described for _, view in views) else None
     if last is None or last[0] != before:
         layouts = [ties.Layout.of(view, built.layout) for (_, view), built in zip(views, before, strict=True)]
@@ -71,15 +75,22 @@ def save(
         were_tied = ties.between_models([(key, built.layout) for key, built in zip(keys, before, strict=True)])
         last = before, layouts, {n: tied.get(n) for n in sorted(tied | were_tied) if tied.get(n) != were_tied.get(n)}
         memo[FEATURE] = last
+    lone, last_step = find(state, torch.Tensor), tracker.last_step
+    trains = any(any(layout.trains) for layout in last[1]) or any(each.requires_grad for each in lone.values())
+    is_evaluation = not (trains or tracker.is_between_steps)
     for (key, view), built, layout in zip(views, before, last[1], strict=True):
         # Two parameters that share memory may become one, or the reverse, without any change to their tensors.
         is_stale = layout.memories is not None and layout.ids != list(map(id, view.named_parameters()[1]))
-        _add_changes(found[key], key, view, built, ties.Layout.of(view) if is_stale else layout)
+        now = ties.Layout.of(view) if is_stale else layout
+        modes = view.in_eval_mode() if tracker.is_between_steps else last_step.in_eval_mode(view)
+        found[key].eval_mode += [f"{key}/{name}" for name in modes or () if name not in built.in_eval_mode]
+        _add_changes(found[key], key, view, built, last_step.layout(now, built.layout) if is_evaluation else now)
     for name, first in last[2].items():
         found[name.rpartition("/")[0]].between[name] = first
-    for key, tensor in find(state, torch.Tensor).items():
-        if construction.trains.get(id(tensor), tensor.requires_grad) != tensor.requires_grad:
-            found[key] = Changes(requires_grad={key: tensor.requires_grad})
+    for key, tensor in lone.items():
+        as_built = tracker.models.trains.get(id(tensor), tensor.requires_grad)
+        if as_built != (last_step.trains.get(id(tensor), as_built) if is_evaluation else tensor.requires_grad):
+            found[key] = Changes(requires_grad={key: not as_built})
     for key, changes in found.items():
         if changes != _NONE:
             walk.own(FEATURE, key, msgspec.json.encode(changes).decode())
@@ -88,7 +99,6 @@ def save(
 def _add_changes(
     changes: Changes, key: str, view: ModuleView, built: construction.Construction, layout: ties.Layout
 ) -> None:
-    changes.eval_mode += [f"{key}/{name}" for name in view.in_eval_mode() or () if name not in built.in_eval_mode]
     if layout != built.layout:
         objects, shared = layout.objects_since(built.layout), layout.sharers_since(built.layout)
         changes.requires_grad |= notes.by_key(key, layout.trains_since(built.layout))
@@ -100,6 +110,8 @@ def _add_changes(
             if first and not ties.are_alike(view.parameters[name][1], view.parameters[first][1])
         ]
         changes.is_wrapped_anew |= bool(changes.requires_grad or objects) and built.is_wrapped_anew(view)
+    if changes.requires_grad or changes.eval_mode:
+        changes.pauses = built.pauses
     if built.scaling:
         factors = scaling.of(view).items()
         changes.scaling |= {f"{key}/{name}": now for name, now in factors if built.scaling.get(name, now) != now}
@@ -115,6 +127,7 @@ def _stored(restorer: Restorer, key: str, view: ModuleView) -> Changes:
         found.eval_mode += [name for name in map(name_of, each.eval_mode) if name is not None]
         found.views += filter(None, map(name_of, each.views))
         found.is_wrapped_anew |= each.is_wrapped_anew
+        found.pauses = max(found.pauses, each.pauses)
     known: Any = view.parameters if found.requires_grad or found.parameters or found.memory else {}
     found.requires_grad = {name: trains for name, trains in found.requires_grad.items() if name in known}
     for tied in (found.parameters, found.memory):
@@ -130,10 +143,13 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
     A model that is no item is loaded by the object that holds it, and so cannot be tied anew.
     """
     stored = _stored(restorer, key, view)
-    if not restorer.is_tracked:
+    if restorer.models is None:
         unsaved_buffers.restore(restorer, key, view, None, stored.buffers)
         return {}
-    built = construction.of(view)
+    built = restorer.models.of(view)
+    edited = {name for name, pause in built.edits.items() if pause > stored.pauses}
+    stored.requires_grad = {name: each for name, each in stored.requires_grad.items() if name not in edited}
+    stored.eval_mode = [name for name in stored.eval_mode if name not in edited]
     unsaved_buffers.restore(restorer, key, view, built.buffers, stored.buffers)
     if factors := (built.scaling if restorer.terms.rewind else {}) | stored.scaling:
         restorer.then(partial(scaling.put, view, factors), turn=0)
@@ -184,11 +200,15 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
     return retying.targets
 
 
-def restore_between(restorer: Restorer, state: Mapping[str, Any], behind: Sequence[tuple[str, ModuleView]]) -> None:
+def restore_between(
+    restorer: Restorer, trains: dict[int, bool], state: Mapping[str, Any], behind: Sequence[tuple[str, ModuleView]]
+) -> None:
     """For what is no single model's: tensors outside modules, and ties between models, which can only be refused."""
     for key, tensor in find(state, torch.Tensor).items():
-        built = [construction.trains[id(tensor)]] if restorer.terms.rewind and id(tensor) in construction.trains else []
+        built = [trains[id(tensor)]] if restorer.terms.rewind and id(tensor) in trains else []
         stored = [each for note in notes.read(restorer, FEATURE, key, Changes) for each in note.requires_grad.values()]
+        if stored:  # An earlier Checkpointer may have left it so, and yet it was constructed otherwise.
+            trains[id(tensor)] = not stored[0]
         if (wanted := stored or built) and tensor.is_leaf and wanted[0] != tensor.requires_grad:
             restorer.then(partial(tensor.requires_grad_, wanted[0]), turn=-1)
     views, renamed = [*restorer.names.views, *behind], restorer.source.renamed

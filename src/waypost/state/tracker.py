@@ -11,9 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from waypost.state import construction, ddp, settings, stale_copies, zero
+from waypost.state import ddp, settings, stale_copies, zero
+from waypost.state.construction import Constructions
 from waypost.state.explaining import explained
 from waypost.state.gradients import mark_applied
+from waypost.state.last_step import LastStep
 from waypost.state.markers import Trainable
 from waypost.state.optimizers import groups_of, is_optimizer_like, parameters_of
 from waypost.state.survey import Held, find
@@ -29,6 +31,12 @@ class Tracker:
         self.behind_masters: list[torch.Tensor] = []
         """The models' parameters that no optimizer holds, where the optimizers hold copies of their own."""
         self.constructed = settings.Constructed({})
+        self.models, self.last_step = Constructions(state, ""), LastStep()
+        self.is_between_steps = False
+        """`steps()` itself is saving, so the script cannot be in the middle of an evaluation."""
+
+    def belongs_to(self, run: str) -> None:
+        self.models = Constructions(self._state, run)
 
     @explained("saved")
     def _refuse_mistakes(self) -> None:
@@ -42,7 +50,8 @@ class Tracker:
         self._refuse_mistakes()
         if dist.is_initialized():
             ddp.note_settings()
-        construction.note(self._state)
+        self.models.note()
+        self.look_again()
         engines, state = zero.take_out(self._state)
         objects = find(state, object) | Held(state).objects
         in_engines = {key: part for engine in engines for key, part in engine.constructed.items()}
@@ -58,10 +67,16 @@ class Tracker:
         if optimizers and self._hook is None:
             self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
 
+    def look_again(self) -> None:
+        """The models are as training is to go on with them."""
+        self.last_step = LastStep([view.module for view in self.models.views()])
+
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
+        parameters = list(self.behind_masters)
         for group in groups_of(optimizer):
-            mark_applied(group["params"])
-        mark_applied(self.behind_masters)
+            parameters += group["params"]
+        mark_applied(parameters)
+        self.last_step.note(parameters)
         ddp.optimizer_stepped(optimizer)
 
     def close(self) -> None:

@@ -22,8 +22,8 @@ from waypost.errors import UnsavableError
 from waypost.format import containers
 from waypost.format.keys import OWN_ITEM
 from waypost.format.record import TensorEntry
-from waypost.format.values import ENTRY
-from waypost.state import memory, torch_private
+from waypost.format.values import ENTRY, type_of
+from waypost.state import memory, sparse, torch_private
 from waypost.state.capturer import Capturer
 from waypost.state.modules import ModuleView
 from waypost.state.restore_tensors import LoadMode
@@ -37,6 +37,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _PARCEL_BYTES = 32 << 20
 _ABSENT, _UNKNOWN = "absent", "unknown"
 """In place of a digest."""
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class Note(msgspec.Struct, array_like=True):
@@ -144,6 +145,9 @@ def _digests(tensors: Sequence[torch.Tensor]) -> list[str]:
         if each is not None:
             sizes[each.device] = sizes.get(each.device, 0) + each.nbytes
             parcels.setdefault(at if each.is_cpu else (each.device, sizes[each.device] // _PARCEL_BYTES), []).append(at)
+        elif type(tensors[at]) is torch.Tensor and tensors[at].layout in _SPARSE:
+            dense = [part for part in sparse.split(tensors[at], "").values() if isinstance(part, torch.Tensor)]
+            found[at] = xxhash.xxh3_64_hexdigest(f"{tuple(tensors[at].shape)}{_digests(dense)}".encode())
     for members in parcels.values():
         parts = [_as_bytes(local[at]) for at in members]
         data = memory.bytes_of((parts[0] if len(parts) == 1 else torch.cat(parts)).cpu())
@@ -227,7 +231,8 @@ class _Plan(NamedTuple):
     @classmethod
     def of(cls, restorer: Restorer, key: str, start: str, leaf: str, module: nn.Module, note: Note) -> list[_Plan]:
         stored, live = f"{_START}{key}/{start}", getattr(module, leaf, None)
-        if note.fate != "dropped" and not isinstance(restorer.entry_at(stored + leaf), TensorEntry):
+        is_dense = isinstance(restorer.entry_at(stored + leaf), TensorEntry)
+        if not (note.fate == "dropped" or is_dense or type_of(restorer.tree_at(stored + leaf)) == "sparse"):
             return []
         like = live if torch_private.is_dtensor(live) else None
         with restorer.within(is_buffer=True, mode=LoadMode(loose=True, like=like)):
@@ -279,6 +284,8 @@ def _put(plan: _Plan, live: torch.Tensor | None, attributes: Mapping[str, Any]) 
 
 
 def _can_take(live: torch.Tensor, value: torch.Tensor) -> bool:
+    if live.layout in _SPARSE or value.layout in _SPARSE:
+        return False
     is_writable = live.grad_fn is None and not live.is_inference() and not memory.overlaps_itself(live)
     return is_writable and (live.shape, live.dtype) == (value.shape, value.dtype)
 

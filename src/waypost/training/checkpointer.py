@@ -154,6 +154,7 @@ class Checkpointer:
         self._closed = False
         # Also for one that is never closed. Unlike atexit, this runs before multiprocessing ends a loader's workers.
         self._abandon = Finalize(self, self._loop.abandon, exitpriority=30)
+        tracker.belongs_to(core.store.url)
         tracker.start()
         signals.listen()
 
@@ -273,6 +274,8 @@ class Checkpointer:
             if self._generator is this:
                 loop.sibling.is_in_steps = False
                 self._core.events.emit(Waiting())
+                if not self._closed:
+                    loop.tracker.models.pause()
 
     def _check_open(self) -> None:
         if self._closed:

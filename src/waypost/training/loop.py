@@ -69,6 +69,7 @@ class Loop:
 
     def begin_loop(self, total: int | None) -> int:
         """The step that `steps()` goes on from."""
+        self.tracker.models.take_edits()
         if (unfinished := self.position.unfinished) is not None:
             done = self.resume(None, before=unfinished + 1)
             self._warn(
@@ -114,6 +115,7 @@ class Loop:
         self._end_if_rescuing()
         self._join()
         self.tracker.start()
+        self.tracker.models.take_edits()
         self._emit(RestoreBegan("resume"))
         self._loaded(0)
         self.sibling.has_resumed = True
@@ -128,6 +130,7 @@ class Loop:
         self._emit(RestoreBegan("resume", is_chosen=step is not None))
         if is_first and not self._has_stepped and not self.position.is_torn:
             self.tracker.start()
+        self.tracker.models.take_edits()
         newer = max((each.resumed_from for each in self.sibling.others()), default="") if is_first else ""
         try:
             source, report = self.restoring.resume(
@@ -177,6 +180,7 @@ class Loop:
         self.meetings.start_over()
         self.saver.provisional = None
         self.position.restored()
+        self.tracker.look_again()
         self._emit(RestoreDone(self.position.completed))
 
     def _loaded(self, step: int) -> None:
@@ -187,6 +191,7 @@ class Loop:
 
     def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
         with self._stalling():
+            self.tracker.is_between_steps = False
             self._reached(SaveRequested(step), metrics, is_whole=not in_steps)
             try:
                 save = self.saver.start(step, metrics, scheduled=False)
@@ -204,6 +209,7 @@ class Loop:
 
     def between_steps(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
         with self._stalling():
+            self.tracker.is_between_steps = in_steps
             self._reached(StepDone(step), metrics, is_whole=True)
             save = self._act(step, metrics, in_steps=in_steps, is_last=is_last)
             self._emit(StepSettled(step if self.position.completed is None else self.position.completed))
@@ -275,6 +281,7 @@ class Loop:
         self._emit(event)
         self.position.reach(step := event.step, is_whole=is_whole)
         self.signals.is_idle = False
+        self.tracker.models.end_pause()
         self.sibling.at_boundary()
         self.observer.end_step(step, metrics)
         self._report_metrics(wait=False)
@@ -387,6 +394,8 @@ class Loop:
         finally:
             self._let_go(sys.exception() if was_open else None)
             self.core.release()
+            if was_open:
+                self.tracker.models.pause()
 
     def abandon(self) -> None:
         """In place of a `close` that never came. What ended the script is then the error that Python last printed."""
