@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 
 _NOT_ON_MACOS = {
@@ -84,5 +85,6 @@ def pretend_macos():
 
     fcntl.fcntl, fcntl.F_FULLFSYNC = with_full_sync, _F_FULLFSYNC
     mmap.mmap, mmap.PAGESIZE, mmap.ALLOCATIONGRANULARITY = _Map, 16384, 16384
+    tempfile._O_TMPFILE_WORKS = False  # It looked for the flag when it was imported.
     sys.addaudithook(_audit)
     sys.platform = "darwin"
