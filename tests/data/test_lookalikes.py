@@ -145,3 +145,12 @@ def test_ids_that_are_wider_than_dtype_says_are_refused_with_a_remedy_that_works
         first_tokens(path, given)
     np.save(tmp_path / "a.npy", np.fromfile(path, stored))
     assert first_tokens(tmp_path / "a.npy", given) == ids[:16].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["<i4", "<i8"])
+def test_wide_ids_are_refused_despite_negative_padding(tmp_path, dtype):
+    ids = np.random.default_rng(0).integers(0, 50_000, 4000).astype(dtype)
+    ids[::7] = -100
+    ids.tofile(tmp_path / "ids.bin")
+    with pytest.raises(ValueError, match=f"holds {ids.itemsize * 8}-bit ids"):
+        TokenFiles(tmp_path / "ids.bin", seq_len=2, dtype="uint16")

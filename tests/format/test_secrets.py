@@ -1,6 +1,7 @@
 """No secret in `config=` is stored or logged, and ordinary settings are."""
 
 import argparse
+import subprocess
 
 import pytest
 import yaml
@@ -114,3 +115,8 @@ def test_a_secret_that_an_earlier_checkpoint_holds_is_not_logged_as_a_change(run
     with waypost.Checkpointer(run, {}, config={"lr": 2, "wandb_token": "DUMMY"}) as checkpointer:
         checkpointer.resume()
     assert "lr: 1 -> 2" in caplog.text and "wandb_token" not in caplog.text
+
+
+def test_an_exception_in_a_config_is_stored_by_its_type_alone(run):
+    error = subprocess.CalledProcessError(1, ["mysql", "zq9Xk27"])
+    assert waypost.save(run, {}, config={"last": error}).config == {"last": "subprocess.CalledProcessError"}

@@ -153,3 +153,8 @@ def test_a_full_disk_costs_unranked_checkpoints_rather_than_the_job_and_never_a_
 
     train(scripted(run, room_for_four), 8, Keep(lowest="dev_loss"), lambda step: {"val_loss": abs(step - 2)})
     assert refused and steps_of(run) == [2, 6, 7, 8]
+
+
+def test_a_metric_whose_name_only_resembles_the_wanted_one_ends_nothing(run):
+    train(run, 4, Keep(highest="chrF++"), lambda step: {"chrF": step} | ({"chrF++": 1.0} if step == 3 else {}))
+    assert steps_of(run) == [3, 4]
