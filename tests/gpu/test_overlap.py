@@ -113,9 +113,14 @@ def free_snapshots(monkeypatch):
 
 @pytest.mark.parametrize(
     ("every", "options", "capturable", "expected"),
-    [("auto", {}, False, [2, 4]), ("auto", {"overlap": False}, False, []), ("auto", {}, True, []), (1, {}, False, [])],
+    [
+        ("auto", {"overlap": "snapshots"}, False, [2, 4]),
+        ("auto", {}, False, []),
+        ("auto", {"overlap": "snapshots"}, True, []),
+        (1, {"overlap": "snapshots"}, False, []),
+    ],
 )
-def test_by_default_only_snapshots_that_nothing_depends_on_overlap(
+def test_only_snapshots_that_nothing_depends_on_overlap(
     run, ram, monkeypatch, free_snapshots, every, options, capturable, expected
 ):
     """Not the first, not one that is due at the location, and not those of an interval that the script has given."""
@@ -131,7 +136,8 @@ def test_by_default_only_snapshots_that_nothing_depends_on_overlap(
 def test_a_script_that_writes_between_steps_loses_one_snapshot_and_never_its_only_one(run, ram, free_snapshots):
     state, events, held = weights_and_optimizer(), [], {}
     weight = state["model"][3]
-    with waypost.Checkpointer(run, state, every=None, local=waypost.Local(ram, every="auto")) as checkpointer:
+    local = waypost.Local(ram, every="auto")
+    with waypost.Checkpointer(run, state, every=None, local=local, overlap="snapshots") as checkpointer:
         checkpointer._core.events.listeners.append(events.append)
         for step in range(1, 5):
             held[step] = weight.detach().cpu()

@@ -112,7 +112,7 @@ def test_a_file_of_torch_save_loads_into_any_strides_and_dtypes(tmp_path):
     assert_same(cast.cpu(), torch.load(tmp_path / "old.pt")["x"]["cast"].half())
 
 
-@pytest.mark.parametrize("overlap", [None, False, True])
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}], ids=str)
 def test_training_with_dropout_resumes_exactly(tmp_path, ram, options, overlap):
     def job(steps):

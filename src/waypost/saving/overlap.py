@@ -7,10 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from waypost.errors import CheckpointError
 from waypost.parallel import Latch, Task
+
+WhatOverlaps: TypeAlias = bool | Literal["snapshots"]
+"""With "snapshots", only a GPU's tensors are copied beside training, and only for a dispensable snapshot."""
 
 # torch counts an in-place change only when it is complete. So the counts are read on the training thread, where none
 # is under way, or, if that thread does not come by, this long after the copy.

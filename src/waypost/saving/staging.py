@@ -19,7 +19,7 @@ from waypost.format.layout import ITEM_BYTES
 from waypost.host_memory import HostMemory
 from waypost.saving.hash_helper import HashHelper
 from waypost.saving.late_parcels import LateParcels, has_room_beside_training
-from waypost.saving.overlap import Overlap, Watch, before_step
+from waypost.saving.overlap import Overlap, Watch, WhatOverlaps, before_step
 from waypost.saving.parcels import Delivery, send
 from waypost.saving.plan import Item, SavePlan
 from waypost.saving.snapshot import StagedBytes
@@ -61,16 +61,14 @@ class Staging:
 
     is_dispensable = False
 
-    def __init__(self, *, overlap: bool | None = False) -> None:
-        """With `overlap` None, only a GPU's tensors are copied beside training, and only for a dispensable snapshot."""
+    def __init__(self, *, overlap: WhatOverlaps = False) -> None:
         self.memory, self.pinned = self._memories = HostMemory(), HostMemory()
         self.helper = HashHelper()
         self._layout: _Layout | None = None
-        self.overlaps, self._has_checked_in_full = bool(overlap), False
-        self._may_overlap = torch.backends.cuda.is_built() if overlap is None else overlap
+        self.overlaps, self._has_checked_in_full = overlap is True, False
+        self._may_overlap = bool(overlap)
         # On all optimizers, since one outside the state may hold the same parameters.
-        hook = torch.compiler.disable(before_step) if self._may_overlap else None
-        self._hook = hook and register_optimizer_step_pre_hook(hook)
+        self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(before_step)) if overlap else None
 
     def warm(self, needs: Mapping[Device | None, int]) -> None:
         """Get the buffers ready in the background. No snapshot may be in them."""

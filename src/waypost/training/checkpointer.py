@@ -22,6 +22,7 @@ from waypost.recovery.status import StatusListener, own_status
 from waypost.recovery.tier.settings import Local, chosen
 from waypost.run.names import check_step
 from waypost.run.retention import Keep, rankings
+from waypost.saving.overlap import WhatOverlaps
 from waypost.saving.pending import PendingSave
 from waypost.saving.schedule import Schedule
 from waypost.state.findings import Globs
@@ -53,8 +54,7 @@ class Checkpointer:
     steps, a duration, None for saves by hand only, or "auto", which works from the cost of a save and from `mtbf`, the
     mean time between failures, given or observed. SIGTERM saves the next step and exits with 75, unless the script
     handles it or `stop_on` names other signals. With `overlap`, the optimizers' parameters and state are copied during
-    the next forward and backward; by default only a GPU's snapshots are. `docs/guide.md` describes that, and the other
-    arguments.
+    the next forward and backward. `docs/guide.md` describes that, and the other arguments.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Checkpointer:
         on_event: Callable[[Event], object] | None = None,
         stop_on: Iterable[int | str] | int | str = DEFAULT,
         prefix_strategy: Callable[[int], str] | None = None,
-        overlap: bool | None = None,
+        overlap: WhatOverlaps = False,
         storage_options: StorageOptions | None = None,
         group: ProcessGroup | None = None,
         timeout: str | timedelta = "10m",
@@ -88,8 +88,8 @@ class Checkpointer:
         if check_step(max_failed_saves, name="max_failed_saves") < 1:
             raise ValueError("max_failed_saves must be at least 1, which raises the first failure.")
         check_callback(on_event)
-        if not isinstance(overlap, bool | None):
-            raise TypeError(f"overlap must be True or False, or None for snapshots on a GPU only, not {overlap!r}.")
+        if not (isinstance(overlap, bool) or overlap == "snapshots"):
+            raise TypeError(f'overlap must be True or False, or "snapshots" for those of a GPU only; not {overlap!r}.')
         if location is None and local is None:  # The environment's folder is every job's.
             raise ValueError("location=None leaves nowhere to save. Give a location, or local=waypost.Local(path).")
         signals, observer, tracker = StopSignals(stop_on), Observer(state, guard), Tracker(state)

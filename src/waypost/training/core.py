@@ -31,6 +31,7 @@ from waypost.saving import pending
 from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
 from waypost.saving.held import HeldSnapshot
+from waypost.saving.overlap import WhatOverlaps
 from waypost.saving.pending import PendingSave, await_writes
 from waypost.saving.save import Saver
 from waypost.saving.snapshot import SaveDetails
@@ -110,7 +111,7 @@ class Core:
         ranks: Ranks,
         *,
         prefix_strategy: Callable[[int], str] | None,
-        overlap: bool | None = None,
+        overlap: WhatOverlaps = False,
         spare: bool = False,
         max_failed: int = 1,
     ) -> None:
