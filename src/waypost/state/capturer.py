@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -28,9 +28,6 @@ from waypost.state.modules import ParameterNames
 from waypost.state.sharding import Locator, check_local_shape
 from waypost.state.small_values import SmallEncoder
 
-if TYPE_CHECKING:
-    from waypost.state.construction import Constructions
-
 _PLAIN = frozenset(memory.PLAIN_TENSORS)
 _FORM = attrgetter("layout", "is_nested")
 
@@ -48,10 +45,10 @@ class Within(enum.Enum):
 class Capturer(SmallEncoder):
     """One rank's walk through a state. `Capture` adds how each kind of object is taken apart."""
 
-    def __init__(self, members: Sequence[int], *, models: Constructions | None = None) -> None:
+    def __init__(self, members: Sequence[int], *, models: Any = None) -> None:
         super().__init__()
         self.models = models
-        """As they were constructed, if a Checkpointer has seen that."""
+        """A Checkpointer's `Constructions`, or None. That class builds on this one, so it is not imported."""
         self.out, self.names, self.part = Captured(), ParameterNames(), DEFAULT_PART
         self.members = members
         self.rank = dist.get_rank() if len(members) > 1 else 0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,9 +26,6 @@ from waypost.state.restore_tensors import LoadMode, TensorRestorer
 from waypost.state.sharding import Locator
 from waypost.state.small_values import SmallDecoder
 from waypost.state.survey import MARK
-
-if TYPE_CHECKING:
-    from waypost.state.construction import Constructions
 
 ABSENT: Any = object()
 """In place of a tree that could not be had. The reason is among the findings."""
@@ -73,7 +70,7 @@ class Restorer(SmallDecoder):
         """It reads for someone who has no live state, and is none of the job's ranks."""
         self.scope = Scope(terms.rank if self.same_world else None)
         self.findings = Findings()
-        self.models: Constructions | None = None
+        self.models: Any = None
         """A Checkpointer is loading, which has seen the state as it was constructed."""
         self.optimized: Callable[[], Iterable[torch.Tensor]] = tuple
         """Gives the parameters of the live optimizers."""
