@@ -83,7 +83,7 @@ def as_state_dict(state):
         return state
     model, optimizer = state["model"], state["optim"]
     moments = {name: dict(optimizer.state[parameter]) for name, parameter in model.named_parameters()}
-    return {"model": model.state_dict(), "optim": moments}
+    return {"model": dict(model.state_dict()), "optim": moments}
 
 
 def leaves(value):

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -86,7 +87,7 @@ class Generation:
 
     def __init__(self, folder, generations):
         self._folder, self.number, self.step = folder, len(events(folder, "killed")), 0
-        self.plan = generations[self.number]
+        self.plan, self._dying = generations[self.number], threading.Lock()
 
     def tell(self, kind, **fields):
         event = {"kind": kind, "rank": dist.get_rank(), "generation": self.number, "step": self.step, **fields}
@@ -96,6 +97,7 @@ class Generation:
     def reach(self, moment, step, key=None):
         is_last_rank = dist.get_rank() == dist.get_world_size() - 1
         if is_last_rank and self.plan.get("kill") == moment and step >= self.plan["step"]:
+            self._dying.acquire()  # Two shards may be written at once, and only one thread is to report the kill.
             self.tell("killed", moment=moment, key=key, contexts=gpus_with_a_context())
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -108,7 +108,7 @@ def test_a_parameter_that_is_given_other_memory_is_saved_as_it_was(run):
 @pytest.fixture
 def free_snapshots(monkeypatch):
     """So that the budget allows one at every step."""
-    monkeypatch.setattr(Budget, "interval_s", 0.0)
+    monkeypatch.setattr(Budget, "interval_s", -float("inf"))
 
 
 @pytest.mark.parametrize(

@@ -121,20 +121,19 @@ class Scratch:
 
 
 def _unpack(half: torch.Tensor, place: torch.device, members: list[tuple[int, Bounce]]) -> None:
-    """One copy to the device, and there one call for all the plain tensors of a dtype."""
+    """One copy to the device, and there one call for all the plain tensors."""
     first, (last, final) = members[0][0], members[-1]
     parcel = half[first : last + _room(final)].to(place, non_blocking=True)
-    by_dtype: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    targets, sources = [], []
     for at, bounce in members:
         target, source = bounce.pair(parcel, at - first)
         if target.dtype == source.dtype and memory.is_dense(target) and source.is_contiguous():
-            targets, sources = by_dtype.setdefault(target.dtype, ([], []))
-            targets.append(target)
-            sources.append(source)
+            # As bytes, since a GPU's bulk copy turns every float16 NaN into the same one.
+            targets.append(target.detach().as_strided((target.numel(),), (1,)).view(torch.uint8))
+            sources.append(parcel[at - first :][: target.nbytes])
         else:
             target.copy_(source)
-    for targets, sources in by_dtype.values():
-        torch_private.copy_all(targets, sources)
+    torch_private.copy_all(targets, sources)
 
 
 def _room(bounce: Bounce) -> int:
