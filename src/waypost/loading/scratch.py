@@ -129,7 +129,7 @@ def _unpack(half: torch.Tensor, place: torch.device, members: list[tuple[int, Bo
         target, source = bounce.pair(parcel, at - first)
         if target.dtype == source.dtype and memory.is_dense(target) and source.is_contiguous():
             # As bytes, since a GPU's bulk copy turns every float16 NaN into the same one.
-            targets.append(target.detach().as_strided((target.numel(),), (1,)).view(torch.uint8))
+            targets.append(memory.flat_bytes(target.detach()))
             sources.append(parcel[at - first :][: target.nbytes])
         else:
             target.copy_(source)

@@ -42,7 +42,7 @@ class Parcel(NamedTuple):
         elif is_private or not memory.is_dense(source):
             # On the device, since a copy to the host would apply a lazy conjugation before its bytes have come.
             source = torch.empty(source.shape, dtype=source.dtype, device=source.device).copy_(source)
-        return source.as_strided((source.numel(),), (1,)).view(torch.uint8)
+        return memory.flat_bytes(source)
 
 
 def parcels_of(

@@ -54,6 +54,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return has_memory and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a tensor that `is_dense`, on its device. `view(-1)` would leave one element its odd stride."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def is_raw(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is exactly the bytes that a shard holds."""
     return tensor.is_cpu and is_dense(tensor)

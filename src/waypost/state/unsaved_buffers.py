@@ -159,8 +159,7 @@ def _digests(tensors: Sequence[torch.Tensor]) -> list[str]:
 
 
 def _as_bytes(tensor: Any) -> torch.Tensor:
-    dense: torch.Tensor = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    return memory.flat_bytes(tensor.resolve_conj().resolve_neg().contiguous())
 
 
 def save(walk: Capturer, key: str, view: ModuleView, built: BuiltBuffers | None) -> dict[str, Note]:
