@@ -6,7 +6,7 @@ import pytest
 import ranks  # noqa: F401  Sets up the fork server before anything can start it.
 import torch
 
-from waypost.training import meeting, signals
+from waypost.training import shared_loops, signals
 
 pytest.register_assert_rewrite("kit")
 pytest_plugins = ["servers"]
@@ -49,7 +49,7 @@ def _no_checkpointer_left():
     yield
     for listener in signals._listeners.copy():
         listener.release()
-    meeting._open.clear()
+    shared_loops._open.clear()
 
 
 @pytest.fixture

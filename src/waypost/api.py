@@ -23,9 +23,9 @@ from waypost.run.steps import split_step
 from waypost.run.writer import RunWriter, forget_claims
 from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
+from waypost.saving.payload import SaveDetails, SaveRequest
 from waypost.saving.pending import await_writes
 from waypost.saving.save import Saver
-from waypost.saving.snapshot import SaveDetails
 from waypost.state.findings import Globs
 from waypost.state.markers import check_state
 from waypost.storage.locations import Location, StorageOptions, open_store
@@ -62,7 +62,7 @@ def save(
     await_writes(store.url)
     saver = Saver(ranks, EventStream(store.url, lambda: ranks.rank), _plans)
     destination = RunLocation(RunWriter(store, append=True), prefix_strategy)
-    return saver.save(state, step, destination, lambda: metrics, details).wait()
+    return saver.save(SaveRequest(state, step, lambda: metrics, details), destination).wait()
 
 
 def load(

@@ -38,7 +38,7 @@ def test_another_process_hashes_what_is_staged(run, monkeypatch):
         patch.setattr(hashing.BlockHasher, "update", lambda self, data: (hashed.append(len(data)), update(self, data)))
         checkpointer.save(1).wait()
         state["more"] = torch.rand(20_000_000)
-        saved, helper = checkpointer.save(2).wait(), checkpointer._core.staging.helper.process
+        saved, helper = checkpointer.save(2).wait(), checkpointer._core._staging.helper.process
         assert "torch" not in "".join(each.path for each in psutil.Process(helper.pid).memory_maps())
     assert 0 < sum(hashed) < 1 << 20 and helper.poll() is not None
     check(saved, state)
@@ -48,7 +48,7 @@ def test_another_process_hashes_what_is_staged(run, monkeypatch):
 def test_a_helper_that_dies_in_the_middle_costs_no_save(run):
     with waypost.Checkpointer(run, state := large()) as checkpointer:
         checkpointer.save(1).wait()
-        helper = checkpointer._core.staging.helper
+        helper = checkpointer._core._staging.helper
         (first := helper.process).send_signal(signal.SIGSTOP)
         state["x"] += 1
         pending = checkpointer.save(2)
@@ -65,10 +65,10 @@ def test_the_helper_ends_with_a_job_that_is_killed_though_its_forks_live_on(run)
         checkpointer = waypost.Checkpointer(run, large())
         checkpointer.save(1).wait()
         if (worker := os.fork()) == 0:
-            os.closerange(3, checkpointer._core.staging.helper.process.stdin.fileno())  # The test's own pipe.
+            os.closerange(3, checkpointer._core._staging.helper.process.stdin.fileno())  # The test's own pipe.
             time.sleep(60)
             os._exit(0)
-        (run / "pids").write_text(f"{checkpointer._core.staging.helper.process.pid} {worker}")
+        (run / "pids").write_text(f"{checkpointer._core._staging.helper.process.pid} {worker}")
         os.kill(os.getpid(), signal.SIGKILL)
 
     def is_gone(pid):
@@ -104,7 +104,7 @@ def test_memory_that_cannot_be_shared_stages_too(run, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     with waypost.Checkpointer(run, state := large()) as checkpointer:
         check(checkpointer.save(1).wait(), state)
-        assert checkpointer._core.staging.helper.process is None
+        assert checkpointer._core._staging.helper.process is None
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -202,7 +202,7 @@ def test_ddp_stages_one_copy_between_its_ranks(run, ranks):
         with waypost.Checkpointer(run, state, every=1) as checkpointer:
             for step in checkpointer.steps(2):
                 train(wrapped, state["optim"], seed=step)
-            staged = checkpointer._core.staging.memory.size
+            staged = checkpointer._core._staging.memory.size
         waypost.load(run, loaded := replicated())
         assert_same(contents(loaded), contents(state))
         return staged
@@ -221,7 +221,7 @@ def test_a_replica_that_comes_to_differ_in_one_bit_is_saved_as_it_is(run):
                 state["c"].view(torch.int32)[-1] ^= rank * (step > 1)
                 saved = checkpointer.save(step).wait()
                 assert_same({name: saved.read(name, rank=rank) for name in state}, state)
-            return checkpointer._core.staging.memory.size
+            return checkpointer._core._staging.memory.size
 
     assert max(run_ranks(2, work)) < 24e6 * 3.2
 

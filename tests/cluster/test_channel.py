@@ -7,8 +7,8 @@ import torch.distributed as dist
 from waypost import RankError
 from waypost.cluster.board import name_ranks
 from waypost.cluster.channel import Channel
+from waypost.cluster.gates import Gate
 from waypost.parallel import each
-from waypost.training.meeting import Gate
 
 
 def on_threads(size, work):

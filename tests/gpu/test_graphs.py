@@ -58,7 +58,7 @@ def pinning_after_the_resume(run, _):
     with waypost.Checkpointer(run, large_state()) as checkpointer:
         checkpointer.resume()
         captured_around(pin)
-        assert checkpointer.save(1).wait() and checkpointer._core.staging.pinned.is_pinned
+        assert checkpointer.save(1).wait() and checkpointer._core._staging.pinned.is_pinned
 
 
 def an_overlapped_snapshot(run, ram):
@@ -75,7 +75,7 @@ def an_overlapped_snapshot(run, ram):
 def unpinning_by_the_collector(run, _):
     checkpointers = [waypost.Checkpointer(run, large_state())]
     checkpointers[0].save(1).wait()
-    unpin = checkpointers[0]._core.staging.pinned._pin.release
+    unpin = checkpointers[0]._core._staging.pinned._pin.release
     assert unpin.alive
     captured_around(lambda: (unpin(), checkpointers.clear(), gc.collect()))
 

@@ -203,7 +203,7 @@ def test_replicas_are_stored_once_unless_two_elements_have_changed_places(tmp_pa
         values["d"][[5, 9]] = values["d"][[9, 5] if rank else [5, 9]]
         state = {name: each.cuda() for name, each in values.items()}
         with waypost.Checkpointer(tmp_path / "staged", state) as checkpointer:
-            staged, pinned_bytes = checkpointer.save(1).wait(), checkpointer._core.staging.pinned.size
+            staged, pinned_bytes = checkpointer.save(1).wait(), checkpointer._core._staging.pinned.size
         for saved in (staged, waypost.save(tmp_path / "blocking", state)):
             assert_same({name: saved.read(name, rank=rank) for name in values}, values)
         return pinned_bytes
@@ -227,7 +227,7 @@ def test_only_what_comes_from_the_gpu_is_pinned_and_all_is_unpinned(tmp_path, ra
         for step in range(1, 5):
             state["x"] += 1
             assert (checkpointer.maybe_save(step).wait().read("x") == step).all()
-        assert checkpointer._core.staging.pinned.size == checkpointer._core.staging.memory.size == 0
+        assert checkpointer._core._staging.pinned.size == checkpointer._core._staging.memory.size == 0
     assert ask("emu_pinned_bytes") == before and total(counts(), "STALE PIN", "D2H pageable") == 0
 
 

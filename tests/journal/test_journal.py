@@ -86,7 +86,7 @@ def test_a_resume_writes_nothing_and_neither_does_a_look_at_an_old_step(run):
         assert checkpointer.resume() == 10
     train(run, 10)
     with waypost.Checkpointer(run, {}, every=None) as checkpointer, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpointer._core.held, "is_on", False)
+        patch.setattr(checkpointer._core.tier, "_expects_close", False)
         checkpointer.maybe_save(checkpointer.resume(step=5) + 1, metrics={"loss": -1})
     with pytest.raises(waypost.AlreadyExistsError), waypost.Checkpointer(run, {}) as checkpointer:
         checkpointer.save(1, metrics={"loss": -1})

@@ -255,7 +255,7 @@ def test_the_staging_buffer_is_given_back_while_a_ram_disk_that_is_the_run_fills
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
         waypost.Checkpointer(None, state, local=Local(folder)) as checkpointer,
     ):
-        memory, freed = checkpointer._core.staging.memory, []
+        memory, freed = checkpointer._core._staging.memory, []
         take_back = memory.take_back
         memory.take_back = lambda: (freed.append(memory.map[:].count(bytes(1 << 20))), take_back())
         for step in (1, 2):

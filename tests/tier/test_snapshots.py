@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import waypost
 from waypost import Local
 from waypost.cluster import channel
-from waypost.recovery.tier import shelf, slots
+from waypost.recovery.tier import slot_pool, slots
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.handing_in import hand_in
 from waypost.saving import replicas, staging
@@ -161,7 +161,7 @@ def test_a_slot_that_a_neighbour_sweeps_before_it_is_locked_costs_no_snapshot(ru
     def sweeping_first(file, how):
         if how == fcntl.LOCK_EX and not swept:
             swept.extend(ram.glob("*/slots/*"))
-            checkpointer._core.tier.disk.remove_dead_slots()
+            checkpointer._core.tier._disk.remove_dead_slots()
         flock(file, how)
 
     with waypost.Checkpointer(run, {"x": torch.ones(9)}, local=Local(ram, every=1)) as checkpointer:
@@ -284,7 +284,7 @@ def test_a_slow_upload_holds_up_no_snapshot_and_stores_its_own_step(run, ram):
     gate, x = threading.Event(), torch.zeros(1000)
     location = scripted(run, lambda operation, key: operation == "write" and gate.wait(60))
     with waypost.Checkpointer(location, {"x": x}, every=50, local=Local(ram, every=1)) as checkpointer:
-        for step in range(50, 60 + shelf._OLDER_FOR + 3):
+        for step in range(50, 60 + slot_pool._OLDER_FOR + 3):
             x.fill_(step)
             save = checkpointer.maybe_save(step)
             if step > 50:
@@ -348,7 +348,7 @@ def test_a_milestone_whose_upload_a_kill_cuts_short_is_uploaded_after_the_resume
 
 @pytest.mark.parametrize("has_tier", [False, True])
 def test_checkpointers_that_share_a_loop_resume_at_one_step(tmp_path, ram, monkeypatch, has_tier):
-    monkeypatch.setattr(Budget, "is_time", lambda self: self is first_budget.setdefault(0, self))
+    monkeypatch.setattr(Budget, "is_time", lambda self, **_: self is first_budget.setdefault(0, self))
     options = {"every": 4, "local": Local(ram, every="auto") if has_tier else None}
     for expected in (0, 4):
         first_budget, states = {}, [{"x": torch.zeros(1)} for _ in range(2)]

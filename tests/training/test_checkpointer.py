@@ -133,7 +133,7 @@ def test_the_staging_buffer_is_ready_before_the_first_save_and_is_reused(run):
     model = torch.nn.Linear(1000, 1000)
     optimizer = torch.optim.AdamW(model.parameters())
     with waypost.Checkpointer(run, {"model": model, "optim": optimizer}, every=2) as checkpointer:
-        memory = checkpointer._core.staging.memory
+        memory = checkpointer._core._staging.memory
         buffer, generation = memory.map, memory.generation
         for _ in checkpointer.steps(6):
             train(model, optimizer, inputs=1000)
@@ -377,7 +377,7 @@ def test_the_handle_of_a_failed_save_does_not_keep_the_staging_buffer(run):
             raise waypost.StorageError("The disk has gone.")
 
     with waypost.Checkpointer(scripted(run, refuse), {"t": torch.ones(4)}) as checkpointer:
-        pending, buffer = checkpointer.save(1), weakref.ref(checkpointer._core.staging.memory.map)
+        pending, buffer = checkpointer.save(1), weakref.ref(checkpointer._core._staging.memory.map)
         with pytest.raises(waypost.StorageError, match="The disk has gone"):
             pending.wait()
     gc.collect()

@@ -22,8 +22,8 @@ from waypost.interop.dcp import Writer
 def test_it_saves_every_ten_minutes(run, options, saved):
     now = [0.0]
     with waypost.Checkpointer(run, {}, **options) as checkpointer:
-        checkpointer._loop.schedule._clock = lambda: now[0]
-        checkpointer._loop.schedule.saving()
+        checkpointer._core.schedule._clock = lambda: now[0]
+        checkpointer._core.schedule.saving()
         for _ in checkpointer.steps(9):
             now[0] += 151
             checkpointer.wait()

@@ -191,7 +191,7 @@ def test_a_loop_whose_save_is_mixed_on_one_rank_saves_again_and_goes_on(tmp_path
                 if rank == 1:
                     state["model"][0].weight.data.neg_()
                 train(state["model"], state["optim"])
-                until(lambda: not checkpointer._core.busy, "the save")
+                until(lambda: not checkpointer._core.tier.is_busy, "the save")
                 torch.distributed.barrier()  # As training's collectives would, or a rank could run steps ahead.
                 held[step] = whole(state["model"][0].weight)
         saved = {each.step: each.read("model/0.weight", rank=rank) for each in waypost.checkpoints(tmp_path / "run")}

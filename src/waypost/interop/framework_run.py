@@ -1,4 +1,4 @@
-"""What the trainers' adapters add to a Checkpointer.
+"""What the trainers' adapters have in place of a Checkpointer.
 
 A framework has saves and a retention of its own, builds its state anew for each save, and needs parts of a checkpoint
 before the objects for the rest exist.
@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
+from waypost.cluster.groups import Ranks
 from waypost.errors import NotFoundError, noted_on
+from waypost.event_stream import Listener
 from waypost.events import Event, StepDone, WaitDone
 from waypost.format.record import RECORD_NAME
 from waypost.loading.checkpoint import Checkpoint
@@ -21,13 +23,13 @@ from waypost.loading.sources import RunSource
 from waypost.recovery import environment
 from waypost.recovery.status import reached_before
 from waypost.recovery.tier.settings import Local
-from waypost.run.line import Run
 from waypost.run.names import Folder
 from waypost.run.retention import Keep
 from waypost.saving.schedule import Schedule
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+from waypost.training.assembly import assemble
 from waypost.training.callback import check_callback
-from waypost.training.checkpointer import Checkpointer
+from waypost.training.core import Framework
 from waypost.training.guard import Guard
 from waypost.training.signals import DEFAULT
 
@@ -97,15 +99,29 @@ class FrameworkRun:
         """The objects that a resume loads in place."""
         arguments: dict[str, Any] = vars(settings) | {"keep": settings.keep or Keep(last=1)}
         arguments["stop_on"] = () if not saves_unasked else DEFAULT if settings.stop_on is None else settings.stop_on
-        self._checkpointer = Checkpointer(location, self.live, allow_extra=read_apart, **arguments)
-        self.loop, self._saves_unasked = self._checkpointer._loop, saves_unasked
-        self.core, self.storage_options = self.loop.core, settings.storage_options
-        self.url, self.ranks = self.core.store.url, self.core.ranks
-        assert self.core.writer.pruner is not None
-        self.loop.saver.collect, self.core.writer.pruner.also_keep = collect, wanted
-        self._step = 0
+        self.ranks, self.storage_options = Ranks(None, arguments.pop("timeout")), settings.storage_options
+        self._core, self._loop = assemble(
+            self,
+            location,
+            self.live,
+            self.ranks,
+            allow_extra=read_apart,
+            framework=Framework(collect, wanted),
+            **arguments,
+        )
+        self.url, self._saves_unasked, self._step = self._core.url, saves_unasked, 0
         if saves_unasked:
-            self._checkpointer.__enter__()
+            self._loop.expect_close()
+
+    def listen(self, listener: Listener) -> None:
+        self._core.listen(listener)
+
+    def stops_on(self, number: int) -> bool:
+        return self._loop.stops_on(number)
+
+    def warm(self, state: Mapping[str, Any]) -> None:
+        """Get staging memory ready for saves of about `state`. Any rank may call this alone."""
+        self._core.warm(state)
 
     @property
     def must_resume(self) -> bool:
@@ -115,64 +131,56 @@ class FrameworkRun:
 
     def has_checkpoints(self) -> bool:
         """At the location."""
-        return self.ranks.from_first("resume()", lambda: next(Run(self.core.store).line(), None) is not None, bool)
+        return self.ranks.from_first("resume()", lambda: any(self._core.checkpoint_folders()), bool)
 
     def begin(self, found: Found | None, remedy: str) -> None:
         """Once `live` is filled: resume `found` into it if that is this run's, and otherwise start the run."""
         if found and found.is_ours:
             step = self._step = found.checkpoint.step
-            self.loop.resume(None, before=step + 1) if found.is_newest else self.loop.resume(step)
-            self.loop.saver.provisional = step  # The framework may have yet to ask for it.
+            self._loop.resume(None, before=step + 1) if found.is_newest else self._loop.resume(step)
         else:
-            if self._saves_unasked:  # Raise now what the first save would raise hours from now.
-                self.ranks.from_first("train()", lambda: self.core.writer.refuse_to_bury(remedy))
-            self.loop.start_afresh()
+            if self._saves_unasked:
+                self._core.refuse_to_start_over(remedy)
+            self._loop.start_afresh()
 
     def go_on(self) -> None:
         """In place of `begin`, where the live state is that of the run's newest checkpoint, or further."""
-        read_first_whole(source := self.core.source(), lambda _: True, self.ranks)
-        self.core.continue_from(source)
-        self.loop.start_afresh(source.stored.place.step if source.stored else 0)
+        read_first_whole(source := self._core.source(), lambda _: True, self.ranks)
+        self._core.continue_from(source)
+        self._loop.start_afresh(source.stored.place.step if source.stored else 0)
 
     def observe(self, **metrics: Any) -> None:
         """Any ranks may call this."""
-        self._checkpointer.observe(**metrics)
+        self._loop.observe(metrics)
 
     def save(self, step: int, metrics: Mapping[str, Any]) -> None:
         """For a save that the framework asks for. It replaces an earlier one of that step."""
-        self.loop.saver.provisional = step
-        self.loop.save_by_hand(step, metrics, in_steps=True)
+        self._loop.save_by_hand(step, metrics, in_a_step=True, anew=True)
 
     def end_step(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
         """The state stands between two steps: save if that is due, and act on the guard and on signals."""
         if step > self._step:
             self._step = step
             if self._saves_unasked:
-                self.loop.between_steps(step, metrics, in_steps=False, is_last=False)
+                self._loop.between_steps(step, metrics, in_steps=False, is_last=False)
             else:
-                self.core.events.emit(StepDone(step))
+                self._core.emit(StepDone(step))
 
     def end(self) -> None:
         """The loop has ended. What the framework has not had saved is not saved for it, nor kept in the tier."""
-        self.core.wait()
-        self.core.held.forget()
-        self.loop.signals.is_idle = True
-        if self.core.tier:
-            self.core.tier.give_up_newest()
+        self._loop.end_training()
 
     def wait(self) -> Checkpoint | None:
         """The checkpoint that was last saved or resumed, once it is durable. Any rank may call this alone."""
-        self.core.wait()
-        self.core.events.emit(WaitDone())
-        saves = self.core.durable
-        return saves.last.wait() if saves.last and not saves.has_failed else None
+        self._core.wait()
+        self._core.emit(WaitDone())
+        last = self._core.last_save(at_location=True)
+        return last.wait() if last else None
 
     def close(self, error: BaseException | None = None) -> None:
         """A failed save does not hide an `error` that is on its way."""
-        self.loop.position.left(None)  # The framework has saved what it means to.
-        self.loop.signals.dealt_with()
         with noted_on(error):
-            self._checkpointer.close()
+            self._loop.close_quietly()
 
     def recognises(self, path: Location) -> bool:
         """Whether `path` is a Waypost run or checkpoint, and not the framework's own. One rank may call this."""
@@ -192,8 +200,9 @@ class FrameworkRun:
 
         `path` is a run or a checkpoint; by default this run, which gives None if it is empty.
         """
-        self.core.wait()
-        source = self.core.source(step=step) if path is None else self._source_at(path, step)
+        self._core.wait()
+        self._loop.join()
+        source = self._core.source(step=step) if path is None else self._source_at(path, step)
         if (result := read_first_whole(source, read, self.ranks)) is None or source.stored is None:
             return None
         is_ours = source.where.url == self.url
@@ -204,15 +213,13 @@ class FrameworkRun:
         if parent != self.url or not (folder := Folder.parse(name)):
             store = open_store(path, self.storage_options)
             return (
-                self.core.source(step=step)
+                self._core.source(step=step)
                 if store.url == self.url
                 else RunSource(store, self.storage_options, step=step)
             )
-        if not self.ranks.from_first(
-            "resume()", lambda: folder in [s.folder for s in Run(self.core.store).line()], bool
-        ):
+        if not self.ranks.from_first("resume()", lambda: folder in self._core.checkpoint_folders(), bool):
             raise NotFoundError(f"{self.url} has no {name} on its line. waypost.checkpoints() lists what it has.")
-        return self.core.source(step=folder.step)
+        return self._core.source(step=folder.step)
 
 
 def own_part(checkpoint: Checkpoint, item: str, rank: int, ranks: int) -> tuple[Any, bool]:

@@ -86,7 +86,7 @@ class SavesMixin:
         )
         self._handler = signal.getsignal(signal.SIGTERM)
         if stage == "fit":
-            self.run.core.events.listeners.append(partial(self._hear, requeue))
+            self.run.listen(partial(self._hear, requeue))
             self._patch(trainer, self._patches)
 
     @staticmethod
@@ -147,7 +147,7 @@ class SavesMixin:
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         run, found, fit_loop = self.run, self.found, trainer.fit_loop
         self._named_steps = set(self.names.values())
-        if signal.SIGTERM in run.loop.signals.signals:  # Lightning's handler would end the job without a save.
+        if run.stops_on(signal.SIGTERM):  # Lightning's handler would end the job without a save.
             signal.signal(signal.SIGTERM, self._handler)
         if not self._feed.is_following:  # It is left from an earlier fit.
             self._feed.follow(fit_loop._combined_loader)
@@ -160,7 +160,7 @@ class SavesMixin:
             run.begin(found, 'Call fit(..., ckpt_path="last")')
         run.live.update(wrapper)
         if lightning_state.is_sharded(trainer) or trainer.is_global_zero:
-            run.core.warm({"model": pl_module, "optim": list(trainer.optimizers)})
+            run.warm({"model": pl_module, "optim": list(trainer.optimizers)})
         if place:  # A scheduler or a callback may watch a metric that is not logged again in this epoch.
             trainer.callback_metrics.update({n: each.to(pl_module.device) for n, each in place["logged"].items()})
             for name, gradient in place["gradients"].items() if wrapper else ():

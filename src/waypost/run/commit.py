@@ -21,7 +21,7 @@ from waypost.run import marks
 from waypost.run.line import Attempt, Run
 from waypost.run.names import SEAL_NAME, Folder
 from waypost.run.stored import Stored
-from waypost.storage.base import Store
+from waypost.storage.base import Replacing, Store
 
 log = logging.getLogger("waypost")
 
@@ -49,6 +49,17 @@ def announce(store: Store, announcement: Announcement, *, is_copy: bool = False)
     create(store, folder.intent_key, sealed.seal(intent), is_copy=is_copy)
     if config is not None:
         create(store, config_key, config, is_copy=is_copy)
+
+
+def announce_jointly(store: Store, folder: Folder, token: str, keys: Iterable[str]) -> None:
+    """Add `keys` to the folder's intent, where several nodes each write a part with no word between them."""
+    known: list[str] = []
+    with suppress(NotFoundError, CorruptError):
+        known = sealed.read(store, folder.intent_key, Intent).files
+    if new := set(keys) - set(known):
+        data = sealed.seal(Intent(**sealed.current(), token=token, files=sorted({*known, *new})))
+        if not store.create(folder.intent_key, data):
+            store.write(folder.intent_key, [memoryview(data)], len(data))
 
 
 def new_record(
@@ -91,6 +102,25 @@ def commit(store: Store, folder: Folder, sealed_record: bytes, *, is_copy: bool 
     except StorageError as error:
         error.may_have_committed = error.may_be_written
         raise
+
+
+def commit_jointly(
+    store: Store,
+    folder: Folder,
+    sealed_record: bytes,
+    config: bytes | None,
+    is_wanted: Callable[[], bool] = lambda: True,
+) -> None:
+    """Write the config and the record, which other processes may be writing too. `is_wanted` is asked last of all."""
+    if config is not None:
+        store.create(f"{folder.name}/{CONFIG_NAME}", config)
+    if is_wanted():
+        store.create(folder.record_key, sealed_record)
+
+
+def replace_record(store: Replacing, folder: Folder, record: Record) -> None:
+    """For thinning, the one change that a checkpoint can undergo."""
+    store.replace(folder.record_key, seal_record(record))
 
 
 def create(store: Store, key: str, data: bytes, *, is_copy: bool) -> None:

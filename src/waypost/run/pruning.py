@@ -113,12 +113,21 @@ class LineReader:
 
 
 class Pruner(LineReader):
-    def __init__(self, store: Store, keep: Keep, *, spare: bool = False, is_partial: bool = False) -> None:
-        """`is_partial`: the store is one node's, and holds only some of each checkpoint's shards."""
+    def __init__(
+        self,
+        store: Store,
+        keep: Keep,
+        *,
+        spare: bool = False,
+        is_partial: bool = False,
+        also_keep: Callable[[list[int]], Collection[int]] = lambda steps: (),
+    ) -> None:
+        """`is_partial`: the store is one node's, and holds only some of each checkpoint's shards.
+
+        `also_keep` is a framework's rule: given the line's steps, oldest first, it returns those that it wants kept.
+        """
         super().__init__(store)
-        self._keep, self._spare, self._is_partial = keep, spare, is_partial
-        self.also_keep: Callable[[list[int]], Collection[int]] = lambda steps: ()
-        """A framework's rule: of the line's steps, oldest first, those that it wants kept."""
+        self._keep, self._spare, self._is_partial, self._also_keep = keep, spare, is_partial, also_keep
         self._read_back: Folder | None = None
         self._warned_of: Folder | None = None
         self._has_warned_of_unranked = False
@@ -159,7 +168,7 @@ class Pruner(LineReader):
 
         candidates = count_nonfinite([each.candidate for each in current.values()], count)
         reasons = reasons_to_keep(self._keep, candidates, spare=self._spare, coming=coming)
-        for step in set(self.also_keep(sorted(current))) & current.keys():
+        for step in set(self._also_keep(sorted(current))) & current.keys():
             reasons[step].append("the framework's rule")
         sound, earlier = retention.usable(candidates), self._rules_of_the_run()
         self._taken_over = retention.taken_over(self._keep, earlier.rankings if earlier else (), sound)

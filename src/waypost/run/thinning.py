@@ -10,7 +10,7 @@ import msgspec
 from waypost.errors import CorruptError, MismatchError, NotFoundError
 from waypost.format import sealed
 from waypost.format.record import DEFAULT_PART, THINNED, Entry, Record, TensorEntry, ValueEntry, VariedEntry
-from waypost.run.commit import Intent, delete_own, seal_record
+from waypost.run.commit import Intent, delete_own, replace_record
 from waypost.run.models import model_keys
 from waypost.run.names import Folder
 from waypost.run.stored import RecordReader, Stored
@@ -51,7 +51,7 @@ def thin(stored: Stored, record: Record) -> None:
     assert isinstance(store, Replacing)
     dropped = [stored.place_of(file)[1] for file in stored.record().files if file not in record.files]
     # Record first: dying halfway then leaves stray shards, not a checkpoint with holes.
-    store.replace(folder.record_key, seal_record(record))
+    replace_record(store, folder, record)
     delete_own(store, folder, dropped)
 
 

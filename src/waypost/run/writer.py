@@ -57,11 +57,14 @@ class RunWriter:
         pruner: Pruner | None = None,
         identity: Identity | None = None,
         on_identity: Callable[[Identity], None] = lambda identity: None,
+        check_empty_run: Callable[[], None] = lambda: None,
     ) -> None:
-        """`identity` is that of the run, if the job has used it before. `on_identity` is told of each later one."""
+        """`identity` is that of the run, if the job has used it before. `on_identity` is told of each later one.
+
+        `check_empty_run` is for a run that had no identity to note. It raises if the run is another job's now.
+        """
         self.identity, self._on_identity = identity, on_identity
-        self.check_empty_run: Callable[[], None] = lambda: None
-        """For a run that had no identity to note: raises if it is known to be another's now."""
+        self._check_empty_run = check_empty_run
         self.pruner = pruner
         self.store = store
         self._append = append
@@ -71,7 +74,7 @@ class RunWriter:
         self._reached: Attempt | None = None
         self._saving = False
         self.swept = False
-        self.is_stored = True
+        self._is_stored = True
         """False while the line has checkpoints only in a local tier, so that finding none in `store` is no loss."""
         self._claiming = threading.Lock()  # An upload checks its attempt while a local save may claim the next.
 
@@ -80,6 +83,10 @@ class RunWriter:
     ) -> None:
         self._head = head
         self._next = new_attempt(next_attempt, head, reason if head else "start", rollbacks)
+
+    def found_stored(self, is_stored: bool) -> None:
+        """For a run with a local tier: say whether the location has a checkpoint of the line that the job is on."""
+        self._is_stored = is_stored
 
     def identify(self, identity: Identity | None) -> None:
         """On any rank: note which run this job is using."""
@@ -92,7 +99,7 @@ class RunWriter:
         if self.identity:
             self.identity.check(self.store)
         else:
-            self.check_empty_run()
+            self._check_empty_run()
 
     def roll_back(self, head: Cut, rollbacks: Sequence[Rollback]) -> None:
         """Cut the line at `head` now, so that a restart cannot resume from what came after it."""
@@ -106,7 +113,7 @@ class RunWriter:
 
     def _claim(self) -> None:
         assert self._next is not None
-        self._next.local_only = not self.is_stored
+        self._next.local_only = not self._is_stored
         # Worked out once, since claiming again must write the same bytes.
         if self.pruner and self._next.parent and self._reached is not self._next:
             if reach := self.pruner.look().reach_from(self._next.parent):
@@ -142,7 +149,7 @@ class RunWriter:
             self.resumed(head, self._attempt.attempt + 1, self._attempt.rollbacks, reason)
         if self._next is not None:
             self.check_same_run()
-            self.refuse_to_bury()
+            self.refuse_to_start_over()
             if head is not None and self._next.reason == "resume":
                 self._refuse_to_cut_at_a_gap(self._next.parent or head)
             self._claim()
@@ -182,7 +189,7 @@ class RunWriter:
             self._refuse_a_later_run(run)
         line = run.line()
         newest = next(line, None) if self._append else None
-        self.refuse_to_bury()
+        self.refuse_to_start_over()
         if newest is None:
             run.check_never_committed()
         elif newest.folder and newest.folder.step == step and _is_damaged(newest):
@@ -207,7 +214,7 @@ class RunWriter:
                 f"{self.store.url} is one checkpoint, which never changes. Save into the run that holds it."
             )
 
-    def refuse_to_bury(self, remedy: str = "Call resume() or steps() first") -> None:
+    def refuse_to_start_over(self, remedy: str = "Call resume() or steps() first") -> None:
         """Raise if this writer has neither resumed nor saved, and the run has checkpoints."""
         if (
             self._attempt is None
@@ -235,7 +242,7 @@ class RunWriter:
     def commit(self, folder: Folder, sealed_record: bytes) -> None:
         self._withdraw_if_lost(folder, sealed_record)
         commit(self.store, folder, sealed_record)
-        self.is_stored = True
+        self._is_stored = True
         # An outage now does not undo the commit, and the check is made again before anything is deleted.
         with suppress(StorageError):
             self._withdraw_if_lost(folder, sealed_record)

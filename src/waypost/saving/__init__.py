@@ -1,1 +1,1 @@
-"""From a state to a checkpoint: plan, snapshot, destination, commit."""
+"""From a state to a checkpoint: plan, stage, write, commit."""

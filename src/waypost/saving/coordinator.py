@@ -17,8 +17,8 @@ from waypost.run.commit import Announcement, new_record
 from waypost.run.line import Attempt
 from waypost.run.names import Folder, shard_key, shard_name
 from waypost.saving.divergence import Replicas, any_differ, find_minority, summed_up
+from waypost.saving.payload import Payload
 from waypost.saving.plan import Assignments, Planner, SavePlan
-from waypost.saving.snapshot import Snapshot
 from waypost.saving.structure import (
     DIGEST_BYTES,
     NO_DIGEST,
@@ -135,7 +135,7 @@ class Coordinator:
     def order(
         self,
         contents: list[Inventory],
-        own: Snapshot,
+        own: Payload,
         announce: Callable[[Announcement], None],
     ) -> Assignments | None:
         """None if the ranks differ in a key that was no suspect, so that they must list all their hashes."""
@@ -192,33 +192,33 @@ class Coordinator:
 
 def agree_on_writers(
     operation: Operation,
-    snapshot: Snapshot,
+    payload: Payload,
     coordinator: Coordinator,
     prefix: str | None,
     begin: Callable[[int], Attempt],
     announce: Callable[[Announcement], None],
 ) -> tuple[Attempt, Assignments, ReplicasDiffer | None]:
     """Every rank's side. The first calls `begin` for the attempt, and `announce` once the files are known."""
-    plan, step = snapshot.plan, snapshot.step
+    plan, step = payload.plan, payload.step
     begun = operation.agree(
         Hello(plan.outline_digest, plan.personal_digest),
         lambda hellos: coordinator.begin(step, begin(step), hellos),
         types=(Hello, Begin),
     )
     compared = _describe(operation, plan, begun.describers, coordinator) if begun.compared is None else begun.compared
-    whole = sent = Digests(_digests(snapshot, compared))
+    whole = sent = Digests(_digests(payload, compared))
     if operation.rank not in begun.describers:
         sent = abridge(whole.listed, plan.manifest, compared, begun.suspects)
-    expected, replicas = snapshot.expected, Replicas()
+    expected, replicas = payload.expected, Replicas()
     if expected and expected.plain:
         listed = (whole.listed[at : at + DIGEST_BYTES] for at in range(0, len(whole.listed), DIGEST_BYTES))
         replicas = expected.digests(dict(zip(digest_keys(plan.manifest, compared), listed, strict=True)))
-    healthy, sums = snapshot.details.healthy, summed_up(replicas)
+    healthy, sums = payload.details.healthy, summed_up(replicas)
     assignments: Assignments | None = None
     while assignments is None:  # A second time, and in full, if ranks differ where that was not expected.
         assignments, differ = operation.agree(
-            Inventory(sent, prefix, snapshot.metrics, snapshot.epoch, healthy, snapshot.stall_seconds, sums),
-            lambda all: (coordinator.order(all, snapshot, announce), any_differ([each.replicas for each in all])),
+            Inventory(sent, prefix, payload.metrics, payload.epoch, healthy, payload.stall_seconds, sums),
+            lambda all: (coordinator.order(all, payload, announce), any_differ([each.replicas for each in all])),
             types=(Inventory, tuple[Assignments | None, bool]),
         )
         sent = whole
@@ -239,10 +239,10 @@ def _describe(operation: Operation, plan: SavePlan, describers: list[int], coord
     return operation.agree(description, coordinator.learn, types=(Description, list[str]))
 
 
-def _digests(snapshot: Snapshot, compared: Sequence[str]) -> bytes:
-    keys, values = digest_keys(snapshot.plan.manifest, compared), snapshot.values
-    staged = {key: stretches for key in keys if key not in values and (stretches := snapshot.plan.stretches(key))}
-    digests = dict(zip(staged, snapshot.tensors.digests(staged.values()), strict=True))
+def _digests(payload: Payload, compared: Sequence[str]) -> bytes:
+    keys, values = digest_keys(payload.plan.manifest, compared), payload.values
+    staged = {key: stretches for key in keys if key not in values and (stretches := payload.plan.stretches(key))}
+    digests = dict(zip(staged, payload.tensors.digests(staged.values()), strict=True))
     return b"".join(
         xxhash.xxh3_128_digest(values[key]) if key in values else digests.get(key, NO_DIGEST) for key in keys
     )

@@ -17,8 +17,8 @@ from waypost.run.names import Folder, attempt_key
 from waypost.run.stored import Stored
 from waypost.run.writer import RunWriter
 from waypost.saving.coordinator import Receipt
+from waypost.saving.payload import Payload
 from waypost.saving.plan import Assignments
-from waypost.saving.snapshot import Snapshot
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
 
@@ -46,7 +46,7 @@ class Destination(Protocol):
 
     def announce(self, announcement: Announcement) -> None: ...
 
-    def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
+    def open(self, operation: Operation, attempt: Attempt, payload: Payload, assignments: Assignments) -> Store:
         """Where this rank writes its shards."""
 
     def commit(
@@ -56,7 +56,7 @@ class Destination(Protocol):
     def tidy(self, operation: Operation, folder: Folder) -> None:
         """After a save that went well."""
 
-    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> Destination | None:
+    def recover(self, operation: Operation, error: StorageError, payload: Payload) -> Destination | None:
         """After one that failed on every rank with `error`: where to try it again, if anywhere."""
 
 
@@ -82,7 +82,7 @@ class RunLocation:
     def announce(self, announcement: Announcement) -> None:
         announce(self.store, announcement)
 
-    def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
+    def open(self, operation: Operation, attempt: Attempt, payload: Payload, assignments: Assignments) -> Store:
         self.await_claim(operation, attempt.attempt, attempt.token)
         self.claimed(operation, attempt)
         return self.store
@@ -110,8 +110,8 @@ class RunLocation:
         if operation.rank == 0:
             self.writer.tidy(folder)
 
-    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> Destination | None:
-        return self if self.make_room(operation, error, snapshot.step) else None
+    def recover(self, operation: Operation, error: StorageError, payload: Payload) -> Destination | None:
+        return self if self.make_room(operation, error, payload.step) else None
 
     def make_room(self, operation: Operation, error: StorageError, step: int, attempt: int | None = None) -> bool:
         """Whether the disk was full, and has had something deleted from it."""

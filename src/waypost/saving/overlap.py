@@ -34,7 +34,7 @@ class Watch(NamedTuple):
 
 
 class Overlap:
-    """Made on the training thread. Each that stores the snapshot calls `copy` first, and `confirm` before its commit.
+    """Made on the training thread. Whoever stores the payload calls `copy` first, and `confirm` before the commit.
 
     From the moment that it is made, an optimizer's step waits for the copy.
     """

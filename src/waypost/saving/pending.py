@@ -70,13 +70,19 @@ class PendingSave:
 def end(pending: PendingSave, outcome: Checkpoint | BaseException) -> None:
     if isinstance(outcome, BaseException):
         cause: BaseException | None = outcome
-        while cause is not None:  # The frames' variables would keep the snapshot alive.
+        while cause is not None:  # The frames' variables would keep the payload alive.
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__context__
         pending._error = outcome
     else:
         pending._checkpoint = outcome
     pending._ended.set()
+
+
+def finished(checkpoint: Checkpoint) -> PendingSave:
+    """What stands for the save of a checkpoint that exists already."""
+    end(save := PendingSave(checkpoint.step), checkpoint)
+    return save
 
 
 def has_failed(pending: PendingSave) -> bool:
@@ -154,11 +160,9 @@ class Background:
             self.last._task.wait()
 
     def resumed(self, checkpoint: Checkpoint | None) -> None:
-        save = None
         if checkpoint:
-            end(save := PendingSave(checkpoint.step), checkpoint)
             self.last_good = checkpoint.step
-        self.last = save
+        self.last = finished(checkpoint) if checkpoint else None
 
     def _start(self, save: PendingSave, name: str, work: Callable[[], SaveOutcome | BaseException]) -> PendingSave:
         """`work` raises its own error, and returns one that has been reported already."""
@@ -168,7 +172,7 @@ class Background:
         save._waiting = self._events.stalling
         # Not a daemon: a script that ends right after save() still gets its checkpoint.
         task = save._task = Task(name, partial(self._run, save, work))
-        # This one assignment hands over the snapshot. Before it the save never runs, and after it the save does.
+        # This one assignment hands over the payload. Before it the save never runs, and after it the save does.
         self.last = save
         _writing[task] = self._events.run
         task.start()

@@ -250,7 +250,7 @@ def _whole(spec: Spec | None, rank: int | None) -> TensorEntry | ValueEntry:
 
 
 class Item(NamedTuple):
-    """One box that the rank takes a snapshot of."""
+    """One box that the rank stages."""
 
     key: str
     part: Part

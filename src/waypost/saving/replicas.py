@@ -1,6 +1,6 @@
 """Dealing out the tensors that all ranks hold alike, as under DDP, so that each is staged by one rank only.
 
-They are compared before the snapshot, since a rank that differs must stage its own. So the ranks wait for each other.
+They are compared before staging, since a rank that differs must stage its own copy. So the ranks wait for each other.
 If that fails, or finds too little to be worth it, they stop trying: each stages all, and they compare it afterwards.
 """
 

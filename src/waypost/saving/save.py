@@ -1,4 +1,4 @@
-"""The one save: plan, snapshot, write to a destination, commit."""
+"""The one save: plan, stage, write to a destination, commit."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ from waypost.saving.destination import Committed, Destination
 from waypost.saving.divergence import Expected
 from waypost.saving.estimate import staging_needs
 from waypost.saving.live import LiveBytes
+from waypost.saving.payload import Payload, SaveRequest, TensorBytes
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, explain, retrying
 from waypost.saving.plan import Assignments, SavePlan, Stretch
 from waypost.saving.replicas import Dealer
-from waypost.saving.snapshot import SaveDetails, Snapshot, TensorBytes
 from waypost.saving.staging import Buffer, Staging
 from waypost.state.capture import capture
 from waypost.state.manifest import Captured
@@ -52,58 +52,49 @@ class Saver(Background):
         *,
         staging: Staging | None = None,
         counts_nonfinite: bool = False,
+        own: Mapping[str, Any] | None = None,
+        tracker: Tracker | None = None,
+        on_divergence: Callable[[ReplicasDiffer], None] = lambda found: None,
+        marks_divergence: bool = False,
     ) -> None:
+        """`own` is Waypost's own state, by name.
+
+        With `marks_divergence`, a checkpoint whose replicas differ is not healthy. `on_divergence` is called on every
+        rank when replicas come apart, and at each save that is marked.
+        """
         super().__init__(events, is_blocking=staging is None)
         self._ranks, self._plans, self._staging, self._counts_nonfinite = ranks, plans, staging, counts_nonfinite
         # With `overlap`, the comparison would take as long as the copy that it is there to spare training.
         self._dealer = Dealer(is_on=staging is not None and not staging.overlaps)
-        self.own: Mapping[str, Any] = {}
-        """Waypost's own state, by name."""
-        self.tracker: Tracker | None = None
-        self.owes_a_save = False
-        """Whether the last one was given up as mixed, so that another should follow soon."""
-        self.cost_s: float | None = None
-        """What the last save took from training: its snapshot, and the processor time of its thread."""
-        self.on_cost: Callable[[float], None] = lambda cost_s: None
-        self.on_divergence: Callable[[ReplicasDiffer], None] = lambda found: None
-        """Called on every rank, when replicas come apart and at each save that is marked for it."""
-        self.marks_divergence = False
-        """Whether such a checkpoint is not healthy."""
+        self._own, self._tracker = own or {}, tracker
+        self._on_divergence, self._marks_divergence = on_divergence, marks_divergence
         self._odd_ranks: list[int] = []
+        self.last_was_mixed = False
+        """Whether the last save was given up, because training wrote to its tensors during an overlapped copy."""
+        self.cost_s: float | None = None
+        """What the last save took from training: its copy, and the processor time of its thread."""
         self.compared: set[str] | None = None
         """From the last rehearsal: the keys that are stored in a way that depends on their content."""
 
     @without_collector
-    def save(
-        self,
-        state: Mapping[str, Any],
-        step: int,
-        destination: Destination,
-        metrics: Callable[[], Mapping[str, Any] | None],
-        details: SaveDetails,
-    ) -> PendingSave:
-        """Call on every rank. An error before the snapshot is whole is raised here, and sent to the others.
-
-        `metrics` is called once the save has begun, so that a bad one on one rank fails it on all.
-        """
-        with self.beginning(step) as operation:
+    def save(self, request: SaveRequest, destination: Destination) -> PendingSave:
+        """Call on every rank. An error before the payload is staged is raised here, and sent to the other ranks."""
+        with self.beginning(request.step) as operation:
             began = stall_clock()
-            snapshot = self.snapshot(state, step, metrics, details, operation)
-        return self.write(operation, snapshot, destination, copy_s=stall_clock() - began)
+            payload = self.stage(request, operation)
+        return self.write(operation, payload, destination, copy_s=stall_clock() - began)
 
     @without_collector
-    def snapshot(
+    def stage(
         self,
-        state: Mapping[str, Any],
-        step: int,
-        metrics: Callable[[], Mapping[str, Any] | None],
-        details: SaveDetails,
+        request: SaveRequest,
         operation: Operation | None = None,
         *,
         buffer_for: Callable[[SavePlan], Buffer | None] = lambda plan: None,
         may_overlap: bool = True,
-    ) -> Snapshot:
-        """Without `operation`, no other rank is asked. Without a buffer, it takes the place of the last snapshot."""
+    ) -> Payload:
+        """Without `operation`, no other rank is asked. Without a buffer, the last payload is overwritten."""
+        state, step, metrics, details = request
         with self._dealer.excusing(operation) if operation else nullcontext():
             encoded, captured, assumed = _encoded(metrics()), self._capture(state), b""
             expected = None
@@ -119,32 +110,32 @@ class Saver(Background):
         else:
             tensors = LiveBytes(plan, captured)
         epoch = epoch_of(state)
-        return Snapshot(
+        return Payload(
             step, plan, tensors, captured.values, encoded, epoch, details, assumed=assumed, expected=expected
         )
 
     def write(
-        self, operation: Operation, snapshot: Snapshot, destination: Destination, *, copy_s: float = 0.0
+        self, operation: Operation, payload: Payload, destination: Destination, *, copy_s: float = 0.0
     ) -> PendingSave:
         """Call on every rank, with an operation from `beginning`."""
-        step, snapshot = snapshot.step, dataclasses.replace(snapshot)  # This copy is emptied at the end.
+        step, payload = payload.step, dataclasses.replace(payload)  # This copy is emptied at the end.
 
         def write(operation: Operation, to: Destination) -> Committed:
             coordinator = Coordinator(self._plans)
-            with _ShardWriter(operation, snapshot) as shards, operation:
+            with _ShardWriter(operation, payload) as shards, operation:
                 prefix = to.join(operation.rank)
                 attempt, assignments, divergence = agree_on_writers(
-                    operation, snapshot, coordinator, prefix, to.begin, to.announce
+                    operation, payload, coordinator, prefix, to.begin, to.announce
                 )
-                if divergence and self.marks_divergence:
+                if divergence and self._marks_divergence:
                     coordinator.healthy = False
                 self._tell_of(divergence)
                 self._note_parent(attempt)
-                folder, store = Folder(step, attempt.attempt), to.open(operation, attempt, snapshot, assignments)
+                folder, store = Folder(step, attempt.attempt), to.open(operation, attempt, payload, assignments)
                 receipt = shards.write(store, folder, prefix, assignments, count_nonfinite=self._counts_nonfinite)
                 return to.commit(operation, folder, receipt, coordinator.record)
 
-        return self._carry_out(operation, snapshot, destination, write, copy_s=copy_s)
+        return self._carry_out(operation, payload, destination, write, copy_s=copy_s)
 
     def rehearse(self, state: Mapping[str, Any], *, has_trained: bool) -> None:
         """Call on every rank. Raise now what a save would refuse in `state`; nothing is copied or written."""
@@ -172,7 +163,7 @@ class Saver(Background):
     def beginning(self, step: int) -> Iterator[Operation]:
         """Waits for the last save. An error in the block fails this one on all ranks."""
         self.join()
-        self.owes_a_save = False
+        self.last_was_mixed = False
         try:
             operation = self._ranks.operation(f"save(step={step})")
             try:
@@ -190,7 +181,7 @@ class Saver(Background):
         describer = None if early else self._plans.describer
         try:
             return capture(
-                state, members, rng=rng, own=self.own, tracker=self.tracker, describer=describer, early=early
+                state, members, rng=rng, own=self._own, tracker=self._tracker, describer=describer, early=early
             )
         except MemoryError:
             raise CheckpointError(
@@ -206,51 +197,50 @@ class Saver(Background):
         """Replicas that have come apart stay so, and that is news only once."""
         if divergence and divergence.ranks != self._odd_ranks:
             self._events.emit(divergence)
-            self.on_divergence(divergence)
-        elif divergence and self.marks_divergence:
-            self.on_divergence(divergence)
+            self._on_divergence(divergence)
+        elif divergence and self._marks_divergence:
+            self._on_divergence(divergence)
         self._odd_ranks = divergence.ranks if divergence else []
 
     def _carry_out(
         self,
         operation: Operation,
-        snapshot: Snapshot,
+        payload: Payload,
         destination: Destination,
         write: Callable[[Operation, Destination], Committed],
         *,
         copy_s: float,
     ) -> PendingSave:
         """Run `write`, and again wherever a destination that the storage has failed says."""
-        save = PendingSave(snapshot.step)
-        save.stall_seconds = snapshot.stall_seconds = stall_clock() - snapshot.details.called
+        save = PendingSave(payload.step)
+        save.stall_seconds = payload.stall_seconds = stall_clock() - payload.details.called
 
         def recover(sequel: Operation, error: CheckpointError) -> bool:
             nonlocal destination
             if error.is_mixed and self._staging:
                 self._staging.stop_overlapping()
-                self.owes_a_save = True
+                self.last_was_mixed = True
             if not isinstance(error, StorageError):
                 return False
             with sequel:
-                another = destination.recover(sequel, error, snapshot)
+                another = destination.recover(sequel, error, payload)
             destination = another or destination
             return another is not None
 
         def work() -> SaveOutcome:
             started, cpu_before = time.monotonic(), time.thread_time()
             try:
-                waited = _finish_copy(operation, snapshot)
+                waited = _finish_copy(operation, payload)
                 if waited:
                     self._events.emit(Stalled(waited))
-                save.stall_seconds = snapshot.stall_seconds = snapshot.stall_seconds + waited
+                save.stall_seconds = payload.stall_seconds = payload.stall_seconds + waited
                 (stored, size), last = retrying(operation, lambda each: write(each, destination), recover)
             finally:
-                del snapshot.tensors, snapshot.values  # An error's traceback would keep them, through these closures.
+                del payload.tensors, payload.values  # An error's traceback would keep them, through these closures.
             save.size_bytes, save.write_seconds = size, (seconds := time.monotonic() - started)
             self.cost_s = copy_s + waited + time.thread_time() - cpu_before
-            self.on_cost(self.cost_s)
             done = SaveDone(
-                save.step, stored.url, snapshot.epoch, size, save.stall_seconds, seconds, destination.is_location
+                save.step, stored.url, payload.epoch, size, save.stall_seconds, seconds, destination.is_location
             )
             return SaveOutcome(stored, done, partial(destination.tidy, last, stored.place))
 
@@ -261,10 +251,10 @@ def _encoded(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: Encoder().encode(value, None) for name, value in plain_metrics(metrics).items()}
 
 
-def _finish_copy(operation: Operation, snapshot: Snapshot) -> float:
+def _finish_copy(operation: Operation, payload: Payload) -> float:
     """Before any word with other ranks, so that no optimizer waits for them. Returns how long one did wait."""
     try:
-        return snapshot.tensors.overlap.copy() if snapshot.tensors.overlap else 0.0
+        return payload.tensors.overlap.copy() if payload.tensors.overlap else 0.0
     except BaseException:
         with operation:
             raise
@@ -273,8 +263,8 @@ def _finish_copy(operation: Operation, snapshot: Snapshot) -> float:
 class _ShardWriter:
     """Writes one rank's shards. Leaving `with` deletes them again if the save has certainly not been committed."""
 
-    def __init__(self, operation: Operation, snapshot: Snapshot) -> None:
-        self._operation, self._snapshot = operation, snapshot
+    def __init__(self, operation: Operation, payload: Payload) -> None:
+        self._operation, self._snapshot = operation, payload
         self._started: list[tuple[Store, str]] = []
         self._commit_round: int | None = None
 
@@ -290,9 +280,9 @@ class _ShardWriter:
     def write(
         self, store: Store, folder: Folder, prefix: str | None, assignments: Assignments, *, count_nonfinite: bool
     ) -> Receipt:
-        snapshot, rank, self._commit_round = self._snapshot, self._operation.rank, self._operation.round
-        parts = snapshot.plan.to_write(assignments, rank)
-        values = {key: text for key, text in snapshot.values.items() if in_runs(rank, assignments.writers.get(key, ()))}
+        payload, rank, self._commit_round = self._snapshot, self._operation.rank, self._operation.round
+        parts = payload.plan.to_write(assignments, rank)
+        values = {key: text for key, text in payload.values.items() if in_runs(rank, assignments.writers.get(key, ()))}
         if values:
             parts.setdefault(DEFAULT_PART, [])
 
@@ -303,25 +293,25 @@ class _ShardWriter:
             name = shard_name(part, rank, self._operation.size)
             key = shard_key(folder, name, prefix)
             self._started.append((store, key))
-            data = itertools.chain(snapshot.tensors.bytes_of(stretches), map(memoryview, texts.values()))
-            with snapshot.tensors.hashing(stretches) as hashed:
+            data = itertools.chain(payload.tensors.bytes_of(stretches), map(memoryview, texts.values()))
+            with payload.tensors.hashing(stretches) as hashed:
                 written = write_shard(store, key, contents, data, hashed)
             return File(name if prefix is None else key, part, rank, *written, spread=prefix is not None)
 
-        nonfinite = _nonfinite(snapshot, assignments, rank) if count_nonfinite else None
+        nonfinite = _nonfinite(payload, assignments, rank) if count_nonfinite else None
         files = each(write_part, sorted(parts), threads=min(3, store.hints.parallel))
-        if snapshot.tensors.overlap:
-            snapshot.tensors.overlap.confirm()
+        if payload.tensors.overlap:
+            payload.tensors.overlap.confirm()
         return Receipt(files, sum(content.size_bytes for pieces in parts.values() for content, _ in pieces), nonfinite)
 
 
-def _nonfinite(snapshot: Snapshot, assignments: Assignments, rank: int) -> list[str]:
+def _nonfinite(payload: Payload, assignments: Assignments, rank: int) -> list[str]:
     def are_finite(dtype: str, stretches: Iterable[Stretch]) -> bool:
-        return all(finite.is_finite(dtype, data) for data in snapshot.tensors.bytes_of(stretches))
+        return all(finite.is_finite(dtype, data) for data in payload.tensors.bytes_of(stretches))
 
     return [
         key
-        for dtype, pieces in snapshot.plan.weights(assignments, rank).items()
+        for dtype, pieces in payload.plan.weights(assignments, rank).items()
         if not are_finite(dtype, (stretch for _, stretch in pieces))  # The usual, in a few long runs.
         for key, stretch in pieces
         if not are_finite(dtype, [stretch])

@@ -58,9 +58,9 @@ class Schedule:
         self.resumed(age_s=0.0, trained_s=0.0, restarts=0)
         self._stepped_at, self._step_s = clock(), 0.0
 
-    def resumed(self, *, age_s: float, trained_s: float, restarts: int) -> None:
+    def resumed(self, *, age_s: float, trained_s: float, restarts: int, cost_s: float = 0.0) -> None:
         """Count from the commit that was resumed, or a job that fails often would never come to save."""
-        now = self._clock()
+        now, self.cost_s = self._clock(), self.cost_s or cost_s or None
         self._saved_at, self._born_at, self.restarts = now - max(age_s, 0.0), now - trained_s, restarts
 
     def stepped(self) -> None:
@@ -94,7 +94,9 @@ class Schedule:
         """Whether a save was due after step `first`, up to `last`."""
         return any(first // each < last // each for each in ([self._steps] if self._steps else self._milestones))
 
-    def is_time(self) -> bool:
+    def is_time(self, *, cost_s: float | None = None) -> bool:
+        """`cost_s` is what the last save took from training, if that is known."""
+        self.cost_s = cost_s or self.cost_s
         interval = self.interval_s
         return interval is not None and self._clock() - self._saved_at >= interval
 

@@ -21,8 +21,8 @@ from waypost.saving.hash_helper import HashHelper
 from waypost.saving.late_parcels import LateParcels, has_room_beside_training
 from waypost.saving.overlap import Overlap, Watch, WhatOverlaps, before_step
 from waypost.saving.parcels import Delivery, send
+from waypost.saving.payload import StagedBytes
 from waypost.saving.plan import Item, SavePlan
-from waypost.saving.snapshot import StagedBytes
 from waypost.saving.targets import Route, Targets
 from waypost.saving.watching import Fingerprints, SteppedMemory
 from waypost.state import memory, torch_private
@@ -39,7 +39,7 @@ _WORTH_WAITING_BYTES = 16 << 10  # A smaller tensor is copied sooner than it is 
 
 
 class Buffer(Protocol):
-    """Memory that a snapshot is copied into."""
+    """Memory that a payload is copied into."""
 
     is_dispensable: bool
     """Whether nobody has asked for the snapshot, and an earlier one stays should it be given up."""
@@ -57,7 +57,7 @@ class _Layout(NamedTuple):
 
 
 class Staging:
-    """Two reused buffers; only that for a GPU's tensors is pinned. A snapshot is void once the next is taken."""
+    """Two reused buffers; only that for a GPU's tensors is pinned. Each payload overwrites the one before."""
 
     is_dispensable = False
 
@@ -71,7 +71,7 @@ class Staging:
         self._hook = register_optimizer_step_pre_hook(torch.compiler.disable(before_step)) if overlap else None
 
     def warm(self, needs: Mapping[Device | None, int]) -> None:
-        """Get the buffers ready in the background. No snapshot may be in them."""
+        """Get the buffers ready in the background. No payload may be in them."""
         self.memory.warm(needs.get(None, 0), pin=None)
         if device := next(filter(None, needs), None):
             self.pinned.warm(sum(needs.values()) - needs.get(None, 0), pin=device)

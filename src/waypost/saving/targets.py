@@ -10,8 +10,8 @@ import torch
 from waypost.device import Device
 from waypost.format.layout import strides_for
 from waypost.saving.parcels import Delivery, parcels_of
+from waypost.saving.payload import StagedBytes
 from waypost.saving.plan import SavePlan
-from waypost.saving.snapshot import StagedBytes
 
 
 class Route(NamedTuple):

@@ -24,19 +24,16 @@ from waypost.state.survey import Held, find
 class Tracker:
     """Knows which gradients an optimizer has applied, and with which settings the script built its optimizers."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], run: str) -> None:
         self._state = state
         self._refuse_mistakes()
         self._hook: Any = None
         self.behind_masters: list[torch.Tensor] = []
         """The models' parameters that no optimizer holds, where the optimizers hold copies of their own."""
         self.constructed = settings.Constructed({})
-        self.models, self.last_step = Constructions(state, ""), LastStep()
+        self.models, self.last_step = Constructions(state, run), LastStep()
         self.is_between_steps = False
         """`steps()` itself is saving, so the script cannot be in the middle of an evaluation."""
-
-    def belongs_to(self, run: str) -> None:
-        self.models = Constructions(self._state, run)
 
     @explained("saved")
     def _refuse_mistakes(self) -> None:
@@ -66,6 +63,18 @@ class Tracker:
             mark_applied([*held.values(), *self.behind_masters])
         if optimizers and self._hook is None:
             self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
+
+    def begin_training(self) -> None:
+        """A loop or a resume begins, so whatever has changed since the last loop was the script's doing."""
+        self.models.take_edits()
+
+    def at_boundary(self, *, is_between_steps: bool) -> None:
+        self.is_between_steps = is_between_steps
+        self.models.end_pause()
+
+    def pause(self) -> None:
+        """No loop trains from here on."""
+        self.models.pause()
 
     def look_again(self) -> None:
         """The models are as training is to go on with them."""

@@ -1,411 +1,431 @@
-"""What a Checkpointer does between two steps: save, roll back, stop, or nothing."""
+"""Acting between two steps. The ranks agree on the facts, `decide` names the action, and `Loop` carries it out."""
 
 from __future__ import annotations
 
 import logging
 import sys
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from multiprocessing.util import Finalize
 
-from waypost.errors import NotFoundError, Preempted, SpikeError, StorageError
-from waypost.events import (
-    AlarmRaised,
-    Closed,
-    LoopBegan,
-    LoopEnded,
-    NothingLeft,
-    Rescued,
-    RestoreBegan,
-    RestoreDone,
-    Resumed,
-    SaveRequested,
-    Started,
-    StepDone,
-    StepSettled,
-    Stopping,
-    Waiting,
-)
-from waypost.recovery import environment
-from waypost.recovery.status import own_status
+from waypost import events
+from waypost.errors import Preempted, SpikeError
+from waypost.recovery import identities
+from waypost.recovery.tier.admission import Circumstances
 from waypost.saving.pending import PendingSave
-from waypost.saving.schedule import Budget
 from waypost.state.markers import Trainable, trained_names
+from waypost.state.small_values import plain_metrics
 from waypost.state.survey import find
-from waypost.state.tracker import Tracker
-from waypost.training.agenda import Agenda
-from waypost.training.guard import Alarm, Guard
-from waypost.training.meeting import Meetings, Sibling
+from waypost.training.core import Core
+from waypost.training.decision import Action, Facts, decide
+from waypost.training.guard import Alarm
+from waypost.training.meeting import Meetings, News
+from waypost.training.observer import Metrics, Observer
 from waypost.training.position import Position
 from waypost.training.restoring import Restoring
+from waypost.training.shared_loops import OpenCheckpointer
 from waypost.training.signals import StopSignals
-from waypost.training.step_saver import Metrics, StepSaver
 
 log = logging.getLogger("waypost")
 
 
-@dataclass(kw_only=True)
 class Loop:
-    saver: StepSaver
-    restoring: Restoring
-    guard: Guard | None
-    signals: StopSignals
-    tracker: Tracker
+    """Call its methods on every rank, unless they say otherwise."""
 
-    def __post_init__(self) -> None:
-        saver = self.saver
-        self.state, self.core, self.observer, self.best = saver.state, saver.core, saver.observer, saver.best
-        self.schedule, self.local_schedule = saver.schedule, saver.local_schedule
-        self.position, self.meetings = Position(), Meetings(self.core.ranks)
-        self._agenda = Agenda(saver, self.guard, self.signals)
-        self._ranks, self._emit = self.core.ranks, self.core.events.emit
-        self._stalling = partial(self.core.events.stalling, is_outermost=True)
-        self._error_before = getattr(sys, "last_value", None)
-        self.wants_stop = self.has_stopped = self.is_in_with = False
-        self._size, self._is_rescue = 0, environment.is_rescue()
-        self._has_stepped = self._has_finished = self._owes_upload = self._owes_warning = False
-        self.sibling = Sibling(self._ranks.group, self._rescue)
-        self.restoring.on_loaded, self.restoring.on_overwrite = self._loaded, self.position.overwriting
-        self.core.warm(self.state)
+    def __init__(
+        self,
+        core: Core,
+        *,
+        owner: object,
+        position: Position,
+        observer: Observer,
+        restoring: Restoring,
+        signals: StopSignals,
+    ) -> None:
+        """If `owner` is collected while the loop is open, or the process ends, the loop is abandoned."""
+        self._core, self._position, self._observer = core, position, observer
+        self._restoring, self._signals = restoring, signals
+        self._meetings, self._among_others = Meetings(core, observer), OpenCheckpointer(core.ranks.group)
+        self._size = 0
+        """The number of ranks that it has joined."""
+        self._generator: object = None
+        """Stands for the call of `steps()` that is under way."""
+        self._expects_close = self._owes_warning = self.is_closed = False
+        # Unlike atexit, this runs before multiprocessing ends a loader's workers.
+        self._finalizer = Finalize(owner, self._abandon, [getattr(sys, "last_value", None)], exitpriority=30)
 
-    def begin_loop(self, total: int | None) -> int:
-        """The step that `steps()` goes on from."""
-        self.tracker.models.take_edits()
-        if (unfinished := self.position.unfinished) is not None:
-            done = self.resume(None, before=unfinished + 1)
-            self._warn(
-                "Step %d was cut short, so the state has gone back to the checkpoint of step %d.", unfinished, done
-            )
-        elif self.position.completed is None or self.position.is_torn:
-            done = self.resume(None, total=total)
-        else:
-            done = self.position.completed
-            if total is not None and total <= done and self._has_stepped:  # Otherwise the resume has said so.
-                self._emit(NothingLeft(done, total))
-        if total is None or done < total:
-            self._end_if_rescuing()
-            self._emit(LoopBegan())
-        self.signals.is_idle = self.has_stopped = False
-        return done
+    def _stalling(self) -> AbstractContextManager[None]:
+        return self._core.events.stalling(is_outermost=True)
 
-    def end_loop(self) -> None:
-        with self._stalling():
-            done = self.position.completed
-            if done and not self.core.staged.holding(done):  # An earlier loop's last save broke off.
-                self._save_for_good(done, None)
-            self.finish()
-        self._emit(LoopEnded())
-        self.signals.is_idle = True
-        self.signals.dealt_with()
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ValueError("This Checkpointer is closed. Make a new one.")
+
+    # Starting
+
+    def join(self) -> None:
+        """Meet the other ranks, as the process group stands now."""
+        self._size = self._core.ranks.size
+        self._signals.joined(self._core.ranks.job().channel)
 
     def resume(self, step: int | None, *, before: int | None = None, total: int | None = None) -> int:
-        if self._is_rescue:
-            for each in [self.sibling, *self.sibling.others()]:
-                each.rescue()
-            # Unless the script has yet to open the other runs.
-            if (status := own_status()) is None or all(run.is_rescued for run in status.runs().values()):
-                self._end_if_rescuing()
-        else:
-            with self._stalling():
-                self._resume(step, before, total)
-        assert self.position.completed is not None
-        return self.position.completed
+        core, position = self._core, self._position
+        with self._stalling():
+            failure, is_first = core.tier.settle(forgive=True), position.completed is None
+            self.join()
+            core.emit(events.RestoreBegan("resume", is_chosen=step is not None))
+            if is_first and not (position.has_stepped or position.is_torn):
+                core.tracker.start()
+            core.tracker.begin_training()
+            newer = self._among_others.newest_resumed_by_others() if is_first else ""
+            source, report = self._restoring.resume(step, before=before, rngs_since=newer)
+            core.count_on_from(source, is_restart=is_first)
+            position.set_looking_back(step is not None)
+            self._among_others.resumed(source.stored.record().created if source.stored else "")
+            self._observer.begin_step()
+            done = self._restored()
+            core.emit(events.Resumed(report.step, report, total) if report else events.Started(0))
+            core.warm()
+            if failure:
+                raise failure
+            if source.stored is None:
+                core.rehearse(has_trained=False)
+        return done
 
     def start_afresh(self, step: int = 0) -> None:
         """For a framework that has nothing of this run to resume, is told not to, or is at `step` already."""
-        self._end_if_rescuing()
-        self._join()
-        self.tracker.start()
-        self.tracker.models.take_edits()
-        self._emit(RestoreBegan("resume"))
-        self._loaded(0)
-        self.sibling.has_resumed = True
+        self.join()
+        self._core.tracker.start()
+        self._core.tracker.begin_training()
+        self._core.emit(events.RestoreBegan("resume"))
+        self._restoring.loaded(0)
+        self._among_others.resumed("")
         self._restored()
-        self._emit(Started(step))
-        self.core.warm(self.state)
+        self._core.emit(events.Started(step))
+        self._core.warm()
 
-    def _resume(self, step: int | None, before: int | None, total: int | None = None) -> None:
-        failure = self.core.settle(forgive=True)
-        is_first = self.position.completed is None
-        self._join()
-        self._emit(RestoreBegan("resume", is_chosen=step is not None))
-        if is_first and not self._has_stepped and not self.position.is_torn:
-            self.tracker.start()
-        self.tracker.models.take_edits()
-        newer = max((each.resumed_from for each in self.sibling.others()), default="") if is_first else ""
+    def _restored(self) -> int:
+        assert self._position.completed is not None
+        self._meetings.start_over()
+        self._position.restored()
+        self._core.tracker.look_again()
+        self._core.emit(events.RestoreDone(self._position.completed))
+        return self._position.completed
+
+    # The loop of steps()
+
+    @property
+    def is_in_steps(self) -> bool:
+        return self._among_others.is_in_steps
+
+    def steps(self, total: int | None) -> Iterator[int]:
+        position = self._position
+        self.check_open()
+        self._generator = this = object()
         try:
-            source, report = self.restoring.resume(
-                step,
-                at=self.position.completed,
-                before=before,
-                may_be_empty=self.position.unfinished is None,
-                rngs_since=newer,
-            )
-        except NotFoundError:
-            if self.position.unfinished is None or step is not None:
-                raise
-            raise self.position.nowhere_to_go_back() from None
-        if source.stored:
-            record = source.stored.record()
-            self._owes_upload = self.saver.go_on_counting(record, source.newest_at_location, is_restart=is_first)
-            self.sibling.resumed_from = record.created
-        self.core.held.is_paused = step is not None
-        self.sibling.has_resumed = True
-        self.observer.begin_step()
-        self._restored()
-        if not self._is_rescue:
-            self._emit(Resumed(report.step, report, total) if report else Started(0))
-        self.core.warm(self.state)
-        if failure:
-            raise failure
-        if source.stored is None and not self._is_rescue:
-            self.core.saver.rehearse(self.state, has_trained=False)
+            done = self._begin_steps(total)
+            while (total is None or done < total) and not position.has_stopped:
+                self._among_others.set_in_steps(True)
+                position.begin_step(done + 1)
+                restores = position.restores
+                yield done + 1
+                self.check_open()
+                if self._generator is not this:
+                    raise ValueError("steps() has been called again since this loop began. Go on with the new one.")
+                if position.restores == restores:  # Otherwise the body has gone back, with resume().
+                    self.between_steps(done + 1, None, in_steps=True, is_last=done + 1 == total)
+                assert position.completed is not None
+                done = position.completed
+            self._end_steps(done)
+        except GeneratorExit:
+            if self._generator is this:
+                self._warn_of_unsaved_steps()
+                self._signals.set_idle(True)
+            raise
+        finally:
+            if self._generator is this:
+                self._among_others.set_in_steps(False)
+                self._core.emit(events.Waiting())
+                if not self.is_closed:
+                    self._core.tracker.pause()
 
-    def _join(self) -> None:
-        self._size, self.signals.channel = self._ranks.size, self._ranks.job().channel
+    def _begin_steps(self, total: int | None) -> int:
+        position = self._position
+        self._core.tracker.begin_training()
+        if (unfinished := position.unfinished) is not None:
+            done = self.resume(None, before=unfinished + 1)
+            self._warn(f"Step {unfinished} was cut short, so the state has gone back to the checkpoint of step {done}.")
+        elif position.completed is None or position.is_torn:
+            done = self.resume(None, total=total)
+        else:
+            done = position.completed
+            if total is not None and total <= done and position.has_stepped:  # Otherwise the resume has said so.
+                self._core.emit(events.NothingLeft(done, total))
+        if total is None or done < total:
+            self._will_train()
+            self._core.emit(events.LoopBegan())
+        self._signals.set_idle(False)
+        position.set_stopped(False)
+        return done
 
-    def _rescue(self) -> None:
-        if self.position.completed is None:
-            self._resume(None, None)
-            self.finish()
-            if self.core.tier and self.core.tier.uploader:
-                self._emit(Rescued())
-                self.core.tier.clear()
-
-    def _end_if_rescuing(self) -> None:
-        if self._is_rescue:
-            raise SystemExit(0)
-
-    def _restored(self) -> None:
-        assert self.position.completed is not None
-        self.meetings.start_over()
-        self.saver.provisional = None
-        self.position.restored()
-        self.tracker.look_again()
-        self._emit(RestoreDone(self.position.completed))
-
-    def _loaded(self, step: int) -> None:
-        self.observer.restored()
-        if self.best:
-            self.best.forget()
-        self.position.loaded(step)
-
-    def save_by_hand(self, step: int, metrics: Metrics, *, in_steps: bool) -> PendingSave:
+    def _end_steps(self, done: int) -> None:
         with self._stalling():
-            self.tracker.is_between_steps = False
-            self._reached(SaveRequested(step), metrics, is_whole=not in_steps)
+            if done and not self._core.holding(done, at_location=False):  # An earlier loop's last save broke off.
+                self._save_for_good(done, None)
+            self._finish()
+        self._core.emit(events.LoopEnded())
+        self._signals.set_idle(True)
+        self._signals.dealt_with()
+
+    def stop(self) -> None:
+        """Any ranks may call this."""
+        self._position.ask_to_stop()
+
+    def observe(self, metrics: Metrics) -> None:
+        """Any ranks may call this."""
+        self._observer.observe(metrics or {})
+
+    def stops_on(self, number: int) -> bool:
+        return number in self._signals.signals
+
+    # Between two steps
+
+    def maybe_save(self, step: int, metrics: Metrics) -> PendingSave | None:
+        if self.is_in_steps:  # The loop is about to do this itself, and may roll back, which this call could not.
+            self.observe(plain_metrics(metrics))
+            return None
+        return self.between_steps(step, metrics, in_steps=False, is_last=False)
+
+    def save_by_hand(self, step: int, metrics: Metrics, *, in_a_step: bool, anew: bool = False) -> PendingSave:
+        """Outside a step, the save is a boundary too: a loop that never calls `maybe_save` has no other."""
+        with self._stalling():
+            self._reach(events.SaveRequested(step), metrics, is_whole=not in_a_step, in_steps=False)
             try:
-                save = self.saver.start(step, metrics, scheduled=False)
-                assert save is not None
-                # A loop that never calls maybe_save has no other place to stop.
-                if not in_steps:
-                    received = self.signals.received or self.sibling.stop_signal
-                    if self.meetings.must_stop_at_save(step, wanted=received is not None):
-                        self._stop(step, metrics, received or "another rank's signal")
-                self._emit(StepSettled(step))
+                self._position.set_looking_back(False)
+                save = self._core.save(step, metrics, anew=anew)
+                received = self._signals.received or self._among_others.stop_signal
+                if not in_a_step and self._meetings.must_stop_at_save(step, wanted=received is not None):
+                    self._preempt(step, metrics, received or "another rank's signal")
+                self._core.emit(events.StepSettled(step))
                 return save
             finally:
-                if not in_steps:
-                    self.observer.begin_step()
+                if not in_a_step:
+                    self._observer.begin_step()
 
     def between_steps(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
+        core, position = self._core, self._position
         with self._stalling():
-            self.tracker.is_between_steps = in_steps
-            self._reached(StepDone(step), metrics, is_whole=True)
-            save = self._act(step, metrics, in_steps=in_steps, is_last=is_last)
-            self._emit(StepSettled(step if self.position.completed is None else self.position.completed))
+            self._reach(events.StepDone(step), metrics, is_whole=True, in_steps=in_steps)
+            if is_first := position.step_made():
+                core.warm()  # The optimizers have their state now.
+            core.tier.catch_up()
+            is_due = core.schedule.is_due_at(step)
+            local = core.tier.is_due(step, Circumstances(self._among_others.shares_its_loop, position.is_looking_back))
+            own = News(signal=self._signals.received, stop=position.wants_stop)
+            news = self._meetings.agree(step, metrics, own, is_due=is_due or is_last, local=local)
+            news.signal = news.signal or self._among_others.stop_signal
+            facts = Facts(
+                may_roll_back=in_steps,
+                is_last=is_last or news.stop,
+                is_signalled=news.signal is not None,
+                has_mistake=news.mistake is not None,
+                is_due=is_due,
+                is_wanted=news.save,
+                is_due_locally=local.by_step or news.save_locally,
+            )
+            try:
+                action = decide(self._with_alarm(facts, news.alarm))
+                if is_first and action in (Action.GO_ON, Action.SAVE_LOCALLY):
+                    core.rehearse(has_trained=True)
+                    core.warm()  # The ranks may have turned out to hold different tensors.
+                save = self._act(action, step, metrics, news)
+                # All ranks have just learned the same of their replicas, and no later step will act on that.
+                if action is Action.FINISH and (alarm := self._observer.alarm(wait=True)) and alarm.is_of_replicas:
+                    news.alarm = alarm
+                    if (action := decide(self._with_alarm(facts, alarm))) is not Action.FINISH:
+                        save = self._act(action, step, metrics, news)
+            finally:
+                self._observer.begin_step()
+            core.emit(events.StepSettled(step if position.completed is None else position.completed))
         return save
 
-    def _act(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
-        is_first, self._has_stepped = not self._has_stepped, True
-        if is_first:
-            self.core.warm(self.state)  # The optimizers have their state now.
-        # The job failed between a local save and its upload.
-        owes_upload, self._owes_upload, snapshots = self._owes_upload, False, self.core.snapshots
-        if owes_upload and not snapshots:
-            self.core.upload_newest(scheduled=True)
-        due, due_locally = is_last or self.schedule.is_due_at(step), self.local_schedule.is_due_at(step)
-        self.local_schedule.stepped()
-        # Each would go by its own budget, and so resume at a step of its own.
-        is_shared = isinstance(self.local_schedule, Budget) and self.sibling.shares_its_loop
-        agreed, wants_snapshot = None, bool(snapshots and not is_shared and snapshots.is_wanted())
-        # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
-        if not (self.best or (self.guard and (due or (due_locally and not snapshots)))):
-            has_news = self._agenda.has_news(wants_stop=self.wants_stop)
-            agreed = self.meetings.pass_by(has_news=has_news, snapshot=wants_snapshot)
-        if agreed is None:
-            news = partial(self._agenda.news, metrics, wants_snapshot=wants_snapshot, wants_stop=self.wants_stop)
-            agreed = self.meetings.meet(step, news, self._agenda.decide)
-        signal = agreed.signal or self.sibling.stop_signal
-        try:
-            if agreed.alarm and self._handle(agreed.alarm, signal, may_roll_back=in_steps):
-                return None
-            if is_last or agreed.stop:
-                self.wants_stop, self.has_stopped = False, True
-                save: PendingSave | None = self._save_for_good(step, metrics)
-                # All ranks have just learned the same of their replicas, and no later step will act on it.
-                alarm = self.observer.alarm(wait=True)
-                return (
-                    None
-                    if alarm and alarm.is_of_replicas and self._handle(alarm, signal, may_roll_back=in_steps)
-                    else save
-                )
-            if signal:
-                return self._stop(step, metrics, signal)
-            if agreed.mistake:
-                self._save_for_good(step, metrics)
-                raise ValueError(f"{agreed.mistake} Step {step} is saved, and the job will go on from it.")
-            is_durable = due or agreed.save or bool(owes_upload and snapshots)
-            is_local = due_locally or agreed.save_locally
-            if is_first and not self.core.has_staged and not (is_durable or (is_local and not snapshots)):
-                self.core.saver.rehearse(self.saver.items, has_trained=True)
-                self.core.warm(self.state)  # The ranks may have turned out to hold different tensors.
-            if not (is_durable or is_local):
-                if not self.sibling.shares_its_loop:
-                    self.saver.hold(step, metrics)
-                return None
-            save = self.saver.start(step, metrics, scheduled=True, durable=is_durable)
-            self.saver.provisional = None if due else step
-            return save if is_durable or not isinstance(self.local_schedule, Budget) else None
-        finally:
-            self.observer.begin_step()
+    def _will_train(self) -> None:
+        """The script is about to train, or has just done so."""
 
-    def _reached(self, event: StepDone | SaveRequested, metrics: Metrics, *, is_whole: bool) -> None:
-        self._end_if_rescuing()
+    def _reach(
+        self, event: events.StepDone | events.SaveRequested, metrics: Metrics, *, is_whole: bool, in_steps: bool
+    ) -> None:
+        self._will_train()
         if not self._size:
-            self._join()
-        if self._ranks.size != self._size:
+            self.join()
+        if self._core.ranks.size != self._size:
             raise ValueError(
                 f"This Checkpointer resumed or saved as one of {self._size} ranks, and the process group has changed "
                 "since. Resume after init_process_group(), and save before destroy_process_group()."
             )
-        self._emit(event)
-        self.position.reach(step := event.step, is_whole=is_whole)
-        self.signals.is_idle = False
-        self.tracker.models.end_pause()
-        self.sibling.at_boundary()
-        self.observer.end_step(step, metrics)
+        self._core.emit(event)
+        self._position.reach(event.step, is_whole=is_whole)
+        self._signals.set_idle(False)
+        self._core.tracker.at_boundary(is_between_steps=in_steps)
+        self._among_others.at_boundary()
+        self._observer.end_step(event.step, metrics)
         self._report_metrics(wait=False)
-        for trainable in find(self.state, Trainable).values():
+        for trainable in find(self._core.state, Trainable).values():
             trained_names(trainable)  # A parameter may train between two saves only.
 
-    def _report_metrics(self, *, wait: bool) -> None:
-        for observed in self.observer.arrived(wait=wait):
-            self._emit(observed)
-
-    def _handle(self, alarm: Alarm, signal: str | None, *, may_roll_back: bool) -> bool:
-        """Returns whether the state was rolled back."""
-        assert self.guard is not None
-        what = f"At step {alarm.step}, {alarm.cause}."
+    def _with_alarm(self, facts: Facts, alarm: Alarm | None) -> Facts:
+        """Tell of an alarm that the ranks have agreed on, and add it to the facts."""
+        if alarm is None or (guard := self._observer.guard) is None:
+            return facts
         self._report_metrics(wait=True)
-        self._emit(AlarmRaised(alarm.step, alarm.cause, self.guard.action, alarm.is_of_replicas))
-        if self.guard.action == "warn":
-            self.observer.set_alarm(None)
-            return False
-        self.core.held.forget(since=alarm.step)
-        self.observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
-        self._emit(Waiting())
-        if failure := self.core.settle(forgive=True):
-            raise failure
-        last = self.core.staged.last
-        if last and last.step >= alarm.step > 0 and self.core.staged.holding(last.step):
-            self.restoring.disown(last.wait(), alarm)
-        if self.guard.action == "stop":
-            raise SpikeError(
-                f"{what} The guard stopped training, and nothing was deleted. If it happens "
-                "again right after a restart, go back further with resume(step=...)."
-            )
-        if not may_roll_back:
-            raise SpikeError(f"{what} A rollback needs the loop of steps(). Nothing was deleted.")
-        self._emit(RestoreBegan("rollback"))
-        self.restoring.roll_back(alarm, self.guard.max_rollbacks)
-        self._restored()
-        assert self.position.completed is not None
-        self.wants_stop = self.has_stopped = False  # What they were decided on has been undone.
-        if signal:
-            self._stop(self.position.completed, None, signal)
-        return True
+        self._core.emit(events.AlarmRaised(alarm.step, alarm.cause, guard.action, alarm.is_of_replicas))
+        if guard.action == "warn":
+            self._observer.set_alarm(None)
+        return facts._replace(alarm=guard.action)
 
-    def _stop(self, step: int, metrics: Metrics, signal_name: str) -> PendingSave:
+    def _act(self, action: Action, step: int, metrics: Metrics, news: News) -> PendingSave | None:
+        match action:
+            case Action.SAVE_LOCALLY:
+                return self._core.save_locally(step, metrics)
+            case Action.SAVE | Action.SAVE_UNFORESEEN:
+                self._position.set_looking_back(False)
+                return self._core.save(step, metrics, scheduled=True, is_foreseen=action is Action.SAVE)
+            case Action.FINISH:
+                self._position.set_stopped(True)
+                return self._save_for_good(step, metrics)
+            case Action.PREEMPT:
+                return self._preempt(step, metrics, news.signal or "")
+            case Action.SAVE_AND_RAISE:
+                self._save_for_good(step, metrics)
+                raise ValueError(f"{news.mistake} Step {step} is saved, and the job will go on from it.")
+            case Action.ROLL_BACK:
+                self._roll_back(news)
+            case Action.RAISE_ALARM:
+                self._raise_alarm(news)
+        return None
+
+    def _roll_back(self, news: News) -> None:
+        assert news.alarm and self._observer.guard
+        self._restoring.disown_suspects(news.alarm)
+        self._core.emit(events.RestoreBegan("rollback"))
+        self._restoring.roll_back(news.alarm, self._observer.guard.max_rollbacks)
+        step = self._restored()
+        self._position.set_stopped(False)  # What a stop was decided on has been undone.
+        if news.signal:
+            self._preempt(step, None, news.signal)
+
+    def _raise_alarm(self, news: News) -> None:
+        assert news.alarm and self._observer.guard
+        self._restoring.disown_suspects(news.alarm)
+        why = "A rollback needs the loop of steps(). Nothing was deleted."
+        if self._observer.guard.action == "stop":
+            why = (
+                "The guard stopped training, and nothing was deleted. If it happens again right after a restart, go "
+                "back further with resume(step=...)."
+            )
+        raise SpikeError(f"At step {news.alarm.step}, {news.alarm.cause}. {why}")
+
+    def _preempt(self, step: int, metrics: Metrics, signal_name: str) -> PendingSave:
         """Returns only if another Checkpointer has yet to save."""
         save = self._save_for_good(step, metrics, despite_earlier=True)
-        if not self.sibling.may_exit(step, signal_name):
+        if not self._among_others.may_exit(step, signal_name):
             return save
-        self.signals.all_dealt_with()
-        self._emit(Stopping(step, signal_name, is_asked_for=not self.signals.is_default))
+        self._signals.all_dealt_with()
+        self._core.emit(events.Stopping(step, signal_name, is_asked_for=not self._signals.is_default))
         raise Preempted(step)
 
     def _save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
         self._report_metrics(wait=True)
-        save = self.saver.save_for_good(step, metrics, despite_earlier=despite_earlier)
-        self.signals.dealt_with()  # From here on, a rank that exits is no sign of a crash.
-        self.core.wait()
+        self._position.set_looking_back(False)
+        save = self._core.save_for_good(step, metrics, despite_earlier=despite_earlier)
+        self._signals.dealt_with()  # From here on, a rank that exits is no sign of a crash.
+        self._core.wait()
         return save
 
-    def warn_of_unsaved_steps(self) -> None:
+    def _report_metrics(self, *, wait: bool) -> None:
+        for observed in self._observer.arrived(wait=wait):
+            self._core.emit(observed)
+
+    # Ending
+
+    def _warn_of_unsaved_steps(self) -> None:
         """For a loop that has been left. Inside `with` that waits, since only its end tells a break from an error."""
-        if self.is_in_with:
+        if self._expects_close:
             self._owes_warning = True
-            return
-        last = self.core.staged.last
-        saved = last.step if last and not self.core.staged.has_failed else self.core.saver.last_good
-        if text := self.position.left(saved):
-            self._warn("%s", text)
+        elif text := self._position.left(self._core.last_saved_step()):
+            self._warn(text)
 
-    def _warn(self, text: str, *arguments: object) -> None:
-        if self._ranks.rank == 0:
-            log.warning(text, *arguments)
+    def _warn(self, text: str) -> None:
+        if self._core.ranks.rank == 0:
+            log.warning("%s", text)
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """Training is done, perhaps already in a local checkpoint that this process only resumed from."""
-        self.core.wait()
-        if self.best and self._has_stepped and self._ranks.rank == 0:
-            self.best.report_unseen()
-        self._has_finished = True
-        try:
-            self.core.upload_newest(scheduled=False)
-            self.core.wait()
-        except StorageError:
-            lost = self.core.durable.last
-            if not (
-                self.core.owes_the_location
-                and lost
-                and lost.step == self.position.completed
-                and self.position.unfinished is None
-            ):
-                raise
-            self._save_for_good(lost.step, None)
+        self._core.wait()
+        if self._core.best and self._position.has_stepped and self._core.ranks.rank == 0:
+            self._core.best.report_unseen()
+        self._core.flush(state_is_at=self._position.whole_at)
 
-    def close(self, error: BaseException | None, *, was_open: bool) -> None:
-        """`error` is the one that is on its way."""
-        ended_well = was_open and isinstance(error, Preempted | None)
+    def expect_close(self) -> None:
+        """`close` is now certain to be called, as inside `with`."""
+        self._expects_close = True
+        self._core.tier.expect_close()
+
+    def end_training(self) -> None:
+        """For a framework, which has saved all that it means to."""
+        self._core.give_up_unsaved()
+        self._signals.set_idle(True)
+
+    def close_quietly(self) -> None:
+        """For a framework: no word of unsaved steps, and a signal that came too late is the framework's affair."""
+        self._position.left(None)
+        self._signals.dealt_with()
+        self.close()
+
+    def close(self) -> None:
+        """While an exception is on its way, the tier is kept for a restart."""
+        error, was_open, self.is_closed = sys.exception(), not self.is_closed, True
+        failure = None if isinstance(error, Preempted) else error
         try:
-            if not ended_well and self._size == self._ranks.size:
-                self.core.held.commit(error)
-            self.core.wait()
-            self.is_in_with = False
-            self._report_metrics(wait=ended_well)
-            if ended_well and (self.position.unfinished is None or self._owes_warning):
-                self.warn_of_unsaved_steps()
-            # Without its process group, as after destroy_process_group(), a rank must not upload alone.
-            if self.core.tier and ended_well and (self.core.has_staged or self._has_finished):
-                if self._size == self._ranks.size:
-                    self.finish()
-                self.core.tier.clear()
+            try:
+                if was_open and failure is None:
+                    self._end_well()
+                else:
+                    self._report_metrics(wait=False)
+            except BaseException as raised:
+                failure = raised
+                raise
+            finally:
+                self._core.close(failure)
         finally:
             self._let_go(sys.exception() if was_open else None)
-            self.core.release()
             if was_open:
-                self.tracker.models.pause()
+                self._core.tracker.pause()
+        if was_open and error is None:
+            identities.remember(self._core.url, None)
+            self._signals.pass_on()
 
-    def abandon(self) -> None:
+    def _end_well(self) -> None:
+        self._core.wait()
+        self._expects_close = False
+        self._report_metrics(wait=True)
+        if self._position.unfinished is None or self._owes_warning:
+            self._warn_of_unsaved_steps()
+        # Without its process group, as after destroy_process_group(), a rank must not upload alone.
+        if self._core.tier.has_saved and self._size == self._core.ranks.size:
+            self._finish()
+
+    def _abandon(self, error_before: BaseException | None) -> None:
         """In place of a `close` that never came. What ended the script is then the error that Python last printed."""
         unhandled = getattr(sys, "last_value", None)
-        self._let_go(None if unhandled is self._error_before else unhandled, is_abandoned=True)
+        self._let_go(None if unhandled is error_before else unhandled, is_abandoned=True)
 
     def _let_go(self, error: BaseException | None, *, is_abandoned: bool = False) -> None:
         try:
-            self._emit(Closed(error, is_abandoned))  # First, or a signal's echo would kill the journal's last write.
+            # First, or a signal's echo would kill the journal's last write.
+            self._core.emit(events.Closed(error, is_abandoned))
         finally:
-            self.signals.release()
-            self.sibling.close()
-            self.tracker.close()
+            self._finalizer.cancel()
+            self._signals.release()
+            self._among_others.close()
+            self._core.tracker.close()

@@ -1,36 +1,29 @@
-"""One rank's metrics, step by step: what the guard makes of them, and whether one is the run's best."""
+"""One rank's metrics, step by step, and what the guard makes of them."""
 
 from __future__ import annotations
 
 import logging
-import math
-import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from waypost.data import Batches
-from waypost.errors import StorageError
-from waypost.events import Observed
-from waypost.run.leases import in_force
-from waypost.run.marks import Marks
-from waypost.run.pruning import LineReader
-from waypost.run.retention import Keep, metric_names, rankings, usable
+from waypost.events import Observed, ReplicasDiffer
 from waypost.state.markers import PerRank
 from waypost.state.small_values import plain_metrics
 from waypost.state.survey import find
-from waypost.storage.base import Store
 from waypost.training.guard import Alarm, Guard, Reading, Watch, fullest
 
 log = logging.getLogger("waypost")
+Metrics = Mapping[str, Any] | None
 
 
 class Observer:
     def __init__(self, state: Mapping[str, Any], guard: Guard | None) -> None:
-        self._state = state
+        self._state, self.guard, self._has_warned = state, guard, False
         self._unreported: dict[str, Reading] = {}
         self._arriving: deque[tuple[int, dict[str, Reading]]] = deque()
         self._watch = Watch(guard) if guard else None
@@ -101,10 +94,15 @@ class Observer:
         if self._watch:
             self._watch.alarm = alarm
 
-    def raise_alarm(self, alarm: Alarm) -> None:
-        """On any thread. An earlier one stands."""
-        if self._watch and self._watch.alarm is None:
-            self._watch.alarm = alarm
+    def replicas_differ(self, found: ReplicasDiffer) -> None:
+        """On any thread. An earlier alarm stands."""
+        if self.guard and self.guard.replicas and self._watch and self._watch.alarm is None:
+            self._watch.alarm = Alarm(found.step, found.description, {}, is_of_replicas=True)
+
+    def warn_of_an_idle_guard(self) -> None:
+        if self.guard and not self._has_warned:
+            self._has_warned = True
+            log.warning("The guard watches %s, but no rank has observed any.", " and ".join(self.guard.metrics))
 
     def restored(self) -> None:
         """The state has been loaded, so what was observed before is of another history."""
@@ -113,82 +111,3 @@ class Observer:
         if self._watch:
             self._watch.restored()
         self.begin_step()
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[-_/. ]", "", name).casefold()
-
-
-class Best:
-    """Used by the first rank only."""
-
-    def __init__(self, store: Store, keep: Keep, is_first_rank: Callable[[], bool] = lambda: True) -> None:
-        self._store, self._line, self._is_first_rank = store, LineReader(store), is_first_rank
-        self._rankings = rankings(keep)
-        self.names = {ranking.metric for ranking in self._rankings}
-        self._unseen, self._given, self._new = set(self.names), set[str](), set[str]()
-        self.forget()
-
-    def _look_for_unseen(self) -> set[str]:
-        """The metrics that no rank has given, that no checkpoint has, and that no follower may yet score."""
-        if self._unseen and self._is_first_rank():
-            try:
-                is_followed = any(lease.first_step is not None for lease in in_force(Marks(self._store).leases))
-                stored = set(metric_names(usable(self._line.current().values())))
-            except StorageError:
-                return set()
-            self._unseen -= stored
-            self._given |= stored
-            return set() if is_followed else self._unseen
-        return set()
-
-    def _complaint(self, names: Iterable[str]) -> str:
-        return (
-            f"Keep ranks by {' and '.join(sorted(names))}, which no rank has given, so it has deleted nothing. "
-            f"The metrics that were given are: {', '.join(sorted(self._given)) or 'none'}."
-        )
-
-    def misspelling(self) -> str | None:
-        """What to raise, if a metric that has just come differs from a wanted one only in case or separators.
-
-        Any other name that is unseen may yet come, and must not end the job.
-        """
-        new, self._new = {_letters(name): name for name in self._new}, set()
-        alike = {name: new[_letters(name)] for name in self._unseen if _letters(name) in new}
-        if alike and (wrong := alike.keys() & self._look_for_unseen()):
-            return f"{self._complaint(wrong)} Give Keep the name {alike[min(wrong)]!r}."
-        return None
-
-    def report_unseen(self) -> None:
-        """At the end of training. It raises nothing, since the script may have work left, or score them later."""
-        if unseen := self._look_for_unseen():
-            log.error("%s Give Keep one of those, or score the checkpoints.", self._complaint(unseen))
-            self._unseen = set()
-
-    def forget(self) -> None:
-        """What was noted may not be on the line any more."""
-        self._scores = dict.fromkeys(self._rankings, math.inf)
-
-    def _beats(self, metrics: Mapping[str, Any]) -> bool:
-        return any((score := each.score(metrics)) is not None and score < best for each, best in self._scores.items())
-
-    def _note(self, metrics: Mapping[str, Any]) -> None:
-        for ranking, best in self._scores.items():
-            score = ranking.score(metrics)
-            self._scores[ranking] = best if score is None else min(best, score)
-
-    def is_new(self, metrics: Mapping[str, Any]) -> bool:
-        """Whether `metrics` has a new best, which from now on counts as saved."""
-        if self._unseen:
-            self._unseen -= metrics.keys()
-            self._new = metrics.keys() - self._given
-            self._given |= self._new
-        if not self._beats(metrics):
-            return False
-        with suppress(StorageError):  # Then try to save; that save will report the outage.
-            for decision in self._line.line():
-                if decision.candidate.healthy and not decision.candidate.damaged:
-                    self._note(decision.candidate.metrics)
-        is_new = self._beats(metrics)
-        self._note(metrics)
-        return is_new

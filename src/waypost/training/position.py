@@ -14,7 +14,34 @@ class Position:
         self.is_torn = False
         """A load has begun to overwrite the state, and has not ended."""
         self.restores = 0
+        self.has_stepped = False
+        self.is_looking_back = False
+        """The script has resumed a step by name, and has not saved since."""
+        self.wants_stop = self.has_stopped = False
+        """This rank's script has called `stop()`; and all ranks have saved the loop's last step."""
         self._reported: int | None = None
+
+    @property
+    def whole_at(self) -> int | None:
+        """The step at which the state stands, unless a step is under way."""
+        return self.completed if self.unfinished is None else None
+
+    def begin_step(self, step: int) -> None:
+        self.unfinished = step
+
+    def step_made(self) -> bool:
+        """Returns whether it was this process's first."""
+        is_first, self.has_stepped = not self.has_stepped, True
+        return is_first
+
+    def ask_to_stop(self) -> None:
+        self.wants_stop = True
+
+    def set_stopped(self, has_stopped: bool) -> None:
+        self.wants_stop, self.has_stopped = False, has_stopped
+
+    def set_looking_back(self, is_looking_back: bool) -> None:
+        self.is_looking_back = is_looking_back
 
     def overwriting(self) -> None:
         self.is_torn = True

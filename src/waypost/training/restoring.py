@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import yaml
 from torch import nn
@@ -16,7 +16,7 @@ from torch import nn
 from waypost.api import load_from
 from waypost.data import Batches
 from waypost.device import Accelerator
-from waypost.errors import CheckpointError, CorruptError, NotFoundError, SpikeError
+from waypost.errors import CheckpointError, NotFoundError, SpikeError
 from waypost.events import (
     CheckpointAdopted,
     Event,
@@ -25,6 +25,7 @@ from waypost.events import (
     SaveDone,
     StepsLost,
     UploadDone,
+    Waiting,
     WeightsRead,
 )
 from waypost.format import config as configs
@@ -34,7 +35,7 @@ from waypost.loading.load import LoadOptions
 from waypost.loading.sources import RunSource
 from waypost.recovery import environment
 from waypost.recovery.status import reached_before
-from waypost.run.line import Run, check_job_still_newest
+from waypost.run.line import check_job_still_newest
 from waypost.state.markers import Trainable
 from waypost.state.modules import as_modules
 from waypost.state.streams import global_streams
@@ -43,9 +44,13 @@ from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.core import Core
 from waypost.training.fork import Fork
 from waypost.training.guard import Alarm
+from waypost.training.observer import Observer
 from waypost.training.origin import Origin, Origins
+from waypost.training.position import Position
 
 log = logging.getLogger("waypost")
+
+InitFrom: TypeAlias = Location | Checkpoint | Fork | Callable[..., object] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,19 +67,21 @@ class RestoreEvent:
 
 @dataclasses.dataclass(kw_only=True)
 class Restoring:
-    state: MutableMapping[str, Any]
     core: Core
+    position: Position
+    observer: Observer
+    storage_options: StorageOptions | None
     options: LoadOptions
-    init_from: Location | Checkpoint | Fork | Callable[..., object] | None
+    init_from: InitFrom
     on_restore: Callable[[RestoreEvent], object] | None
-    config: bytes | None
 
     def __post_init__(self) -> None:
+        self.state, self.config = self.core.state, self.core.config
         if self.on_restore is not None and not callable(self.on_restore):
             raise TypeError(f"on_restore must be a function of one event, not {self.on_restore!r}.")
         where = self.init_from.location if isinstance(self.init_from, Fork) else self.init_from
         if not (self.init_from is None or callable(self.init_from) or isinstance(where, Checkpoint)):
-            _check_location(where, self.core.storage_options)
+            _check_location(where, self.storage_options)
         if not (isinstance(self.init_from, Fork | None) or callable(self.init_from) or _models(self.state)):
             raise ValueError("init_from loads the state's models, but it has none. Give a function instead.")
         _warn_of_mistakes(self.state, self.init_from)
@@ -82,42 +89,49 @@ class Restoring:
         self._rollbacks: list[Rollback] = []
         self._origins, self._has_let_go = None, False
         if isinstance(self.init_from, Fork):
-            self._origins = Origins(self.init_from, self.core.store, self.core.storage_options)
-            self.core.events.listeners.append(self._let_go_of_the_origin)
-        self.on_loaded: Callable[[int], None] = lambda step: None
-        """Called as soon as the state is back, before the run or the user's hooks are touched."""
-        self.on_overwrite: Callable[[], None] = lambda: None
+            self._origins = Origins(self.init_from, self.core.store, self.storage_options)
+            self.core.listen(self._let_go_of_the_origin)
 
-    def resume(
-        self, step: int | None, *, at: int | None, before: int | None, may_be_empty: bool, rngs_since: str
-    ) -> tuple[RunSource, LoadReport | None]:
-        """`at` is the step that this process has come to, if it has trained or resumed before.
+    def loaded(self, step: int) -> None:
+        """As soon as the state is back, before the run or the user's hooks are touched."""
+        self.observer.restored()
+        if self.core.best:
+            self.core.best.forget()
+        self.position.loaded(step)
 
-        There is no report if the job starts from step 0.
-        """
+    def resume(self, step: int | None, *, before: int | None, rngs_since: str) -> tuple[RunSource, LoadReport | None]:
+        """There is no report if the job starts from step 0."""
+        try:
+            return self._resume(step, before, rngs_since)
+        except NotFoundError:
+            if self.position.unfinished is None or step is not None:
+                raise
+            raise self.position.nowhere_to_go_back() from None
+
+    def _resume(self, step: int | None, before: int | None, rngs_since: str) -> tuple[RunSource, LoadReport | None]:
+        at = self.position.completed
         if at is None and environment.restart_count():
             self._ranks.from_first("resume()", lambda: check_job_still_newest(self.core.store))
         source = self.core.source(step=step, before=before)
         report = self._load(source, rewind=at is not None, rngs_since=rngs_since)
-        if report is None and not may_be_empty:
+        if report is None and self.position.unfinished is not None:
             raise NotFoundError(f"There is no checkpoint at {self.core.store.url}.")
-        fork = self.init_from if isinstance(self.init_from, Fork) and not (report or environment.is_rescue()) else None
+        fork = self.init_from if isinstance(self.init_from, Fork) and not report else None
         if fork:
             report = self._fork(fork, rewind=at is not None, rngs_since=rngs_since)
-        self.on_overwrite()
+        self.position.overwriting()
         self.core.continue_from(source)
-        self.on_loaded(report.step if report else 0)
+        self.loaded(report.step if report else 0)
         self._rollbacks = source.rollbacks
         if at is None and step is None and self._ranks.rank == 0:
             reached = max(source.reached(), reached_before(self.core.store.url))
             if reached > (done := report.step if report else 0):
-                self.core.events.emit(StepsLost(done, reached))
+                self.core.emit(StepsLost(done, reached))
         if fork and report:
             self._tell(RestoreEvent(reason="fork", from_step=None, to_step=report.step, report=report))
             return source, report
         if report is None or source.stored is None:
-            if not environment.is_rescue():
-                self._initialise()
+            self._initialise()
             return source, report
         self._skip(self._rollbacks)
         if self._ranks.rank == 0:
@@ -136,13 +150,13 @@ class Restoring:
                 "Mend the cause, or raise max_rollbacks."
             )
         again = bool(self._rollbacks) and alarm.step <= self._rollbacks[-1].step
-        first_suspect = self._first_suspect(alarm)
-        limits = self._further_back(alarm) if again and not alarm.is_of_replicas else []
-        source, report = self._load_before([*limits, first_suspect], what)
+        in_vain = self._rollbacks[-1].to_step if again and not alarm.is_of_replicas else None
+        limits = self.core.tier.rollback_limits(alarm.step, of_replicas=alarm.is_of_replicas, in_vain=in_vain)
+        source, report = self._load_before(limits, what)
         cut = source.cut
         assert cut is not None
         self.core.adopt(source)
-        self.on_loaded(cut.step)
+        self.loaded(cut.step)
         streams = find(self.state, Batches)
         skips = {
             name: (min(start, streams[name].position) if again else start, stop)
@@ -154,45 +168,26 @@ class Restoring:
         self._rollbacks = rollbacks
         self._skip(rollbacks)
         event = RolledBack(alarm.step, cut.step, alarm.cause, skips, len(rollbacks), limit, alarm.is_of_replicas)
-        self.core.events.emit(event)
+        self.core.emit(event)
         self._tell(RestoreEvent(reason="rollback", from_step=alarm.step, to_step=cut.step, report=report))
 
-    def _first_suspect(self, alarm: Alarm) -> int:
-        """The first step that may have what the alarm is about. Replicas are not compared for a snapshot."""
-
-        def after_last_compared() -> int:
-            for stored in Run(self.core.store).line():
-                with suppress(CorruptError, NotFoundError):
-                    if stored.place.step < alarm.step and stored.summary().healthy:
-                        return stored.place.step + 1
-            return 0
-
-        if alarm.is_of_replicas and self.core.snapshots:
-            return self._ranks.from_first("rollback", after_last_compared, int)
-        return alarm.step
-
-    def _further_back(self, alarm: Alarm) -> list[int]:
-        """The steps to roll back before, by preference, for a spike that has come again.
-
-        Leaving out one step's batches did not help, so the cause came earlier, and all since the checkpoint are left
-        out. The checkpoint itself is suspect where there is nothing between, and a snapshot always is.
-        """
-        last = self._rollbacks[-1]
-        limits = [last.to_step] * (alarm.step == last.to_step + 1) + [min(last.to_step + 1, alarm.step)]
-        if self.core.snapshots:
-            at_location = self.core.saver.last_good
-            is_snapshot = at_location is None or at_location < last.to_step
-            limits = [last.to_step if at_location is None else at_location + 1] * is_snapshot + limits
-        return limits
-
-    def disown(self, checkpoint: Checkpoint, alarm: Alarm) -> None:
-        """Cut the line before the spike, past a checkpoint that was saved before the alarm was known."""
-        cut = Cut(checkpoint.attempt, max(0, self._first_suspect(alarm) - 1))
-        self._ranks.from_first("rollback", lambda: self._writer.roll_back(cut, self._rollbacks))
+    def disown_suspects(self, alarm: Alarm) -> None:
+        """Cut the line before the spike, past any checkpoint that was saved before the alarm was known."""
+        self.core.tier.distrust(since=alarm.step)
+        self.observer.set_alarm(alarm)  # So that a save after the error is caught is marked on every rank.
+        self.core.emit(Waiting())
+        if failure := self.core.tier.settle(forgive=True):
+            raise failure
+        if (last := self.core.last_save(at_location=False)) and last.step >= alarm.step > 0:
+            first_suspect = self.core.tier.rollback_limits(alarm.step, of_replicas=alarm.is_of_replicas, in_vain=None)[
+                -1
+            ]
+            cut = Cut(last.wait().attempt, max(0, first_suspect - 1))
+            self._ranks.from_first("rollback", lambda: self._writer.roll_back(cut, self._rollbacks))
 
     def _load(self, source: RunSource, **changes: Any) -> LoadReport | None:
-        options = dataclasses.replace(self.options, on_overwrite=self.on_overwrite, **changes)
-        return self.core.load(self.state, source, options)
+        options = dataclasses.replace(self.options, on_overwrite=self.position.overwriting, **changes)
+        return self.core.load(source, options)
 
     def _load_before(self, limits: Sequence[int], what: str) -> tuple[RunSource, LoadReport | None]:
         for limit in limits:
@@ -217,15 +212,15 @@ class Restoring:
             grow=fork.grow,
             without=fork.without,
             caller="fork",
-            on_overwrite=self.on_overwrite,
+            on_overwrite=self.position.overwriting,
             **changes,
         )
-        origins, storage_options = self._origins, self.core.storage_options
+        origins, storage_options = self._origins, self.storage_options
         assert origins is not None
         origin = self._ranks.from_first("resume()", origins.earlier, Origin | None)
         where = origins.url_of(origin.below) if origin else fork.location
         report = load_from(where, self.state, options, self._ranks, storage_options)
-        self.core.events.emit(WeightsRead())
+        self.core.emit(WeightsRead())
         origin = origin or self._ranks.from_first("resume()", lambda: origins.note(report.url), Origin | None)
         for name, stream in find(self.state, Batches).items():
             if not (fork.without.covers(name) or name in report.missing):
@@ -254,8 +249,8 @@ class Restoring:
             options = dataclasses.replace(
                 self.options, cast=True, to_resume=False, weights_only=True, own=None, tracker=None, caller="init"
             )
-            report = load_from(source, _models(self.state), options, self._ranks, self.core.storage_options)
-            self.core.events.emit(WeightsRead())
+            report = load_from(source, _models(self.state), options, self._ranks, self.storage_options)
+            self.core.emit(WeightsRead())
         self._tell(RestoreEvent(reason="init", from_step=None, to_step=0, report=report))
 
     def _tell(self, event: RestoreEvent) -> None:

@@ -90,6 +90,12 @@ class StopSignals:
                 _before[each] = signal.SIG_DFL if before is None else before
                 signal.signal(each, _note)
 
+    def joined(self, channel: Channel) -> None:
+        self.channel = channel
+
+    def set_idle(self, is_idle: bool) -> None:
+        self.is_idle = is_idle
+
     def dealt_with(self) -> None:
         """The stop has been made, or is no longer needed."""
         self.received = None

@@ -5,16 +5,15 @@ from __future__ import annotations
 import logging
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
 from waypost.cluster.channel import Operation
-from waypost.errors import CheckpointError, NotFoundError
-from waypost.format.record import CONFIG_NAME, RECORD_NAME
-from waypost.recovery.status import replace_file
+from waypost.errors import CheckpointError, NotFoundError, StorageError
+from waypost.format.record import RECORD_NAME
 from waypost.recovery.tier.disk import Disk, LocalCopy, key_of
-from waypost.recovery.tier.notes import OWED_NAME, Note, completed, noted_ranks, record_of
+from waypost.recovery.tier.notes import DUE_NAME, Note, completed, noted_ranks, record_of
+from waypost.run.commit import commit_jointly
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
 
@@ -50,7 +49,7 @@ def assemble(operation: Operation, disk: Disk) -> None:
             if all(key in found for key in keys):
                 try:
                     _write_record(disk, job.token, [found[key] for key in keys])
-                except (CheckpointError, OSError) as error:
+                except CheckpointError as error:
                     log.warning("The snapshot of step %d is passed over: %s", job.folder.step, error)
 
     operation.agree(notes, write, types=(list[Note], None))
@@ -73,16 +72,10 @@ def _find_whole(holdings: list[list[LocalCopy]]) -> list[_Job]:
 
 
 def _write_record(disk: Disk, token: str, notes: list[Note]) -> None:
-    record, path = record_of(notes), Path(disk.path)
-    for name in (*Path(disk.store.url).relative_to(path).parts, token, notes[0].folder.name):
-        path.mkdir(0o700, parents=True, exist_ok=True)
-        path /= name
-    path.mkdir(0o700, exist_ok=True)
-    if notes[0].config is not None:
-        replace_file(path / CONFIG_NAME, notes[0].config)
-    if notes[0].is_durable:
-        replace_file(path / OWED_NAME, b"")
-    replace_file(path / RECORD_NAME, record)
+    record, first, store = record_of(notes), notes[0], disk.run_of(token)
+    if first.is_durable:
+        store.create(f"{first.folder.name}/{DUE_NAME}", b"")
+    commit_jointly(store, first.folder, record, first.config)
 
 
 class LazySnapshot(Stored):
@@ -97,7 +90,7 @@ class LazySnapshot(Stored):
         while not self.exists() and (held := noted_ranks(self._disk.names(self._token, self.place))):
             if len(held) == self._ranks:
                 notes = [completed(self.store, self.place.name, rank, self._ranks) for rank in range(self._ranks)]
-                with suppress(OSError):
+                with suppress(StorageError):
                     _write_record(self._disk, self._token, notes)
                 break
             if time.monotonic() > deadline:

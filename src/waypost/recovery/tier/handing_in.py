@@ -22,7 +22,7 @@ from waypost.recovery.environment import node_name
 from waypost.recovery.tier.disk import Disk, Dispensable, LocalCopy, key_of
 from waypost.recovery.tier.notes import Note, completed, note_name, noted_ranks, record_of
 from waypost.recovery.tier.reclaiming import judge_need, thin
-from waypost.run.commit import Intent
+from waypost.run.commit import announce_jointly, commit_jointly
 from waypost.run.identity import Identity, device_of
 from waypost.run.line import read_attempt
 from waypost.run.names import shard_name
@@ -120,7 +120,13 @@ def _copy(disk: Disk, location: Store, copy: LocalCopy, part: _Part) -> bool:
     signs = [*notes.values(), *(f"{key}.taken" for key in notes.values())]
     parts = {file.part for own in part.files.values() for file, _ in own}
     names = [shard_name(each, rank, part.ranks) for each in parts for rank in notes]
-    _intend(location, copy, [*signs, *(f"{folder.name}/{each}" for each in (*names, *map(_renamed, names)))])
+    shards = [f"{folder.name}/{each}" for each in (*names, *map(_renamed, names))]
+    announce_jointly(location, folder, copy.token, [*signs, *shards])
+
+    def is_wanted() -> bool:
+        """Not if a job has gone on meanwhile, since that job may be sweeping these files."""
+        Identity(folder.attempt, copy.token, device_of(location.url)).check(location)
+        return judge_need(location, [folder])(folder)
 
     def copy_rank(rank: int) -> None:
         if location.create(f"{notes[rank]}.taken", node_name().encode()) and not stored.exists():
@@ -136,22 +142,8 @@ def _copy(disk: Disk, location: Store, copy: LocalCopy, part: _Part) -> bool:
         record, config = part.small_files([sealed.fetch(location, key) for key in notes.values()])
         if not (parsed := parse_record(record, stored.record_url)).healthy:
             return False
-        _intend(location, copy, [f"{folder.name}/{name}" for name in (CONFIG_NAME, *(f.path for f in parsed.files))])
-        if config is not None:
-            location.create(f"{folder.name}/{CONFIG_NAME}", config)
-        Identity(folder.attempt, copy.token, device_of(location.url)).check(location)
-        if judge_need(location, [folder])(folder):  # Otherwise a job has gone on, and may be sweeping these files.
-            location.create(folder.record_key, record)
+        keys = [f"{folder.name}/{name}" for name in (CONFIG_NAME, *(file.path for file in parsed.files))]
+        announce_jointly(location, folder, copy.token, keys)
+        commit_jointly(location, folder, record, config, is_wanted)
         each(location.delete, signs if stored.exists() else [], threads=location.hints.parallel)
     return stored.exists()
-
-
-def _intend(location: Store, copy: LocalCopy, keys: list[str]) -> None:
-    """Add `keys` to the folder's intent, so that they are swept if it never commits."""
-    key, known = copy.folder.intent_key, list[str]()
-    with suppress(NotFoundError, CorruptError):
-        known = sealed.read(location, key, Intent).files
-    if not set(keys) <= set(known):
-        data = sealed.seal(Intent(**sealed.current(), token=copy.token, files=sorted({*known, *keys})))
-        if not location.create(key, data):
-            location.write(key, [memoryview(data)], len(data))

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from waypost.cluster.board import polling
 from waypost.cluster.peers import Address, PeerStore
+from waypost.cluster.tally import Tally
 from waypost.errors import CheckpointError, NotFoundError
 from waypost.format import sealed
 from waypost.recovery.status import replace_file
 from waypost.recovery.tier.disk import Disk, key_of
 from waypost.recovery.tier.notes import Note, note_name
-from waypost.recovery.tier.tally import Tally
 from waypost.run.names import Folder
 
 log = logging.getLogger("waypost")

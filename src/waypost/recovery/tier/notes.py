@@ -18,15 +18,15 @@ from waypost.format.shard_writer import BLOCK_BYTES
 from waypost.run.commit import new_record, seal_record
 from waypost.run.line import Attempt
 from waypost.run.names import Folder
+from waypost.saving.payload import Payload
 from waypost.saving.plan import INLINE_BYTES, Planner
-from waypost.saving.snapshot import Snapshot
 from waypost.saving.structure import NO_DIGEST, Digests, Hashes, Outline, Structure, Team, digest_keys
 from waypost.state.manifest import Manifest, Personal
 from waypost.storage.base import Readable
 
 _NAME = re.compile(r"snapshot_([0-9]{3,7})_of_([0-9]{3,7})\.json")
-OWED_NAME = "owed"
-"""An empty file beside the record of a snapshot that was on its way to the location."""
+DUE_NAME = "owed"
+"""An empty file beside the record of a snapshot that was due at the location."""
 
 
 def note_name(rank: int, ranks: int) -> str:
@@ -60,24 +60,24 @@ class Note(sealed.Sealed, kw_only=True):
     """`completed` adds these two, so that only a recovery pays for them."""
 
     @classmethod
-    def of(cls, snapshot: Snapshot, attempt: Attempt, rank: int, files: list[File]) -> Note:
-        details = snapshot.details
+    def of(cls, payload: Payload, attempt: Attempt, rank: int, files: list[File]) -> Note:
+        details = payload.details
         return cls(
             **sealed.current(["snapshot"]),
-            folder=Folder(snapshot.step, attempt.attempt),
+            folder=Folder(payload.step, attempt.attempt),
             rank=rank,
             attempt=attempt,
             created=sealed.timestamp(),
             files=files,
-            outline=snapshot.plan.outline,
-            personal=snapshot.plan.personal,
-            assumed=snapshot.assumed,
-            metrics=snapshot.metrics,
-            epoch=snapshot.epoch,
+            outline=payload.plan.outline,
+            personal=payload.plan.personal,
+            assumed=payload.assumed,
+            metrics=payload.metrics,
+            epoch=payload.epoch,
             healthy=details.healthy,
             is_durable=details.is_durable,
             config=None if rank else details.config,
-            stall_seconds=round(snapshot.stall_seconds, 6),
+            stall_seconds=round(payload.stall_seconds, 6),
             trained_seconds=round(details.trained_seconds, 3),
             restarts=details.restarts,
         )

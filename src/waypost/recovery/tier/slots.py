@@ -19,11 +19,11 @@ from waypost.format.hashing import BlockHasher
 from waypost.format.record import CONFIG_NAME, DEFAULT_PART, RECORD_NAME, File
 from waypost.format.shard_writer import BLOCK_BYTES, METADATA, file_hash, lay_out, table_slot, value_contents
 from waypost.recovery.status import replace_file
-from waypost.recovery.tier.notes import OWED_NAME
+from waypost.recovery.tier.notes import DUE_NAME
 from waypost.run.names import Folder, shard_name
 from waypost.saving.hash_helper import HashHelper
+from waypost.saving.payload import Payload, StagedBytes
 from waypost.saving.plan import SavePlan, Stretch, content_of
-from waypost.saving.snapshot import Snapshot, StagedBytes
 from waypost.saving.targets import Targets
 from waypost.storage.files import allocate
 
@@ -114,7 +114,7 @@ class Slot:
         self._targets: Targets | None = None
         self._links: list[Path] = []
         self.folder: Folder | None = None
-        self.snapshot: Snapshot | None = None
+        self.payload: Payload | None = None
         """These two say what it holds, once that is sealed."""
         self.is_dispensable = False
 
@@ -156,7 +156,7 @@ class Slot:
             if shard.pin.has_failed:
                 return
 
-    def seal(self, snapshot: Snapshot, rank: int, ranks: int, tied: Container[str] | None) -> list[File]:
+    def seal(self, payload: Payload, rank: int, ranks: int, tied: Container[str] | None) -> list[File]:
         """`tied` are the keys that need names of their own though they are another key's memory here; None is all."""
         assert self._targets is not None
         return [
@@ -164,7 +164,7 @@ class Slot:
                 shard_name(part, rank, ranks),
                 part,
                 rank,
-                *shard.seal(self._targets.staged, snapshot.values if part == DEFAULT_PART else {}, tied),
+                *shard.seal(self._targets.staged, payload.values if part == DEFAULT_PART else {}, tied),
             )
             for part, shard in self._shards.items()
         ]
@@ -173,14 +173,14 @@ class Slot:
         """Into the folder at `path`. The note comes last, and whole."""
         path.parent.mkdir(0o700, exist_ok=True)
         path.mkdir(0o700, exist_ok=True)
-        names = (name, RECORD_NAME, CONFIG_NAME, OWED_NAME, *(file.path for file in files))
+        names = (name, RECORD_NAME, CONFIG_NAME, DUE_NAME, *(file.path for file in files))
         self._links = [path / each for each in names]
         for file in files:
             os.link(self._shards[file.part].path, path / file.path)
         replace_file(path / name, note)
 
     def empty(self) -> None:
-        self.folder = self.snapshot = None
+        self.folder = self.payload = None
         for path in self._links:
             path.unlink(missing_ok=True)
         if self._links:
@@ -190,7 +190,7 @@ class Slot:
 
     def close(self) -> None:
         """A snapshot that it holds stays in its folder."""
-        self._plan = self._targets = self.snapshot = None
+        self._plan = self._targets = self.payload = None
         self._helper.close()
         while self._shards:
             self._close(self._shards.popitem()[1])

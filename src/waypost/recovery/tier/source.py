@@ -19,7 +19,7 @@ from waypost.loading.sources import Offer, RunSource
 from waypost.loading.tensors import CheckpointReader
 from waypost.recovery.tier.assembling import assemble
 from waypost.recovery.tier.disk import Disk, Dispensable, LocalCopy, key_of
-from waypost.recovery.tier.notes import OWED_NAME, noted_ranks
+from waypost.recovery.tier.notes import DUE_NAME, noted_ranks
 from waypost.run.line import Attempt, Link, Run, read_attempt
 from waypost.run.names import Folder, shard_name
 from waypost.run.stored import Stored
@@ -173,12 +173,12 @@ class Pool(Run):
         held = (folder.step for folder in self.line_folders() if folder in self._local and self._local[folder].holders)
         return max(super().reached(), next(held, 0))
 
-    def owed(self, up_to: Folder) -> Folder | None:
+    def interrupted_upload(self, up_to: Folder) -> Folder | None:
         """The snapshot on the line whose upload a failure has cut short."""
         for folder in self.line_folders():
             if self.newest_shared and folder == self.newest_shared.folder:
                 break
-            if folder.step <= up_to.step and (places := self._local.get(folder)) and OWED_NAME in places.holders:
+            if folder.step <= up_to.step and (places := self._local.get(folder)) and DUE_NAME in places.holders:
                 return folder
         return None
 
@@ -209,7 +209,7 @@ class _Choice(msgspec.Struct, array_like=True):
     """None if only the location has the checkpoint."""
     record: bytes
     newest_at_location: Summary | None
-    owed: Folder | None = None
+    interrupted_upload: Folder | None = None
 
 
 class TierSource(RunSource):
@@ -228,7 +228,7 @@ class TierSource(RunSource):
         super().__init__(store, None, step=step, before=before, to_resume=True, check=check)
         self._store, self._disk, self._timeout_s = store, disk, timeout_s
         self._newest_at_location: Summary | None = None
-        self.owed: Folder | None = None
+        self.interrupted_upload: Folder | None = None
 
     @property
     def is_at_location(self) -> bool:
@@ -262,7 +262,7 @@ class TierSource(RunSource):
             choice = _Choice(self._choose(candidates), None, b"", None)
             if isinstance(self.stored, PooledCheckpoint):
                 choice.places, choice.record = self.stored.places, self.stored.fetch()
-                choice.owed = self._pool.owed(self.stored.place)
+                choice.interrupted_upload = self._pool.interrupted_upload(self.stored.place)
             if self.stored and self._pool.newest_shared:
                 with suppress(CorruptError, NotFoundError):
                     choice.newest_at_location = self._pool.newest_shared.summary()
@@ -270,7 +270,11 @@ class TierSource(RunSource):
 
         choice = operation.from_first(choose, _Choice)
         self._disk.inherit(each.token for each in self._held)
-        self.offer, self._newest_at_location, self.owed = choice.offer, choice.newest_at_location, choice.owed
+        self.offer, self._newest_at_location, self.interrupted_upload = (
+            choice.offer,
+            choice.newest_at_location,
+            choice.interrupted_upload,
+        )
         if operation.rank and choice.places and self.offer.folder:
             self.stored = PooledCheckpoint(self._store, self.offer.folder, choice.places, self._disk, self._timeout_s)
             self.stored.record(choice.record)

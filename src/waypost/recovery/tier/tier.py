@@ -1,139 +1,188 @@
-"""A job's local tier, put together."""
+"""`Tier`: how a job keeps recent steps nearby, and gets them to the location. `modes.py` chooses the class."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 from waypost.cluster.groups import Ranks
-from waypost.errors import StorageError
 from waypost.event_stream import EventStream
-from waypost.events import TierCleared
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.sources import RunSource
-from waypost.recovery.tier.disk import Disk
-from waypost.recovery.tier.nodes import Nodes
-from waypost.recovery.tier.saving import TierDestination
-from waypost.recovery.tier.settings import Local, interval_of, schedule_of
-from waypost.recovery.tier.snapshots import Snapshots
-from waypost.recovery.tier.source import TierSource
-from waypost.recovery.tier.upload import Uploader
-from waypost.run.names import Folder
-from waypost.run.stored import Stored
-from waypost.saving import pending
-from waypost.saving.destination import RunLocation
+from waypost.recovery.tier.admission import Circumstances, admits
+from waypost.recovery.tier.outcomes import Outcomes, raise_first
+from waypost.saving.destination import Destination, RunLocation
+from waypost.saving.payload import SaveRequest
 from waypost.saving.pending import PendingSave
 from waypost.saving.save import Saver
+from waypost.saving.schedule import Budget, Schedule
 from waypost.saving.staging import Staging
+from waypost.storage.locations import StorageOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What every mode works with."""
+
+    ranks: Ranks
+    events: EventStream
+    location: RunLocation
+    storage_options: StorageOptions | None
+    saver: Saver
+    staging: Staging
+    max_failed_saves: int
+    is_guarded: bool
+
+
+class Due(NamedTuple):
+    """Whether a step is to be saved locally."""
+
+    by_step: bool
+    """Every rank finds the same."""
+    by_clock: bool
+    """This rank asks for it, and the others have yet to be told."""
+    needs_meeting: bool
+    """The ranks write a local save together, so they must first agree on all that bears on it."""
+
+
+class TierFolder(NamedTuple):
+    path: str
+    interval_s: float | None
+    is_cache: bool
+    """False where the folder is the run itself."""
 
 
 class Tier:
-    """With a tier, every save is a local one first, and those that are due at the location are uploaded from it.
+    """The mode that keeps nothing nearby: each save goes straight to the location. The other modes build on it.
 
-    It holds snapshots, or else whole checkpoints: where it is the run itself, or a disk that is written at intervals.
+    Call its methods on every rank, unless they say otherwise.
     """
 
-    def __init__(
-        self,
-        local: Local,
-        disk: Disk,
-        *,
-        location: RunLocation,
-        saver: Saver,
-        staging: Staging,
-        ranks: Ranks,
-        events: EventStream,
-        is_guarded: bool,
-    ) -> None:
-        self.disk, self._writer, self._saver, self._events = disk, location.writer, saver, events
-        self.described, self.schedule = (disk.path, interval_of(local)), schedule_of(local)
-        self._nodes = Nodes(disk, local.replicas, ranks.timeout_s)
-        self.checkpoints = TierDestination(location, disk, self._nodes, staging)
-        self.uploader = Uploader(location, self.checkpoints, disk, events) if disk.is_cache else None
-        self.snapshots = None
-        self.owed: Folder | None = None
-        """A snapshot that an earlier process died uploading. It may be a best or a milestone."""
-        if disk.is_cache and (local.every == "auto" or disk.is_in_memory()):
-            self.snapshots = Snapshots(
-                saver=saver,
-                staging=staging,
-                location=location,
-                disk=disk,
-                nodes=self._nodes,
-                schedule=self.schedule,
-                ranks=ranks,
-                events=events,
-                is_guarded=is_guarded,
-            )
-        else:
-            staging.memory.will_be_lent = disk.is_in_memory()
-            saver.on_cost = self.schedule.charge
-        self._writer.is_stored = not disk.is_cache
+    folder: TierFolder | None = None
+    _needs_meeting = False
 
-    def adopt(self, source: RunSource, *, pays_debt: bool) -> None:
-        """Go on from what was loaded from `source`."""
-        folder, shared = source.stored.place if source.stored else None, source.newest_at_location
-        self.checkpoints.newest = self.checkpoints.healthy = folder
-        self._writer.is_stored = not self.disk.is_cache or shared is not None
-        if self.snapshots:
-            self.owed = source.owed if pays_debt and isinstance(source, TierSource) else None
-            self.snapshots.go_on_from(folder, self.owed)
-        if self.uploader:
-            self.uploader.uploaded = folder if source.is_at_location else None
-            self.uploader.last_good = shared.step if shared else None
+    def __init__(self, parts: Parts, schedule: Schedule | None = None) -> None:
+        self._parts, self._saver, self._ranks = parts, parts.saver, parts.ranks
+        self._schedule = schedule or Schedule(None)
+        self._destination: Destination = parts.location
+        self._durable = self._local = Outcomes(parts.saver, parts.max_failed_saves)
+        self.has_saved = False
+        """Whether the job has saved through this tier, or has flushed it."""
 
-    def held(self, folder: Folder) -> PendingSave:
-        """What stands for the save of a checkpoint that the tier has."""
-        pending.end(local := PendingSave(folder.step), Checkpoint(Stored(self.disk.store, folder)))
-        return local
+    # Saving
 
-    def upload_held(self, folder: Folder, ranks: Ranks) -> PendingSave:
-        """Start uploading a checkpoint from its files."""
-        assert self.uploader is not None
-        return self.uploader.start(ranks.operation(f"upload(step={folder.step})"), self.held(folder))
+    def is_due(self, step: int, circumstances: Circumstances) -> Due:
+        """Call once after every step. It never waits."""
+        self._schedule.stepped()
+        is_admitted = admits(circumstances, is_on_a_budget=isinstance(self._schedule, Budget))
+        return Due(self._schedule.is_due_at(step), is_admitted and self._is_time(), self._needs_meeting)
 
-    def settle_debt(self, *, wait: bool) -> None:
-        """The upload of `owed` is given one try. Its failure is logged, and ends no job."""
-        if self.owed and self.uploader and self.snapshots and (wait or not self.uploader.busy):
-            self.uploader.join()
-            if self.uploader.last:
-                pending.take_error(self.uploader.last)
-            self.owed = None
-            self.snapshots.paid()
+    def _is_time(self) -> bool:
+        return False
+
+    def take(self, request: SaveRequest) -> PendingSave | None:
+        """Start a local save that is due. None if it is left out, or if no script would want to wait for it."""
+        return None
+
+    def save(self, request: SaveRequest) -> PendingSave:
+        """Start a save to the location. If an earlier save's error is still to be raised, it is raised afterwards."""
+        self._begin()
+        start = partial(self._saver.save, request, self._destination)
+        raise_first(self._durable.follow(start, scheduled=request.details.is_scheduled))
+        assert self._durable.last is not None
+        return self._durable.last
+
+    def _begin(self) -> None:
+        self.has_saved = True  # Before the copy, since `warm` would write over it.
+        self._schedule.saving()
+
+    def warm(self, state: Mapping[str, Any]) -> None:
+        """Get staging memory ready for the first save. Any rank may call this alone."""
+        if not self.has_saved:
+            self._saver.warm(state)
+
+    # Where the saves stand. Any rank may ask alone.
+
+    def last(self, *, at_location: bool) -> PendingSave | None:
+        """The last save that was started, or what stands for the checkpoint that was resumed."""
+        return (self._durable if at_location else self._local).last
 
     @property
-    def newest(self) -> Folder | None:
-        return self.snapshots.newest if self.snapshots else self.checkpoints.newest
+    def is_behind(self) -> bool:
+        """Whether the location lacks a save that was due there, so that another should follow soon."""
+        return self._saver.last_was_mixed
 
     @property
-    def is_ahead(self) -> bool:
-        """Whether the newest checkpoint is in the cache alone. No save may be running."""
-        if self.uploader is None or (newest := self.newest) is None or newest == self.uploader.uploaded:
-            return False
-        if self.snapshots and (last := self._saver.last) and not pending.has_failed(last):
-            return (last.wait().attempt, last.step) < (newest.attempt, newest.step)
-        return True
+    def is_saving(self) -> bool:
+        """Whether a save to the location would have to wait for an earlier one."""
+        return self._saver.busy
+
+    @property
+    def is_busy(self) -> bool:
+        return self.is_saving
+
+    def settle(self, *, forgive: bool) -> BaseException | None:
+        """Wait for all saves, and return the error that is still to be raised. For `forgive`, see `Outcomes`."""
+        failure = self._local.settle(forgive=forgive)
+        return (None if self._durable is self._local else self._durable.settle(forgive=forgive)) or failure
+
+    # Going back
+
+    def source(self, *, step: int | None, before: int | None) -> RunSource:
+        """The steps that a resume or a rollback can load."""
+        location, options = self._parts.location, self._parts.storage_options
+        check = location.writer.check_same_run
+        return RunSource(location.store, options, step=step, before=before, to_resume=True, check=check)
+
+    def adopt(self, source: RunSource) -> None:
+        """The state is now what was loaded from `source`, so that counts as the last save."""
+        checkpoint = Checkpoint(source.stored) if source.stored else None
+        self._durable.resumed(checkpoint if source.is_at_location else None)
+        self._local.resumed(checkpoint)
+
+    def resumed(self, source: RunSource, schedule: Schedule) -> None:
+        """After `adopt`, for a resume: take up what an earlier process left undone. `schedule` is the location's."""
+
+    def catch_up(self) -> None:
+        """Training has made its first step, so the job may write to the location what it has missed."""
+
+    def rollback_limits(self, step: int, *, of_replicas: bool, in_vain: int | None) -> list[int]:
+        """The steps to roll back before, by preference, for an alarm at `step`. The last is the first suspect.
+
+        `in_vain` is the step of the last rollback, if the spike has come again. Leaving out one step's batches did not
+        help then, so all batches since that checkpoint are left out. With none between, the checkpoint is suspect.
+        """
+        if in_vain is None:
+            return [step]
+        return [in_vain] * (step == in_vain + 1) + [min(in_vain + 1, step), step]
+
+    def distrust(self, *, since: int) -> None:
+        """The guard has raised an alarm at that step, so nothing from there on may reach the location unasked."""
+
+    # Ending
+
+    def expect_close(self) -> None:
+        """`close` is now certain to be called, whatever ends training. Any rank may call this alone."""
+
+    def flush(self) -> None:
+        """Start bringing the location up to the newest step that is held nearby. No save may be running."""
 
     def give_up_newest(self) -> None:
-        """Training has ended, and steps after the location's newest are of no use to anyone."""
-        if self.uploader:
-            self.uploader.uploaded = self.newest
+        """Training has ended, and nobody wants the steps after the location's newest."""
 
-    def close(self) -> None:
-        self.checkpoints.close()
-        if self.snapshots:
-            self.snapshots.close()
-        self._nodes.close()
-        self.disk.vacate()
+    def close(self, error: BaseException | None) -> None:
+        """Wait for all saves, and give back what the tier holds. After an `error`, what a restart needs stays."""
+        try:
+            self._end(error)
+        finally:
+            if not self.is_busy:
+                self._release()
 
-    def clear(self) -> None:
-        """For a job that has ended well, once the location has its newest checkpoint."""
-        if self.disk.is_cache and not self.is_ahead:
-            attempts = [self.checkpoints.attempt_number, *(each.attempt for each in [self.newest] if each)]
-            attempts += [self.snapshots.attempt_number] if self.snapshots else []
-            if self.snapshots:
-                self.snapshots.close()
-            if max(attempts):
-                with suppress(StorageError):
-                    self.disk.evict(lambda _: False, up_to_attempt=max(attempts))
-                    self.disk.remove_if_empty()
-                    self._events.emit(TierCleared())
+    def _end(self, error: BaseException | None) -> None:
+        raise_first(self.settle(forgive=False))
+
+    def _release(self) -> None:
+        self._parts.staging.release()
+        self.has_saved = False

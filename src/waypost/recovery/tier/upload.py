@@ -17,7 +17,6 @@ from waypost.format.shard_reader import ShardReader
 from waypost.loading.checkpoint import stored_of
 from waypost.parallel import each
 from waypost.recovery.tier.disk import Disk, Dispensable, key_of
-from waypost.recovery.tier.saving import TierDestination
 from waypost.run.commit import Announcement, delete_remains, seal_record
 from waypost.run.line import read_attempt
 from waypost.run.names import Folder, shard_key
@@ -28,6 +27,7 @@ from waypost.saving.pending import PendingSave, SaveOutcome, retrying
 
 
 class _Has(msgspec.Struct, array_like=True):
+    node: str
     names: list[str]
     prefix: str | None
 
@@ -41,20 +41,27 @@ class _Task(msgspec.Struct, array_like=True):
 class Uploader(pending.Background):
     """One upload at a time, on a thread of its own, so that local saves go on beside it."""
 
-    def __init__(self, location: RunLocation, nodes: TierDestination, disk: Disk, events: EventStream) -> None:
+    def __init__(self, location: RunLocation, disk: Disk, events: EventStream) -> None:
         super().__init__(events)
-        self._location, self._writer, self._store = location, location.writer, location.store
-        self._nodes, self._disk = nodes, disk
+        self._location, self._writer, self._store, self._disk = location, location.writer, location.store, disk
+        self._reading: int | None = None
         self.uploaded: Folder | None = None
-        self.lost_its_source = False
-        """Whether the last upload failed because the tier no longer had the checkpoint whole."""
+        self.found_damage = False
+        """Whether the last upload failed because no node had the checkpoint whole any more."""
+        self._tries = self._most_copies = 0
+
+    def go_on_from(self, uploaded: Folder | None, last_good: int | None) -> None:
+        self.uploaded, self.last_good, self.found_damage = uploaded, last_good, False
+
+    def is_reading(self, step: int) -> bool:
+        return step == self._reading
 
     def start(self, operation: Operation, local: PendingSave) -> PendingSave:
         """Upload the checkpoint of `local` once that is done. `operation` was started on every rank."""
         save = PendingSave(local.step)
         save.stall_seconds = local.stall_seconds
         pending.hand_over(local)
-        self._nodes.uploading, self.lost_its_source = local.step, False
+        self._reading, self.found_damage, self._tries, self._most_copies = local.step, False, 0, 0
         return self._start(save, "waypost-upload", partial(self._follow, operation, local, save))
 
     def _follow(self, operation: Operation, local: PendingSave, save: PendingSave) -> SaveOutcome | BaseException:
@@ -66,29 +73,34 @@ class Uploader(pending.Background):
                 return error
             folder, save.stall_seconds, save.size_bytes = source.place, local.stall_seconds, local.size_bytes
             outcome = SaveOutcome(stored := Stored(self._store, folder), None)
-            if source.store is self._store:  # The tier had failed it, so it went straight there.
-                self._nodes.newest = folder
-            else:
+            if source.store is not self._store:  # Otherwise the tier failed the save, which went straight there.
                 save.size_bytes, last = retrying(
                     operation, partial(self._upload, folder), partial(self._recover, folder)
                 )
                 done = UploadDone(save.step, stored.url, save.size_bytes, time.monotonic() - started)
                 outcome = SaveOutcome(stored, done, partial(self._location.tidy, last, folder))
         finally:
-            self._nodes.uploading = None
+            self._reading = None
         save.write_seconds, self.uploaded = time.monotonic() - started, folder
         return outcome
 
     def _recover(self, folder: Folder, operation: Operation, error: CheckpointError) -> bool:
         self._writer.swept = False
         if isinstance(error, CorruptError | NotFoundError):
-            self.lost_its_source = True
+            with operation:
+                if operation.from_first(self._has_other_copies, bool):
+                    return True
+            self.found_damage = True
             text = f"The local tier lost it before its upload: {error} The next save bypasses the tier."
             raise StorageError(text) from None
         if not isinstance(error, StorageError):
             return False
         with operation:
             return self._location.make_room(operation, error, *folder)
+
+    def _has_other_copies(self) -> bool:
+        self._tries += 1
+        return self._tries < self._most_copies
 
     def _upload(self, folder: Folder, operation: Operation) -> int:
         with operation:
@@ -97,7 +109,7 @@ class Uploader(pending.Background):
     def _copy(self, operation: Operation, folder: Folder) -> int:
         token = operation.from_first(lambda: self._begin(folder), str)
         self._location.await_claim(operation, folder.attempt, token)
-        has = _Has(list(self._disk.names(token, folder)), self._location.join(operation.rank))
+        has = _Has(self._disk.node, list(self._disk.names(token, folder)), self._location.join(operation.rank))
         sources, cache = operation.agree(has, self._note, types=(_Has, dict[str, int])), Dispensable(self._disk.store)
         small = {
             name: sealed.fetch(cache, key_of(token, folder, name))
@@ -137,10 +149,14 @@ class Uploader(pending.Background):
             raise CorruptError(f"{local.url}/{CONFIG_NAME} is damaged or missing.")
         task, files = _Task(record.block_bytes, {}), []
         for file in record.files:
-            ranks = [file.rank % len(self._has), *range(len(self._has))]
-            rank = next((rank for rank in ranks if file.path in self._has[rank].names), None)
-            if rank is None:
+            holders: dict[str, int] = {}
+            for rank in [file.rank % len(self._has), *range(len(self._has))]:
+                if file.path in self._has[rank].names:
+                    holders.setdefault(self._has[rank].node, rank)
+            if not holders:
                 raise CorruptError(f"No node has {local.url}/{file.path}.")
+            rank = list(holders.values())[self._tries % len(holders)]
+            self._most_copies = max(self._most_copies, len(holders))
             prefix = self._has[rank].prefix
             key = shard_key(folder, file.path, prefix)
             task.files.setdefault(rank, []).append((file, key))

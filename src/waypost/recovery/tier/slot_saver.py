@@ -6,17 +6,15 @@ import copy
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from waypost.cluster.channel import Operation
-from waypost.cluster.groups import Ranks
+from waypost.cluster.tally import Tally
 from waypost.errors import CheckpointError, StorageError
-from waypost.event_stream import EventStream, stall_clock
+from waypost.event_stream import stall_clock
 from waypost.events import SnapshotDone
 from waypost.format import sealed
 from waypost.parallel import Latch, without_collector
@@ -25,20 +23,18 @@ from waypost.recovery.tier.disk import Disk, key_of
 from waypost.recovery.tier.mirroring import Mirror
 from waypost.recovery.tier.nodes import Nodes
 from waypost.recovery.tier.notes import Note, note_name
-from waypost.recovery.tier.shelf import Shelf
+from waypost.recovery.tier.slot_pool import SlotPool
 from waypost.recovery.tier.slots import Slot, size_of
-from waypost.recovery.tier.tally import Tally
+from waypost.recovery.tier.tier import Parts
 from waypost.run.commit import Announcement, delete_remains
 from waypost.run.line import Attempt
 from waypost.run.names import Folder
 from waypost.saving import pending
 from waypost.saving.destination import RunLocation
+from waypost.saving.payload import Payload, SaveDetails, SaveRequest
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, retrying
 from waypost.saving.plan import SavePlan
-from waypost.saving.save import Saver
 from waypost.saving.schedule import LONGEST_SNAPSHOT_GAP_S, Budget, Schedule
-from waypost.saving.snapshot import SaveDetails, Snapshot
-from waypost.saving.staging import Staging
 
 log = logging.getLogger("waypost")
 
@@ -53,7 +49,7 @@ class _Turn:
     attempt: Attempt | None
     """None until one has been claimed for it."""
     slot: Slot | None = None
-    snapshot: Snapshot | None = None
+    payload: Payload | None = None
     error: BaseException | None = None
     named: Latch = field(default_factory=Latch)
 
@@ -87,54 +83,42 @@ class _Upload(RunLocation):
     def committed(self, folder: Folder) -> None:
         pass
 
-    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> RunLocation | None:
+    def recover(self, operation: Operation, error: StorageError, payload: Payload) -> RunLocation | None:
         self.writer.swept, folder = False, self._turn.folder
         return self if folder and self.make_room(operation, error, *folder) else None
 
 
-class Snapshots(Background):
-    """Call its methods on every rank. Those that are due at the location are saved there from their slots."""
+class SlotSaver(Background):
+    """Call its methods on every rank. A snapshot that is due at the location is saved there from its slot."""
 
-    def __init__(
-        self,
-        *,
-        saver: Saver,
-        staging: Staging,
-        location: RunLocation,
-        disk: Disk,
-        nodes: Nodes,
-        schedule: Schedule,
-        ranks: Ranks,
-        events: EventStream,
-        is_guarded: bool,
-    ) -> None:
-        super().__init__(events)
-        self._saver, self._staging, self._location, self._disk = saver, staging, location, disk
-        self._nodes, self._schedule, self._ranks = nodes, schedule, ranks
-        self._shelf, self._mirror = Shelf(disk, keeps_an_older=is_guarded), Mirror(disk)
+    def __init__(self, parts: Parts, disk: Disk, nodes: Nodes, schedule: Schedule) -> None:
+        super().__init__(parts.events)
+        self._saver, self._staging, self._location, self._disk = parts.saver, parts.staging, parts.location, disk
+        self._nodes, self._schedule, self._ranks = nodes, schedule, parts.ranks
+        self._pool, self._mirror = SlotPool(disk, keeps_an_older=parts.is_guarded), Mirror(disk)
         self._turn: _Turn | None = None
         self._turn_before: _Turn | None = None
         self._whole: _Turn | None = None
-        """The newest that all ranks hold, unless that is one which was resumed."""
+        """The newest snapshot that all ranks hold, unless it was resumed."""
         self._uploading: Slot | None = None
         self._rests_until = 0.0
         self._has_warned = False
 
-    def go_on_from(self, folder: Folder | None, owed: Folder | None) -> None:
-        """`owed` stays in the tier until `paid()`."""
+    def go_on_from(self, folder: Folder | None) -> None:
         self._turn = self._turn_before = self._whole = None
-        self._shelf.owed = owed
-        self._shelf.go_on_from(folder)
+        self._pool.keep_for_upload(None)
+        self._pool.go_on_from(folder)
 
-    def paid(self) -> None:
-        self._shelf.owed = None
+    def keep_for_upload(self, folder: Folder | None) -> None:
+        """Spare a snapshot that an earlier process left, until this is called with None."""
+        self._pool.keep_for_upload(folder)
 
     def close(self) -> None:
         self._whole = self._uploading = None
-        self._shelf.close()
+        self._pool.close()
 
     def is_wanted(self) -> bool:
-        """Whether all ranks can afford one now, and hold the last. Call after every step; it never waits."""
+        """Whether all ranks hold the last snapshot, and can afford the next. Call after every step; it never waits."""
         if self.busy:
             return False
         if self._turn is None:
@@ -163,15 +147,14 @@ class Snapshots(Background):
             return False
         if self._turn_before and turn.operation.rank == 0:
             self._turn_before.tally.remove()
-        self._shelf.keep(turn.folder)
+        self._pool.keep(turn.folder)
         self._whole = turn
         return True
 
     @without_collector
-    def take(
-        self, state: Mapping[str, Any], step: int, metrics: Callable[[], Mapping[str, Any] | None], details: SaveDetails
-    ) -> None:
-        """One that fails is only warned of, unless it is durable: then it is staged elsewhere, or raises."""
+    def take(self, request: SaveRequest) -> None:
+        """A snapshot that fails is only warned of. A durable save is then staged elsewhere, or raises."""
+        step, details = request.step, request.details
         last, was_good = self._turn, self._learn()
         began, operation = stall_clock(), self._ranks.operation(f"snapshot(step={step})")
         tally = Tally(self._ranks.job().channel, operation.own_key("tally"))
@@ -180,15 +163,12 @@ class Snapshots(Background):
         save = PendingSave(step)
         try:
             with self._saver.beginning(step) if details.is_durable else nullcontext() as upload:
-                turn.snapshot = self._saver.snapshot(
-                    state,
-                    step,
-                    metrics,
-                    details,
+                turn.payload = self._saver.stage(
+                    request,
                     upload or (None if was_good else operation),  # Perhaps replicas have begun to differ.
                     buffer_for=partial(self._slot_for, turn, details.is_durable),
                 )
-            save.stall_seconds = turn.snapshot.stall_seconds = stall_clock() - details.called
+            save.stall_seconds = turn.payload.stall_seconds = stall_clock() - details.called
         except Exception as error:
             if details.is_durable:
                 raise
@@ -197,15 +177,15 @@ class Snapshots(Background):
             if details.is_durable:
                 pending.hand_over(save)
             self._start(save, "waypost-snapshot", partial(self._finish, turn, save, details, stall_clock() - began))
-        if details.is_durable and upload and turn.snapshot:
+        if details.is_durable and upload and turn.payload:
             self._uploading = turn.slot
-            self._saver.write(upload, turn.snapshot, _Upload(self._location, turn), copy_s=stall_clock() - began)
+            self._saver.write(upload, turn.payload, _Upload(self._location, turn), copy_s=stall_clock() - began)
 
     def _slot_for(self, turn: _Turn, is_durable: bool, plan: SavePlan) -> Slot | None:
         try:
-            turn.slot = self._shelf.slot_for(plan, but=self._uploading if self._saver.busy else None)
+            turn.slot = self._pool.slot_for(plan, but=self._uploading if self._saver.busy else None)
             is_unasked = not is_durable and isinstance(self._schedule, Budget)
-            turn.slot.is_dispensable = is_unasked and self._shelf.holds_the_newest
+            turn.slot.is_dispensable = is_unasked and self._pool.holds_the_newest
         except StorageError as error:
             if not is_durable:
                 raise
@@ -224,7 +204,7 @@ class Snapshots(Background):
         """Only the claim can fail it, as that does on all ranks alike."""
         began, is_good = time.monotonic(), False
         try:
-            if turn.snapshot and (overlap := turn.snapshot.tensors.overlap):
+            if turn.payload and (overlap := turn.payload.tensors.overlap):
                 with suppress(Exception):  # Raised again below.
                     copy_s += overlap.copy()
             attempt = turn.attempt = turn.attempt or self._claim(turn)
@@ -245,7 +225,7 @@ class Snapshots(Background):
                 self._staging.stop_overlapping()
                 log.info("Step %d has no snapshot: %s", turn.step, error)
             else:
-                self._shelf.give_up(turn.slot)
+                self._pool.give_up(turn.slot)
                 self._fail(turn.step, error)
         self._schedule.charge(copy_s + time.thread_time() - cpu_before)
         save.write_seconds = time.monotonic() - began
@@ -256,7 +236,7 @@ class Snapshots(Background):
         )
 
     def _claim(self, turn: _Turn) -> Attempt:
-        size_bytes = size_of(turn.snapshot.plan) if turn.snapshot else 0
+        size_bytes = size_of(turn.payload.plan) if turn.payload else 0
 
         def claim(operation: Operation) -> Attempt:
             with operation:
@@ -271,26 +251,26 @@ class Snapshots(Background):
         self._location.claimed(turn.operation, attempt)
         self._disk.inherit_all(attempt)
         if turn.operation.rank in self._nodes.duties.leaders:
-            self._shelf.clear_out(attempt)
+            self._pool.clear_out(attempt)
         return attempt
 
     def _seal(self, turn: _Turn, attempt: Attempt, folder: Folder) -> bool:
-        slot, snapshot, rank, ranks = turn.slot, turn.snapshot, turn.operation.rank, turn.operation.size
-        if slot is None or snapshot is None or (snapshot.assumed and not turn.tally.agrees(snapshot.assumed)):
+        slot, payload, rank, ranks = turn.slot, turn.payload, turn.operation.rank, turn.operation.size
+        if slot is None or payload is None or (payload.assumed and not turn.tally.agrees(payload.assumed)):
             return False
-        if overlap := snapshot.tensors.overlap:
+        if overlap := payload.tensors.overlap:
             overlap.copy()
-        files = slot.seal(snapshot, rank, ranks, self._saver.compared if ranks > 1 else ())
+        files = slot.seal(payload, rank, ranks, self._saver.compared if ranks > 1 else ())
         if overlap:
             overlap.confirm()
-        note = sealed.seal(Note.of(snapshot, attempt, rank, files))
+        note = sealed.seal(Note.of(payload, attempt, rank, files))
         slot.publish(Path(self._disk.store.url, key_of(attempt.token, folder)), files, note_name(rank, ranks), note)
-        slot.folder, slot.snapshot = folder, snapshot
+        slot.folder, slot.payload = folder, payload
         return True
 
     def _share(self, turn: _Turn, token: str, folder: Folder, is_good: bool) -> None:
         try:
-            self._mirror.keep_only(self._shelf.kept)
+            self._mirror.keep_only(self._pool.kept)
             if is_good and (owners := self._nodes.duties.replicas.get(turn.operation.rank)):
                 self._mirror.pull(owners, turn.operation.size, token, folder, turn.tally)
         finally:
@@ -302,20 +282,20 @@ class Snapshots(Background):
 
     @property
     def newest(self) -> Folder | None:
-        """The newest that all ranks hold. Any rank may ask alone."""
+        """The newest snapshot that all ranks hold. Any rank may ask alone."""
         self._learn()
-        return self._shelf.newest
+        return self._pool.newest
 
     def upload_newest(self) -> bool:
-        """Start saving it to the location, if this job took it and still has it in its slots."""
+        """Start saving the newest snapshot to the location, if this job took it and still has it in its slots."""
         self._learn()
         turn = self._whole
-        snapshot = turn.slot.snapshot if turn and turn.slot and turn.slot.folder == turn.folder else None
+        payload = turn.slot.payload if turn and turn.slot and turn.slot.folder == turn.folder else None
         with self._ranks.operation("close()") as operation:
-            if not operation.agree(snapshot is not None, all, types=(bool, bool)):
+            if not operation.agree(payload is not None, all, types=(bool, bool)):
                 return False
-        assert turn and snapshot
+        assert turn and payload
         with self._saver.beginning(turn.step) as operation:
-            self._uploading, details = turn.slot, dataclasses.replace(snapshot.details, called=stall_clock())
-        self._saver.write(operation, dataclasses.replace(snapshot, details=details), _Upload(self._location, turn))
+            self._uploading, details = turn.slot, dataclasses.replace(payload.details, called=stall_clock())
+        self._saver.write(operation, dataclasses.replace(payload, details=details), _Upload(self._location, turn))
         return True

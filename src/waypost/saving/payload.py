@@ -1,12 +1,12 @@
-"""Snapshots: what a save writes. Its tensors are staged, or are read where they lie."""
+"""What a save is asked for, and its payload: the bytes that one rank writes."""
 
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from waypost.event_stream import stall_clock
 from waypost.format.hashing import Run
@@ -21,8 +21,8 @@ _HASHED_ASIDE_BYTES = 8 << 20
 
 
 @dataclass
-class Snapshot:
-    """All that a rank saves at one step. It shares nothing with the live state but what `tensors` does."""
+class Payload:
+    """All that a rank saves at one step. Its tensors are staged, or else read where they lie."""
 
     step: int
     plan: SavePlan
@@ -33,9 +33,9 @@ class Snapshot:
     details: SaveDetails
     stall_seconds: float = 0.0
     assumed: bytes = b""
-    """A digest of the tensors that were dealt out unchecked. The snapshot is good only if all ranks have the same."""
+    """A digest of the tensors that were dealt out unchecked. All ranks must turn out to have the same."""
     expected: Expected | None = None
-    """None if it was taken with no word to the other ranks."""
+    """None if the payload was staged with no word to the other ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +48,18 @@ class SaveDetails:
     restarts: int = 0
     is_durable: bool = True
     """False for a save that is due in the local tier only."""
+    is_scheduled: bool = False
+    """Whether a schedule called for the save. An outage of the storage may cost a few such saves."""
     called: float = field(default_factory=stall_clock)
     """When training began to stand still."""
+
+
+class SaveRequest(NamedTuple):
+    state: Mapping[str, Any]
+    step: int
+    metrics: Callable[[], Mapping[str, Any] | None]
+    """Called once the save has begun, so that a bad metric on one rank fails the save on all."""
+    details: SaveDetails
 
 
 class TensorBytes(Protocol):

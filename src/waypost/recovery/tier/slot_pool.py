@@ -21,8 +21,8 @@ _OLDER_FOR = 32
 """For how many snapshots the same older one stays."""
 
 
-class Shelf:
-    """Two slots take turns. A third is made for as long as a slow upload holds one, and for a guard."""
+class SlotPool:
+    """Two slots take turns. A guard needs a third, and so does an upload that is slower than the snapshots."""
 
     def __init__(self, disk: Disk, *, keeps_an_older: bool) -> None:
         """`keeps_an_older`: the newest may hold the cause of a spike that shows only a step later."""
@@ -32,8 +32,8 @@ class Shelf:
         self.newest: Folder | None = None
         """The last that all ranks hold."""
         self._older: Folder | None = None
-        self.owed: Folder | None = None
-        """An earlier process's, while it is being uploaded."""
+        self._interrupted: Folder | None = None
+        """The snapshot whose upload an earlier process did not finish, while this process uploads it."""
         self._age = 0
         self._inherited: set[Folder] = set()
         self._is_occupied = self._must_clear = self._has_warned = False
@@ -41,7 +41,7 @@ class Shelf:
 
     @property
     def kept(self) -> set[Folder]:
-        return {each for each in (self.newest, self._older, self.owed) if each}
+        return {each for each in (self.newest, self._older, self._interrupted) if each}
 
     @property
     def holds_the_newest(self) -> bool:
@@ -53,6 +53,10 @@ class Shelf:
             self._older, self._age = folder, 0
         self.newest, self._must_clear = folder, True
         self._inherited = self.kept - {slot.folder for slot in self._slots}
+
+    def keep_for_upload(self, folder: Folder | None) -> None:
+        self._interrupted = folder
+        self._inherited |= self.kept - {slot.folder for slot in self._slots} if folder else set()
 
     def keep(self, folder: Folder) -> None:
         self._age += 1

@@ -25,8 +25,8 @@ from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.saving.coordinator import Receipt
 from waypost.saving.destination import Committed, Destination, RunLocation
+from waypost.saving.payload import Payload, StagedBytes
 from waypost.saving.plan import Assignments
-from waypost.saving.snapshot import Snapshot, StagedBytes
 from waypost.saving.staging import Staging
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
@@ -40,30 +40,36 @@ _SMALL_FILES_BYTES = 256 << 10
 class TierDestination:
     """The `Destination` that is the nodes' own disks. Beside a location it is a cache, which may fail at no cost."""
 
-    def __init__(self, location: RunLocation, disk: Disk, nodes: Nodes, staging: Staging) -> None:
+    def __init__(
+        self,
+        location: RunLocation,
+        disk: Disk,
+        nodes: Nodes,
+        staging: Staging,
+        is_being_uploaded: Callable[[int], bool] = lambda step: False,
+    ) -> None:
         """`location` is where attempts are claimed. Where the tier is the whole run, it is `disk` itself."""
         self._location, self._writer, self._disk, self._memory = location, location.writer, disk, staging.memory
-        self._nodes = nodes
+        self._nodes, self._is_being_uploaded, self._pinned = nodes, is_being_uploaded, staging.pinned
         self.is_location = not disk.is_cache
-        self._pinned = staging.pinned
+        self._memory.will_be_lent = disk.is_in_memory()
         self._is_leader = self._is_open = False
         self._attempt: Attempt | None = None
         self.failures = 0
         """How many saves in a row the nodes have failed."""
         self.newest: Folder | None = None
-        self.healthy: Folder | None = None
-        self.uploading: int | None = None
-        """These three stay in the cache; the last is a step."""
+        self._healthy: Folder | None = None
+        """The newest checkpoint and the newest healthy one stay in the cache."""
 
-    def close(self) -> None:
-        self._disk.release()
+    def go_on_from(self, folder: Folder | None) -> None:
+        self.newest = self._healthy = folder
 
     @property
     def attempt_number(self) -> int:
         return self._attempt.attempt if self._attempt else 0
 
     def _stays(self, folder: Folder) -> bool:
-        return folder in (self.newest, self.healthy) or folder.step == self.uploading
+        return folder in (self.newest, self._healthy) or self._is_being_uploaded(folder.step)
 
     def join(self, rank: int) -> str | None:
         self._is_open = False
@@ -81,26 +87,26 @@ class TierDestination:
     def announce(self, announcement: Announcement) -> None:
         self._announcement = announcement  # Each node writes it, once it has made room.
 
-    def open(self, operation: Operation, attempt: Attempt, snapshot: Snapshot, assignments: Assignments) -> Store:
+    def open(self, operation: Operation, attempt: Attempt, payload: Payload, assignments: Assignments) -> Store:
         is_new_attempt, self._attempt, self._is_open = self._attempt != attempt, attempt, True
         if is_new_attempt:
             self._location.claimed(operation, attempt)
             self._disk.inherit_all(attempt)
-        pieces = [piece for part in snapshot.plan.to_write(assignments, operation.rank).values() for piece in part]
-        size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, snapshot.values.values()))
+        pieces = [piece for part in payload.plan.to_write(assignments, operation.rank).values() for piece in part]
+        size = sum(content.size_bytes for content, _ in pieces) + sum(map(len, payload.values.values()))
         announcement = self._nodes.share_out(operation, size, self._own_announcement, Announcement)
         leaders, store = self._nodes.duties.leaders, self._disk.run_of(attempt.token)
         self._is_leader = operation.rank in leaders
         if self._is_leader:
-            self._make_room(attempt, snapshot.step, leaders[operation.rank], is_new_attempt=is_new_attempt)
+            self._make_room(attempt, payload.step, leaders[operation.rank], is_new_attempt=is_new_attempt)
             announce(store, announcement)
         operation.barrier()
         written_once = len({stretch for _, stretch in pieces}) == len(pieces) and not any(
-            key in assignments.divided for key in snapshot.plan.manifest.aliases
+            key in assignments.divided for key in payload.plan.manifest.aliases
         )
-        if written_once and isinstance(snapshot.tensors, StagedBytes) and self._memory.will_be_lent:
+        if written_once and isinstance(payload.tensors, StagedBytes) and self._memory.will_be_lent:
             # The staged copy and the new files then add up to one state, beside the old checkpoint.
-            snapshot.tensors.is_lent = True
+            payload.tensors.is_lent = True
             return LocalStore(store.url, private=True, on_written=self._memory.give_back)
         return store
 
@@ -158,7 +164,7 @@ class TierDestination:
             commit(store, folder, operation.collect("record"))
         operation.barrier()
         self._writer.committed(folder)
-        self.newest, self.healthy, self.failures = folder, folder if facts.healthy else self.healthy, 0
+        self.newest, self._healthy, self.failures = folder, folder if facts.healthy else self._healthy, 0
         return Committed(Stored(store, folder), facts.size_bytes)
 
     def _replicate(self, peer: PeerStore, files: list[File], token: str, folder: Folder) -> None:
@@ -174,16 +180,16 @@ class TierDestination:
                 raise
             log.warning("Step %d has no replica on this node: %s", folder.step, error)
 
-    def recover(self, operation: Operation, error: StorageError, snapshot: Snapshot) -> Destination | None:
+    def recover(self, operation: Operation, error: StorageError, payload: Payload) -> Destination | None:
         if not self._disk.is_cache:
             return None
         if not self._is_open:  # It was the claim that failed, at the location.
-            return self if self._location.make_room(operation, error, snapshot.step) else None
+            return self if self._location.make_room(operation, error, payload.step) else None
         self.failures += 1
-        if not snapshot.details.is_durable:
+        if not payload.details.is_durable:
             return None
         if operation.rank == 0:
-            log.warning("Step %d goes straight to %s. %s", snapshot.step, self._location.store.url, error)
+            log.warning("Step %d goes straight to %s. %s", payload.step, self._location.store.url, error)
         operation.barrier()
         return self._location
 
