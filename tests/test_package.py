@@ -2,6 +2,7 @@ import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import grimp
@@ -48,3 +49,38 @@ def test_only_the_device_calls_an_accelerator():
     pattern = re.compile(r"torch\.(cuda|xpu|mps|accelerator)\b|\.is_cuda\b")
     users = [path.name for path in (ROOT / "src").rglob("*.py") if pattern.search(path.read_text(encoding="utf-8"))]
     assert users == ["device.py"]
+
+
+def test_a_plain_job_loads_no_kind_mode_or_converter_that_it_does_not_use(tmp_path):
+    script = f"""
+import sys, torch, waypost
+state = {{"model": (model := torch.nn.Linear(2, 2)), "optim": torch.optim.AdamW(model.parameters())}}
+for _ in range(2):
+    with waypost.Checkpointer({str(tmp_path)!r}, state) as checkpointer:
+        checkpointer.save(checkpointer.resume() + 1)
+waypost.load({str(tmp_path)!r}, state)
+print(*sys.modules)
+"""
+    loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
+
+    def within(package):
+        return {name.removeprefix(f"waypost.{package}.") for name in loaded if name.startswith(f"waypost.{package}.")}
+
+    unused = {"deepspeed", "fragments", "ddp", "metrics", "pretrained", "loaders", "per_rank", "pieces", "subclasses"}
+    assert {"modules", "optimizers"} <= within("state.kinds") and not within("state.kinds") & unused
+    assert "in_memory" in within("recovery.tier") and not within("recovery.tier") & {"disk", "in_slots", "in_cache"}
+    assert within("convert") == {"probing"} and not within("data")
+
+
+def sources():
+    return {path: path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py")}
+
+
+def test_no_two_classes_have_one_name():
+    names = Counter(name for text in sources().values() for name in re.findall(r"^class ([A-Z]\w*)", text, re.M))
+    assert [name for name, count in names.items() if count > 1] == ["Trainer"], "each framework's has its name"
+
+
+def test_only_one_file_writes_intents_and_records():
+    pattern = re.compile(r"(create|write|replace|replace_file)\([^)\n]*(record_key|intent_key|RECORD_NAME|INTENT_NAME)")
+    assert [path.name for path, text in sources().items() if pattern.search(text)] == ["commit.py"]

@@ -8,8 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from waypost.cluster.groups import Ranks
-from waypost.convert.detection import is_foreign
-from waypost.convert.source import ForeignSource
+from waypost.convert.probing import is_foreign
 from waypost.event_stream import EventStream
 from waypost.events import LoadReport
 from waypost.format.config import to_yaml
@@ -125,7 +124,12 @@ def load_from(
             raise ValueError(f"{location}@{at} and step={step} name different steps. Give only one of them.")
         await_writes(url := (store := open_store(location, storage_options)).url)
         step = step if at is None else at
-        foreign = ForeignSource(location, storage_options, state, step, is_renamed=bool(options.rename))
+
+        def foreign() -> Source:
+            from waypost.convert.source import ForeignSource
+
+            return ForeignSource(location, storage_options, state, step, is_renamed=bool(options.rename))
+
         source = EitherSource(
             partial(is_foreign, location, storage_options), foreign, RunSource(store, storage_options, step=step)
         )

@@ -340,13 +340,13 @@ def test_two_groups_save_apart(tmp_path):
 @pytest.mark.parametrize("hands_out_copies", [False, True])
 def test_a_sharded_model_is_copied_into_only_where_it_was_not_read_in_place(run, hands_out_copies):
     def work(rank):
-        from waypost.state import restore_modules
+        from waypost.state.kinds import modules
 
         def copies(_, state, *__):
             state.update({name: tensor.clone() for name, tensor in state.items()})
 
-        saved, loaded, are_one, skipped = fully_shard(mlp(0)), fully_shard(mlp(1)), restore_modules._are_one, []
-        restore_modules._are_one = lambda *pair: skipped.append(are_one(*pair)) or skipped[-1]
+        saved, loaded, are_one, skipped = fully_shard(mlp(0)), fully_shard(mlp(1)), modules._are_one, []
+        modules._are_one = lambda *pair: skipped.append(are_one(*pair)) or skipped[-1]
         if hands_out_copies:
             loaded.register_state_dict_post_hook(copies)
         waypost.save(run, {"model": saved})

@@ -6,7 +6,7 @@ from jobs import Command, needs_proc, until
 from waypost.drill import demo
 from waypost.drill.demo_ranks import choose_ranks
 from waypost.drill.jobs import Outcome
-from waypost.drill.messages import Fingerprint, Finished, Resumed, Stepped
+from waypost.drill.messages import Fingerprint, Finished, RankResumed, RankStepped
 
 pytestmark = needs_proc
 
@@ -31,7 +31,7 @@ def test_ctrl_c_ends_the_demo_and_leaves_nothing(tmp_path):
 
 def test_the_demo_fails_if_its_fault_does_not_fire(tmp_path, monkeypatch):
     state = Fingerprint("weights", "moments", 1)
-    unharmed = Outcome(0, [Resumed(0, state), Stepped(1, 5.0), Stepped(2, 4.0), Finished(state)], "")
+    unharmed = Outcome(0, [RankResumed(0, state), RankStepped(1, 5.0), RankStepped(2, 4.0), Finished(state)], "")
     monkeypatch.setattr(demo, "run_job", lambda *_, **__: unharmed)
     ranks, resized = choose_ranks(0)
     with pytest.raises(demo.DemoFailed, match="no rank was killed"):

@@ -1,7 +1,7 @@
 import pytest
 
 from waypost.drill.kills import choose_kills
-from waypost.drill.messages import Digest, Saved
+from waypost.drill.messages import Digest, RankSaved
 from waypost.drill.verdict import judge
 
 
@@ -34,7 +34,7 @@ def test_a_difference_before_any_resume_is_not_blamed_on_resuming():
 
 @pytest.mark.parametrize("count", [2, 3, 4, 12])
 def test_kills_follow_from_the_seed_and_can_all_fire(count):
-    saves = [Saved(step, 3, [1], {}) for step in range(1, count + 1)]
+    saves = [RankSaved(step, 3, [1], {}) for step in range(1, count + 1)]
     plans = [choose_kills(saves, seed) for seed in range(50)]
     assert plans == [choose_kills(saves, seed) for seed in range(50)] and len(set(map(tuple, plans))) > 1
     for kills in plans:

@@ -17,7 +17,7 @@ def demo(cpu: Annotated[bool, typer.Option("--cpu", help="Leave this machine's G
 
     from waypost.drill.demo import Demo, DemoFailed
     from waypost.drill.demo_ranks import choose_ranks, count_gpus
-    from waypost.drill.messages import Message, Stepped
+    from waypost.drill.messages import Message, RankStepped
     from waypost.launch.processes import scratch_folder
 
     console = Console(highlight=False)
@@ -31,7 +31,7 @@ def demo(cpu: Annotated[bool, typer.Option("--cpu", help="Leave this machine's G
         task = progress.add_task(title, total=last_step, status="starting torchrun")
 
         def show(event: Message) -> None:
-            if isinstance(event, Stepped):
+            if isinstance(event, RankStepped):
                 loss = "not finite" if event.loss is None else f"{event.loss:.2f}"
                 progress.update(task, completed=event.step, status=f"step {event.step}, loss {loss}", refresh=True)
 

@@ -16,7 +16,7 @@ from waypost.tools.text import counted
 if TYPE_CHECKING:
     from waypost.drill.drill import Drill
     from waypost.drill.messages import Digest
-    from waypost.drill.verdict import Divergence, Verdict
+    from waypost.drill.verdict import FirstDifference, Verdict
 
 _KEYS_OF_AN_ITEM = 5
 _NOT_DETERMINISTIC = (
@@ -75,7 +75,7 @@ def _report(script: str, done: Drill, verdict: Verdict) -> None:
         say(f"Not compared, since they also differ between unbroken runs, as clocks do: {', '.join(verdict.clocks)}.")
 
 
-def _keys(difference: Divergence, first: str, second: str) -> None:
+def _keys(difference: FirstDifference, first: str, second: str) -> None:
     """Plain values first: a counter or a learning rate says more about the cause than the weights do."""
     by_item: dict[str, list[list[str]]] = {}
     for key, pair in sorted(difference.keys.items(), key=lambda entry: not any(d and d.text for d in entry[1])):

@@ -28,7 +28,7 @@ _LINGER_S = 3.0
 _EVERY_RANK = "Call it on every rank, outside any `if rank == 0`; if ranks are just slow, raise timeout=."
 
 
-class Failure(msgspec.Struct, array_like=True):
+class RoundFailure(msgspec.Struct, array_like=True):
     """Why an operation ended, as text: an exception could not cross without pickle."""
 
     label: str
@@ -44,7 +44,7 @@ class Failure(msgspec.Struct, array_like=True):
     """The error's attributes, such as `is_full`."""
 
     @classmethod
-    def of(cls, error: BaseException, label: str, rank: int | None) -> Failure:
+    def of(cls, error: BaseException, label: str, rank: int | None) -> RoundFailure:
         """`rank` is where it happened; None if it concerns all ranks alike."""
         kind, text = type(error).__name__, str(error).encode(errors="replace").decode()[:1_000_000]
         if _KINDS.get(kind) is not type(error):
@@ -62,7 +62,7 @@ class Failure(msgspec.Struct, array_like=True):
 
 class _Outcome(msgspec.Struct, array_like=True):
     reply: bytes = b""
-    failure: Failure | None = None
+    failure: RoundFailure | None = None
 
 
 class Channel:
@@ -138,7 +138,7 @@ class Operation:
 
     def __init__(self, channel: Channel, label: str, timeout_s: float, prefix: str) -> None:
         self.rank, self.size = channel.rank, channel.size
-        self.failure: Failure | None = None
+        self.failure: RoundFailure | None = None
         """What ended it. Where several ranks fail at once, all have the same one here."""
         self._channel, self._label, self._timeout_s = channel, label, timeout_s
         self._prefix = prefix
@@ -152,7 +152,7 @@ class Operation:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         board = self._channel.board
         if error is not None and self.failure is None:
-            self.failure = Failure.of(error, self._label, self.rank)
+            self.failure = RoundFailure.of(error, self._label, self.rank)
             self.failure.skipped_round = None if self._in_round else self.round
             if board:
                 with suppress(RuntimeError):
@@ -188,7 +188,7 @@ class Operation:
                 return _Outcome(msgspec.msgpack.encode(decide([decoder.decode(m) for m in messages])))
             except BaseException as error:
                 raised.append(error)
-                return _Outcome(failure=Failure.of(error, self._label, None))
+                return _Outcome(failure=RoundFailure.of(error, self._label, None))
 
         with connected(self._label):
             outcome = self._run_round(board, msgspec.msgpack.encode(message), answer)
@@ -265,7 +265,7 @@ class Operation:
                 return outcome
             self._prefix = self._channel.next_prefix()
 
-    def _is_ahead(self, failure: Failure, late: bool) -> bool:
+    def _is_ahead(self, failure: RoundFailure, late: bool) -> bool:
         """Whether the failed operation was one that this rank skipped, so that its own is the next."""
         if failure.labels:
             return self._channel.last_failed != self._label and self._channel.last_failed in failure.labels
@@ -300,7 +300,7 @@ class Operation:
             return answer([message for _, message in posts])
         calls = "; ".join(f"{name_ranks(ranks)} called {label}" for label, ranks in list(callers.items())[:8])
         text = f"The ranks disagree: {calls}. Make the same calls, with the same steps, on every rank."
-        return _Outcome(failure=Failure(self._label, RankError.__name__, text, labels=list(callers)))
+        return _Outcome(failure=RoundFailure(self._label, RankError.__name__, text, labels=list(callers)))
 
     def _gone(self, board: Board) -> list[int]:
         neighbours = self._channel.welcome.neighbours if self._channel.welcome else {}
@@ -316,7 +316,7 @@ class Operation:
             if not self.round:
                 return self._rank_failure(text, absent=1)
             text, traits = f"{text} Every rank had done its part.", {"may_have_committed": True}
-            return _Outcome(failure=Failure(self._label, RankError.__name__, text, 1, traits=traits))
+            return _Outcome(failure=RoundFailure(self._label, RankError.__name__, text, 1, traits=traits))
         within = f"{self._label} within {self._timeout_s:g} s"
         if self.round == 0:
             text = f"{name_ranks(absent)} did not call {within}. {_EVERY_RANK}"
@@ -325,7 +325,7 @@ class Operation:
         return self._rank_failure(text, absent=len(absent))
 
     def _rank_failure(self, text: str, *, absent: int) -> _Outcome:
-        return _Outcome(failure=Failure(self._label, RankError.__name__, text, absent))
+        return _Outcome(failure=RoundFailure(self._label, RankError.__name__, text, absent))
 
     def _settle(self, board: Board, proposed: _Outcome) -> tuple[_Outcome, list[str]]:
         """The round's outcome: `proposed`, unless another rank was first."""

@@ -14,7 +14,7 @@ from waypost.convert.torch_reader import read_saved
 from waypost.errors import CorruptError, MismatchError
 from waypost.format.layout import Box, Shape, span_of, strides_for
 from waypost.state import memory
-from waypost.state.zero import COUNTERS
+from waypost.state.kinds.deepspeed import COUNTERS
 from waypost.storage.base import Listing, Store
 
 _OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)[0-9]+_mp_rank_[0-9]+_optim_states\.pt")

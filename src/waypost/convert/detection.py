@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +9,12 @@ from functools import partial
 from waypost.convert import dcp_files, deepspeed_files, hugging_face, llmq, megatron
 from waypost.convert.foreign import Extent, ForeignState, as_items
 from waypost.convert.json_files import read_json
+from waypost.convert.probing import is_file
 from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, refuse_pointer
 from waypost.convert.torch_reader import is_torch_file, read_saved
-from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError
-from waypost.format.record import RECORD_NAME
+from waypost.errors import CorruptError, MismatchError, NotFoundError
 from waypost.run.line import Run
-from waypost.run.names import ATTEMPTS, INTENT_NAME, MARKS, Folder
+from waypost.run.names import INTENT_NAME
 from waypost.run.steps import split_step
 from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
@@ -23,26 +22,6 @@ from waypost.storage.locations import Location, StorageOptions, open_store, spli
 _NUMBERED = re.compile(r"(?:.*[-_.=])?(?:step|iter|checkpoint|ckpt)[-_=]?([0-9]{1,18})(?:\.[a-z]+)?")
 _TRACKER_NAME = "latest_checkpointed_iteration.txt"
 _FORMATS = "DCP, Megatron-LM's torch_dist, DeepSpeed's ZeRO, llmq, Hugging Face safetensors and torch.save"
-
-
-def is_foreign(location: Location, options: StorageOptions | None) -> bool:
-    """Whether it is a file, or a folder with something in it that is not Waypost's own format."""
-    above, name = split_location(location)
-    store = open_store(location, options)
-    if os.path.isfile(store.url):
-        return True
-    listing = store.list("")
-    if listing == Listing():
-        try:
-            return bool(name) and _is_file(open_store(above, options), name)
-        except StorageError as error:  # Keys that are good for the run alone.
-            if error.is_outage:
-                raise
-            return False
-    # A run may hold exported weights too, and the shards of a save that did not finish are safetensors files.
-    if {ATTEMPTS, MARKS} & set(listing.folders) or any(map(Folder.parse, listing.folders)):
-        return False
-    return llmq.is_llmq(listing) or not {INTENT_NAME, RECORD_NAME} & set(listing.files)
 
 
 def read_foreign(
@@ -56,7 +35,7 @@ def read_foreign(
     """A file, a folder, or a folder of numbered checkpoints: its newest, or the one of `step` or at `@STEP`."""
     above, name = split_location(location)
     parent = open_store(above, options)
-    if name and _is_file(parent, name):
+    if name and is_file(parent, name):
         found = _read_file(parent, name)
     else:
         location, at = split_step(location, options)
@@ -71,14 +50,6 @@ def read_foreign(
     if step not in (None, 0, found.step):
         raise NotFoundError(f"{found.url} is one checkpoint, not a run, and has no step {step}. Leave the step out.")
     return found
-
-
-def _is_file(store: Store, name: str) -> bool:
-    try:
-        store.read(name, 1)
-    except NotFoundError:
-        return False
-    return True
 
 
 def _read_file(store: Store, name: str) -> ForeignState:

@@ -29,7 +29,7 @@ SPELLINGS = {
 _DTYPES = {spelled: name for name, spelled in SPELLINGS.items()}
 
 
-class _Slot(msgspec.Struct):
+class _ForeignEntry(msgspec.Struct):
     dtype: str
     shape: StoredShape
     data_offsets: tuple[Count, Count]
@@ -69,7 +69,7 @@ def read_header(store: Store, key: str) -> dict[str, TensorPlace]:
     places = {}
     for name, described in header.items():
         try:
-            slot = msgspec.convert(described, _Slot)
+            slot = msgspec.convert(described, _ForeignEntry)
         except msgspec.ValidationError as error:
             raise CorruptError(f"{file.url} is malformed: {name!r}: {error}.") from None
         if slot.dtype not in _DTYPES:

@@ -20,7 +20,7 @@ from waypost.format import metadata
 from waypost.format.keys import escape, item_of, unescape
 from waypost.format.shard_reader import Shortcut
 from waypost.run.reader import StateReader
-from waypost.state.modules import ModuleView, as_modules
+from waypost.state.module_view import ModuleView, as_modules
 from waypost.storage.locations import Location, StorageOptions, open_store
 
 _IN_A_LAYER = re.compile(r"(?:^|\.)[0-9]+\.")

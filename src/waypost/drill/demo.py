@@ -8,9 +8,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from waypost.drill.demo_ranks import Ranks
+from waypost.drill.demo_ranks import DemoRanks
 from waypost.drill.jobs import Launch, Outcome, loopback_environment, run_job
-from waypost.drill.messages import DemoPlan, Fingerprint, Finished, Kill, Killed, Message, Resumed, Stepped, Warned
+from waypost.drill.messages import (
+    DemoPlan,
+    Fingerprint,
+    Finished,
+    Kill,
+    Killed,
+    Message,
+    RankResumed,
+    RankStepped,
+    Warned,
+)
 from waypost.loading.checkpoint import checkpoints
 from waypost.run.names import Folder
 
@@ -30,7 +40,7 @@ class DemoFailed(Exception):
 
 
 class Demo:
-    def __init__(self, scratch: Path, watch: Watcher, *, ranks: Ranks, resized: Ranks) -> None:
+    def __init__(self, scratch: Path, watch: Watcher, *, ranks: DemoRanks, resized: DemoRanks) -> None:
         self._scratch, self._watch = scratch, watch
         self._ranks, self._resized_ranks = ranks, resized
         self._run = scratch / "run"
@@ -46,9 +56,9 @@ class Demo:
         seen = self._resized(expected, losses)
         yield Finding(self._title, seen)
 
-    def _unbroken(self) -> tuple[Fingerprint, list[Stepped], str]:
+    def _unbroken(self) -> tuple[Fingerprint, list[RankStepped], str]:
         end = self._finish(f"Unbroken, on {self._ranks}", self._scratch / "unbroken", start=0)
-        losses = self._outcome.all(Stepped)
+        losses = self._outcome.all(RankStepped)
         first, last = self._loss(losses[0]), self._loss(losses[-1])
         self._require(last < first, f"the loss went from {first:.2f} to {last:.2f}")
         return end, losses, f"{_STEPS} steps, loss {first:.2f} to {last:.2f}; weights {end.weights}"
@@ -67,13 +77,13 @@ class Demo:
         self._require(newest == _FATAL_STEP - _EVERY, f"the newest checkpoint is step {newest}")
         return f"rank {killed[0].rank} died saving step {_FATAL_STEP}, which has shards but no record"
 
-    def _resumed(self, expected: Fingerprint, losses: list[Stepped]) -> str:
+    def _resumed(self, expected: Fingerprint, losses: list[RankStepped]) -> str:
         start = _FATAL_STEP - _EVERY
         end = self._finish("Resumed", self._run, start=start)
         self._require_same(end, expected, losses[start:])
         return f"from step {start}; weights {end.weights}, equal to the bit"
 
-    def _damaged(self, expected: Fingerprint, losses: list[Stepped]) -> str:
+    def _damaged(self, expected: Fingerprint, losses: list[RankStepped]) -> str:
         shard = min(Path(checkpoints(self._run)[-1].url).glob("model.*.safetensors"))
         data = bytearray(shard.read_bytes())
         data[len(data) // 2] ^= 0xFF
@@ -85,18 +95,18 @@ class Demo:
         self._require_same(end, expected, losses[start:])
         return f"named {shard.name} of step {_STEPS}; fell back to step {start}; weights equal again"
 
-    def _resized(self, saved: Fingerprint, losses: list[Stepped]) -> str:
+    def _resized(self, saved: Fingerprint, losses: list[RankStepped]) -> str:
         ranks = self._resized_ranks
         end = self._finish(f"Resumed on {ranks}", self._run, start=_STEPS, steps=_STEPS_RESIZED, ranks=ranks)
-        loaded = self._outcome.all(Resumed)[0].state
+        loaded = self._outcome.all(RankResumed)[0].state
         self._require(loaded == saved, f"it loaded {loaded}, but {saved} was saved")
-        loss, newest = self._loss(self._outcome.all(Stepped)[-1]), checkpoints(self._run)[-1]
+        loss, newest = self._loss(self._outcome.all(RankStepped)[-1]), checkpoints(self._run)[-1]
         moved = end.weights != saved.weights and end.position > saved.position
         self._require(moved and loss < self._loss(losses[0]), f"training did not go on: the loss is {loss:.2f}")
         self._require((newest.step, newest.world_size) == (_STEPS_RESIZED, ranks.size), f"{newest.url} is the newest")
         return f"weights, moments and data position as saved; on to step {newest.step}, loss {loss:.2f}"
 
-    def _launch(self, title: str, run: Path, *, steps: int, ranks: Ranks, kill: Kill | None = None) -> Outcome:
+    def _launch(self, title: str, run: Path, *, steps: int, ranks: DemoRanks, kill: Kill | None = None) -> Outcome:
         self._title = title
         plan = DemoPlan(location=str(run), steps=steps, every=_EVERY, on_gpus=ranks.on_gpus, kill=kill)
         events = self._scratch / "events.jsonl"
@@ -113,21 +123,21 @@ class Demo:
         return self._outcome
 
     def _finish(
-        self, title: str, run: Path, *, start: int, steps: int = _STEPS, ranks: Ranks | None = None
+        self, title: str, run: Path, *, start: int, steps: int = _STEPS, ranks: DemoRanks | None = None
     ) -> Fingerprint:
         """The final state of a job that must resume from `start` and end well."""
         outcome = self._launch(title, run, steps=steps, ranks=ranks or self._ranks)
         finished = outcome.all(Finished)
         self._require(outcome.exit_code == 0 and bool(finished), f"torchrun ended with code {outcome.exit_code}")
-        resumed = outcome.all(Resumed)[0].step
+        resumed = outcome.all(RankResumed)[0].step
         self._require(resumed == start, f"it resumed from step {resumed}, not {start}")
         return finished[0].state
 
-    def _require_same(self, end: Fingerprint, expected: Fingerprint, losses: list[Stepped]) -> None:
+    def _require_same(self, end: Fingerprint, expected: Fingerprint, losses: list[RankStepped]) -> None:
         self._require(end == expected, f"it ended with {end}, but the unbroken job with {expected}")
-        self._require(self._outcome.all(Stepped) == losses, "its losses differ from the unbroken job's")
+        self._require(self._outcome.all(RankStepped) == losses, "its losses differ from the unbroken job's")
 
-    def _loss(self, step: Stepped) -> float:
+    def _loss(self, step: RankStepped) -> float:
         self._require(step.loss is not None, f"the loss of step {step.step} is not finite")
         return step.loss or 0.0
 

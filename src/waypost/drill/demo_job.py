@@ -16,7 +16,7 @@ import xxhash
 import waypost
 from waypost.drill.demo_model import build_state, train_step
 from waypost.drill.kills import FatalStore
-from waypost.drill.messages import DemoPlan, Fingerprint, Finished, Message, Messenger, Resumed, Stepped
+from waypost.drill.messages import DemoPlan, Fingerprint, Finished, Message, Messenger, RankResumed, RankStepped
 from waypost.storage import register_store
 
 
@@ -48,9 +48,9 @@ def _train(plan: DemoPlan, events: _Events) -> None:
         location = "fatal://run"
     state = build_state("cuda" if plan.on_gpus else "cpu")
     with waypost.Checkpointer(location, state, every=plan.every) as checkpointer:
-        events.tell_once(Resumed(checkpointer.resume(), fingerprint(state)))
+        events.tell_once(RankResumed(checkpointer.resume(), fingerprint(state)))
         for step in checkpointer.steps(plan.steps):
-            events.tell_once(Stepped(step, train_step(state)))
+            events.tell_once(RankStepped(step, train_step(state)))
     events.tell_once(Finished(fingerprint(state)))
 
 

@@ -12,7 +12,7 @@ from waypost.device import Accelerator
 _MOST_GPUS = 3
 
 
-class Ranks(NamedTuple):
+class DemoRanks(NamedTuple):
     size: int
     on_gpus: bool
     """Each rank then has a GPU of its own, since NCCL refuses two ranks on one GPU."""
@@ -22,13 +22,13 @@ class Ranks(NamedTuple):
         return f"{self.size} GPU{plural}" if self.on_gpus else f"{self.size} CPU rank{plural}"
 
 
-def choose_ranks(gpus: int) -> tuple[Ranks, Ranks]:
+def choose_ranks(gpus: int) -> tuple[DemoRanks, DemoRanks]:
     """The ranks of the first four jobs, and those of the resized job."""
     if gpus == 0:
-        return Ranks(2, on_gpus=False), Ranks(3, on_gpus=False)
+        return DemoRanks(2, on_gpus=False), DemoRanks(3, on_gpus=False)
     if gpus == 1:
-        return Ranks(1, on_gpus=True), Ranks(2, on_gpus=False)
-    return Ranks(2, on_gpus=True), Ranks(1 if gpus == 2 else 3, on_gpus=True)
+        return DemoRanks(1, on_gpus=True), DemoRanks(2, on_gpus=False)
+    return DemoRanks(2, on_gpus=True), DemoRanks(1 if gpus == 2 else 3, on_gpus=True)
 
 
 def count_gpus() -> int:

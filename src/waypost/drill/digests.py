@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 
 from waypost.drill.kills import FatalStore
-from waypost.drill.messages import Digest, Saved
+from waypost.drill.messages import Digest, RankSaved
 from waypost.format.record import TensorEntry
 from waypost.loading.contents import Contents
 from waypost.loading.slabs import TensorStream
@@ -32,7 +32,7 @@ class ScratchRun(FatalStore):
             contents = Contents(reader := CheckpointReader(Stored(self, folder)))
             writers = sorted({file.rank for file in contents.record.files})
             digests = _of_tensors(reader, contents.tensors()) | _of_values(contents)
-            self._messenger.tell(Saved(folder.step, contents.record.world_size, writers, digests))
+            self._messenger.tell(RankSaved(folder.step, contents.record.world_size, writers, digests))
         return created
 
 

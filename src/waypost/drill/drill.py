@@ -22,10 +22,10 @@ from waypost.drill.messages import (
     Message,
     Opened,
     Peeked,
+    RankResumed,
+    RankSaved,
+    RankStepped,
     Refused,
-    Resumed,
-    Saved,
-    Stepped,
     Warned,
 )
 from waypost.drill.options import Options
@@ -81,13 +81,13 @@ class Drill:
             )
         return verdict
 
-    def _run_unbroken(self, title: str) -> list[Saved]:
+    def _run_unbroken(self, title: str) -> list[RankSaved]:
         while True:
             self._start_afresh()
             outcome = self._launch(None, "with no kill")
             if not outcome.all(Peeked):  # Otherwise one more real run is hidden now, and this start does not count.
                 break
-        by_step = {save.step: save for save in outcome.all(Saved) if save.step > 0}
+        by_step = {save.step: save for save in outcome.all(RankSaved) if save.step > 0}
         saves = [by_step[step] for step in sorted(by_step)]
         self._require_saves(outcome, saves)
         self._say(f"{title}: {counted(len(saves), 'checkpoint')}, up to step {saves[-1].step}.")
@@ -96,18 +96,18 @@ class Drill:
     def _run_with_kills(self, kills: Sequence[Kill]) -> tuple[History, str | None]:
         """What the run saved, and what it should have done but did not."""
         self._start_afresh()
-        saves: list[Saved] = []
+        saves: list[RankSaved] = []
         for number, kill in enumerate([*kills, None]):
             outcome = self._launch(
                 kill,
                 "when it was started again after a kill" if number else "at its second start",
                 is_restart=number > 0,
             )
-            saves += outcome.all(Saved)
+            saves += outcome.all(RankSaved)
             began = f"Resumed from step {self.resumes[-1]}" if number else "Started afresh"
             if kill and not self._has_fired(kill, outcome):
                 return self._history(saves), f"{self._script} was never killed as planned: {kill}."
-            if not kill and not any(save.step >= max(self.unbroken) for save in outcome.all(Saved)):
+            if not kill and not any(save.step >= max(self.unbroken) for save in outcome.all(RankSaved)):
                 return self._history(saves), f"After its kills, {self._script} never saved step {max(self.unbroken)}."
             self._say(f"{began}; killed {kill}." if kill else f"{began}; ran to step {saves[-1].step}.")
         history = self._history(saves)
@@ -137,7 +137,7 @@ class Drill:
     def _failure(self, outcome: Outcome, when: str) -> NoVerdict:
         if outcome.exit_code == BAD_OPTIONS:
             return NoVerdict(UNSUITED, f"{outcome.output.strip()}. See `waypost drill --help`.")
-        steps = outcome.all(Stepped)
+        steps = outcome.all(RankStepped)
         where = f"after step {steps[-1].step}" if steps else "before its first step"
         if outcome.exit_code is not None:
             why = (
@@ -174,22 +174,22 @@ class Drill:
             )
         self._location = locations[0] if locations else self._location
 
-    def _require_saves(self, outcome: Outcome, saves: Sequence[Saved]) -> None:
+    def _require_saves(self, outcome: Outcome, saves: Sequence[RankSaved]) -> None:
         if len(saves) >= 2:
             return
         if not outcome.all(Opened):
             why = "never saves: it ended without making a waypost.Checkpointer. Give it one, with every=."
-        elif not outcome.all(Stepped):
+        elif not outcome.all(RankStepped):
             why = "never saves: it made no step. Loop over its Checkpointer's steps(), or call maybe_save() after each."
         else:
             why = (
-                f"{'saved only once' if saves else 'never saved'} up to step {outcome.all(Stepped)[-1].step}, and a "
+                f"{'saved only once' if saves else 'never saved'} up to step {outcome.all(RankStepped)[-1].step}, and a "
                 "drill needs two checkpoints. Give the Checkpointer every=, and at least two steps; "
                 "if the script calls save() at longer intervals, raise --steps."
             )
         raise NoVerdict(NEVER_SAVES, f"{self._script} {why}{outcome.last_words()}")
 
-    def _require_something_to_compare(self, saves: Sequence[Saved]) -> None:
+    def _require_something_to_compare(self, saves: Sequence[RankSaved]) -> None:
         keys = {key for save in saves for key in save.digests}
         for glob in self._options.ignore:
             if not any(matches(key, [glob]) for key in keys):
@@ -212,9 +212,9 @@ class Drill:
     def _require_resume(self, outcome: Outcome) -> None:
         resumed = 0
         for event in outcome.events:
-            if isinstance(event, Resumed):
+            if isinstance(event, RankResumed):
                 resumed = event.step
-            elif isinstance(event, Stepped):
+            elif isinstance(event, RankStepped):
                 self._require_going_on(resumed, event.step)
                 break
         else:
@@ -250,9 +250,9 @@ class Drill:
     def _has_fired(self, kill: Kill, outcome: Outcome) -> bool:
         """The rank said that it was about to die and is dead, and the step that it had done was lost."""
         is_dead_now = any(each.rank == kill.rank and has_exited(each.pid) for each in outcome.all(Killed))
-        return is_dead_now and all(save.step != kill.step for save in outcome.all(Saved))
+        return is_dead_now and all(save.step != kill.step for save in outcome.all(RankSaved))
 
-    def _history(self, saves: Sequence[Saved]) -> History:
+    def _history(self, saves: Sequence[RankSaved]) -> History:
         ignore = self._options.ignore
         return {
             save.step: {key: each for key, each in save.digests.items() if not (ignore and matches(key, ignore))}

@@ -7,13 +7,13 @@ import random
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 
-from waypost.drill.messages import Kill, Killed, Messenger, Saved
+from waypost.drill.messages import Kill, Killed, Messenger, RankSaved
 from waypost.storage.local import LocalStore
 
 _KILLS = 3
 
 
-def choose_kills(saves: Sequence[Saved], seed: int) -> list[Kill]:
+def choose_kills(saves: Sequence[RankSaved], seed: int) -> list[Kill]:
     """Kills of both kinds, in order, for a job that makes `saves`: at least two, all past step 0.
 
     Each has a checkpoint to go back to. The last third is left to show what the resumes did.

@@ -70,7 +70,7 @@ class Refused(msgspec.Struct, tag=True):
     why: str
 
 
-class Resumed(msgspec.Struct, tag=True):
+class RankResumed(msgspec.Struct, tag=True):
     step: int
     state: Fingerprint | None = None
 
@@ -79,13 +79,13 @@ class Warned(msgspec.Struct, tag=True):
     text: str
 
 
-class Stepped(msgspec.Struct, tag=True):
+class RankStepped(msgspec.Struct, tag=True):
     step: int
     loss: float | None = None
     """None if it is not known, or not finite."""
 
 
-class Saved(msgspec.Struct, tag=True):
+class RankSaved(msgspec.Struct, tag=True):
     step: int
     world_size: int
     writers: list[int]
@@ -108,7 +108,7 @@ class Finished(msgspec.Struct, tag=True):
     state: Fingerprint
 
 
-Message = Opened | Peeked | Refused | Resumed | Warned | Stepped | Saved | Killed | CutOff | Finished
+Message = Opened | Peeked | Refused | RankResumed | Warned | RankStepped | RankSaved | Killed | CutOff | Finished
 
 
 class Messenger(logging.Handler):

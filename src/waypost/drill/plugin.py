@@ -25,9 +25,9 @@ from waypost.drill.messages import (
     Messenger,
     Opened,
     Peeked,
+    RankResumed,
+    RankStepped,
     Refused,
-    Resumed,
-    Stepped,
 )
 from waypost.drill.shield import Shield, ShieldedStore
 from waypost.event_stream import subscribe
@@ -98,12 +98,12 @@ class _Plugin:
                 self._is_resuming = False
                 log.removeHandler(self._messenger)
                 if event.rank == 0:
-                    self._messenger.tell(Resumed(step))
+                    self._messenger.tell(RankResumed(step))
             case SaveDone() | SaveFailed():
                 self._has_failed = isinstance(event, SaveFailed)
             case StepDone(step) | SaveRequested(step):
                 if event.rank == 0:
-                    self._messenger.tell(Stepped(step))
+                    self._messenger.tell(RankStepped(step))
                 # After the saves so far, so that one seed always leads to the same resumes.
                 if self._kill and self._kill == Kill(step, event.rank, in_save=False) and self._saves_went_well():
                     die(self._kill, self._messenger)

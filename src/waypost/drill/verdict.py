@@ -11,13 +11,13 @@ History = Mapping[int, Mapping[str, Digest]]
 """By step and key, what a run's checkpoints held."""
 
 
-class Divergence(NamedTuple):
+class FirstDifference(NamedTuple):
     step: int
     keys: dict[str, tuple[Digest | None, Digest | None]]
 
 
 class Verdict(NamedTuple):
-    difference: Divergence | None
+    difference: FirstDifference | None
     """The first one. None if the script resumes exactly."""
     is_deterministic: bool = True
     """If not, `difference` is between runs that had not been killed."""
@@ -25,12 +25,12 @@ class Verdict(NamedTuple):
     """The keys that were taken for readings of a clock, and left out."""
 
 
-def first_difference(one: History, other: History, *, but: Collection[str] = ()) -> Divergence | None:
+def first_difference(one: History, other: History, *, but: Collection[str] = ()) -> FirstDifference | None:
     """Of the steps that both saved."""
     for step in sorted(one.keys() & other.keys()):
         pairs = {key: (one[step].get(key), other[step].get(key)) for key in {**one[step], **other[step]}}
         if keys := {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and key not in but}:
-            return Divergence(step, keys)
+            return FirstDifference(step, keys)
     return None
 
 

@@ -33,7 +33,7 @@ Segment = tuple[int, memoryview]
 """Memory to fill with the bytes from an offset in the shard's data."""
 
 
-class _Slot(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     # All optional, since `__metadata__` sits among the tensors.
     dtype: str = ""
     shape: tuple[int, ...] = ()
@@ -81,8 +81,8 @@ class ShardReader:
         header = self._from_any_copy(self._read_ends)
         if int.from_bytes(header[:8], "little") != len(header) - 8:
             raise CorruptError.of_file(self.url, "is malformed: its header is not as long as it says")
-        self._slots: dict[str, _Slot] = parse(memoryview(header)[8:], dict[str, _Slot], self.url)
-        self._slots.pop(TABLE_NAME, None)
+        self._entries: dict[str, _HeaderEntry] = parse(memoryview(header)[8:], dict[str, _HeaderEntry], self.url)
+        self._entries.pop(TABLE_NAME, None)
 
     @property
     def url(self) -> str:
@@ -128,10 +128,10 @@ class ShardReader:
 
     def locate(self, name: str, spelled: tuple[str, tuple[int, ...]], size_bytes: int) -> int:
         """Where the tensor `name` starts, given the dtype, shape and size that it must have."""
-        slot = self._slots.get(name)
-        if slot is None or (slot.dtype, slot.shape) != spelled:
+        entry = self._entries.get(name)
+        if entry is None or (entry.dtype, entry.shape) != spelled:
             raise CorruptError.of_file(self.url, f"is malformed: it does not hold {name!r} as the record says")
-        start, stop = slot.data_offsets
+        start, stop = entry.data_offsets
         if not 0 <= start <= stop <= self.file.data_bytes or stop - start != size_bytes:
             raise CorruptError.of_file(self.url, f"is malformed: {name!r} lies outside its data")
         return start
@@ -142,7 +142,7 @@ class ShardReader:
         if name in self._values:
             return self._values[name]
         # Small values lie side by side, and one read for each would cost a round trip each.
-        sizes = {n: s.data_offsets[1] - s.data_offsets[0] for n, s in self._slots.items() if n.endswith(VALUE_SUFFIX)}
+        sizes = {n: s.data_offsets[1] - s.data_offsets[0] for n, s in self._entries.items() if n.endswith(VALUE_SUFFIX)}
         small = {n: size for n, size in sizes.items() if size <= self._block_bytes and n not in self._values}
         wanted = {**small, name: sizes.get(name, 0)}
         if sum(max(0, size) for size in wanted.values()) > self.file.data_bytes:
@@ -213,7 +213,7 @@ class ShardReader:
             at = bisect.bisect_right(blocks, start - self._block_bytes)
             return start < stop and at < len(blocks) and blocks[at] < stop
 
-        return [name for name, slot in self._slots.items() if is_hit(*slot.data_offsets)]
+        return [name for name, entry in self._entries.items() if is_hit(*entry.data_offsets)]
 
     def _scan_bytes(self) -> int:
         hints = self._store.hints
@@ -224,18 +224,20 @@ class ShardReader:
     def nonfinite(self, keys: Container[str]) -> set[str]:
         """Those of `keys` whose pieces here hold a NaN or an infinity."""
         found = set()
-        for name, slot in self._slots.items():
-            if (key := name.partition("@")[0]) in keys and slot.dtype in finite.FLOATS:
-                size = math.prod(slot.shape) * finite.FLOATS[slot.dtype][0]
-                start = self.locate(name, (slot.dtype, slot.shape), size)
-                if not all(finite.is_finite(slot.dtype, chunk) for chunk in self._range(start, start + size)):
+        for name, entry in self._entries.items():
+            if (key := name.partition("@")[0]) in keys and entry.dtype in finite.FLOATS:
+                size = math.prod(entry.shape) * finite.FLOATS[entry.dtype][0]
+                start = self.locate(name, (entry.dtype, entry.shape), size)
+                if not all(finite.is_finite(entry.dtype, chunk) for chunk in self._range(start, start + size)):
                     found.add(key)
         return found
 
     def digests(self, keys: Container[str]) -> dict[str, bytes]:
         """For each of `keys` that has pieces here, a hash of their bytes."""
         pieces = [
-            (key, *slot.data_offsets) for name, slot in self._slots.items() if (key := name.partition("@")[0]) in keys
+            (key, *entry.data_offsets)
+            for name, entry in self._entries.items()
+            if (key := name.partition("@")[0]) in keys
         ]
         if not all(0 <= start <= stop <= self.file.data_bytes for _, start, stop in pieces):
             raise CorruptError.of_file(self.url, "is malformed: a tensor lies outside its data")

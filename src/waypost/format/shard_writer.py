@@ -25,7 +25,7 @@ _CHUNK_BYTES = 8 << 20  # Still in the processor's cache when it is written.
 _HASHED_CHUNK_BYTES = 32 << 20  # After each write, a thread beside training waits up to 5 ms for the GIL.
 
 
-class Slot(msgspec.Struct, frozen=True, gc=False):
+class HeaderEntry(msgspec.Struct, frozen=True, gc=False):
     """One tensor in a safetensors header."""
 
     dtype: str
@@ -59,28 +59,28 @@ def value_contents(texts: Mapping[str, bytes]) -> list[Content]:
     return [Content(key + VALUE_SUFFIX, "uint8", (len(text),), len(text)) for key, text in texts.items()]
 
 
-def lay_out(contents: Iterable[Content], start: int = 0) -> tuple[dict[str, Slot], int]:
+def lay_out(contents: Iterable[Content], start: int = 0) -> tuple[dict[str, HeaderEntry], int]:
     """Their places, end to end from `start`, and where the last ends."""
-    slots, end = {}, start
+    entries, end = {}, start
     for name, dtype, shape, size in contents:
-        slots[name] = Slot(*in_header(dtype, shape), (end, end + size))
+        entries[name] = HeaderEntry(*in_header(dtype, shape), (end, end + size))
         end += size
-    return slots, end
+    return entries, end
 
 
-def table_slot(data_bytes: int) -> dict[str, Slot]:
+def table_entry(data_bytes: int) -> dict[str, HeaderEntry]:
     table = table_bytes(data_bytes, BLOCK_BYTES)
-    return {TABLE_NAME: Slot("U8", (table // 8, 8), (data_bytes, data_bytes + table))}
+    return {TABLE_NAME: HeaderEntry("U8", (table // 8, 8), (data_bytes, data_bytes + table))}
 
 
 @lru_cache(maxsize=4)
 def _header(contents: tuple[Content, ...]) -> tuple[bytes, int]:
-    slots, end = lay_out(contents)
-    text = msgspec.json.encode({**METADATA, **slots, **table_slot(end)})
+    entries, end = lay_out(contents)
+    text = msgspec.json.encode({**METADATA, **entries, **table_entry(end)})
     # The data starts on a page boundary, which the kernel copies faster and mapped readers need.
     text += b" " * (-(len(text) + 8) % (4096 if end > 1 << 20 else 16))
     if len(text) + 8 > MAX_HEADER_BYTES:
-        raise UnsavableError(f"{len(slots)} tensors are too many for one shard. Save them as fewer, larger ones.")
+        raise UnsavableError(f"{len(entries)} tensors are too many for one shard. Save them as fewer, larger ones.")
     return len(text).to_bytes(8, "little") + text, end
 
 

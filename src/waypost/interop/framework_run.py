@@ -70,7 +70,7 @@ class Settings:
             )
 
 
-class Found(NamedTuple):
+class FoundCheckpoint(NamedTuple):
     checkpoint: Checkpoint
     result: Any
     is_ours: bool
@@ -133,7 +133,7 @@ class FrameworkRun:
         """At the location."""
         return self.ranks.from_first("resume()", lambda: any(self._core.checkpoint_folders()), bool)
 
-    def begin(self, found: Found | None, remedy: str) -> None:
+    def begin(self, found: FoundCheckpoint | None, remedy: str) -> None:
         """Once `live` is filled: resume `found` into it if that is this run's, and otherwise start the run."""
         if found and found.is_ours:
             step = self._step = found.checkpoint.step
@@ -195,7 +195,7 @@ class FrameworkRun:
 
     def read_newest(
         self, read: Callable[[Checkpoint], Any], *, path: Location | None = None, step: int | None = None
-    ) -> Found | None:
+    ) -> FoundCheckpoint | None:
         """The newest checkpoint in which no rank's `read` finds damage or returns None, and what it returned.
 
         `path` is a run or a checkpoint; by default this run, which gives None if it is empty.
@@ -206,7 +206,7 @@ class FrameworkRun:
         if (result := read_first_whole(source, read, self.ranks)) is None or source.stored is None:
             return None
         is_ours = source.where.url == self.url
-        return Found(Checkpoint(source.stored), result, is_ours, is_ours and source.step is None)
+        return FoundCheckpoint(Checkpoint(source.stored), result, is_ours, is_ours and source.step is None)
 
     def _source_at(self, path: Location, step: int | None) -> RunSource:
         parent, name = split_location(path)

@@ -8,11 +8,11 @@ import torch
 
 from waypost.data import Batches
 from waypost.interop import draws
-from waypost.state import loaders
+from waypost.state.kinds import loaders
 from waypost.state.markers import is_stateful
 
 
-class Feed:
+class LightningLoaders:
     """Follows the fetches from the trainer's `CombinedLoader`, and makes them again after a resume."""
 
     def __init__(self) -> None:

@@ -14,8 +14,8 @@ import torch
 
 from waypost.events import Event, Stopping
 from waypost.interop import draws, lightning_state, seams
-from waypost.interop.framework_run import Found, FrameworkRun, Settings
-from waypost.interop.lightning_data import Feed
+from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun, Settings
+from waypost.interop.lightning_data import LightningLoaders
 from waypost.loading.checkpoint import stored_of
 from waypost.storage.locations import Location
 
@@ -51,10 +51,10 @@ class SavesMixin:
 
     def _reset(self) -> None:
         self.run: Any = None
-        self.found: Found | None = None
+        self.found: FoundCheckpoint | None = None
         self._trainer: Any = None
         self._patches: ExitStack | None = None
-        self._feed = Feed()
+        self._feed = LightningLoaders()
         self._asked: list[bool] = []
         self._weights_only = self._is_accumulating = self._must_requeue = self.has_looked = False
         self._moment: str | None = None

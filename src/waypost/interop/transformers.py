@@ -16,15 +16,15 @@ from waypost.api import load_from
 from waypost.errors import MismatchError
 from waypost.interop import draws, seams
 from waypost.interop.framework_run import FrameworkRun, Settings, own_part
-from waypost.interop.transformers_data import Place
+from waypost.interop.transformers_data import DataPosition
 from waypost.interop.transformers_files import write_files
 from waypost.interop.transformers_hub import runs_held_back
 from waypost.interop.transformers_saves import SavingMixin, Training
 from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
 from waypost.loading.load import LoadOptions
 from waypost.run.damage import verify
-from waypost.state import pretrained
 from waypost.state.findings import Globs
+from waypost.state.kinds import pretrained
 from waypost.storage.locations import Location
 
 with seams.importing("transformers"):
@@ -141,7 +141,7 @@ class WaypostMixin(SavingMixin):
             training.best = next((each for each in line if each.step == best_step), None)
             training.best_step = best_step if training.best or best_step == fields["global_step"] else None
         if place := items.get("place"):
-            training.place, training.feed.place = place, Place(**place["data"])
+            training.place, training.feed.place = place, DataPosition(**place["data"])
         write_files(folder, items.get("folder", {}))
         TrainerState(**fields).save_to_json(str(folder / TRAINER_STATE_NAME))
         return str(folder)
@@ -173,7 +173,7 @@ class WaypostMixin(SavingMixin):
             return epochs, per_epoch, *middle, max_steps
         feed = training.feed
         if args.ignore_data_skip:
-            feed.place = Place(feed.place.epoch)
+            feed.place = DataPosition(feed.place.epoch)
         feed.place.resize(self.get_total_train_batch_size(args) // accumulation)
         if training.place:
             done, left = training.found.checkpoint.step, feed.updates_left(dataloader, accumulation)

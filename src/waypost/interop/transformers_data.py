@@ -15,7 +15,7 @@ from waypost.interop import draws, seams
 
 
 @dataclass
-class Place:
+class DataPosition:
     """In one epoch."""
 
     epoch: int = 0
@@ -73,11 +73,11 @@ def without_first(loader: Any, skipped: int) -> AbstractContextManager[object]:
     )
 
 
-class Feed:
+class TrainerBatches:
     """Between the Trainer and its loader. Accelerate fetches one batch ahead, which draws random numbers early."""
 
     def __init__(self) -> None:
-        self.place = Place()
+        self.place = DataPosition()
         self._batches: Iterator[Any] | None = None
 
     def batches_left(self, loader: Any) -> int | None:
@@ -113,7 +113,7 @@ class Feed:
             self._batches = itertools.chain(list(itertools.islice(self._batches, 1)), self._batches)
 
     def end_epoch(self) -> None:
-        self.place, self._batches = Place(self.place.epoch + 1, batch_size=self.place.batch_size), None
+        self.place, self._batches = DataPosition(self.place.epoch + 1, batch_size=self.place.batch_size), None
 
     def counting(self, batches: Iterator[Any]) -> Iterator[Any]:
         """For one update. After a resume, it takes the place of `batches`."""

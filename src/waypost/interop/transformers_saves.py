@@ -11,12 +11,12 @@ import torch
 
 from waypost.api import load_from
 from waypost.interop import draws, seams, transformers_hub
-from waypost.interop.framework_run import Found, FrameworkRun
-from waypost.interop.transformers_data import Feed
+from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun
+from waypost.interop.transformers_data import TrainerBatches
 from waypost.interop.transformers_files import processor_files, read_files, write_files
 from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
 from waypost.loading.load import LoadOptions
-from waypost.state import pretrained
+from waypost.state.kinds import pretrained
 from waypost.state.markers import Trainable, trained_names
 from waypost.tools.exporting import export
 
@@ -33,8 +33,8 @@ class Training:
 
     def __init__(self, run: FrameworkRun, trial: Any) -> None:
         self.run, self.trial = run, trial
-        self.found: Found | None = None
-        self.feed = Feed()
+        self.found: FoundCheckpoint | None = None
+        self.feed = TrainerBatches()
         self.place: dict[str, Any] | None = None
         """What was stored of the place in the data and of the running sums, until the loop goes on from there."""
         self.rngs: draws.Draws | None = None

@@ -32,7 +32,7 @@ def new_writer() -> str:
     return secrets.token_hex(8)
 
 
-class Found(NamedTuple):
+class FoundJournal(NamedTuple):
     journal: Journal
     stored_spans: int
     """How many of its spans the run had. The others are from this node's spools."""
@@ -41,7 +41,7 @@ class Found(NamedTuple):
     """These two are the files that it was made from, and that a copy of it makes needless."""
 
 
-def read(store: Store, *, but: str = "") -> Found:
+def read(store: Store, *, but: str = "") -> FoundJournal:
     """The run's journal, with what this node has beyond that, the spool of the writer `but` aside. It may be empty."""
     spools = spool.spooled(store.url)  # First, since a writer drops its spool once the run has it.
     keys, journals = _read_files(store)
@@ -53,7 +53,7 @@ def read(store: Store, *, but: str = "") -> Found:
             known = span.entries if span else 0
             journal.take_in(spooled.writer, [pair for pair in spooled.entries if pair[0] > known])
         paths += spooled.paths if spooled.has_ended else []
-    return Found(journal, stored_spans, keys, paths)
+    return FoundJournal(journal, stored_spans, keys, paths)
 
 
 def _read_files(store: Store) -> tuple[list[str], list[Journal]]:
@@ -101,7 +101,7 @@ def _is_refusal(error: StorageError) -> bool:
     return not (error.is_outage or error.is_full)
 
 
-def retire(store: Store, found: Found) -> None:
+def retire(store: Store, found: FoundJournal) -> None:
     """Once a journal that was made from `found` has been written."""
     spool.remove(found.paths)
     try:

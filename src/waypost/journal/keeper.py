@@ -34,7 +34,7 @@ class Keeper:
         self._waiting: deque[tuple[int, Entry]] = deque()
         self._numbers, self._writes = itertools.count(1), 0
         self._journal: Journal | None = None
-        self._found: files.Found | None = None
+        self._found: files.FoundJournal | None = None
         self._is_confirmed = self._is_stored = False
         self.has_had_a_folder = os.path.isdir(store.url)
         self._closing = Latch()

@@ -27,7 +27,7 @@ from waypost.loading.sources import RunSource, Source
 from waypost.loading.tensors import CheckpointReader
 from waypost.parallel import without_collector
 from waypost.run.reader import StateReader
-from waypost.state import zero
+from waypost.state import kinds
 from waypost.state.explaining import explained
 from waypost.state.findings import NO_KEYS, Globs
 from waypost.state.restore import LoadPlan
@@ -180,7 +180,8 @@ class _Load:
         self._events.emit(WeightsRead())
         with explained("loaded"):
             plan.finish()
-            zero.follow_weights()
+            for kind in kinds.in_use(is_tracked=options.tracker is not None):
+                kind.after_load()
         operation.barrier()
         for note in fit.findings.notes if operation.rank == 0 else ():
             log.warning("%s", note)

@@ -23,8 +23,8 @@ from waypost.run.reader import StateReader, first_held
 from waypost.state.findings import Globs
 from waypost.state.growing import can_grow
 from waypost.state.markers import PerRank, is_stateful
-from waypost.state.modules import ModuleView, as_modules
-from waypost.state.optimizers import as_optimizers, is_optimizer_like, parameters_of
+from waypost.state.module_view import ModuleView, as_modules
+from waypost.state.optimizer_view import as_optimizers, is_optimizer_like, parameters_of
 from waypost.state.streams import stream_of
 from waypost.state.survey import find
 

@@ -42,9 +42,9 @@ class Source(Protocol):
 
 
 class EitherSource:
-    """One of two, as the first rank finds."""
+    """One of two sources, as the first rank finds. `first` is made only if it is chosen."""
 
-    def __init__(self, is_first: Callable[[], bool], first: Source, second: Source) -> None:
+    def __init__(self, is_first: Callable[[], bool], first: Callable[[], Source], second: Source) -> None:
         self._is_first, self._first, self._chosen, self.step = is_first, first, second, second.step
 
     @property
@@ -53,7 +53,7 @@ class EitherSource:
 
     def readers(self, operation: Operation) -> Generator[StateReader, None, None]:
         if operation.from_first(self._is_first, bool):
-            self._chosen = self._first
+            self._chosen = self._first()
         yield from self._chosen.readers(operation)
 
     def pass_over(self, damage: CorruptError) -> None:

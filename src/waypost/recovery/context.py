@@ -36,7 +36,7 @@ class Latest(NamedTuple):
 
 
 @dataclass
-class Facts:
+class _ContextFacts:
     """What this process's Checkpointer has made known."""
 
     tier: tuple[str, float | None] | None = None
@@ -49,7 +49,7 @@ class Facts:
     need_sync: bool | None = None
 
 
-facts = Facts()
+facts = _ContextFacts()
 
 
 class _Memo(msgspec.Struct):

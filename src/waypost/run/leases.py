@@ -34,7 +34,7 @@ _NAME = re.compile(
 )
 
 
-class Terms(NamedTuple):
+class LeaseTerms(NamedTuple):
     reader: str
     serial: int
     expires: int
@@ -48,7 +48,7 @@ class Terms(NamedTuple):
     """It wants every checkpoint up to `passed`, or all that there are while that is None."""
 
     @classmethod
-    def parse(cls, name: str) -> Terms | None:
+    def parse(cls, name: str) -> LeaseTerms | None:
         if (match := _NAME.fullmatch(name)) is None:
             return None
         first_step = None if match[6] is None else int(match[6])
@@ -78,18 +78,18 @@ def _in_time(folder: Folder) -> tuple[int, int]:
     return folder.attempt, folder.step
 
 
-def in_force(leases: Iterable[Terms]) -> list[Terms]:
+def in_force(leases: Iterable[LeaseTerms]) -> list[LeaseTerms]:
     newest = {each.reader: each for each in sorted(leases, key=lambda each: each.serial)}
     return [each for each in newest.values() if not each.has_run_out]
 
 
-def remove_expired(store: Store, leases: Iterable[Terms]) -> None:
+def remove_expired(store: Store, leases: Iterable[LeaseTerms]) -> None:
     for lease in leases:
         if lease.has_run_out:
             store.delete(lease.key)
 
 
-def spared(leases: Iterable[Terms], line: Sequence[Folder], *, is_full: bool = False) -> dict[Folder, str]:
+def spared(leases: Iterable[LeaseTerms], line: Sequence[Folder], *, is_full: bool = False) -> dict[Folder, str]:
     """The checkpoints that stay for their readers, and why.
 
     On a disk that `is_full`, the job's next checkpoint matters more than what a reader has yet to come to.
@@ -116,7 +116,7 @@ class Lease:
     ) -> None:
         """A follower gives `first_step`. With `after_s`, nothing is written unless the lease lasts that long."""
         self._store, self._process = store, os.getpid()
-        self._terms = Terms(secrets.token_hex(8), 0, 0, held, held, first_step, is_for_all)
+        self._terms = LeaseTerms(secrets.token_hex(8), 0, 0, held, held, first_step, is_for_all)
         self._keys: list[str] = []
         self._lock, self._closed, self._has_warned = threading.Lock(), threading.Event(), False
         try:

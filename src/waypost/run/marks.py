@@ -13,7 +13,7 @@ from waypost.format import sealed
 from waypost.format.record import Summary
 from waypost.format.values import Decoder, Encoder
 from waypost.run import rules
-from waypost.run.leases import Terms
+from waypost.run.leases import LeaseTerms
 from waypost.run.names import MARKS, Folder
 from waypost.storage.base import Store
 
@@ -63,14 +63,14 @@ class Marks:
         """`read_before` has the scores that earlier looks read, which never change. This look adds to it."""
         self._run, self._scores = run, {} if read_before is None else read_before
         self.kinds: dict[Folder, set[str]] = {}
-        self.leases: list[Terms] = []
+        self.leases: list[LeaseTerms] = []
         names = run.list(MARKS).files
         self.rules = rules.keys_among(names)
         for name in names:
             stem, _, kind = name.removesuffix(".json").partition(".")
             if folder := Folder.parse(stem):
                 self.kinds.setdefault(folder, set()).add(kind)
-            elif lease := Terms.parse(name):
+            elif lease := LeaseTerms.parse(name):
                 self.leases.append(lease)
 
     def has(self, folder: Folder, kind: str) -> bool:

@@ -11,8 +11,7 @@ import torch
 
 from waypost.device import Device
 from waypost.format import containers
-from waypost.state import torch_private
-from waypost.state.markers import PerRank, Piece, Trainable
+from waypost.state import kinds, torch_private
 
 _MAX_CHILDREN = 20_000
 
@@ -21,22 +20,9 @@ def _tensors(value: Any, depth: int = 0) -> Iterator[tuple[torch.Tensor, int]]:
     """Tensors, each with how many of its size to expect."""
     if isinstance(value, torch.Tensor):
         yield value, 1
-    elif isinstance(value, Piece):
-        yield value.tensor, 1
-    elif isinstance(value, PerRank):
-        yield from _tensors(value.obj, depth + 1)
-    elif isinstance(value, Trainable):
-        yield from ((parameter, 1) for parameter in value.model.parameters() if parameter.requires_grad)
-    elif isinstance(value, torch.nn.Module):
-        yield from ((tensor, 1) for tensor in (*value.parameters(), *value.buffers()))
-    elif isinstance(value, torch.optim.Optimizer):
-        holder: Any = getattr(value, "optim", value)
-        if state := getattr(holder, "state", None):
-            yield from _tensors(list(state.values()), depth + 1)
-        else:  # It has not stepped yet.
-            for group in getattr(holder, "param_groups", ()):
-                moments = 2 if "betas" in group else int(bool(group.get("momentum")))
-                yield from ((parameter, moments) for parameter in group["params"] if parameter.requires_grad)
+    elif type(value) is not dict and (found := next(kinds.claiming(value), None)):
+        for child, times in found[0].contents(found[1]):
+            yield from ((tensor, count * times) for tensor, count in _tensors(child, depth + 1))
     elif depth < 6 and (branch := containers.split(value)):
         children = branch.children.values() if isinstance(branch.children, dict) else branch.children
         for child in itertools.islice(children, _MAX_CHILDREN):

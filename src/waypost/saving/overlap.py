@@ -23,7 +23,7 @@ _unsettled: list[Overlap] = []
 os.register_at_fork(after_in_child=_unsettled.clear)
 
 
-class Watch(NamedTuple):
+class OverlapChecks(NamedTuple):
     """Over the tensors whose copy waits."""
 
     changed: Callable[[], list[str]] | None
@@ -39,7 +39,7 @@ class Overlap:
     From the moment that it is made, an optimizer's step waits for the copy.
     """
 
-    def __init__(self, copy: Callable[[], None], watch: Watch) -> None:
+    def __init__(self, copy: Callable[[], None], watch: OverlapChecks) -> None:
         self._copying = Task("waypost-copy", lambda: self._timed(copy))
         self._error: BaseException | None = None
         self._find_changed: Callable[[], list[str]] | None = watch.changed

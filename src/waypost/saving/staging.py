@@ -19,7 +19,7 @@ from waypost.format.layout import ITEM_BYTES
 from waypost.host_memory import HostMemory
 from waypost.saving.hash_helper import HashHelper
 from waypost.saving.late_parcels import LateParcels, has_room_beside_training
-from waypost.saving.overlap import Overlap, Watch, WhatOverlaps, before_step
+from waypost.saving.overlap import Overlap, OverlapChecks, WhatOverlaps, before_step
 from waypost.saving.parcels import Delivery, send
 from waypost.saving.payload import StagedBytes
 from waypost.saving.plan import Item, SavePlan
@@ -143,7 +143,7 @@ class Staging:
         def miscopied() -> list[str]:
             return fingerprints.unlike(later[0]) + parcels.miscopied()
 
-        watch = Watch(stepped.changed if later[0] else None, miscopied, partial(self._vet, fingerprints))
+        watch = OverlapChecks(stepped.changed if later[0] else None, miscopied, partial(self._vet, fingerprints))
         return now, urgent, partial(Overlap, copy, watch)
 
     def _vet(self, fingerprints: Fingerprints) -> None:

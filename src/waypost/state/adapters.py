@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from waypost.format.keys import escape, unescape
-from waypost.state import frozen_base
-from waypost.state.modules import ModuleView
+from waypost.state.kinds import frozen_base
+from waypost.state.module_view import ModuleView
 from waypost.state.restorer import Restorer
 
 CONFIG = "adapter_config"

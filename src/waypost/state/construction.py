@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from waypost.state import ddp, scaling, zero
-from waypost.state.markers import PerRank, Trainable
-from waypost.state.modules import ModuleView, as_modules
-from waypost.state.survey import Held, find
+from waypost.state import scaling
+from waypost.state.markers import PerRank, Trainable, is_engine
+from waypost.state.module_view import ModuleView, as_modules
+from waypost.state.survey import Behind, find
 from waypost.state.ties import Layout
 from waypost.state.unsaved_buffers import BuiltBuffers
 
@@ -134,7 +134,7 @@ class Constructions:
 
     def _objects(self) -> list[Any]:
         items = [each.obj if isinstance(each, PerRank) else each for each in self._state.values()]
-        return [*items, *find(self._state, object).values(), *Held(self._state).objects.values()]
+        return [*items, *find(self._state, object).values(), *Behind(self._state).objects.values()]
 
     def _lone_tensors(self) -> dict[int, bool]:
         return {id(each): each.requires_grad for each in find(self._state, torch.Tensor).values()}
@@ -150,10 +150,14 @@ class Constructions:
 
 def view_of(item: nn.Module | Trainable, *, to_save: bool = False) -> ModuleView:
     """A DeepSpeed engine's module is stored under its own names."""
-    is_engine = zero.is_engine(item.model if isinstance(item, Trainable) else item)
-    return ModuleView(item, inside="module") if is_engine else ModuleView(item, to_save=to_save)
+    if is_engine(item.model if isinstance(item, Trainable) else item):
+        return ModuleView(item, inside="module")
+    return ModuleView(item, to_save=to_save)
 
 
 def _wrappers(view: ModuleView) -> list[weakref.ref[Any]]:
-    wrapped = ddp.wrapped(view) if dist.is_initialized() and dist.get_world_size() > 1 else ()
-    return [weakref.ref(wrapper) for *_, wrapper in wrapped if wrapper is not None]
+    if not (dist.is_initialized() and dist.get_world_size() > 1):
+        return []
+    from waypost.state.kinds.ddp import wrapped
+
+    return [weakref.ref(wrapper) for *_, wrapper in wrapped(view) if wrapper is not None]

@@ -10,7 +10,7 @@ from operator import attrgetter, call, not_
 import torch
 from torch import nn
 
-from waypost.state.modules import ModuleView
+from waypost.state.module_view import ModuleView
 from waypost.state.ties import Layout
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
@@ -111,6 +112,11 @@ def is_stateful(value: Any) -> bool:
         and callable(getattr(value, "state_dict", None))
         and callable(getattr(value, "load_state_dict", None))
     )
+
+
+def is_engine(value: Any) -> bool:
+    """DeepSpeed's."""
+    return isinstance(value, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
 
 
 def refuse_plain_loader(value: Any, key: str) -> None:

@@ -11,38 +11,21 @@ import numpy as np
 import torch
 
 from waypost.errors import CorruptError
-from waypost.format import containers, metadata
+from waypost.format import containers
 from waypost.format.containers import Branch
-from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, item_of, unescape
-from waypost.format.record import TensorEntry, ValueEntry
-from waypost.format.values import ENTRY, Tree, tagged, type_of
+from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, item_of
+from waypost.format.record import TensorEntry, ValueEntry, VariedEntry
+from waypost.format.values import ENTRY, Tree, type_of
 from waypost.run.reader import Found, StateReader, first_held
-from waypost.state import (
-    construction,
-    ddp,
-    frozen_base,
-    gradients,
-    loaders,
-    metrics,
-    restore_modules,
-    restore_optimizers,
-    restore_per_rank,
-    restore_streams,
-    restore_subclasses,
-    settings,
-    structure,
-    torch_private,
-    zero,
-)
-from waypost.state.markers import PerRank, Piece, Trainable, as_pieces, is_stateful
-from waypost.state.modules import as_modules
-from waypost.state.optimizers import as_optimizers, is_optimizer_like, parameters_of
-from waypost.state.restore_tensors import LoadMode
-from waypost.state.restorer import ABSENT, Restorer, Terms
+from waypost.state import kinds, torch_private
+from waypost.state.kinds.kind import DECLINED
+from waypost.state.markers import PerRank, Piece, Trainable, is_stateful
+from waypost.state.module_view import as_modules
+from waypost.state.phases import Finishing, Planning
+from waypost.state.restorer import Restorer, Terms, is_anchored
 from waypost.state.streams import stream_of
-from waypost.state.survey import Held, find
+from waypost.state.survey import Behind
 from waypost.state.tracker import Tracker
-from waypost.state.unpacking import Unpacker, new_leaves, refill
 
 _NEVER_SPECIAL = frozenset({type(None), bool, int, float, str, bytes, dict})
 
@@ -55,7 +38,6 @@ class LoadPlan(Restorer):
         self._shared: dict[str, str] = {}
         self._twins: dict[str, Any] = {}
         self._were_objects: set[str] = set()
-        self._with_objects: set[str] = set()
         self._unmade: list[str] = []
         """The keys of stored objects for which the live state has none to load into."""
 
@@ -75,41 +57,25 @@ class LoadPlan(Restorer):
 
         def item(name: str) -> None:
             live = state[name]
-            self.then(partial(put, name, live, self.decode(ENTRY, escape(name), live)), turn=3)
+            self.then(partial(put, name, live, self.decode(ENTRY, escape(name), live)), Finishing.VALUES)
 
         torch_private.require_tensors()
-        self.models = tracker.models if tracker else None
-        self.optimized = lambda: parameters_of(
-            [*filter(is_optimizer_like, (find(state, object) | held.objects).values())]
-        )
+        compounds, items = kinds.take_out(state)
+        self.state, self.behind, self.takes_rngs = state, Behind(items), rng
+        self.tracker, self.constructions = tracker, tracker.models if tracker else None
+        self.models += [(key, [view]) for key, view in self.behind.views]
+        self.loaded_by_others += self.behind.views if tracker else ()
         self.later(self._learn_sharing)
         # Models first: they give other tensors their meshes, and have first claim on shared memory.
-        engines, rest = zero.take_out(state)
-        for engine in engines:
-            self.later(partial(engine.restore, self))
-            view = construction.view_of(state[engine.name])
-            self.later(partial(frozen_base.check, self, escape(engine.name), [view]))
-            self.later(partial(structure.restore, self, escape(engine.name), view, is_item=False))
-        for name in sorted(rest, key=lambda name: as_modules(state[name]) is None):
+        for compound in compounds:
+            self.later(partial(compound.restore, self))
+        for name in sorted(items, key=lambda name: as_modules(state[name]) is None):
             self.later(partial(item, name))
         for name, live in (own or {}).items():
             if (key := f"{OWN_ITEM}/{name}") in self.source.entries:
                 self.later(partial(self.decode, ENTRY, key, live))
-        if rng:
-            self.later(partial(restore_streams.restore_globals, self))
-        self.later(partial(restore_optimizers.restore_sole_parameters, self), turn=2)
-        held = Held(rest)
-        for key, view in () if self.terms.weights_only else held.views:
-            for kind in (metrics, ddp):
-                self.later(partial(kind.restore, self, key, view), turn=2)
-        for key, view in held.views:
-            self.later(partial(frozen_base.check, self, key, [view]))
-            if tracker:
-                self.later(partial(structure.restore, self, key, view, is_item=False))
-        if tracker:
-            self.later(partial(structure.restore_between, self, tracker.models.trains, state, held.views), turn=2)
-            self.later(partial(gradients.restore, self, held, tracker.behind_masters), turn=2)
-            self.later(partial(settings.restore, self, tracker.constructed), turn=2)
+        for kind in kinds.in_use(is_tracked=tracker is not None):
+            self.later(partial(kind.restore_rest, self), Planning.REST)
         damage = None
         while queue := next(filter(None, self._later), None):
             self.scope, work = queue.popleft()
@@ -153,22 +119,11 @@ class LoadPlan(Restorer):
                 return self.tensors.restore(key, Found(key, entry, entry.rank), live, self.scope.mode)
         elif self._was_none(tree, key) and is_stateful(live):
             return self._not_made_yet(key, live)
-        elif pieces := as_pieces(live):
-            self.names.add_pieces(key, pieces)
-        elif isinstance(live, PerRank):
-            return restore_per_rank.restore(self, tree, key, live)
-        elif modules := as_modules(live):
-            restore_modules.restore(self, tree, key, modules)
-            return live
-        elif (optimizers := as_optimizers(live)) and restore_optimizers.restore(self, key, live, optimizers):
-            return live
-        elif stream := stream_of(live):
-            restore_streams.restore(self, tree, key, stream)
-            return live
-        elif is_stateful(live):
-            self.later(lambda: self._object(tree, key, live))
-            return live
-        if type_of(tree) not in ("entry", "subclass", "sparse") and _is_anchored(live):
+        else:
+            for kind, claimed in kinds.claiming(live):
+                if (value := kind.restore(self, tree, key, live, claimed)) is not DECLINED:
+                    return value
+        if type_of(tree) not in ("entry", "subclass", "sparse") and is_anchored(live):
             self.findings.problems.append(f"{key} is a tensor here, but was not saved as one")
             return live
         return super().decode(tree, key, live)
@@ -185,97 +140,47 @@ class LoadPlan(Restorer):
             return live
         return None
 
-    def _object(self, tree: Tree, key: str, live: Any) -> None:
-        self._with_objects.add(key)
-        template = live.state_dict()
-        queued = len(self.tensors.reads)
-        with self.within(mode=LoadMode(loose=True)):
-            opened = self.open(tree, key, template)
-            if opened is ABSENT:
-                return
-            state = self._from_opened(opened, key, {} if template is None else template)
-        if hasattr(live, "check_state_dict") and len(self.tensors.reads) == queued and not self.findings.problems:
-            live.check_state_dict(state)
-        if is_optimizer_like(live):
-            restore_optimizers.restore_as_object(self, key, live, state)
-        else:
-            is_loader = loaders.is_stateful_loader(live)
-            load = partial(loaders.load, key=key, rewind=self.terms.rewind) if is_loader else _load_object
-            self.then(partial(load, live, state), turn=2)
-
-    def _from_opened(self, opened: Tree | Found, key: str, live: Any) -> Any:
-        if opened is ABSENT:
-            return live
-        if isinstance(opened, Found):
-            return self.tensors.restore(key, opened, live, self.scope.mode)
-        if _is_anchored(live):
-            return self.decode(opened, key, live)
-        return super().decode(opened, key, live)
-
     def special(self, tree: Tree, key: str | None, live: Any) -> Any:
-        kind = type_of(tree)
+        tag = type_of(tree)
         if key is None:
             return super().special(tree, key, live)
-        if kind == "entry":
-            if live is None and restore_streams.is_stream(self, key):
-                return restore_streams.make(self, key)
-            return self._from_opened(self.open(tree, key, live), key, live)
-        if kind == "function":
-            if not (callable(live) or self.detached):
-                self.findings.problems.append(
-                    f"{key} was the function {tree.get('value')}, and the live object has none there"
-                )
-            return tree.get("value") if self.detached else live
-        if kind == "packed":
+        if tag == "entry":
+            if live is None and self._are_others_generators(key):
+                tag = "generator"
+            else:
+                return self.decode_opened(self.open(tree, key, live), key, live)
+        if tag == "packed":
             return self._unpacked(tree, key, live)
-        if kind in ("subclass", "sparse"):
-            return restore_subclasses.restore(self, tree, key, live)
-        if kind in ("object", "module", "optimizer"):
+        if tag in ("object", "module", "optimizer"):
             self._were_objects.add(key)
-            has_taker = key in self._with_objects or isinstance(live, dict)
-            if self.models and not has_taker and item_of(key) != OWN_ITEM:
+            has_taker = key in self.with_objects or isinstance(live, dict)
+            if self.tracker and not has_taker and item_of(key) != OWN_ITEM:
                 self._unmade += [key] * (not self.terms.allow_extra.covers(key))
                 self.take_all(key)
                 return live
-        if kind == "object" and tree.get("of") == "boxed":
-            boxed = self.decode(tree.get("value"), key, {"state": live})
-            if not isinstance(boxed, dict) or "state" not in boxed:
-                raise self.malformed(key, "an object without its state")
-            return boxed["state"]
-        if kind == "object":
-            return super().decode(tree.get("value"), key, live)
-        if kind == "module":
-            return self._module_as_dict(tree, key, live)
-        if kind == "optimizer":
-            return restore_optimizers.as_plain_data(self, key, live)
-        if kind == "generator":
-            return restore_streams.make(self, key)
-        return super().special(tree, key, live)
+        kind = kinds.stored_as(tag)
+        return kind.make(self, tree, key, live) if kind else super().special(tree, key, live)
+
+    def _are_others_generators(self, key: str) -> bool:
+        """Whether `key` holds generators that differed, none of which is this rank's."""
+        is_others = isinstance(self.source.entries.get(key), VariedEntry) and not self.pick(key)
+        return is_others and type_of(self.tree_at(key)) == "generator"
 
     def _unpacked(self, tree: Tree, key: str, live: Any) -> Any:
+        from waypost.state.unpacking import Unpacker, new_leaves, refill
+
         problems = len(self.findings.problems) + len(self.findings.missing)
         description = self.read_now(tree.get("value"), key, as_rank=self.scope.as_rank, to_cpu=True)
         if len(self.findings.problems) + len(self.findings.missing) > problems:
             return live
         loaded = Unpacker(key, self, partial(new_leaves, self.tensors.accelerator)).whole(description)
         if isinstance(loaded, list | deque):
-            self.then(lambda: refill(live, loaded, self._filled), turn=-1)
+            self.then(lambda: refill(live, loaded, self._filled), Finishing.MEMORY)
         return loaded
 
     @cached_property
     def _filled(self) -> set[int]:
         return {tensor.data_ptr() for _, tensor in self.tensors.reads}
-
-    def _module_as_dict(self, tree: Tree, key: str, live: Any) -> Any:
-        names = [unescape(name) for name in self.source.children.get(key, ())]
-        if isinstance(live, dict) and live:
-            names = [name for name in live if f"{key}/{escape(str(name))}" in self.source.entries]
-        kind = "dict" if type(live) is dict else "ordered_dict"
-        tensors = super().decode(tagged(kind, dict.fromkeys(names, ENTRY)), key, live)
-        try:
-            return tensors if kind == "dict" else metadata.as_state_dict(tensors, tree, self.decode)
-        except ValueError as error:
-            raise self.malformed(key, error) from None
 
     def adjust(self, loaded: Branch, live: Branch | None, key: str | None) -> None:
         """Containers come back as saved, but a tensor or object that was asked for must not just vanish."""
@@ -303,10 +208,6 @@ class LoadPlan(Restorer):
             children += [child for _, child in kept]
 
 
-def _load_object(live: Any, state: Any) -> None:
-    live.load_state_dict(state)
-
-
 def _has(branch: Branch, name: Any) -> bool:
     return name in branch.children if isinstance(branch.children, dict) else name < len(branch.children)
 
@@ -317,15 +218,10 @@ def _has_all(branch: Branch, other: Branch) -> bool:
     return len(branch.children) >= len(other.children)
 
 
-def _is_anchored(live: Any) -> bool:
-    """Whether `live` is a tensor that other objects depend on, so that it cannot be replaced."""
-    return isinstance(live, torch.nn.Parameter) or torch_private.is_dtensor(live) or bool(as_pieces(live))
-
-
 def _holds_state(value: Any, plain_tensors: bool, depth: int = 0) -> bool:
     if type(value) in _NEVER_SPECIAL - {dict} or depth > 64:
         return False
-    if isinstance(value, PerRank | Piece | Trainable) or _is_anchored(value) or is_stateful(value):
+    if isinstance(value, PerRank | Piece | Trainable) or is_anchored(value) or is_stateful(value):
         return True
     if isinstance(value, torch.Tensor | np.ndarray) or stream_of(value):
         return plain_tensors

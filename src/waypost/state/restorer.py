@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,15 +17,16 @@ from waypost.format.record import TensorEntry, ValueEntry, VariedEntry
 from waypost.format.values import Tree, type_of
 from waypost.run.merging import Merged, fields_of, key_below, unwrapped, with_fields
 from waypost.run.reader import Found, StateReader, first_held, held_by
-from waypost.state import (
-    memory,
-)
+from waypost.state import memory, torch_private
 from waypost.state.findings import NO_KEYS, Findings, Globs
-from waypost.state.modules import ParameterNames
+from waypost.state.markers import as_pieces
+from waypost.state.module_view import ModuleView, ParameterNames
+from waypost.state.optimizer_view import is_optimizer_like, parameters_of
+from waypost.state.phases import Finishing, Planning
 from waypost.state.restore_tensors import LoadMode, TensorRestorer
 from waypost.state.sharding import Locator
 from waypost.state.small_values import SmallDecoder
-from waypost.state.survey import MARK
+from waypost.state.survey import MARK, Behind, find
 
 ABSENT: Any = object()
 """In place of a tree that could not be had. The reason is among the findings."""
@@ -60,7 +61,7 @@ class Scope(NamedTuple):
 
 
 class Restorer(SmallDecoder):
-    """One rank's walk through a checkpoint. `LoadPlan` adds which `restore_*` module takes which object."""
+    """One rank's walk through a checkpoint. `LoadPlan` adds the choice of a kind for each value."""
 
     def __init__(self, source: StateReader, terms: Terms, *, detached: bool = False) -> None:
         super().__init__()
@@ -70,32 +71,54 @@ class Restorer(SmallDecoder):
         """It reads for someone who has no live state, and is none of the job's ranks."""
         self.scope = Scope(terms.rank if self.same_world else None)
         self.findings = Findings()
-        self.models: Any = None
-        """A Checkpointer is loading, which has seen the state as it was constructed."""
-        self.optimized: Callable[[], Iterable[torch.Tensor]] = tuple
-        """Gives the parameters of the live optimizers."""
+        self.state: Mapping[str, Any] = {}
+        self.behind, self.takes_rngs = Behind({}), False
+        self.tracker: Any = None
+        """A Checkpointer's `Tracker`, or None. That class builds on this one, so it is not imported."""
+        self.constructions: Any = None
+        self.models: list[tuple[str, list[ModuleView]]] = []
+        """Those that a kind has matched, by key. One key has several if they are a rank's pipeline stages."""
+        self.loaded_by_others: list[tuple[str, ModuleView]] = []
+        """The models whose load is up to another object: those behind a trainer, and those of compounds."""
+        self.with_objects: set[str] = set()
+        """The keys at which a live object takes what is stored."""
         self.taken: set[str] = set()
         self.locator = Locator(terms.members)
         self.names = ParameterNames()
         self.tensors = TensorRestorer(source, self.locator, self.findings, cast=terms.cast, grow=terms.grow)
-        self._later: list[deque[Any]] = [deque(), deque(), deque()]
+        self._later: list[deque[Any]] = [deque() for _ in Planning]
         self.optimizers: dict[str, list[Any]] = {}
         self.group_origins: dict[int, int] = {}
         """By the id of a live parameter group, the number of the stored one that it takes its options from."""
         self.assign = containers.Assigner()
-        self._actions: list[tuple[int, Callable[[], object]]] = []
+        self._actions: list[tuple[Finishing, Callable[[], object]]] = []
 
     def finish(self) -> None:
-        """Once the tensors are read: modules, optimizers, other objects, plain values, and RNGs last."""
+        """Once the tensors are read."""
         for _, action in sorted(self._actions, key=lambda pair: pair[0]):
             action()
 
-    def then(self, action: Callable[[], object], *, turn: int) -> None:
-        self._actions.append((turn, action))
+    def then(self, action: Callable[[], object], phase: Finishing) -> None:
+        self._actions.append((phase, action))
 
-    def later(self, work: Callable[[], object], *, turn: int = 0) -> None:
-        """Plan `work` after all of a lower turn: 1 once every parameter has its name, 2 after the optimizers."""
-        self._later[turn].append((self.scope, work))
+    def later(self, work: Callable[[], object], phase: Planning = Planning.OBJECTS) -> None:
+        self._later[phase].append((self.scope, work))
+
+    def optimized(self) -> list[torch.Tensor]:
+        """The parameters of the live optimizers."""
+        return parameters_of([*filter(is_optimizer_like, (find(self.state, object) | self.behind.objects).values())])
+
+    def decode_plainly(self, tree: Tree, key: str | None, live: Any) -> Any:
+        """`decode`, without asking whether a kind claims `live`."""
+        return super().decode(tree, key, live)
+
+    def decode_opened(self, opened: Tree | Found, key: str, live: Any) -> Any:
+        """For what `open` has returned."""
+        if opened is ABSENT:
+            return live
+        if isinstance(opened, Found):
+            return self.tensors.restore(key, opened, live, self.scope.mode)
+        return self.decode(opened, key, live) if is_anchored(live) else self.decode_plainly(opened, key, live)
 
     def entry_at(self, key: str) -> TensorEntry | ValueEntry | None:
         """What this rank would load from `key`, or else the first rank's."""
@@ -139,7 +162,7 @@ class Restorer(SmallDecoder):
         if id(live) not in self.tensors.stand_ins:
             entry = self.entry_at(key)
             made = self.tensors.stand_in(live, entry if isinstance(entry, TensorEntry) else None)
-            self.then(partial(memory.become, live, made), turn=-1)
+            self.then(partial(memory.become, live, made), Finishing.MEMORY)
         return self.tensors.stand_ins[id(live)]
 
     @contextmanager
@@ -238,3 +261,8 @@ class Restorer(SmallDecoder):
     def malformed(self, key: str | None, why: object) -> Any:
         error = super().malformed(key, why)
         return type(error)(f"{self.source.url}: {error}")
+
+
+def is_anchored(live: Any) -> bool:
+    """Whether `live` is a tensor that other objects depend on, so that it cannot be replaced."""
+    return isinstance(live, torch.nn.Parameter) or torch_private.is_dtensor(live) or bool(as_pieces(live))

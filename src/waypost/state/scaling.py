@@ -10,7 +10,7 @@ from typing import Any
 
 from waypost.format.keys import escape
 from waypost.state import torch_private
-from waypost.state.modules import ModuleView
+from waypost.state.module_view import ModuleView
 
 _NAMES = ("scaling", "scale", "alpha", "lora_alpha", "lora_scale")
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)

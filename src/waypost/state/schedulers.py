@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from waypost.format.containers import from_omegaconf
 from waypost.state import torch_private
 from waypost.state.markers import is_stateful
-from waypost.state.optimizers import is_optimizer_like
+from waypost.state.optimizer_view import is_optimizer_like
 
 Settings: TypeAlias = dict[str, Any]
 

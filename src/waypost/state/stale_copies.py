@@ -18,11 +18,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from waypost.errors import UnsavableError
 from waypost.format import containers
 from waypost.format.keys import escape
-from waypost.state import memory, schedulers, torch_private, zero
-from waypost.state.markers import PerRank, Trainable, is_stateful
-from waypost.state.modules import EXTRA_STATE
-from waypost.state.optimizers import groups_of, inner_optimizers, is_optimizer_like, parameters_of
-from waypost.state.survey import Held
+from waypost.state import memory, schedulers, torch_private
+from waypost.state.markers import PerRank, Trainable, is_engine, is_stateful
+from waypost.state.module_view import EXTRA_STATE
+from waypost.state.optimizer_view import groups_of, inner_optimizers, is_optimizer_like, parameters_of
+from waypost.state.survey import Behind
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def refuse(state: Mapping[str, Any]) -> None:
     copies = [(key, value, kind) for key, value in found if (kind := _kind(value))]
     if not copies:
         return
-    job = _Job([value for _, value in found if not _kind(value)] + list(Held(state).objects.values()))
+    job = _Job([value for _, value in found if not _kind(value)] + list(Behind(state).objects.values()))
     weights = [value for _, value, kind in copies if kind == "model"]
     job.add_aliased(weights)
     for key, value, kind in copies:
@@ -89,7 +89,7 @@ class _Job:
     """The live objects in a state."""
 
     def __init__(self, objects: list[Any]) -> None:
-        for engine in [each for each in objects if zero.is_engine(each)]:
+        for engine in [each for each in objects if is_engine(each)]:
             objects += [engine.optimizer, engine.lr_scheduler]
         optimizers = [each for each in objects if is_optimizer_like(each)]
         self._objects = objects + [inner for each in optimizers for inner in inner_optimizers(each).values()]

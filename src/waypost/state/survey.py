@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from waypost.format import containers
 from waypost.format.keys import escape
 from waypost.state.markers import PerRank, is_stateful
-from waypost.state.modules import ModuleView
-from waypost.state.optimizers import groups_of, identity_of, is_optimizer_like, options_of
+from waypost.state.module_view import ModuleView
+from waypost.state.optimizer_view import groups_of, identity_of, is_optimizer_like, options_of
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def find(state: Mapping[str, Any], kind: type[T]) -> dict[str, T]:
     return {key: value for key, value in found if isinstance(value, kind)}
 
 
-class Held:
+class Behind:
     """Models, optimizers and schedulers that are in a state only behind another object, such as a trainer.
 
     That object's `state_dict()` saves them. They are looked for so that what it leaves out is saved too.

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from waypost.state import memory, torch_private
-from waypost.state.modules import ModuleView
+from waypost.state.module_view import ModuleView
+from waypost.state.phases import Finishing
 from waypost.state.restorer import Restorer
 
 
@@ -144,7 +145,7 @@ class Retying:
                     continue
                 self._live[name], self._view.parameters[name] = parameter, (raw, parameter)
                 self.targets[name] = parameter.detach()
-                self._restorer.then(partial(setattr, owner, raw.rpartition(".")[2], parameter), turn=-1)
+                self._restorer.then(partial(setattr, owner, raw.rpartition(".")[2], parameter), Finishing.MEMORY)
 
     def memories(self, wanted: Mapping[str, str | None], now: Mapping[str, str], views: Iterable[str]) -> None:
         """`views` shared memory in another shape or order, which a checkpoint does not describe."""
@@ -157,7 +158,7 @@ class Retying:
                 continue
             data = self.targets.get(first, source.detach()) if first else parameter.detach().clone()
             self.targets |= {other: data for other, each in self._live.items() if each is parameter}
-            self._restorer.then(partial(setattr, parameter, "data", data), turn=-1)
+            self._restorer.then(partial(setattr, parameter, "data", data), Finishing.MEMORY)
 
 
 def _can_be_retied(parameter: torch.Tensor) -> bool:

@@ -44,7 +44,7 @@ class Feature:
         )
 
 
-class Kind(Feature):
+class TorchClass(Feature):
     """A feature that is in a state when an instance of a certain class is."""
 
     def __init__(self, name: str, path: str, parts: str = "", *, since: Mapping[str, str] = {}) -> None:
@@ -75,37 +75,37 @@ def _might_be(kind: type, home: str, name: str) -> bool:
 TENSORS = Feature("tensors", "_version _base")
 EMPTY_TENSORS = Feature("a tensor without elements", "_cdata")
 SPARSE_TENSORS = Feature("a sparse tensor", "_indices _values")
-DTENSOR = Kind(
+DTENSOR = TorchClass(
     "a DTensor",
     "torch.distributed.tensor.DTensor",
     "_local_tensor _spec.mesh _spec.placements _spec.tensor_meta.shape",
     since={"2.10": "_spec.shard_order"},
 )
-STRIDED_SHARD = Kind(
+STRIDED_SHARD = TorchClass(
     "a DTensor that is sharded twice along one dimension",
     "torch.distributed.tensor.placement_types._StridedShard",
     "dim split_factor _split_tensor",
 )
-AWAITED_TENSOR = Kind(
+AWAITED_TENSOR = TorchClass(
     "the result of a collective", "torch.distributed._functional_collectives.AsyncCollectiveTensor", "wait"
 )
 
 MODULES = Feature("a module", "_modules _non_persistent_buffers_set _load_state_dict_pre_hooks _load_from_state_dict")
-SCRIPT_MODULE = Kind("a TorchScript module", "torch.jit.ScriptModule")
+SCRIPT_MODULE = TorchClass("a TorchScript module", "torch.jit.ScriptModule")
 # Each of these modules only wraps another, and its one part is that child.
 WRAPPERS = (
-    Kind("DDP", "torch.nn.parallel.DistributedDataParallel", "module"),
-    Kind("DataParallel", "torch.nn.DataParallel", "module"),
-    Kind("a compiled module", "torch._dynamo.eval_frame.OptimizedModule", "_orig_mod"),
-    Kind(
+    TorchClass("DDP", "torch.nn.parallel.DistributedDataParallel", "module"),
+    TorchClass("DataParallel", "torch.nn.DataParallel", "module"),
+    TorchClass("a compiled module", "torch._dynamo.eval_frame.OptimizedModule", "_orig_mod"),
+    TorchClass(
         "a module with activation checkpointing",
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper",
         "_checkpoint_wrapped_module",
     ),
-    Kind("FSDP1", "torch.distributed.fsdp.FullyShardedDataParallel", "_fsdp_wrapped_module"),
+    TorchClass("FSDP1", "torch.distributed.fsdp.FullyShardedDataParallel", "_fsdp_wrapped_module"),
 )
 
-ZERO = Kind("a ZeroRedundancyOptimizer", "torch.distributed.optim.ZeroRedundancyOptimizer", "_overlap_with_ddp")
+ZERO = TorchClass("a ZeroRedundancyOptimizer", "torch.distributed.optim.ZeroRedundancyOptimizer", "_overlap_with_ddp")
 ZERO_SHARE = Feature(ZERO.name, "optim")
 SCHEDULER_CHAIN = Feature("a SequentialLR or ChainedScheduler", "_schedulers")
 
@@ -118,7 +118,7 @@ DDP_BUCKETS = Feature(
 )
 DDP_STATIC_GRAPH = Feature("DDP with static_graph=True", "_static_graph_delay_allreduce_enqueued _set_static_graph")
 
-FSDP = Kind("FSDP2", "torch.distributed.fsdp.FSDPModule", "_get_fsdp_state")
+FSDP = TorchClass("FSDP2", "torch.distributed.fsdp.FSDPModule", "_get_fsdp_state")
 FSDP_GROUP = Feature("FSDP2", "fsdp_params mesh_info.replicate_mesh_dim")
 FSDP_PARAMETER = Feature("FSDP2", "sharded_param")
 HSDP = Feature("HSDP", "mesh_info.replicate_process_group _partial_reduce_output")

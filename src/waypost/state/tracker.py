@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from waypost.state import ddp, settings, stale_copies, zero
+from waypost.state import kinds, stale_copies
 from waypost.state.construction import Constructions
 from waypost.state.explaining import explained
-from waypost.state.gradients import mark_applied
+from waypost.state.kinds import settings
+from waypost.state.kinds.gradients import mark_applied
 from waypost.state.last_step import LastStep
 from waypost.state.markers import Trainable
-from waypost.state.optimizers import groups_of, is_optimizer_like, parameters_of
-from waypost.state.survey import Held, find
+from waypost.state.optimizer_view import groups_of, is_optimizer_like, parameters_of
+from waypost.state.survey import Behind, find
 
 
 class Tracker:
@@ -39,20 +39,19 @@ class Tracker:
     def _refuse_mistakes(self) -> None:
         """Those in a state that no save would show."""
         stale_copies.refuse(self._state)
-        zero.refuse_without_optimizer(find(zero.take_out(self._state)[1], object))
+        for kind in kinds.in_use(is_tracked=True):
+            kind.before_training(self._state)
 
     @explained("saved")
     def start(self) -> None:
         """Look at the state as the script has built it. That may be done again, until training begins."""
         self._refuse_mistakes()
-        if dist.is_initialized():
-            ddp.note_settings()
         self.models.note()
         self.look_again()
-        engines, state = zero.take_out(self._state)
-        objects = find(state, object) | Held(state).objects
-        in_engines = {key: part for engine in engines for key, part in engine.constructed.items()}
-        self.constructed = settings.Constructed(objects | in_engines)
+        compounds, state = kinds.take_out(self._state)
+        objects = find(state, object) | Behind(state).objects
+        in_compounds = {key: part for each in compounds for key, part in each.constructed.items()}
+        self.constructed = settings.Constructed(objects | in_compounds)
         optimizers = [each for each in objects.values() if is_optimizer_like(each)]
         models = [each.model if isinstance(each, Trainable) else each for each in objects.values()]
         in_models = {id(p): p for model in models if isinstance(model, nn.Module) for p in model.parameters()}
@@ -86,7 +85,8 @@ class Tracker:
             parameters += group["params"]
         mark_applied(parameters)
         self.last_step.note(parameters)
-        ddp.optimizer_stepped(optimizer)
+        for kind in kinds.in_use(is_tracked=True):
+            kind.optimizer_stepped(optimizer)
 
     def close(self) -> None:
         if self._hook:

@@ -24,10 +24,11 @@ from waypost.format.keys import OWN_ITEM
 from waypost.format.record import TensorEntry
 from waypost.format.values import ENTRY, type_of
 from waypost.state import memory, sparse, torch_private
-from waypost.state.capturer import Capturer
-from waypost.state.modules import ModuleView
+from waypost.state.module_view import ModuleView
+from waypost.state.phases import Finishing
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 
 log = logging.getLogger("waypost")
 
@@ -40,7 +41,7 @@ _ABSENT, _UNKNOWN = "absent", "unknown"
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
-class Note(msgspec.Struct, array_like=True):
+class BufferNote(msgspec.Struct, array_like=True):
     """Of one buffer, at a save."""
 
     built: str
@@ -162,7 +163,7 @@ def _as_bytes(tensor: Any) -> torch.Tensor:
     return memory.flat_bytes(tensor.resolve_conj().resolve_neg().contiguous())
 
 
-def save(walk: Capturer, key: str, view: ModuleView, built: BuiltBuffers | None) -> dict[str, Note]:
+def save(walk: SaveWalk, key: str, view: ModuleView, built: BuiltBuffers | None) -> dict[str, BufferNote]:
     """Without `built`, the buffers are stored only for a model that is built without values."""
     notes = {}
     for prefix, module in view.buffer_owners:
@@ -184,7 +185,7 @@ def save(walk: Capturer, key: str, view: ModuleView, built: BuiltBuffers | None)
             listed, digest = None if changed is None else list(changed), built.module(start, module)
             for name, fate in fates.items():
                 is_computed = fate == "kept" and start + name in built.looking_empty
-                notes[f"{key}/{start}{name}"] = Note(
+                notes[f"{key}/{start}{name}"] = BufferNote(
                     built.buffer(start + name).digest, digest, fate, listed, is_computed
                 )
     return notes
@@ -197,7 +198,7 @@ def _fate(tensor: torch.Tensor | None, built: _Buffer) -> str:
 
 
 def restore(
-    restorer: Restorer, key: str, view: ModuleView, built: BuiltBuffers | None, notes: Mapping[str, Note]
+    restorer: Restorer, key: str, view: ModuleView, built: BuiltBuffers | None, notes: Mapping[str, BufferNote]
 ) -> None:
     """`notes` are by name in the model. Without one, a buffer is loaded only if it has no values."""
     filled = _restore_missing_values(restorer, key, view, notes)
@@ -216,19 +217,21 @@ def restore(
             built.modules[path + dot] = note.module
         if not hasattr(module, leaf) or leaf in torch_private.unsaved_buffers(module):
             plans += _Plan.of(restorer, key, path + dot, leaf, module, note)
-    restorer.then(partial(_finish, restorer, key, built, plans), turn=0)
+    restorer.then(partial(_finish, restorer, key, built, plans), Finishing.MODULES)
 
 
 class _Plan(NamedTuple):
     start: str
     leaf: str
     module: nn.Module
-    note: Note
+    note: BufferNote
     value: torch.Tensor | None
     attributes: dict[str, Any]
 
     @classmethod
-    def of(cls, restorer: Restorer, key: str, start: str, leaf: str, module: nn.Module, note: Note) -> list[_Plan]:
+    def of(
+        cls, restorer: Restorer, key: str, start: str, leaf: str, module: nn.Module, note: BufferNote
+    ) -> list[_Plan]:
         stored, live = f"{_START}{key}/{start}", getattr(module, leaf, None)
         is_dense = isinstance(restorer.entry_at(stored + leaf), TensorEntry)
         if not (note.fate == "dropped" or is_dense or type_of(restorer.tree_at(stored + leaf)) == "sparse"):
@@ -289,12 +292,14 @@ def _can_take(live: torch.Tensor, value: torch.Tensor) -> bool:
     return is_writable and (live.shape, live.dtype) == (value.shape, value.dtype)
 
 
-def _restore_missing_values(restorer: Restorer, key: str, view: ModuleView, notes: Mapping[str, Note]) -> set[str]:
+def _restore_missing_values(
+    restorer: Restorer, key: str, view: ModuleView, notes: Mapping[str, BufferNote]
+) -> set[str]:
     """For a model that was built without values. Returns the names of the buffers that get theirs."""
     empty: list[tuple[str, torch.Tensor, torch.Tensor]] = []
     filled, computed = set(), {name for name, note in notes.items() if note.is_computed}
     trained = {f"{key}/{name}" for name, note in notes.items() if note.fate != "kept"}
-    restorer.then(partial(_fill, restorer, empty, trained), turn=0)
+    restorer.then(partial(_fill, restorer, empty, trained), Finishing.MODULES)
     for prefix, module in view.buffer_owners:
         for leaf, buffer in _buffers_of(module).items():
             if buffer is None:

@@ -11,7 +11,7 @@ from waypost.format.record import ValueEntry
 from waypost.format.values import Tree, type_of
 from waypost.run.merging import Merged, unwrapped
 from waypost.state import adapters, torch_private
-from waypost.state.modules import ModuleView
+from waypost.state.module_view import ModuleView
 from waypost.state.restorer import Restorer
 
 

@@ -29,19 +29,19 @@ def replace_files(store: Store, files: Sequence[NewFile], earlier: Sequence[str]
     names = [file.name for file in files]
     # An object appears whole or not at all, so one alone can go straight to its place.
     is_direct = not earlier or (len(files) == 1 and not isinstance(store, LocalStore))
-    staged = names if is_direct else [f".{secrets.token_hex(8)}.waypost-tmp" for _ in files]
+    drafts = names if is_direct else [f".{secrets.token_hex(8)}.waypost-tmp" for _ in files]
     try:
-        for key, file in zip(staged, files, strict=True):
+        for key, file in zip(drafts, files, strict=True):
             store.write(key, file.chunks, file.size)
     except BaseException:
         with suppress(CheckpointError):
-            for key in set(staged).difference(earlier):
+            for key in set(drafts).difference(earlier):
                 store.delete(key)
         raise
     for name in earlier:
         if name not in names or (name == names[-1] and len(names) > 1):
             store.delete(name)
-    for key, file in zip(() if is_direct else staged, files, strict=False):
+    for key, file in zip(() if is_direct else drafts, files, strict=False):
         if not (isinstance(store, LocalStore) and store.rename(key, file.name)):
             store.write(file.name, _chunks(store, key, file.size), file.size)
             with suppress(CheckpointError):  # The file is in place, also where nothing may be deleted.

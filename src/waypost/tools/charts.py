@@ -13,7 +13,7 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 230, 66, 22, 14, 28
 _LARGEST = 1e150  # Past this, the arithmetic of an axis would overflow.
 
 
-class Point(NamedTuple):
+class ChartPoint(NamedTuple):
     step: int
     value: float
     kind: str = "save"
@@ -40,7 +40,7 @@ def ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
 
 def chart(
     title: str,
-    points: Sequence[Point],
+    points: Sequence[ChartPoint],
     events: Sequence[Marker],
     steps: tuple[int, int],
     *,
@@ -81,8 +81,8 @@ def chart(
     joined = [(each.last, each.mean) for each in line] or [point[:2] for point in finite if point.kind == "save"]
     parts.append(f'<polyline points="{coordinates((x(step), y(value)) for step, value in joined)}"/>')
     if len(line) == 1 and not points:
-        points = [Point(line[0].last, line[0].mean)]
-    points = [*points, *(Point(each.last, math.nan) for each in (curve.points if curve else ()) if each.nonfinite)]
+        points = [ChartPoint(line[0].last, line[0].mean)]
+    points = [*points, *(ChartPoint(each.last, math.nan) for each in (curve.points if curve else ()) if each.nonfinite)]
     radius = 3.5 if len(points) <= 80 else 1.5
     for step, value, kind in points:
         tip = f"<title>step {step:,}: {escape(label(value))}</title>"

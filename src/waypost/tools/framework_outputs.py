@@ -18,7 +18,7 @@ from waypost.format.record import stays_inside
 from waypost.loading.checkpoint import Checkpoint
 from waypost.run.stored import Stored
 from waypost.state import memory
-from waypost.state.pretrained import FEATURE, FILES_ITEM, WEIGHTS_NAME, Pretrained
+from waypost.state.kinds.pretrained import FEATURE, FILES_ITEM, WEIGHTS_NAME, Pretrained
 from waypost.storage.replacing import NewFile
 from waypost.tools.outputs import ExportPlan, small_file
 

@@ -23,7 +23,7 @@ from waypost.run.marks import Marks, metrics_of
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.storage.locations import StorageOptions
-from waypost.tools.charts import Marker, Point, chart
+from waypost.tools.charts import ChartPoint, Marker, chart
 from waypost.tools.listing import Listed, Save, survey_with_best
 from waypost.tools.statuses import Status, look, suspicions
 from waypost.tools.targets import Target, Where, resolve
@@ -128,13 +128,15 @@ def _draw(
     if sum(event.kind == "restart" for event in events) > _MOST_MARKERS:  # They would hide the lines.
         events = [event for event in events if event.kind != "restart"]
 
-    def draw(title: str, points: list[Point], curve: Curve | None, label: Callable[[float], str] | None = None) -> str:
+    def draw(
+        title: str, points: list[ChartPoint], curve: Curve | None, label: Callable[[float], str] | None = None
+    ) -> str:
         shared = printable(title), points, events, (min(steps, default=0), max(steps, default=0))
         return chart(*shared, label=label, from_zero=True, curve=curve) if label else chart(*shared, curve=curve)
 
-    def series(value: Callable[[Summary], object]) -> list[Point]:
+    def series(value: Callable[[Summary], object]) -> list[ChartPoint]:
         return [
-            Point(listed.step, _as_float(found), "save" if listed.on_line and listed.health == "ok" else "aside")
+            ChartPoint(listed.step, _as_float(found), "save" if listed.on_line and listed.health == "ok" else "aside")
             for listed, summary in whole
             if isinstance(found := value(summary), int | float)
         ]
@@ -152,7 +154,7 @@ def _draw(
     curves = {name: curve for name, curve in journal.metrics.items() if curve.points}
     dots = {name: series(partial(metric, name)) for name in dict.fromkeys([*curves, *names])}
     totals = itertools.accumulate(summary.size_bytes for _, summary in whole)
-    used = [Point(listed.step, total) for (listed, _), total in zip(whole, totals, strict=True)]
+    used = [ChartPoint(listed.step, total) for (listed, _), total in zip(whole, totals, strict=True)]
     return [draw(name, points, curves.get(name)) for name, points in dots.items() if points or name in curves], [
         cost("Stall: how long training waited", "stall_seconds", format_seconds),
         cost("Write: how long until it was durable", "write_seconds", format_seconds),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 
-from waypost.data import Batches
 from waypost.events import Observed, ReplicasDiffer
 from waypost.state.markers import PerRank
 from waypost.state.small_values import plain_metrics
@@ -19,6 +19,12 @@ from waypost.training.guard import Alarm, Guard, Reading, Watch, fullest
 
 log = logging.getLogger("waypost")
 Metrics = Mapping[str, Any] | None
+
+
+def batches_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    """By key, the `waypost.data.Batches` of a state. A script that has one has imported the class."""
+    module = sys.modules.get("waypost.data.batches")
+    return find(state, module.Batches) if module else {}
 
 
 class Observer:
@@ -43,7 +49,7 @@ class Observer:
     def begin_step(self) -> None:
         self._latest.clear()
         if self._watch:
-            self._positions = {name: stream.position for name, stream in find(self._state, Batches).items()}
+            self._positions = {name: stream.position for name, stream in batches_in(self._state).items()}
 
     def end_step(self, step: int, given: Mapping[str, Any] | None) -> None:
         """What has been observed so far belongs to `step`, and so do the metrics that came with it."""
@@ -57,7 +63,7 @@ class Observer:
             self._arriving.append((step, self._unreported))
             self._unreported = {}
         if self._watch and self._unwatched:
-            streams = find(self._state, Batches)
+            streams = batches_in(self._state)
             skips = {
                 name: (start, streams[name].position) for name, start in self._positions.items() if name in streams
             }

@@ -15,7 +15,7 @@ from waypost.errors import CheckpointError, CorruptError, NotFoundError, Storage
 from waypost.format import sealed
 from waypost.format.record import Rollback
 from waypost.loading.checkpoint import Checkpoint, stored_of
-from waypost.run.leases import Terms
+from waypost.run.leases import LeaseTerms
 from waypost.run.line import Run
 from waypost.run.marks import Marks
 from waypost.run.names import MARKS
@@ -103,7 +103,7 @@ class Origins:
         if url.endswith(f"/{stored.place.name}") and stored.place in (run := Run(stored.run)).line_folders():
             # The parent's later rollbacks count too, since it trained on from here without their batches.
             rollbacks = run.rollbacks() or rollbacks
-            lease = Terms(self._reader, 1, int(time.time() + _SPARED_S), stored.place, None, None).key
+            lease = LeaseTerms(self._reader, 1, int(time.time() + _SPARED_S), stored.place, None, None).key
             with suppress(StorageError):  # An earlier fork at this location may have been deleted before it saved.
                 for terms in Marks(stored.run).leases:
                     if terms.reader == self._reader:

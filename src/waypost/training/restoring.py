@@ -14,7 +14,6 @@ import yaml
 from torch import nn
 
 from waypost.api import load_from
-from waypost.data import Batches
 from waypost.device import Accelerator
 from waypost.errors import CheckpointError, NotFoundError, SpikeError
 from waypost.events import (
@@ -37,14 +36,14 @@ from waypost.recovery import environment
 from waypost.recovery.status import reached_before
 from waypost.run.line import check_job_still_newest
 from waypost.state.markers import Trainable
-from waypost.state.modules import as_modules
+from waypost.state.module_view import as_modules
 from waypost.state.streams import global_streams
 from waypost.state.survey import find
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.core import Core
 from waypost.training.fork import Fork
 from waypost.training.guard import Alarm
-from waypost.training.observer import Observer
+from waypost.training.observer import Observer, batches_in
 from waypost.training.origin import Origin, Origins
 from waypost.training.position import Position
 
@@ -157,7 +156,7 @@ class Restoring:
         assert cut is not None
         self.core.adopt(source)
         self.loaded(cut.step)
-        streams = find(self.state, Batches)
+        streams = batches_in(self.state)
         skips = {
             name: (min(start, streams[name].position) if again else start, stop)
             for name, (start, stop) in alarm.skips.items()
@@ -199,7 +198,7 @@ class Restoring:
         )
 
     def _skip(self, rollbacks: Iterable[Rollback]) -> None:
-        streams = find(self.state, Batches)
+        streams = batches_in(self.state)
         for rollback in rollbacks:
             for name, (start, stop) in rollback.skips.items():
                 if name in streams:
@@ -222,7 +221,7 @@ class Restoring:
         report = load_from(where, self.state, options, self._ranks, storage_options)
         self.core.emit(WeightsRead())
         origin = origin or self._ranks.from_first("resume()", lambda: origins.note(report.url), Origin | None)
-        for name, stream in find(self.state, Batches).items():
+        for name, stream in batches_in(self.state).items():
             if not (fork.without.covers(name) or name in report.missing):
                 for rollback in origin.rollbacks if origin else ():
                     for stored_name, skip in rollback.skips.items():

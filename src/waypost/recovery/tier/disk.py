@@ -50,7 +50,7 @@ class LocalCopy(msgspec.Struct, array_like=True):
     names: list[str]
 
 
-class Origin(msgspec.Struct):
+class CacheOwner(msgspec.Struct):
     """Whose cache a folder is, for the job that finds it after its own has died."""
 
     location: str
@@ -180,7 +180,7 @@ class Disk:
     def occupy(self) -> None:
         """Make the cache's folder, and keep other jobs from reclaiming it until `vacate`."""
         assert self.location is not None
-        origin = Origin(self.location, device_of(self.location), bool(self.options))
+        origin = CacheOwner(self.location, device_of(self.location), bool(self.options))
         self.vacate()
         with self._reporting():
             os.makedirs(self.path, 0o700, exist_ok=True)
@@ -189,7 +189,7 @@ class Disk:
             self._lock = os.open(self.store.url, os.O_RDONLY)
             with suppress(OSError):  # A filesystem without locks lets nobody reclaim either.
                 fcntl.flock(self._lock, fcntl.LOCK_SH)
-            if read_json(path := Path(self.store.url, ORIGIN_NAME), Origin) != origin:
+            if read_json(path := Path(self.store.url, ORIGIN_NAME), CacheOwner) != origin:
                 replace_json(path, origin)
 
     def seize(self) -> bool:

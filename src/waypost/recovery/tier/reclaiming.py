@@ -9,7 +9,7 @@ from pathlib import Path
 
 from waypost.errors import CheckpointError
 from waypost.recovery.status import read_json
-from waypost.recovery.tier.disk import ORIGIN_NAME, Disk, Origin
+from waypost.recovery.tier.disk import ORIGIN_NAME, CacheOwner, Disk
 from waypost.run.identity import device_of
 from waypost.run.line import Run, read_attempt
 from waypost.run.names import Folder
@@ -23,7 +23,7 @@ def reclaim(own: Disk, *, in_need: bool) -> None:
     """Other buckets than this job's may take long to answer, so they are asked only `in_need`."""
     assert own.location is not None
     for path in Path(own.path).glob(f"run-*/{ORIGIN_NAME}"):
-        origin = read_json(path, Origin)
+        origin = read_json(path, CacheOwner)
         if origin is None or origin.location == own.location:
             continue
         disk, is_folder = Disk(own.path, origin.location), origin.device is not None

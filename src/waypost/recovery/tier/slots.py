@@ -17,7 +17,7 @@ import torch
 from waypost.device import Device, Pin
 from waypost.format.hashing import BlockHasher
 from waypost.format.record import CONFIG_NAME, DEFAULT_PART, RECORD_NAME, File
-from waypost.format.shard_writer import BLOCK_BYTES, METADATA, file_hash, lay_out, table_slot, value_contents
+from waypost.format.shard_writer import BLOCK_BYTES, METADATA, file_hash, lay_out, table_entry, value_contents
 from waypost.recovery.status import replace_file
 from waypost.recovery.tier.notes import DUE_NAME
 from waypost.run.names import Folder, shard_name
@@ -53,8 +53,8 @@ class _Shard:
         """Make the file fit `items`, and return where each lies in it."""
         self.stretches = [Stretch(item, 0, plan.items[item].size_bytes) for item in items]
         held = [plan.items[item] for item in items]
-        slots, self._tensor_bytes = lay_out(content_of(item.key, item.spec, item.box) for item in held)
-        manifest, by_item = plan.manifest, dict(zip(items, slots.values(), strict=True))
+        entries, self._tensor_bytes = lay_out(content_of(item.key, item.spec, item.box) for item in held)
+        manifest, by_item = plan.manifest, dict(zip(items, entries.values(), strict=True))
         self._tied = {
             key: {
                 content_of(key, plan.items[item].spec, plan.items[item].box).name: by_item[item]
@@ -63,7 +63,7 @@ class _Shard:
             }
             for key in manifest.aliases
         }
-        opening = msgspec.json.encode({**METADATA, **slots})[:-1] + b","
+        opening = msgspec.json.encode({**METADATA, **entries})[:-1] + b","
         names = manifest.values if part == DEFAULT_PART else []
         spare = len(msgspec.json.encode([self._tied, names])) + _ENTRY_BYTES * (len(names) + 1)
         self._opened, size = 8 + len(opening), 8 + len(opening) + spare
@@ -74,16 +74,16 @@ class _Shard:
         allocate(self.fd, 0, size)  # A touch would answer a shortage with SIGBUS.
         self.map = mmap.mmap(self.fd, size, flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
         self.map[: self._opened] = (self._header_bytes - 8).to_bytes(8, "little") + opening
-        return [self._header_bytes + slot.data_offsets[0] for slot in slots.values()]
+        return [self._header_bytes + entry.data_offsets[0] for entry in entries.values()]
 
     def seal(
         self, staged: StagedBytes, values: Mapping[str, bytes], tied: Container[str] | None
     ) -> tuple[int, int, int, str]:
         """Add all but the tensors, and return the last fields of its `File`."""
-        slots, data_bytes = lay_out(value_contents(values), self._tensor_bytes)
+        entries, data_bytes = lay_out(value_contents(values), self._tensor_bytes)
         for key, names in self._tied.items():
-            slots |= names if tied is None or key in tied else {}
-        closing = msgspec.json.encode(slots | table_slot(data_bytes))[1:]
+            entries |= names if tied is None or key in tied else {}
+        closing = msgspec.json.encode(entries | table_entry(data_bytes))[1:]
         self.map[self._opened : self._header_bytes] = closing.ljust(self._header_bytes - self._opened)
         hasher, texts = BlockHasher(BLOCK_BYTES), b"".join(values.values())
         with staged.hashing(self.stretches) as hashed:

@@ -79,7 +79,7 @@ def _has_written_keys(session: Any) -> bool:
     return {"aws_access_key_id", "aws_secret_access_key"} <= set(session.get_scoped_config())
 
 
-class Credentials:
+class AwsCredentials:
     """obstore's credential provider. It follows the environment and the files, so that an upload outlives a key."""
 
     def __init__(self, settings: BucketSettings, session: Any, profile: str | None) -> None:
@@ -158,7 +158,7 @@ def _choose_credentials(settings: BucketSettings, session: Any, profile: str | N
         keys = {"token": given.pop("session_token", None) or None, "expires_at": None, **given}
         settings.credential_provider = keys.copy
     else:
-        settings.credential_provider = Credentials(settings, session, profile)
+        settings.credential_provider = AwsCredentials(settings, session, profile)
 
 
 def _endpoint(settings: BucketSettings, session: Any) -> str | None:

@@ -97,7 +97,7 @@ class BucketDriver:
     def _client(self, windows: int = 0) -> Iterator[Any]:
         faults.refuse_after_fork()
         region, checksum = map(self._settings.config.get, ("region", "checksum_algorithm"))
-        if isinstance(credentials := self._settings.credential_provider, aws.Credentials | gcs.Credentials):
+        if isinstance(credentials := self._settings.credential_provider, aws.AwsCredentials | gcs.GcsCredentials):
             credentials()  # Here its faults keep their words, which they lose on the way through obstore.
         with self._lock:
             client = self._clients.get(windows) or self._build(windows)
@@ -119,7 +119,7 @@ class BucketDriver:
                 self._clients = {}
             fault = passing(fault.reason)
         elif isinstance(fault, Rejected):
-            if isinstance(credentials, aws.Credentials):
+            if isinstance(credentials, aws.AwsCredentials):
                 credentials.forget()
             self._clients = {}  # Each holds on to the credentials it was given.
         self._reached |= isinstance(fault, Missing)

@@ -21,7 +21,7 @@ _FOR_GOOGLE_AUTH = ("external_account", "external_account_authorized_user", "imp
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
-class Credentials:
+class GcsCredentials:
     """obstore's credential provider. It makes no request until it is called."""
 
     def __init__(self, settings: BucketSettings, path: str, info: dict[str, Any]) -> None:
@@ -81,7 +81,7 @@ def configure_gcs(settings: BucketSettings) -> None:
     except (OSError, ValueError):  # obstore says what is wrong, if it needs the file.
         return
     if isinstance(info, dict) and info.get("type") in _FOR_GOOGLE_AUTH:
-        settings.credential_provider = Credentials(settings, path, info)
+        settings.credential_provider = GcsCredentials(settings, path, info)
 
 
 def ask_bucket(settings: BucketSettings) -> bytes:

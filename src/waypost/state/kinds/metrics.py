@@ -13,9 +13,11 @@ import torch
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.run.reader import holders
-from waypost.state.capturer import Capturer
-from waypost.state.modules import ModuleView
+from waypost.state.kinds.kind import Kind
+from waypost.state.module_view import ModuleView
+from waypost.state.phases import Finishing
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 
 _BESIDE_STATES = ("_num_vals_seen", "min_val", "max_val")
 """What wrappers such as `Running` and `MinMaxMetric` keep without declaring it."""
@@ -43,7 +45,12 @@ def _each(state: Any, function: Any) -> Any:
     return function(state) if isinstance(state, torch.Tensor) else state
 
 
-def save(walk: Capturer, key: str, view: ModuleView) -> None:
+def save(walk: SaveWalk) -> None:
+    for key, view in walk.names.views + walk.behind.views:
+        _save(walk, key, view)
+
+
+def _save(walk: SaveWalk, key: str, view: ModuleView) -> None:
     for name, _, tracker in _trackers(key, view):
         walk.own("metrics", name, tracker.n_steps)
     for name, metric in _metrics(key, view):
@@ -62,7 +69,7 @@ def _with_stored_rounds(restorer: Restorer, key: str, view: ModuleView) -> _Subm
             rounds = [copy.deepcopy(tracker._base_metric) for _ in range(count)]
             for number, each in enumerate(rounds, 1):
                 submodules |= {f"{path}.": module for path, module in each.named_modules(prefix=f"{prefix}{number}")}
-            restorer.then(partial(_put_rounds, tracker, rounds), turn=1)
+            restorer.then(partial(_put_rounds, tracker, rounds), Finishing.OPTIMIZERS)
     return submodules.items()
 
 
@@ -73,7 +80,12 @@ def _put_rounds(tracker: Any, rounds: list[Any]) -> None:
     tracker._increment_called = bool(rounds)
 
 
-def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
+def restore(restorer: Restorer) -> None:
+    for key, view in () if restorer.terms.weights_only else restorer.names.views + restorer.behind.views:
+        _restore(restorer, key, view)
+
+
+def _restore(restorer: Restorer, key: str, view: ModuleView) -> None:
     rank, size = restorer.terms.rank, len(restorer.terms.members)
     for name, metric in _metrics(key, view, _with_stored_rounds(restorer, key, view)):
         if (stored := f"{OWN_ITEM}/metrics/{name}") not in restorer.source.entries:
@@ -89,7 +101,7 @@ def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
             restorer.findings.merged.append(name)
             states = {each: _share(metric, each, [s["states"][each] for s in saved], rank, size) for each in states}
         states |= {each: value for each, value in saved[0].get("beside", {}).items() if each in _BESIDE_STATES}
-        restorer.then(partial(_put, metric, states, saved[0]["updates"]), turn=1)
+        restorer.then(partial(_put, metric, states, saved[0]["updates"]), Finishing.OPTIMIZERS)
 
 
 def _share(metric: Any, name: str, saved: list[Any], rank: int, size: int) -> Any:
@@ -114,3 +126,6 @@ def _put(metric: Any, states: dict[str, Any], updates: int) -> None:
         # Copied: metrics of a collection share tensors only once they have found that they compute the same.
         setattr(metric, name, _each(state, lambda tensor: tensor.to(metric.device, copy=True)))
     metric._update_count, metric._computed = updates, None
+
+
+KIND = Kind(save_rest=save, restore_rest=restore)

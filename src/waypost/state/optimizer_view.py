@@ -14,7 +14,7 @@ from waypost.errors import UnsavableError
 from waypost.format.keys import escape
 from waypost.state import torch_private
 from waypost.state.markers import is_stateful
-from waypost.state.modules import ParameterNames
+from waypost.state.module_view import ParameterNames
 
 _NOT_OPTIONS = ("params", "param_names")
 

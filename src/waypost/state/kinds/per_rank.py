@@ -1,4 +1,4 @@
-"""Loading a `PerRank`: its own value, or what `on_resize` makes of all that were saved."""
+"""`PerRank`: a rank gets back its own value, or what `on_resize` makes of all that were saved."""
 
 from __future__ import annotations
 
@@ -11,12 +11,20 @@ from waypost.format.layout import from_runs, in_runs
 from waypost.format.record import Holders
 from waypost.format.values import Tree, type_of
 from waypost.run.reader import lowest
+from waypost.state.kinds.kind import Kind
 from waypost.state.markers import PerRank, is_stateful
+from waypost.state.phases import Finishing
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 from waypost.state.streams import stream_of
 
 
-def restore(restorer: Restorer, tree: Tree, key: str, live: PerRank[Any]) -> Any:
+def save(walk: SaveWalk, key: str, value: PerRank[Any], _: object) -> Tree:
+    walk.out.personal.per_rank[key] = value.key
+    return walk.entry(value.obj, key)
+
+
+def restore(restorer: Restorer, tree: Tree, key: str, live: PerRank[Any], _: object) -> Any:
     rank, saved = restorer.terms.rank, restorer.source.per_rank.get(key, ())
     keyed = live.key is not None and any(holders.key is not None for holders in saved)
     as_rank: int | None
@@ -40,7 +48,7 @@ def restore(restorer: Restorer, tree: Tree, key: str, live: PerRank[Any]) -> Any
         as_rank = None
     with restorer.within(as_rank=as_rank, peers=peers):
         loaded = restorer.decode(tree, key, live.obj)
-    restorer.then(lambda: setattr(live, "obj", restorer.assign(live.obj, loaded)), turn=2)
+    restorer.then(lambda: setattr(live, "obj", restorer.assign(live.obj, loaded)), Finishing.OBJECTS)
     return live
 
 
@@ -57,7 +65,7 @@ def _on_resize(restorer: Restorer, tree: Tree, key: str, live: PerRank[Any], sav
         values = [restorer.read_now(tree, key, as_rank=rank) for rank in _savers(restorer, saved)]
         if not restorer.findings.problems:
             merged = live.on_resize(values)
-            restorer.then(lambda: setattr(live, "obj", _put(live.obj, merged)), turn=2)
+            restorer.then(lambda: setattr(live, "obj", _put(live.obj, merged)), Finishing.OBJECTS)
     return live
 
 
@@ -91,3 +99,6 @@ def _put(live: Any, value: Any) -> Any:
     elif type(live) is type(value) is list:
         value = [_put(live[index], child) if index < len(live) else child for index, child in enumerate(value)]
     return containers.Assigner()(live, value)
+
+
+KIND = Kind(save=save, restore=restore, contents=lambda value: [(value.obj, 1)])

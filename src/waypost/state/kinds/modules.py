@@ -1,4 +1,4 @@
-"""Loading modules: strictly by name, in place."""
+"""Modules, and lists of them such as a rank's pipeline stages. They are loaded strictly by name, in place."""
 
 from __future__ import annotations
 
@@ -12,17 +12,69 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from waypost.errors import MismatchError
-from waypost.format.keys import unescape
+from waypost.errors import MismatchError, UnsavableError
+from waypost.format import metadata
+from waypost.format.keys import escape, unescape
 from waypost.format.record import TensorEntry, ValueEntry
-from waypost.format.values import ENTRY, Tree, type_of
-from waypost.state import adapters, ddp, frozen_base, memory, metrics, structure, torch_private, versions
+from waypost.format.values import ENTRY, Tree, tagged, type_of
+from waypost.state import adapters, memory, torch_private, versions
+from waypost.state.kinds import structure
+from waypost.state.kinds.kind import Kind
 from waypost.state.markers import Trainable
-from waypost.state.modules import EXTRA_STATE, ModuleView
+from waypost.state.module_view import EXTRA_STATE, ModuleView
+from waypost.state.phases import Finishing
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk, Within
 
 _IN_PLACE, _LOOSE = LoadMode(keeps_ties=True), LoadMode(loose=True)
+
+
+def save(walk: SaveWalk, key: str, given: Any, modules: Sequence[nn.Module | Trainable]) -> Tree:
+    seen: dict[str, Any] = {}
+    saved_metadata: dict[str, Any] = {}
+    for view in [ModuleView(each, to_save=len(modules) == 1) for each in modules]:
+        walk.names.add_module(key, view)
+        saved_metadata |= view.metadata()
+        names, tensors = view.plain_state() or ([], [])
+        if names and walk.add_tensors(list(map(f"{key}/".__add__, names)), tensors, detached=True):
+            view.is_described = not view.is_trainable and walk.batches[-1].placed is None
+            if 0 in map(torch.Tensor.numel, tensors):
+                view.refuse_if_partitioned(key)
+            continue
+        view.refuse_if_partitioned(key)
+        for raw, value in view.state.items():
+            name = view.name(raw)
+            # A lazy part of a model that has run is one that its data has not reached.
+            if name in view.left_out or (type(value) is not torch.Tensor and view.is_unreached(value)):
+                continue
+            if name not in seen:
+                seen[name] = value
+                if type(value) is torch.Tensor:
+                    walk.add_tensor(value, f"{key}/{name}")
+                else:
+                    walk.inside(Within.CONSTRUCTED, walk.entry, value, f"{key}/{name}")
+            elif not _same_memory(seen[name], value):
+                raise UnsavableError(
+                    f"{key} holds two different values called {name}. A list of modules is merged by "
+                    "name, as pipeline stages are; put unrelated modules in a dict or an nn.ModuleList."
+                )
+    return walk.tree(walk.with_metadata(tagged("module", None), saved_metadata), key)
+
+
+def _same_memory(one: Any, other: Any) -> bool:
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+        return one is other
+    one, other = (torch_private.local_tensor(t) if torch_private.is_dtensor(t) else t for t in (one, other))
+    return one.shape == other.shape and memory.address(one) == memory.address(other)
+
+
+def contents(modules: Sequence[nn.Module | Trainable]) -> Iterator[tuple[torch.Tensor, int]]:
+    for each in modules:
+        if isinstance(each, Trainable):
+            yield from ((parameter, 1) for parameter in each.model.parameters() if parameter.requires_grad)
+        else:
+            yield from ((tensor, 1) for tensor in (*each.parameters(), *each.buffers()))
 
 
 class _InPlaceAlready(TorchFunctionMode):
@@ -47,7 +99,7 @@ def _are_one(target: Any, source: Any) -> bool:
     )
 
 
-def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Module | Trainable]) -> None:
+def restore(restorer: Restorer, tree: Tree, key: str, given: Any, modules: Sequence[nn.Module | Trainable]) -> Any:
     entries, findings = restorer.source.entries, restorer.findings
     restorer.taken.add(key)
 
@@ -116,13 +168,11 @@ def restore(restorer: Restorer, tree: Tree, key: str, modules: Sequence[nn.Modul
                 view.state[raw] = restorer.decode(ENTRY, below)
         for raw in dropped:
             del view.state[raw]
-        restorer.then(partial(_load, key, view, loaded_frozen, adapted, bool(converting)), turn=0)
+        restorer.then(partial(_load, key, view, loaded_frozen, adapted, bool(converting)), Finishing.MODULES)
         if adapter:
             adapters.check(restorer, key, adapter, saved_metadata.get(""))
-        if not restorer.terms.weights_only:
-            metrics.restore(restorer, key, view)
-            ddp.restore(restorer, key, view)
-    frozen_base.check(restorer, key, views)
+    restorer.models.append((key, views))
+    return given
 
 
 def _check_quantization(restorer: Restorer, key: str, live: torch.Tensor) -> None:
@@ -189,3 +239,19 @@ def _misfit(key: str, live: torch.Tensor, loaded: Any) -> str:
     if loaded.shape != live.shape:
         return f"{key} has shape {tuple(live.shape)}, but was saved with {tuple(loaded.shape)}"
     return f"{key} cannot hold what was saved: its dtype differs, or its elements share memory"
+
+
+def as_dict(restorer: Restorer, tree: Tree, key: str, live: Any) -> Any:
+    """A stored module where there is no live one: its state dict."""
+    names = [unescape(name) for name in restorer.source.children.get(key, ())]
+    if isinstance(live, dict) and live:
+        names = [name for name in live if f"{key}/{escape(str(name))}" in restorer.source.entries]
+    kind = "dict" if type(live) is dict else "ordered_dict"
+    tensors = restorer.decode_plainly(tagged(kind, dict.fromkeys(names, ENTRY)), key, live)
+    try:
+        return tensors if kind == "dict" else metadata.as_state_dict(tensors, tree, restorer.decode)
+    except ValueError as error:
+        raise restorer.malformed(key, error) from None
+
+
+KIND = Kind(save=save, restore=restore, contents=contents, make=as_dict)

@@ -1,4 +1,4 @@
-"""Loading random streams: each rank's own, or new ones where the ranks are no longer the same."""
+"""Random streams, the global ones included: each rank gets its own back, or new ones on other ranks."""
 
 from __future__ import annotations
 
@@ -8,20 +8,35 @@ import msgspec
 import xxhash
 
 from waypost.device import Accelerator
-from waypost.format.record import ValueEntry, VariedEntry
-from waypost.format.values import ENTRY, Tree, type_of
+from waypost.format.record import ValueEntry
+from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.reader import Found, first_held
+from waypost.state.kinds.kind import Kind
+from waypost.state.phases import Finishing
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 from waypost.state.streams import GLOBAL_PREFIX, Stream, global_streams, new_generator, stream_of
 
-_LAST = 4
+
+def save(walk: SaveWalk, key: str, value: Any, stream: Stream) -> Tree:
+    return walk.tree(tagged("generator", walk.encode(stream.get(), None), stream.kind), key)
+
+
+def save_globals(walk: SaveWalk) -> None:
+    for key, stream in global_streams(Accelerator.find(may_start=False)).items() if walk.takes_rngs else ():
+        save(walk, key, None, stream)
 
 
 def _tree(restorer: Restorer, found: Found) -> Tree:
     return restorer.source.value(found) if isinstance(found.entry, ValueEntry) else None
 
 
-def restore(restorer: Restorer, tree: Tree, key: str, stream: Stream, *, is_global: bool = False) -> None:
+def restore(restorer: Restorer, tree: Tree, key: str, live: Any, stream: Stream) -> Any:
+    _restore(restorer, tree, key, stream)
+    return live
+
+
+def _restore(restorer: Restorer, tree: Tree, key: str, stream: Stream, *, is_global: bool = False) -> None:
     source, terms = restorer.source, restorer.terms
     derive = False
     if type_of(tree) == "entry":
@@ -41,13 +56,13 @@ def restore(restorer: Restorer, tree: Tree, key: str, stream: Stream, *, is_glob
     elif derive:
         restorer.findings.derived.append(key)
         origin = msgspec.json.encode([tree, key, source.step, terms.rank, len(terms.members)])
-        restorer.then(lambda: stream.seed(xxhash.xxh3_64_intdigest(origin) >> 1), turn=_LAST)
+        restorer.then(lambda: stream.seed(xxhash.xxh3_64_intdigest(origin) >> 1), Finishing.GENERATORS)
     else:
         state = restorer.decode(tree.get("value"), None)
         if refusal := _refusal(stream.kind, state):
             restorer.findings.problems.append(f"{key} was saved with a state that its generator refuses: {refusal}")
         else:
-            restorer.then(lambda: stream.set(state), turn=_LAST)
+            restorer.then(lambda: stream.set(state), Finishing.GENERATORS)
 
 
 def _refusal(kind: str, state: Any) -> str | None:
@@ -62,21 +77,16 @@ def _refusal(kind: str, state: Any) -> str | None:
 
 
 def restore_globals(restorer: Restorer) -> None:
+    if not restorer.takes_rngs:
+        return
     entries = restorer.source.entries
     had_one = any(name.endswith("+0") for name in restorer.source.children.get(GLOBAL_PREFIX[:-1], ()))
     for key, stream in global_streams(Accelerator.find(may_start=True) if had_one else None).items():
         if key in entries:
-            restore(restorer, ENTRY, key, stream, is_global=True)
+            _restore(restorer, ENTRY, key, stream, is_global=True)
 
 
-def is_stream(restorer: Restorer, key: str) -> bool:
-    """Whether `key` holds generators that differed, none of which is this rank's."""
-    if not isinstance(restorer.source.entries.get(key), VariedEntry) or restorer.pick(key):
-        return False
-    return type_of(_tree(restorer, first_held(restorer.source, key))) == "generator"
-
-
-def make(restorer: Restorer, key: str) -> Any:
+def make(restorer: Restorer, _: Tree, key: str, live: Any) -> Any:
     """A new generator for a stored one that has no live one."""
     stored = key in restorer.source.entries
     tree: Tree = _tree(restorer, restorer.pick(key) or first_held(restorer.source, key)) if stored else None
@@ -84,7 +94,10 @@ def make(restorer: Restorer, key: str) -> Any:
         raise restorer.malformed(key, "a generator without an entry of its own")
     generator = new_generator(str(tree.get("of")))
     if stream := stream_of(generator):
-        restore(restorer, ENTRY, key, stream)
+        _restore(restorer, ENTRY, key, stream)
     else:
         restorer.findings.problems.append(f"{key} is a {tree.get('of')} generator, which cannot be made here")
     return generator
+
+
+KIND = Kind(save=save, restore=restore, make=make, save_rest=save_globals, restore_rest=restore_globals)

@@ -5,15 +5,24 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
 
 from waypost.errors import MismatchError
+from waypost.format.values import Tree
+from waypost.state.kinds import objects
+from waypost.state.kinds.kind import Kind
+from waypost.state.restorer import Restorer
 
 
 def is_stateful_loader(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", ()))
+
+
+def restore(restorer: Restorer, tree: Tree, key: str, live: Any, _: object) -> Any:
+    return objects.restore(restorer, tree, key, live, _, partial(load, live, key=key, rewind=restorer.terms.rewind))
 
 
 def load(given: Any, state: Any, *, key: str, rewind: bool) -> None:
@@ -47,3 +56,6 @@ def load(given: Any, state: Any, *, key: str, rewind: bool) -> None:
         fresh = loader._get_iterator()
         held.__dict__, fresh.__dict__ = fresh.__dict__, held.__dict__  # The old workers end with `fresh`.
         loader._iterator, loader._initial_iter_for_state_dict = held, True
+
+
+KIND = Kind(save=objects.save, restore=restore)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import json
 import logging
-import sys
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -19,8 +18,9 @@ import msgspec
 import torch
 from torch import nn
 
-from waypost.state.capturer import Capturer
-from waypost.state.modules import ModuleView
+from waypost.state.kinds.kind import Kind
+from waypost.state.module_view import ModuleView
+from waypost.state.save_walk import SaveWalk
 
 log = logging.getLogger("waypost")
 
@@ -44,9 +44,10 @@ class Pretrained(msgspec.Struct):
 _known: weakref.WeakKeyDictionary[nn.Module, tuple[object, Pretrained | None, str]] = weakref.WeakKeyDictionary()
 
 
-def save(walk: Capturer, key: str, view: ModuleView) -> None:
-    if "transformers" in sys.modules and (model := view.unwrapped) is not None and _describe(model):
-        walk.own(FEATURE, key, _known[model][2])
+def save(walk: SaveWalk) -> None:
+    for key, view in () if walk.is_early else walk.names.views:
+        if (model := view.unwrapped) is not None and _describe(model):
+            walk.own(FEATURE, key, _known[model][2])
 
 
 def exported_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -125,3 +126,6 @@ def _adapter_config(adapter: Any, base: Any) -> str:
     if adapter.task_type is None:
         fields["auto_mapping"] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     return json.dumps(fields, indent=2, sort_keys=True, default=sorted)
+
+
+KIND = Kind(save_rest=save)

@@ -18,12 +18,14 @@ from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
 from waypost.state import memory, torch_features, torch_fsdp, torch_private
-from waypost.state.capturer import Capturer
-from waypost.state.modules import ModuleView, ParameterNames
-from waypost.state.optimizers import parameters_of
+from waypost.state.kinds.kind import Kind
+from waypost.state.module_view import ModuleView, ParameterNames
+from waypost.state.optimizer_view import parameters_of
+from waypost.state.phases import Finishing
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
-from waypost.state.survey import Held
+from waypost.state.save_walk import SaveWalk
+from waypost.state.survey import Behind
 
 _KEY = f"{OWN_ITEM}/gradients"
 _APPLIED = "_waypost_applied"
@@ -67,7 +69,7 @@ class _Place(NamedTuple):
 
 
 def _places(
-    optimizers: Mapping[str, list[Any]], names: ParameterNames, behind: Held, others: Iterable[torch.Tensor]
+    optimizers: Mapping[str, list[Any]], names: ParameterNames, behind: Behind, others: Iterable[torch.Tensor]
 ) -> Iterator[tuple[str, _Place]]:
     optimizers, more = {**optimizers, **behind.optimizers}, ParameterNames()
     more.views = behind.views
@@ -91,27 +93,30 @@ def _in_fsdp(views: list[tuple[str, ModuleView]]) -> Iterator[torch_fsdp.Holder]
             yield from torch_fsdp.holders(module)
 
 
-def check(walk: Capturer, held: Held) -> None:
+def _check(walk: SaveWalk, behind: Behind) -> None:
     """Before the first step: refuse a torch in which no save could tell whether gradients wait."""
-    if walk.optimizers or held.optimizers:
-        list(_in_fsdp(walk.names.views + held.views))
+    if walk.optimizers or behind.optimizers:
+        list(_in_fsdp(walk.names.views + behind.views))
 
 
-def _may_wait(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> bool:
+def _may_wait(walk: SaveWalk, behind: Behind, others: Iterable[torch.Tensor]) -> bool:
     """A quick look, since after most steps none does."""
-    parameters = [*others, *parameters_of([*itertools.chain(*(walk.optimizers | held.optimizers).values())])]
+    parameters = [*others, *parameters_of([*itertools.chain(*(walk.optimizers | behind.optimizers).values())])]
     gradients = [each.grad for each in parameters if each.is_leaf]
-    gradients += [holder.value for holder in _in_fsdp(walk.names.views + held.views)] if parameters else []
+    gradients += [holder.value for holder in _in_fsdp(walk.names.views + behind.views)] if parameters else []
     return any(_since_applied(each) != 0 for each in gradients if each is not None)
 
 
-def save(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> None:
-    """`others` are the parameters whose gradients reach an optimizer by way of master weights."""
-    for key, accelerator in accelerators(walk.optimizers | held.optimizers):
-        walk.own("gradients", f"batches/{key}", accelerator.step)
-    if not _may_wait(walk, held, others):
+def save(walk: SaveWalk) -> None:
+    behind, others = walk.behind, walk.tracker.behind_masters
+    if walk.is_early:
+        _check(walk, behind)
         return
-    places = _places(walk.optimizers, walk.names, held, others)
+    for key, accelerator in accelerators(walk.optimizers | behind.optimizers):
+        walk.own("gradients", f"batches/{key}", accelerator.step)
+    if not _may_wait(walk, behind, others):
+        return
+    places = _places(walk.optimizers, walk.names, behind, others)
     waiting = {
         name: place for name, place in places if place.gradient is not None and _since_applied(place.gradient) != 0
     }
@@ -134,10 +139,11 @@ def save(walk: Capturer, held: Held, others: Iterable[torch.Tensor]) -> None:
     walk.own("gradients", None, index)
 
 
-def restore(restorer: Restorer, held: Held, others: Iterable[torch.Tensor]) -> None:
-    for key, accelerator in accelerators(restorer.optimizers | held.optimizers):
+def restore(restorer: Restorer) -> None:
+    behind, others = restorer.behind, restorer.tracker.behind_masters
+    for key, accelerator in accelerators(restorer.optimizers | behind.optimizers):
         if (stored := f"{_KEY}/batches/{key}") in restorer.source.entries:
-            restorer.then(partial(setattr, accelerator, "step", restorer.decode(ENTRY, stored)), turn=3)
+            restorer.then(partial(setattr, accelerator, "step", restorer.decode(ENTRY, stored)), Finishing.VALUES)
     index: dict[str, Any] = {}
     if _KEY in restorer.source.entries:
         own = restorer.pick(_KEY)
@@ -147,19 +153,19 @@ def restore(restorer: Restorer, held: Held, others: Iterable[torch.Tensor]) -> N
                 raise restorer.malformed(_KEY, "it is not a dict")
             index |= {name: how for name, how in listed.items() if index.get(name, "zero") == "zero"}
     stale: list[_Place] = []
-    restorer.then(partial(_drop, stale), turn=3)
-    for name, place in _places(restorer.optimizers, restorer.names, held, others):
+    restorer.then(partial(_drop, stale), Finishing.VALUES)
+    for name, place in _places(restorer.optimizers, restorer.names, behind, others):
         how, key, has_gradient = index.get(name), f"{_KEY}/{name}", place.gradient is not None
         place = place._replace(gradient=None)  # The plan must not hold a gradient that stays; see `_put`.
         if how is None and has_gradient and not place.holder:
             stale.append(place)
         elif how is None or how == "zero":
             if how or has_gradient or name.startswith("order/"):
-                restorer.then(partial(_clear, place), turn=3)
+                restorer.then(partial(_clear, place), Finishing.VALUES)
         elif restorer.same_world or (how == "stored" and not name.startswith(("order/", "partial/"))):
             if place.holder:
                 place.holder.check()
-            restorer.then(partial(_put, place, _stored(restorer, key, place), how), turn=3)
+            restorer.then(partial(_put, place, _stored(restorer, key, place), how), Finishing.VALUES)
         elif not name.startswith("order/"):
             restorer.findings.problems.append(
                 f"{name.partition('/')[2]} has a gradient that the ranks had not finished adding up; resume on "
@@ -231,3 +237,6 @@ def _search(optimizer: Any) -> list[Any]:
     kinds = [kind, *kind.__subclasses__()]
     found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
     return [each for each in found if optimizer in getattr(each, "_optimizers", ())][:1]
+
+
+KIND = Kind(save_rest=save, restore_rest=restore)

@@ -17,10 +17,11 @@ import torch
 
 from waypost.format.layout import Box
 from waypost.state import memory, notes, scaling, torch_private
-from waypost.state.capturer import Capturer
 from waypost.state.construction import Constructions
-from waypost.state.modules import ModuleView
+from waypost.state.kinds.kind import Kind
+from waypost.state.module_view import ModuleView
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 from waypost.state.sharding import Locator
 
 FEATURE = "base"
@@ -58,11 +59,11 @@ _printed: weakref.WeakKeyDictionary[object, tuple[list[Any], dict[str, Print]]] 
 """By `Trainable`: what its frozen tensors were when they were last looked at, and their prints."""
 
 
-def save(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> None:
+def save(walk: SaveWalk) -> None:
     found: dict[str, Base] = {}
-    for key, view in views:
+    for key, view in () if walk.is_early else walk.models + walk.of_compounds:
         base = found.setdefault(key, Base())
-        base.scaling |= notes.by_key(key, _as_constructed(walk.models, view))
+        base.scaling |= notes.by_key(key, _as_constructed(walk.constructions, view))
         if frozen := view.frozen:
             signature = _signature(frozen)
             if view.item not in _printed or _printed[view.item][0] != signature:
@@ -179,12 +180,17 @@ def _agree(stored: Print, live: Print, *, is_resume: bool) -> bool:
     return all(math.isclose(a, b, rel_tol=eps, abs_tol=least) for a, b in both)
 
 
-def check(restorer: Restorer, key: str, views: Sequence[ModuleView]) -> None:
+def restore(restorer: Restorer) -> None:
+    for key, views in restorer.models:
+        _check(restorer, key, views)
+
+
+def _check(restorer: Restorer, key: str, views: Sequence[ModuleView]) -> None:
     """Refuse another base or another scaling, unless `allow_missing` says that it is meant."""
     for base in notes.read(restorer, FEATURE, key, Base):
         factors = notes.by_live_name(restorer, key, base.scaling)
         for view in views if factors else ():
-            now = _as_constructed(restorer.models, view)
+            now = _as_constructed(restorer.constructions, view)
             odd = {n: f"is {now[n]}, but was {was}" for n, was in factors.items() if now.get(n, was) != was}
             refuse(restorer, key, "scaling", "an adapter that is scaled otherwise, as by another lora_alpha", odd)
         if base.frozen:
@@ -195,7 +201,7 @@ def _check_frozen(restorer: Restorer, key: str, views: Sequence[ModuleView], sto
     parameters = {name: each for view in views for name, (_, each) in view.parameters.items()}
     unstored = {name: each for name, each in parameters.items() if f"{key}/{name}" not in restorer.source.entries}
     noted = {name: each for name, each in unstored.items() if name in stored and stored[name].dtype}
-    live, is_resume = _prints(_readable(noted, restorer.locator, key), stored), restorer.models is not None
+    live, is_resume = _prints(_readable(noted, restorer.locator, key), stored), restorer.constructions is not None
     odd = {name: "differs" for name, each in live.items() if not _agree(stored[name], each, is_resume=is_resume)}
     # Where the ranks had different tensors, as pipeline stages do, no rank can tell that one is new or gone.
     if is_resume and len(views) == 1 and _is_whole(restorer, key, views[0]):
@@ -220,3 +226,6 @@ def refuse(restorer: Restorer, key: str, what: str, why: str, odd: Mapping[str, 
         more = f", among {len(told)} differences" * (len(told) > 1)
         remedy = f'if you mean that, give allow_missing="{excuse}"'
         restorer.findings.problems.append(f"{key} has {why}: {told[0]}{more}; {remedy}")
+
+
+KIND = Kind(save_rest=save, restore_rest=restore)

@@ -19,7 +19,8 @@ from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
 from waypost.state import memory
-from waypost.state.optimizers import Member, OptimizerView, handed_out
+from waypost.state.optimizer_view import Member, OptimizerView, handed_out
+from waypost.state.phases import Finishing
 from waypost.state.restorer import Restorer
 
 
@@ -67,7 +68,7 @@ class Owners:
         return fullest
 
     def remember(self, states: list[tuple[Member, Any]]) -> None:
-        self._restorer.then(partial(self._remember, states), turn=2)
+        self._restorer.then(partial(self._remember, states), Finishing.OBJECTS)
 
     def _remember(self, states: list[tuple[Member, Any]]) -> None:
         restorer, hashes = self._restorer, self._stale

@@ -25,11 +25,13 @@ from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.run.reader import holders
 from waypost.state import ddp_hooks, torch_ddp, torch_features, torch_fsdp, torch_private
-from waypost.state.capturer import Capturer
-from waypost.state.manifest import Copies
-from waypost.state.modules import ModuleView
-from waypost.state.optimizers import groups_of
+from waypost.state.kinds.kind import Kind
+from waypost.state.manifest import Captured, Copies
+from waypost.state.module_view import ModuleView
+from waypost.state.optimizer_view import groups_of
+from waypost.state.phases import Finishing
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 _awaited: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -81,8 +83,7 @@ def wrapped(view: ModuleView) -> Iterator[tuple[str, nn.Module, Any]]:
             yield prefix, module, around.get(id(module), wider[0] if wider and not prefix else None)
 
 
-def note_settings() -> None:
-    """Call before training begins."""
+def note_settings(_: object) -> None:
     watch_for_wrappers()
     for ddp in filter(torch_ddp.has_reducer, list(_wrappers)):
         ddp_hooks.note_settings(ddp)
@@ -104,9 +105,12 @@ def _order(ddp: Any) -> list[int] | None:
     return order
 
 
-def save(walk: Capturer, key: str, view: ModuleView) -> None:
-    if not dist.is_initialized():
-        return
+def save(walk: SaveWalk) -> None:
+    for key, view in walk.names.views + walk.behind.views:
+        _save(walk, key, view)
+
+
+def _save(walk: SaveWalk, key: str, view: ModuleView) -> None:
     watch_for_wrappers()
     if not (_wrappers or view.instances(DistributedDataParallel)):
         return
@@ -145,7 +149,12 @@ def optimizer_stepped(optimizer: Any) -> None:
                 _stepped_apart.add(ddp)
 
 
-def copies(views: Sequence[ModuleView]) -> list[Copies]:
+def note_copies(walk: SaveWalk, captured: Captured) -> None:
+    if len(walk.members) > 1 and not walk.is_early:
+        captured.copies = _copies([view for _, view in walk.names.views + walk.behind.views])
+
+
+def _copies(views: Sequence[ModuleView]) -> list[Copies]:
     """What DDP and HSDP keep equal. Buffers are not among it, nor is anything under a method that lets ranks drift."""
     wrappers = {*_wrappers, *(each for view in views for _, each in view.instances(DistributedDataParallel))}
     held: dict[Any, list[Any]] = {}
@@ -172,9 +181,14 @@ def _averages(hook: Any) -> bool:
     return getattr(hook, "__module__", None) in _AVERAGING_HOOKS and not is_wrapper
 
 
-def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
+def restore(restorer: Restorer) -> None:
+    for key, view in () if restorer.terms.weights_only else restorer.names.views + restorer.behind.views:
+        _restore(restorer, key, view)
+
+
+def _restore(restorer: Restorer, key: str, view: ModuleView) -> None:
     start = f"{OWN_ITEM}/ddp/{key}"
-    if not dist.is_initialized() or not restorer.keys_at(start):
+    if not restorer.keys_at(start):
         return
     for prefix, module, ddp in wrapped(view):
         stored, name = f"{start}/{view.name(prefix + 'buckets')}", f"{key}/{view.name(prefix + 'comm_hook')}"
@@ -194,7 +208,9 @@ def restore(restorer: Restorer, key: str, view: ModuleView) -> None:
             torch_ddp.require_buckets(ddp)
             if saved["hook"] and ddp_hooks.has_other_buckets(ddp, saved["hook"]):
                 restorer.findings.problems.append(_other_buckets(name))
-        restorer.then(partial(_put, ddp, saved) if ddp else partial(_awaited.__setitem__, module, saved), turn=1)
+        restorer.then(
+            partial(_put, ddp, saved) if ddp else partial(_awaited.__setitem__, module, saved), Finishing.OPTIMIZERS
+        )
 
 
 def _as_saved(restorer: Restorer, stored: str, hook: str | None) -> dict[str, Any] | None:
@@ -279,3 +295,12 @@ def _put(ddp: Any, saved: dict[str, Any]) -> None:
 
 def _note_ready(order: dict[int, None], index: int, _: object) -> None:
     order.setdefault(index)
+
+
+KIND = Kind(
+    save_rest=save,
+    annotate=note_copies,
+    restore_rest=restore,
+    before_training=note_settings,
+    optimizer_stepped=optimizer_stepped,
+)

@@ -1,25 +1,43 @@
-"""Loading optimizers: the checkpoint says what state there is, and each parameter says where it goes."""
+"""Optimizers, stored by parameter name. The checkpoint says what state there is, and each parameter where it goes."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from waypost.format.keys import OWN_ITEM, item_of
-from waypost.format.record import TensorEntry
-from waypost.format.values import ENTRY, tagged, type_of
+from waypost.errors import UnsavableError
+from waypost.format import containers
+from waypost.format.keys import OWN_ITEM, are_plain, item_of
+from waypost.format.record import DEFAULT_PART, TensorEntry
+from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.merging import StoredGroup, all_groups, groups_in, plain_optimizer
-from waypost.state import memory
-from waypost.state.modules import ParameterNames
-from waypost.state.optimizers import Member, OptimizerView, groups_of, inner_optimizers, loading_exactly, parameters_of
-from waypost.state.restore_owners import Owners
+from waypost.state import memory, torch_private
+from waypost.state.kinds.kind import DECLINED, Kind
+from waypost.state.kinds.optimizer_owners import Owners
+from waypost.state.markers import Piece
+from waypost.state.module_view import ParameterNames
+from waypost.state.optimizer_view import (
+    Member,
+    OptimizerView,
+    as_optimizers,
+    groups_of,
+    handed_out,
+    inner_optimizers,
+    loading_exactly,
+    only_forwards,
+    parameters_of,
+)
+from waypost.state.phases import Finishing, Planning
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk, Within
 
 _IMPORTED = ""
 """The kind of an optimizer that came from another format."""
@@ -28,21 +46,133 @@ _LATER_OPTIONS = {"amsgrad", "capturable", "decoupled_weight_decay", "differenti
 """Those that torch's optimizers have gained over time, and fill in for older state."""
 
 
-def restore(restorer: Restorer, key: str, given: Any, optimizers: Sequence[Optimizer]) -> bool:
-    """False if these optimizers must be loaded as any other object is."""
+def save(walk: SaveWalk, key: str, value: Any, optimizers: Sequence[Optimizer]) -> Tree:
+    """One whose `state_dict()` lacks torch's form is declined, and stored as any other object is."""
+    given = list(value) if type(value) in (list, tuple) else [value]
+    if not all(map(only_forwards, given)):
+        return DECLINED
+    views = [OptimizerView(optimizer, key) for optimizer in optimizers]
+    if not all(view.is_standard for view in views):
+        return DECLINED
+    walk.out.optimizers += dict.fromkeys(each for view in views for each in (view.outer, view.holder))
+    walk.notes.setdefault("optimizers", []).append((key, walk.part, views))  # Until every parameter has its name.
+    if item_of(key) != OWN_ITEM:
+        walk.optimizers[key] = given
+        for number, view in enumerate(views):
+            save_inner(walk, view.holder, view.packed, f"{key}/{number}" if len(views) > 1 else key)
+    return walk.tree(tagged("optimizer", None), key)
+
+
+def save_inner(walk: SaveWalk, outer: Any, state: Any, key: str) -> None:
+    """A wrapper such as SAM may leave the optimizer inside it out of its `state_dict()`."""
+    inner = inner_optimizers(outer)
+    covered = set(_dicts_in(state)) if inner else set()
+    for name, optimizer in inner.items():
+        states = getattr(optimizer, "state", {}).values()
+        if as_optimizers(optimizer) == [optimizer] and not any(id(each) in covered for each in states):
+            walk.own("inner", f"{key}/{name}", optimizer)
+
+
+def _dicts_in(value: Any, depth: int = 0) -> Iterator[int]:
+    if isinstance(value, dict | list | tuple) and depth < 6:
+        yield id(value)
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _dicts_in(child, depth + 1)
+
+
+def save_rest(walk: SaveWalk) -> None:
+    for key, walk.part, views in walk.notes.get("optimizers", ()):  # noqa: B020
+        groups, numbers, seen = [], itertools.count(), set[str]()
+        for view in views:
+            for number, (names, _, likes, indices) in enumerate(named := view.named(walk.names, numbers)):
+                groups.append({"optimizer": view.kind, "options": view.options(number), "params": list(names)})
+                _save_states(walk, f"{key}/state/", names, likes, indices, view.packed["state"])
+            held = set().union(*(names for names, *_ in named)) if len(views) > 1 else set()
+            if shared := seen & held:
+                raise UnsavableError(
+                    f"Two optimizers in {key} update {min(shared)}. A list of optimizers is merged by "
+                    "parameter name; put these in a dict."
+                )
+            seen |= held
+        walk.inside(Within.CONSTRUCTED, walk.entry, groups, f"{key}/param_groups")
+        if any(other := [view.other() for view in views]):
+            walk.inside(Within.CONSTRUCTED, walk.entry, other, f"{key}/other")
+        if hashes := {path: each for view in views for path, each in handed_out.get(view.holder, {}).items()}:
+            walk.own("handed_out", key, hashes)
+    walk.part = DEFAULT_PART
+    _save_sole_parameters(walk)
+
+
+def _save_states(
+    walk: SaveWalk,
+    prefix: str,
+    names: Sequence[str],
+    likes: Sequence[Any],
+    indices: Sequence[Any],
+    state: dict[Any, Any],
+) -> None:
+    """Of the parameters of one group. Mostly all have the same tensors, and so are taken at once."""
+    keys, states = list(map(prefix.__add__, names)), list[Any](map(state.get, indices))
+    if set(map(type, states)) == {dict} and Piece not in map(type, likes) and len(set(indices)) == len(indices):
+        fields, *others = set(map(tuple, states))
+        if not others and are_plain(fields):
+            ends = [f"/{field}" for field in fields]
+            if walk.add_tensors([key + end for key in keys for end in ends], containers.values_in(states)):
+                text = msgspec.json.encode(tagged("dict", dict.fromkeys(fields, ENTRY)))
+                walk.out.values.update(dict.fromkeys(keys, text))
+                return
+    for key, (like, index, each) in dict(zip(keys, zip(likes, indices, states, strict=True), strict=True)).items():
+        if index is not None:
+            walk.like = like
+            walk.entry(each, key)
+    walk.like = None
+
+
+def _save_sole_parameters(walk: SaveWalk) -> None:
+    """Those that only an optimizer holds, as master weights are."""
+    held = {key: parameters_of(optimizers) for key, optimizers in walk.optimizers.items()}
+    if all(map(walk.names.by_id.__contains__, map(id, itertools.chain(*held.values())))):
+        return
+    # A model may be in the state behind an object of its own.
+    stored = {tensor.data_ptr() for batch in walk.batches for tensor in batch.locals}
+    stored |= {tensor.data_ptr() for _, parts in walk.described.values() for _, tensor in parts}
+    sharded = {each.shape for b in walk.batches for each in b.placed or () if torch_private.is_dtensor(each)}
+    for key, parameters in held.items():
+        for number, parameter in enumerate(parameters):
+            if id(parameter) not in walk.names.by_id:
+                if torch_private.is_dtensor(parameter):
+                    local = torch_private.local_tensor(parameter)
+                    is_stored = local.data_ptr() in stored if local.numel() else parameter.shape in sharded
+                else:
+                    is_stored = nn.parameter.is_lazy(parameter) or parameter.data_ptr() in stored
+                if not is_stored:
+                    walk.own("parameters", f"{key}/{number}", parameter.detach())
+
+
+def contents(optimizers: Sequence[Optimizer]) -> Iterator[tuple[Any, int]]:
+    for holder in [getattr(each, "optim", each) for each in optimizers]:
+        if state := getattr(holder, "state", None):
+            yield list(state.values()), 1
+        else:  # It has not stepped yet.
+            for group in getattr(holder, "param_groups", ()):
+                moments = 2 if "betas" in group else int(bool(group.get("momentum")))
+                yield from ((parameter, moments) for parameter in group["params"] if parameter.requires_grad)
+
+
+def restore(restorer: Restorer, tree: Tree, key: str, given: Any, optimizers: Sequence[Optimizer]) -> Any:
     outers = list(given) if type(given) in (list, tuple) else [given]
     entries = restorer.source.entries
     if key in entries and f"{key}/param_groups" not in entries and type_of(restorer.tree_at(key)) != "optimizer":
-        return False  # A wrapper with state of its own, or a `state_dict()` that was saved in its place.
+        return DECLINED  # A wrapper with state of its own, or a `state_dict()` that was saved in its place.
     views = [OptimizerView(optimizer, key) for optimizer in optimizers]
     if not all(view.is_standard for view in views):
-        return False
-    restorer.later(partial(_restore, restorer, key, views), turn=1)
+        return DECLINED
+    restorer.later(partial(_restore, restorer, key, views), Planning.OPTIMIZERS)
     if item_of(key) != OWN_ITEM:
         restorer.optimizers[key] = outers
         for number, view in enumerate(views):
             _restore_inner(restorer, f"{key}/{number}" if len(views) > 1 else key, view.holder)
-    return True
+    return given
 
 
 def restore_as_object(restorer: Restorer, key: str, live: Any, state: Any) -> None:
@@ -56,7 +186,7 @@ def restore_as_object(restorer: Restorer, key: str, live: Any, state: Any) -> No
     if misfit := _misfit(live, state):
         restorer.findings.problems.append(f"{key} is an optimizer here, but was saved {misfit}")
     restorer.optimizers[key] = [live]
-    restorer.then(load, turn=1)
+    restorer.then(load, Finishing.OPTIMIZERS)
     _restore_inner(restorer, key, live)
 
 
@@ -142,11 +272,11 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
             options.append(_options(restorer, key, view, sources, live))
             loaded = _states(restorer, key, view, members, options[-1], owners)
             if sources and sources[0].kind == _IMPORTED and sources[0].options == _NO_OPTIONS:
-                restorer.then(partial(_cast_moments, loaded), turn=1)
+                restorer.then(partial(_cast_moments, loaded), Finishing.OPTIMIZERS)
             if restorer.findings.cast:
-                restorer.then(partial(_follow_casts, restorer, loaded), turn=1)
+                restorer.then(partial(_follow_casts, restorer, loaded), Finishing.OPTIMIZERS)
             states += loaded
-        restorer.then(partial(view.install, options, states, rest, added), turn=1)
+        restorer.then(partial(view.install, options, states, rest, added), Finishing.OPTIMIZERS)
         owners.remember(states)
     prefix = f"{groups_key}/"
     restorer.taken.update(each for each in restorer.source.entries if each.startswith(prefix))
@@ -168,7 +298,7 @@ def _drop_later_groups(restorer: Restorer, view: OptimizerView, count: int, stor
     """Going back takes away the groups that training has added since, as it will add them again."""
     if 0 < count < len(view.groups) and not any(m.name in stored for members in view.groups[count:] for m in members):
         del view.groups[count:]
-        restorer.then(partial(view.outer.param_groups.__delitem__, slice(count, None)), turn=0)
+        restorer.then(partial(view.outer.param_groups.__delitem__, slice(count, None)), Finishing.MODULES)
 
 
 def _added_groups(
@@ -253,7 +383,7 @@ def _follow_casts(restorer: Restorer, states: list[tuple[Member, Any]]) -> None:
                     state[name] = value.to(member.parameter.dtype) if value.dim() or not entry.shape else value
 
 
-def as_plain_data(restorer: Restorer, key: str, live: Any) -> Any:
+def as_plain_data(restorer: Restorer, tree: Tree, key: str, live: Any) -> Any:
     """A stored optimizer where there is no live one: its groups, and its state by parameter name."""
     groups_key = f"{key}/param_groups"
     if groups_key not in restorer.source.entries:
@@ -273,3 +403,13 @@ def as_plain_data(restorer: Restorer, key: str, live: Any) -> Any:
     if f"{key}/other" in restorer.source.entries:
         plain["other"] = restorer.decode(ENTRY, f"{key}/other")
     return plain
+
+
+KIND = Kind(
+    save=save,
+    restore=restore,
+    contents=contents,
+    make=as_plain_data,
+    save_rest=save_rest,
+    restore_rest=restore_sole_parameters,
+)

@@ -18,7 +18,7 @@ from waypost.format.keys import escape
 from waypost.state import torch_private
 from waypost.state.markers import Piece, Trainable, trained_names
 from waypost.state.module_index import flatten, unusual_metadata
-from waypost.state.torch_features import Kind
+from waypost.state.torch_features import TorchClass
 
 EXTRA_STATE = "_extra_state"
 _QUANTIZATION = re.compile(r"((?:.*\.)?)(?:weight\..+|SCB|weight_format)")
@@ -102,10 +102,12 @@ class ModuleView:
     def kinds(self) -> set[type]:
         return set(map(type, self._flat.modules if self._flat else map(itemgetter(1), self.submodules)))
 
-    def instances(self, kind: type | Kind) -> list[tuple[str, Any]]:
+    def instances(self, kind: type | TorchClass) -> list[tuple[str, Any]]:
         """Those of `submodules` that are a `kind`."""
         wanted = {
-            each for each in self.kinds if (kind.covers(each) if isinstance(kind, Kind) else issubclass(each, kind))
+            each
+            for each in self.kinds
+            if (kind.covers(each) if isinstance(kind, TorchClass) else issubclass(each, kind))
         }
         return [pair for pair in self.submodules if type(pair[1]) in wanted] if wanted else []
 

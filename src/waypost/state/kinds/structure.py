@@ -5,7 +5,7 @@ Only the changes are stored, so whatever the script now constructs differently t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,12 @@ import msgspec
 import torch
 
 from waypost.state import construction, notes, scaling, ties, unsaved_buffers
-from waypost.state.capturer import Capturer
-from waypost.state.modules import ModuleView
+from waypost.state.kinds.kind import Kind
+from waypost.state.manifest import Captured
+from waypost.state.module_view import ModuleView
+from waypost.state.phases import Finishing, Planning
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 from waypost.state.survey import find
 from waypost.state.tracker import Tracker
 
@@ -41,31 +44,28 @@ class Changes(msgspec.Struct, omit_defaults=True):
     pauses: int = 0
     """How often training had paused in its process. What a script changes in a later pause goes before these."""
     scaling: dict[str, float] = {}
-    buffers: dict[str, unsaved_buffers.Note] = {}
+    buffers: dict[str, unsaved_buffers.BufferNote] = {}
 
 
 _NONE = Changes()
 _BEFOREHAND = "before you make the optimizer and resume"
 
 
-def save_buffers(walk: Capturer, views: Sequence[tuple[str, ModuleView]]) -> dict[str, Changes]:
-    """Returns the changes so far, for `save`. Several views have one key if they are a rank's pipeline stages."""
-    found = {key: Changes() for key, _ in views}
-    for key, view in views:
-        built = walk.models.of(view).buffers if walk.models else None
+def save_buffers(walk: SaveWalk) -> None:
+    """Several views have one key if they are a rank's pipeline stages."""
+    found = walk.notes[FEATURE] = {key: Changes() for key, _ in walk.models}
+    for key, view in walk.models:
+        built = walk.constructions.of(view).buffers if walk.constructions else None
         found[key].buffers |= unsaved_buffers.save(walk, key, view, built)
-    return found
 
 
-def save(
-    walk: Capturer,
-    tracker: Tracker,
-    state: Mapping[str, Any],
-    views: Sequence[tuple[str, ModuleView]],
-    found: dict[str, Changes],
-    memo: dict[Any, Any],
-) -> None:
-    """`memo` is the `Describer`'s, which has just compared the state's tensors with those of the last save."""
+def save_changes(walk: SaveWalk, _: Captured) -> None:
+    """The `Describer` has just compared the state's tensors with those of the last save, and its memo shows that."""
+    if not walk.constructions:
+        return
+    tracker: Tracker = walk.tracker
+    found: dict[str, Changes] = walk.notes[FEATURE]
+    state, views, memo = walk.state, walk.models, walk.describer.memo
     before = [tracker.models.of(view) for _, view in views]
     last = memo.get(FEATURE) if all(view.is_described for _, view in views) else None
     if last is None or last[0] != before:
@@ -143,20 +143,20 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
     A model that is no item is loaded by the object that holds it, and so cannot be tied anew.
     """
     stored = _stored(restorer, key, view)
-    if restorer.models is None:
+    if restorer.constructions is None:
         unsaved_buffers.restore(restorer, key, view, None, stored.buffers)
         return {}
-    built = restorer.models.of(view)
+    built = restorer.constructions.of(view)
     edited = {name for name, pause in built.edits.items() if pause > stored.pauses}
     stored.requires_grad = {name: each for name, each in stored.requires_grad.items() if name not in edited}
     stored.eval_mode = [name for name in stored.eval_mode if name not in edited]
     unsaved_buffers.restore(restorer, key, view, built.buffers, stored.buffers)
     if factors := (built.scaling if restorer.terms.rewind else {}) | stored.scaling:
-        restorer.then(partial(scaling.put, view, factors), turn=0)
+        restorer.then(partial(scaling.put, view, factors), Finishing.MODULES)
     if stored.eval_mode or restorer.terms.rewind:
         undone_modes = set(view.in_eval_mode() or ()) - built.in_eval_mode if restorer.terms.rewind else set()
         modes = dict.fromkeys(undone_modes, True) | dict.fromkeys(stored.eval_mode, False)
-        restorer.then(partial(_set_modes, view, modes), turn=0)
+        restorer.then(partial(_set_modes, view, modes), Finishing.MODULES)
     if not (restorer.terms.rewind or stored.requires_grad or stored.parameters or stored.memory):
         return {}
     layout, rewind = ties.Layout.of(view), restorer.terms.rewind
@@ -174,7 +174,7 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
     before = dict(zip(built.layout.names, built.layout.trains, strict=True)) if rewind else {}
     trains = {name: each for name, each in (before | stored.requires_grad).items() if name in view.parameters}
     flips = {name: each for name, each in trains.items() if view.parameters[name][1].requires_grad != each}
-    restorer.then(partial(_set_requires_grad, view, flips), turn=-1)
+    restorer.then(partial(_set_requires_grad, view, flips), Finishing.MEMORY)
 
     def refuse(names: Iterable[str], why: str) -> None:
         keys = [f"{key}/{name}" for name in names if not restorer.terms.allow_missing.covers(f"{key}/{name}")]
@@ -196,21 +196,28 @@ def restore(restorer: Restorer, key: str, view: ModuleView, *, is_item: bool) ->
         if any("/state/" in each for each in restorer.findings.missing):
             refuse(replaced, f"was tied or untied by training, which also changed an optimizer; tie it {as_saved}")
 
-    restorer.later(explain_optimizer, turn=2)
+    restorer.later(explain_optimizer, Planning.REST)
     return retying.targets
 
 
-def restore_between(
-    restorer: Restorer, trains: dict[int, bool], state: Mapping[str, Any], behind: Sequence[tuple[str, ModuleView]]
-) -> None:
+def restore_rest(restorer: Restorer) -> None:
+    for key, view in restorer.loaded_by_others:
+        restore(restorer, key, view, is_item=False)
+    if restorer.constructions:
+        _restore_between(restorer)
+
+
+def _restore_between(restorer: Restorer) -> None:
     """For what is no single model's: tensors outside modules, and ties between models, which can only be refused."""
+    trains: dict[int, bool] = restorer.constructions.trains
+    state, behind = restorer.state, restorer.behind.views
     for key, tensor in find(state, torch.Tensor).items():
         built = [trains[id(tensor)]] if restorer.terms.rewind and id(tensor) in trains else []
         stored = [each for note in notes.read(restorer, FEATURE, key, Changes) for each in note.requires_grad.values()]
         if stored:  # An earlier Checkpointer may have left it so, and yet it was constructed otherwise.
             trains[id(tensor)] = not stored[0]
         if (wanted := stored or built) and tensor.is_leaf and wanted[0] != tensor.requires_grad:
-            restorer.then(partial(tensor.requires_grad_, wanted[0]), turn=-1)
+            restorer.then(partial(tensor.requires_grad_, wanted[0]), Finishing.MEMORY)
     views, renamed = [*restorer.names.views, *behind], restorer.source.renamed
     noted = [note for key in dict(views) for note in notes.read(restorer, FEATURE, key, Changes)] if views[1:] else []
     if between := {renamed(name): first and renamed(first) for note in noted for name, first in note.between.items()}:
@@ -231,3 +238,6 @@ def _set_requires_grad(view: ModuleView, flips: Mapping[str, bool]) -> None:
     for name, trains in flips.items():
         parameter = view.parameters[name][1]
         parameter.requires_grad_(trains and (parameter.is_floating_point() or parameter.is_complex()))
+
+
+KIND = Kind(save_rest=save_buffers, annotate=save_changes, restore_rest=restore_rest)

@@ -19,9 +19,11 @@ import torch
 from waypost.format.keys import OWN_ITEM
 from waypost.format.values import ENTRY
 from waypost.state import schedulers
-from waypost.state.capturer import Capturer
-from waypost.state.optimizers import groups_of, identity_of, is_optimizer_like, options_of, put_option
+from waypost.state.kinds.kind import Kind
+from waypost.state.optimizer_view import groups_of, identity_of, is_optimizer_like, options_of, put_option
+from waypost.state.phases import Finishing
 from waypost.state.restorer import Restorer
+from waypost.state.save_walk import SaveWalk
 from waypost.state.schedulers import Settings, plain_settings
 from waypost.state.survey import MARK
 
@@ -82,7 +84,10 @@ class Constructed:
                 weakref.finalize(value, _first_seen.pop, id(value), None).atexit = False
 
 
-def save(walk: Capturer, constructed: Constructed) -> None:
+def save(walk: SaveWalk) -> None:
+    if walk.is_early:
+        return
+    constructed: Constructed = walk.tracker.constructed
     constructed.settle()
     if constructed.built:
         each_now = {
@@ -93,7 +98,8 @@ def save(walk: Capturer, constructed: Constructed) -> None:
         walk.own("settings", None, each_now)
 
 
-def restore(restorer: Restorer, constructed: Constructed) -> None:
+def restore(restorer: Restorer) -> None:
+    constructed: Constructed = restorer.tracker.constructed
     constructed.settle()
     before: dict[str, _Built] = {}
     if _KEY in restorer.source.entries and restorer.pick(_KEY):
@@ -131,7 +137,7 @@ def _plan_without_baseline(restorer: Restorer, constructed: Constructed, family:
             if stored - ours - set(_PROGRESS) - {"verbose"} and ours - stored - set(_PROGRESS):
                 restorer.findings.problems.append(_another_class(key, constructed.built[key].kind, "another scheduler"))
         if restorer.terms.rank == 0:
-            restorer.then(partial(report, key), turn=3)
+            restorer.then(partial(report, key), Finishing.VALUES)
 
 
 def _another_class(key: str, kind: str, stored: str) -> str:
@@ -200,7 +206,7 @@ class _Change:
         )
         self._replayed = [key for key in self._schedulers if is_scheduled and schedulers.can_replay(self._live[key])]
         try:
-            self._restorer.then(partial(self._apply, self._by_now(old), self._by_now(new)), turn=3)
+            self._restorer.then(partial(self._apply, self._by_now(old), self._by_now(new)), Finishing.VALUES)
         except Exception as error:  # A scheduler's own, as for a cycle that would have ended by now.
             findings.problems.append(
                 f"the new settings of {' and '.join(self._replayed)} do not reach the step that the run is at "
@@ -277,3 +283,6 @@ def _merge(old: Any, new: Any, stored: Any, *, is_rate: bool) -> Any:
     if type(old) is type(new) is type(stored) is list and len(old) == len(new) <= len(stored):
         return [_merge(*each, is_rate=True) for each in zip(old, new, stored, strict=False)] + stored[len(new) :]
     return new * (stored / old) if all(type(each) in (int, float) for each in (old, new, stored)) and old else new
+
+
+KIND = Kind(save_rest=save, restore_rest=restore)

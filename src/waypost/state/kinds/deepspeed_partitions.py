@@ -2,61 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from waypost.errors import UnsavableError
-from waypost.format.layout import Box, Shape
-from waypost.state.markers import Piece
-
-
-class Fragment(NamedTuple):
-    """This rank's elements of one parameter, which may be none."""
-
-    shape: Shape
-    start: int
-    size: int
-    flat: torch.Tensor
-    """The master weights that hold them, by which the optimizer also knows its state."""
-    at: int
-    group: int | None
-    """None for a parameter that is frozen."""
-
-    def pieces(self, flat: torch.Tensor | None = None) -> list[Piece]:
-        """Of the master weights, or of a tensor that is laid out as they are."""
-        values, at, found = (self.flat if flat is None else flat).detach(), self.at, []
-        for box in boxes_of(self.shape, self.start, self.start + self.size):
-            part = values.narrow(0, at, size := math.prod(box.size)).view(box.size)
-            found.append(Piece(part, offset=box.offset, global_shape=self.shape))
-            at += size
-        return found
-
-
-def boxes_of(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The fewest boxes that hold a stretch of a row-major tensor, in its order."""
-    if start >= stop:
-        return
-    if not shape:
-        yield Box((), ())
-        return
-    row = math.prod(shape[1:])
-
-    def within(index: int, first: int, last: int) -> Iterator[Box]:
-        for offset, size in boxes_of(shape[1:], first - index * row, last - index * row):
-            yield Box((index, *offset), (1, *size))
-
-    low, high = -(-start // row), stop // row
-    if low > high:
-        yield from within(high, start, stop)
-        return
-    yield from within(low - 1, start, low * row)
-    if high > low:
-        yield Box((low, *[0] * len(shape[1:])), (high - low, *shape[1:]))
-    yield from within(high, high * row, stop)
+from waypost.state.kinds.fragments import Fragment
 
 
 def is_flat(engine: Any) -> bool:

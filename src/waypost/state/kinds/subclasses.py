@@ -1,4 +1,4 @@
-"""Loading tensors that are made of other tensors: subclasses such as torchao's, and sparse ones."""
+"""Tensors that are made of other tensors: subclasses such as torchao's, and sparse ones."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ from typing import Any
 
 import msgspec
 import torch
+from torch import nn
 
-from waypost.format.containers import find_class
+from waypost.errors import UnsavableError
+from waypost.format.containers import find_class, name_of
 from waypost.format.keys import escape
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.reader import Found
-from waypost.state import sparse, torch_private
+from waypost.state import memory, sparse, torch_private
+from waypost.state.describing import refuse_without_bytes
+from waypost.state.kinds.kind import Kind
 from waypost.state.restore_tensors import LoadMode, TensorRestorer
 from waypost.state.restorer import Restorer
-from waypost.state.sharding import MeshShare
+from waypost.state.save_walk import SaveWalk
+from waypost.state.sharding import MeshShare, check_local_shape
 from waypost.state.small_values import SmallEncoder
 
 
@@ -24,6 +29,55 @@ class _Described(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+
+
+def save(walk: SaveWalk, outer: torch.Tensor, local: torch.Tensor, placed: Any, key: str) -> Tree:
+    """The walk calls this for a tensor that is not plain. `placed` is the DTensor whose local tensor `local` is."""
+    if type(local) not in memory.PLAIN_TENSORS:
+        if (inner := torch_private.inner_tensors(local)) and not local.is_nested:
+            return _save_subclass(walk, outer, local, *inner, placed, key)
+        local = _without_subclass(local, key)
+    if local.layout is not torch.strided or local.is_nested:
+        if placed is None and not local.is_nested:
+            return walk.tree(walk.encode(sparse.split(local, key), key) | {"type": "sparse"}, key)
+        refuse_without_bytes(local, key)
+    return walk.add_strided(outer, local, placed, key)
+
+
+def _save_subclass(
+    walk: SaveWalk,
+    outer: torch.Tensor,
+    local: torch.Tensor,
+    inner: dict[str, torch.Tensor],
+    context: Any,
+    placed: Any,
+    key: str,
+) -> Tree:
+    if placed is not None:
+        check_local_shape(walk.locator.share(placed, key), local, key)
+    for name, tensor in inner.items():
+        # Inner tensors of the local shape are sharded as the outer one is; others, such as scales,
+        # have no known place, and are compared between ranks like any plain tensor.
+        walk.add_local(tensor, tensor, placed if tensor.shape == local.shape else None, f"{key}/{escape(name)}")
+    described = {
+        "inner": list(inner),
+        "context": walk.encode(context, None),
+        "dtype": str(outer.dtype).removeprefix("torch."),
+        "shape": list(outer.shape),
+        "stride": list(outer.stride()),
+    }
+    return walk.tree(tagged("subclass", described, name_of(type(local))), key)
+
+
+def _without_subclass(tensor: torch.Tensor, key: str) -> torch.Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise UnsavableError(f"{key} is a lazy parameter without values yet. Run the module once first.")
+    if (plain := memory.without_subclass(tensor)) is not None:
+        return plain
+    raise UnsavableError(
+        f"{key} is a {name_of(type(tensor))}, a tensor subclass that does not describe its inner tensors. "
+        "Give it __tensor_flatten__ and __tensor_unflatten__, or save a plain tensor or a DTensor."
+    )
 
 
 def restore(restorer: Restorer, tree: Tree, key: str, live: Any) -> Any:
@@ -124,3 +178,6 @@ def _sparse(restorer: Restorer, tree: Tree, key: str, live: Any) -> Any:
         )
         return live
     return made
+
+
+KIND = Kind(make=restore)

@@ -18,18 +18,20 @@ from torch import nn
 
 from waypost.errors import UnsavableError
 from waypost.format.keys import escape, unescape
-from waypost.format.record import DEFAULT_PART, TensorEntry
+from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, tagged
-from waypost.run.merging import all_groups
-from waypost.run.reader import first_held
-from waypost.state import memory, torch_private, zero_partitions
-from waypost.state.capturer import Capturer, Within
-from waypost.state.markers import Trainable
-from waypost.state.modules import EXTRA_STATE, ModuleView, ParameterNames
+from waypost.state import torch_private
+from waypost.state.construction import view_of
+from waypost.state.kinds import deepspeed_partitions
+from waypost.state.kinds.fragments import Fragment, restore_optimizer, save_optimizer
+from waypost.state.kinds.kind import Kind
+from waypost.state.markers import Trainable, is_engine
+from waypost.state.module_view import EXTRA_STATE, ModuleView, ParameterNames
+from waypost.state.phases import Finishing
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
-from waypost.state.survey import MARK
-from waypost.state.zero_partitions import Fragment
+from waypost.state.save_walk import SaveWalk, Within
+from waypost.state.survey import MARK, find
 
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -37,10 +39,6 @@ _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 
 _owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 """By a module whose weights ZeRO's stage 3 has partitioned, its engine."""
-
-
-def is_engine(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
 
 
 def _trains(engine: Any) -> bool:
@@ -73,12 +71,12 @@ def _engine_of(item: Any) -> Any:
 def take_out(state: Mapping[str, Any]) -> tuple[list[Engine], Mapping[str, Any]]:
     """The engines among the items, and the state without them and their optimizers."""
     engines, rest = list[Engine](), state
-    for name, item in state.items() if "deepspeed" in sys.modules else ():
+    for name, item in state.items():
         if (engine := _engine_of(item)) is None:
             continue
-        own = [engine.optimizer] + [zero_partitions.inner_optimizer(engine)] * (not engine.zero_optimization())
+        own = [engine.optimizer] + [deepspeed_partitions.inner_optimizer(engine)] * (not engine.zero_optimization())
         given = next((each for each, value in state.items() if any(value is one for one in own)), None)
-        if not engine.zero_optimization() and zero_partitions.unsupported(engine):
+        if not engine.zero_optimization() and deepspeed_partitions.unsupported(engine):
             continue  # Each rank has its own part, whole, so it is saved as any other module is.
         taken = [*state, *(each.optimizer_name for each in engines)]
         optimizer_name = given or ("optim" if "optim" not in taken else f"{name}_optim")
@@ -87,12 +85,13 @@ def take_out(state: Mapping[str, Any]) -> tuple[list[Engine], Mapping[str, Any]]
     return engines, rest
 
 
-def refuse_without_optimizer(objects: Mapping[str, Any]) -> None:
-    """For the objects that `take_out` has left. An engine among them would be saved as a mere module."""
+def refuse_without_optimizer(state: Mapping[str, Any]) -> None:
+    """An engine among the objects that `take_out` leaves would be saved as a mere module."""
+    objects = find(take_out(state)[1], object)
     for key, value in objects.items():
         engine: Any = value.model if isinstance(value, Trainable) else value
         if is_engine(engine) and _trains(engine) and not any(each is engine.optimizer for each in objects.values()):
-            is_odd = not engine.zero_optimization() and zero_partitions.unsupported(engine)
+            is_odd = not engine.zero_optimization() and deepspeed_partitions.unsupported(engine)
             remedy = "Add its .optimizer to the state" if is_odd else "Make the engine an item of the state itself"
             raise UnsavableError(f"{key} is a DeepSpeed engine whose optimizer would not be saved. {remedy}.")
 
@@ -101,7 +100,7 @@ def follow_weights() -> None:
     """After a load. An engine's next step makes its model's weights anew, so its master weights must have them too."""
     for engine in _engines():
         if engine.zero_optimization_stage() < 3:
-            zero_partitions.follow_weights(engine)
+            deepspeed_partitions.follow_weights(engine)
 
 
 class Engine:
@@ -109,7 +108,7 @@ class Engine:
         self.name, self.optimizer_name, self._engine = name, optimizer_name, engine
         self._key, self._optimizer_key = escape(name), escape(optimizer_name)
         self._item, self._optimizer_item = item, state.get(optimizer_name)
-        self._inner = zero_partitions.inner_optimizer(engine)
+        self._inner = deepspeed_partitions.inner_optimizer(engine)
         # One that is an item of the state is saved as that.
         is_item = any(getattr(value, "scheduler", value) is engine.lr_scheduler for value in state.values())
         self._scheduler = None if is_item else engine.lr_scheduler
@@ -122,9 +121,9 @@ class Engine:
 
     def _look(self, names: ParameterNames) -> tuple[ModuleView, dict[str, Any], dict[str, Fragment]]:
         """By key, the model's entries; and by the first key of each parameter that trains, its fragment."""
-        zero_partitions.check(self._engine, self._key)
-        view, fragments = ModuleView(self._engine.module), zero_partitions.fragments(self._engine)
-        masters = zero_partitions.whole_masters(self._engine)
+        deepspeed_partitions.check(self._engine, self._key)
+        view, fragments = ModuleView(self._engine.module), deepspeed_partitions.fragments(self._engine)
+        masters = deepspeed_partitions.whole_masters(self._engine)
         left_out = ModuleView(self._item).left_out
         if is_engine(getattr(self._item, "model", None)):
             left_out = {name.removeprefix("module.") for name in left_out}
@@ -142,7 +141,7 @@ class Engine:
                         names.add_tensor(key, whole)
         return view, entries, trained
 
-    def save(self, walk: Capturer) -> None:
+    def save(self, walk: SaveWalk) -> None:
         engine, key = self._engine, self._optimizer_key
         if (
             engine._is_gradient_accumulation_boundary is None
@@ -153,6 +152,7 @@ class Engine:
                 "Make all the batches of one update within one step."
             )
         _, entries, trained = self._look(walk.names)
+        walk.of_compounds.append((self._key, view_of(self._item)))
         for below, value in entries.items():
             if not (isinstance(value, list) and not value):
                 walk.within(Within.CONSTRUCTED, value, below)
@@ -160,33 +160,13 @@ class Engine:
         walk.part = "optim" if key == "optim" else DEFAULT_PART
         progress = {"deepspeed": self._progress()}
         walk.within(Within.CONSTRUCTED, [progress], f"{key}/other")
-        if zero_partitions.is_flat(engine):
-            self._save_flat(walk, trained)
+        if deepspeed_partitions.is_flat(engine):
+            save_optimizer(walk, key, self._inner, trained)
         elif torch_private.takes_load_hooks(self._inner):
             with self._inner.register_state_dict_post_hook(lambda _, packed: packed.update(progress)):
                 walk.entry(self._inner, key)  # With the progress beside whatever else it has in `other`.
         else:
             walk.entry(self._inner, key)
-
-    def _save_flat(self, walk: Capturer, trained: dict[str, Fragment]) -> None:
-        key = self._optimizer_key
-        for name, fragment in trained.items():
-            fields = self._inner.state.get(fragment.flat, {})
-            for field, value in fields.items():
-                is_flat = torch.is_tensor(value) and value.dim() and value.shape == fragment.flat.shape
-                if not is_flat or fragment.size:
-                    walk.entry(fragment.pieces(value) if is_flat else value, f"{key}/state/{name}/{escape(field)}")
-            walk.tree(tagged("dict", dict.fromkeys(fields, ENTRY)) if fields else None, f"{key}/state/{name}")
-        groups = [
-            {
-                "optimizer": type(self._inner).__name__,
-                "options": {name: value for name, value in group.items() if name != "params"},
-                "params": [name for name, fragment in trained.items() if fragment.group == number],
-            }
-            for number, group in enumerate(self._inner.param_groups)
-        ]
-        walk.within(Within.CONSTRUCTED, groups, f"{key}/param_groups")
-        walk.tree(tagged("optimizer", None), key)
 
     @property
     def _scaler(self) -> Any:
@@ -203,6 +183,8 @@ class Engine:
 
     def restore(self, restorer: Restorer) -> None:
         stored, optimizer_key = restorer.source.entries, self._optimizer_key
+        restorer.models.append((self._key, [as_given := view_of(self._item)]))
+        restorer.loaded_by_others.append((self._key, as_given))
         if self._was_saved_as_a_module(restorer):
             restorer.decode(ENTRY, self._key, self._item)
             if self._optimizer_item is not None:
@@ -220,12 +202,15 @@ class Engine:
                 if isinstance(live, torch.Tensor | list):
                     shape = live[0].global_shape if isinstance(live, list) else live.shape
                     restorer.findings.wanted[key] = tuple(shape)
-        restorer.then(partial(zero_partitions.spread_masters, self._engine), turn=1)
-        is_flat = zero_partitions.is_flat(self._engine)
+        restorer.then(partial(deepspeed_partitions.spread_masters, self._engine), Finishing.OPTIMIZERS)
+        is_flat = deepspeed_partitions.is_flat(self._engine)
         if (
             f"{optimizer_key}/param_groups" if is_flat else optimizer_key
         ) in stored and not restorer.terms.weights_only:
-            self._restore_flat(restorer, trained) if is_flat else restorer.decode(ENTRY, optimizer_key, self._inner)
+            if is_flat:
+                restore_optimizer(restorer, optimizer_key, self._inner, trained)
+            else:
+                restorer.decode(ENTRY, optimizer_key, self._inner)
             self._restore_progress(restorer)
         elif self._optimizer_item is not None:
             restorer.findings.missing.append(optimizer_key)
@@ -243,53 +228,13 @@ class Engine:
                 restorer.decode(ENTRY, key, live)
         elif owner := view.owner(unescape(name)):
             with restorer.within(mode=LoadMode(loose=True)):
-                restorer.then(partial(owner.set_extra_state, restorer.decode(ENTRY, key, live)), turn=1)
-
-    def _restore_flat(self, restorer: Restorer, trained: dict[str, Fragment]) -> None:
-        key, source = self._optimizer_key, restorer.source
-        restorer.take_all(key)
-        groups = {name: group for group in all_groups(source, key) for name in group.params}
-        states: dict[torch.Tensor, dict[str, Any]] = {}
-        options: dict[int, Any] = {}
-        for name, fragment in trained.items():
-            if name not in groups:
-                restorer.findings.missing.append(f"{key}/state/{name}")
-                continue
-            if fragment.group is not None and fragment.group not in options:
-                live = self._inner.param_groups[fragment.group]
-                with restorer.within(mode=LoadMode(loose=True)):
-                    options[fragment.group] = restorer.decode(groups[name].options, groups[name].key, dict(live))
-            state = states.setdefault(fragment.flat, {})
-            for field in source.children.get(start := f"{key}/state/{name}", ()):
-                entry = first_held(source, f"{start}/{field}").entry
-                if isinstance(entry, TensorEntry) and entry.shape == fragment.shape and field != "step":
-                    if field not in state:
-                        dtype = memory.torch_dtype(entry.dtype, start)
-                        state[field] = self._inner.state.get(fragment.flat, {}).get(field)
-                        if state[field] is None:
-                            state[field] = torch.zeros_like(fragment.flat, dtype=dtype, requires_grad=False)
-                    if fragment.size:
-                        restorer.decode(ENTRY, f"{start}/{field}", fragment.pieces(state[field]))
-                elif field not in state:
-                    with restorer.within(mode=LoadMode(loose=True)):
-                        state[field] = restorer.decode(ENTRY, f"{start}/{field}")
-        restorer.then(partial(self._install, states, options), turn=1)
+                restorer.then(partial(owner.set_extra_state, restorer.decode(ENTRY, key, live)), Finishing.OPTIMIZERS)
 
     def _restore_progress(self, restorer: Restorer) -> None:
         if (key := f"{self._optimizer_key}/other") in restorer.source.entries:
             with restorer.within(mode=LoadMode(loose=True)):
                 other = restorer.decode(ENTRY, key, [{"deepspeed": self._progress()}])
-            restorer.then(partial(self._put_progress, other[0].get("deepspeed", {})), turn=2)
-
-    def _install(self, states: dict[torch.Tensor, dict[str, Any]], options: dict[int, Any]) -> None:
-        inner = self._inner
-        counts_in_ints = not type(inner).__module__.startswith("torch.")  # DeepSpeed's own optimizers do.
-        for flat, state in states.items():
-            if "step" in state:
-                state["step"] = int(state["step"]) if counts_in_ints else torch.as_tensor(state["step"]).float()
-            inner.state[flat] = state
-        for number, values in options.items():
-            inner.param_groups[number].update({name: value for name, value in values.items() if name != "params"})
+            restorer.then(partial(self._put_progress, other[0].get("deepspeed", {})), Finishing.OBJECTS)
 
     def _put_progress(self, progress: Any) -> None:
         engine, scaler = self._engine, self._scaler
@@ -302,3 +247,6 @@ class Engine:
             vars(scaler).update({name: stored[name] for name in _SCALER_FIELDS if stored.get(name) is not None})
         if self._scheduler and progress.get("lr_scheduler"):
             self._scheduler.load_state_dict(progress["lr_scheduler"])
+
+
+KIND = Kind(take_out=take_out, before_training=refuse_without_optimizer, after_load=follow_weights)
