@@ -31,7 +31,7 @@ demo: $(VENV)/.installed
 	$(BIN)/waypost demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) --durations 25
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/pytest $(PARALLEL) $(addprefix --ignore=tests/,$(SLOW))
