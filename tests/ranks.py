@@ -3,10 +3,12 @@
 They are forked from a server that has imported torch and done nothing else, which keeps them quick and clean.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from datetime import timedelta
@@ -24,17 +26,19 @@ CONTEXT.set_forkserver_preload(
 class Died:
     """In place of the result of a rank that did not return."""
 
-    def __init__(self, code):
-        self.code = code
+    def __init__(self, code, stacks=""):
+        self.code, self.stacks = code, stacks
 
     def __repr__(self):
-        return f"Died({self.code})"
+        return f"Died({self.code})\n{self.stacks}".rstrip()
 
 
-def _rank_main(payload, rank, world_size, port, listener, environment, pipe):
+def _rank_main(payload, rank, world_size, port, listener, environment, stacks, pipe):
     import torch
     import torch.distributed as dist
 
+    # To a file, since the fork server's stderr is not the running test's.
+    faulthandler.enable(os.open(stacks, os.O_WRONLY | os.O_APPEND))
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
@@ -59,6 +63,12 @@ def _send_tests_by_value():
             cloudpickle.register_pickle_by_value(module)
 
 
+def _crashes(stacks):
+    """Of every rank: the first to be heard from may only have lost its connection to the one that crashed."""
+    texts = [Path(file.name).read_text(errors="replace") for file in stacks]
+    return "".join(f"rank {rank} crashed: {text}\n" for rank, text in enumerate(texts) if text)
+
+
 def run_ranks(world_size, function, *args, may_die=False, group=True, timeout_s=120):
     """`function(rank, *args)` on each rank, and the list of what they return."""
     _send_tests_by_value()
@@ -66,11 +76,12 @@ def run_ranks(world_size, function, *args, may_die=False, group=True, timeout_s=
     listener = socket.create_server(("127.0.0.1", 0))  # Rank 0 gets it open, so that nobody else can take the port.
     port = listener.getsockname()[1] if group else None
     processes, pipes = [], {}
+    stacks = [tempfile.NamedTemporaryFile(prefix="stacks-") for _ in range(world_size)]  # noqa: SIM115
     try:
         for rank in range(world_size):
             ours, theirs = CONTEXT.Pipe()
-            arguments = (payload, rank, world_size, port, listener if rank == 0 else None, dict(os.environ), theirs)
-            processes.append(CONTEXT.Process(target=_rank_main, args=arguments))
+            arguments = (payload, rank, world_size, port, listener if rank == 0 else None, dict(os.environ))
+            processes.append(CONTEXT.Process(target=_rank_main, args=(*arguments, stacks[rank].name, theirs)))
             processes[-1].start()
             theirs.close()
             listener.close()
@@ -78,22 +89,24 @@ def run_ranks(world_size, function, *args, may_die=False, group=True, timeout_s=
         results, waiting, deadline = [None] * world_size, dict(pipes), time.monotonic() + timeout_s
         while waiting:
             ready = wait(list(waiting), max(0, deadline - time.monotonic()))
-            assert ready, f"ranks {sorted(waiting.values())} hang"
+            assert ready, f"ranks {sorted(waiting.values())} hang\n{_crashes(stacks)}"
             for pipe in ready:
                 rank = waiting.pop(pipe)
                 try:
                     returned, results[rank] = cloudpickle.loads(pipe.recv_bytes())
                 except EOFError:
                     processes[rank].join()
-                    returned, results[rank] = may_die, Died(processes[rank].exitcode)
-                assert returned, f"rank {rank} failed:\n{results[rank]}"
+                    results[rank] = Died(processes[rank].exitcode, _crashes(stacks))
+                    assert may_die, f"rank {rank} failed:\n{results[rank]}"
+                else:
+                    assert returned, f"rank {rank} failed:\n{results[rank]}\n{_crashes(stacks)}"
         return results
     finally:
         for process in processes:
             process.kill()
             process.join()
-        for pipe in pipes:
-            pipe.close()
+        for each in (*pipes, *stacks):
+            each.close()
 
 
 def run_alone(function, *args, **options):
