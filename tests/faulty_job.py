@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+from gloo_race import avoid_gloo_race
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -126,6 +127,7 @@ def unbroken(rank, steps):
 
 
 def main():
+    avoid_gloo_race()
     dist.init_process_group("gloo")
     story = Story(sys.argv[1])
     dist.barrier()  # All have read which fault is next.

@@ -36,6 +36,7 @@ class Died:
 def _rank_main(payload, rank, world_size, port, listener, environment, stacks, pipe):
     import torch
     import torch.distributed as dist
+    from gloo_race import avoid_gloo_race
 
     # To a file, since the fork server's stderr is not the running test's.
     faulthandler.enable(os.open(stacks, os.O_WRONLY | os.O_APPEND))
@@ -43,6 +44,7 @@ def _rank_main(payload, rank, world_size, port, listener, environment, stacks, p
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     try:
+        avoid_gloo_race()
         if port is not None:
             fd = listener.detach() if rank == 0 else None
             store = dist.TCPStore("127.0.0.1", port, world_size, rank == 0, timedelta(seconds=60), master_listen_fd=fd)
