@@ -23,6 +23,8 @@ from waypost.launch.launcher import _parser, launch
 
 pytestmark = needs_proc
 SEED = int(os.environ.get("TEST_SEED", "0"))
+# The waits of 30 s then take 9 s, which is still more than a busy machine needs for a step or an exit.
+SHORT_WAITS = {"_WAYPOST_WAIT_SCALE": 0.3}
 
 
 def one_node(folder, *arguments, **environment):
@@ -49,7 +51,7 @@ def test_a_job_ends_with_the_same_bits_whatever_befalls_its_trainers(tmp_path):
     ]
     write_plan(tmp_path, steps=80, every=10, local={"every": 2}, faults=faults)
     expected = run_ranks(2, faulty_job.unbroken, 80)[0]
-    with two_ranks(tmp_path, "--hang-timeout=8") as job:
+    with two_ranks(tmp_path, "--hang-timeout=8", **SHORT_WAITS) as job:
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
     fired = events(tmp_path, "fault")
@@ -80,7 +82,7 @@ def test_a_job_ends_with_the_same_bits_whatever_befalls_its_trainers(tmp_path):
 
 def test_a_failure_that_keeps_coming_ends_the_job_with_that_error_and_its_work_saved(tmp_path):
     write_plan(tmp_path, steps=50, every=100, faults=[{"do": "raise", "on": 1, "step": 18}] * 9)
-    with two_ranks(tmp_path, WAYPOST_RECOVERY_INTERVAL="0.001") as job:
+    with two_ranks(tmp_path, WAYPOST_RECOVERY_INTERVAL="0.001", **SHORT_WAITS) as job:
         assert job.wait() == 1, job.output
         assert_nothing_left(job)
     assert len(events(tmp_path, "fault")) == 3 and len(events(tmp_path, "start")) == 6, "no start only to copy"
@@ -96,7 +98,7 @@ def test_a_failure_that_keeps_coming_ends_the_job_with_that_error_and_its_work_s
 def test_by_default_a_failure_costs_one_step_and_a_hang_is_reported(tmp_path, ram):
     faults = [{"do": "kill", "on": 0, "step": 4}, {"do": "raise", "on": 1, "step": 7}]
     write_plan(tmp_path, steps=12, every=100, pause=0.6, faults=[*faults, {"do": "hang", "on": 1, "step": 10}])
-    with two_ranks(tmp_path, "--shutdown-timeout=1", WAYPOST_RECOVERY_PATH=ram) as job:
+    with two_ranks(tmp_path, "--shutdown-timeout=1", WAYPOST_RECOVERY_PATH=ram, **SHORT_WAITS) as job:
         job.reach(lambda: "seems to hang" in job.output)
         assert re.search("seems to hang after step 9: rank 1 on [^ ]+ is behind", job.output), job.output
         assert "in hang_in_plain_sight" in job.output and "the stacks of rank 0" in job.output
@@ -116,7 +118,7 @@ def test_by_default_a_failure_costs_one_step_and_a_hang_is_reported(tmp_path, ra
 
 def test_a_supervisor_that_stands_still_is_replaced(tmp_path):
     write_plan(tmp_path, steps=20, every=5, faults=[{"do": "stop supervisor", "on": 1, "step": 13}])
-    with two_ranks(tmp_path) as job:
+    with two_ranks(tmp_path, **SHORT_WAITS) as job:
         assert job.wait() == 0, job.output
         assert_nothing_left(job)
     assert "the supervisor of rank 1 has been silent" in job.output
@@ -245,10 +247,10 @@ def reach(name):
 """
 
 
-def counter(folder, body, *options):
+def counter(folder, body, *options, **environment):
     script = folder / f"counter-{len(list(folder.glob('counter-*')))}.py"
     script.write_text(COUNTER + textwrap.dedent(body))
-    return one_node(folder, *options, script)
+    return one_node(folder, *options, script, **environment)
 
 
 @pytest.mark.parametrize(
@@ -318,8 +320,8 @@ def test_a_crash_during_an_outage_costs_one_restart(tmp_path):
                 pathlib.Path("outage").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
     """
-    with counter(tmp_path, body, "--max-restarts=1") as job:
-        job.reach(lambda: job.output.count("uses up no restart") == 3)
+    with counter(tmp_path, body, "--max-restarts=1", **SHORT_WAITS) as job:
+        job.reach(lambda: job.output.count("uses up no restart") >= 3)
         (tmp_path / "outage").unlink()
         assert job.wait() == 0, job.output
     assert len((tmp_path / "refused").read_text()) >= 3 and waypost.checkpoints(tmp_path / "run")[-1].step == 9

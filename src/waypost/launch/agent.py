@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import os
 import re
 import shutil
@@ -75,6 +76,18 @@ def set_shutdown_timeout(options: argparse.Namespace, timeout_s: int) -> None:
         close(self, death_sig, timeout if sys.exception() is None else timeout_s)
 
     PContext.close = close_patiently  # type: ignore[method-assign]
+
+
+def scale_wait_for_replaced_workers(wait_scale: float) -> None:
+    """torchrun gives the workers that it replaces 30 s to end, and has no option for that."""
+    if wait_scale == 1:
+        return
+    close = PContext.close
+
+    def close_sooner(self: PContext, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
+        close(self, death_sig, math.ceil(timeout * wait_scale) if sys.exception() is None else timeout)
+
+    PContext.close = close_sooner  # type: ignore[method-assign]
 
 
 def kind_of_target(options: argparse.Namespace) -> Kind:

@@ -27,6 +27,7 @@ from waypost.launch.agent import (
     kind_of_target,
     new_parser,
     run_agent,
+    scale_wait_for_replaced_workers,
     set_shutdown_timeout,
 )
 from waypost.launch.node import LaunchSettings, Node, say
@@ -42,6 +43,7 @@ from waypost.storage.locations import open_store
 _DEFAULT_MAX_RESTARTS = 10
 _COPY_S = 1800
 _REUNION_S = 900
+_WAIT_SCALE = "_WAYPOST_WAIT_SCALE"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +86,7 @@ def _settings(options: argparse.Namespace) -> LaunchSettings:
         max_restarts=options.max_restarts,
         min_nodes=int(nodes[0]),
         shutdown_timeout_s=_shutdown_timeout_s(options),
+        wait_scale=float(os.environ.get(_WAIT_SCALE, 1)),
         stop_signals=sorted({*STOP_SIGNALS, *(signal.Signals[n] for n in named if n in signal.Signals.__members__)}),
     )
 
@@ -125,6 +128,7 @@ def launch(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="waypost-run-", ignore_cleanup_errors=True) as folder:
         node = Node(folder)
         _aim_at_supervisors(options, node)
+        scale_wait_for_replaced_workers(settings.wait_scale)
         hasten_regrouping(options, lambda: node.status(0).get("history", History) is not None)
         with _signals_recorded(node, settings):
             marking = Task("waypost-journal", partial(journals.mark_restarts, node, end := Latch()), daemon=True)

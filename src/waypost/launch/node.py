@@ -24,6 +24,12 @@ class LaunchSettings(msgspec.Struct, kw_only=True):
     min_nodes: int = 1
     stop_signals: list[int] = []
     shutdown_timeout_s: float = 30.0
+    wait_scale: float = 1.0
+    """Only tests change it. It multiplies the delay before a restart, the least time before a stall is reported, and
+    torchrun's wait for a supervisor that it replaces.
+
+    The waits that declare a supervisor or a node lost stay as they are: shorter ones would misfire on a busy machine.
+    """
 
 
 class Node:

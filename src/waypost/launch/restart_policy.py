@@ -165,7 +165,7 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
             history, failure.exit_code, "" if is_its_verdict else f"{_tell(blamed)}\n{failure.traceback}".rstrip()
         )
     if failure.is_outage:
-        return _await_location(blamed, history)
+        return _await_location(blamed, history, settings)
     repeats = history.repeats + 1 if history.last == (blamed.step, failure.cause) else 1
     history = replace(
         history,
@@ -182,10 +182,14 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
         return _give_up(history, failure.exit_code, told, f"That is {repeats} times at the same step", details)
     if used > settings.max_restarts:
         return _give_up(history, failure.exit_code, told, _spent(settings), details)
-    delay_s = min(_LONGEST_DELAY_S, 2.0 ** min(history.stalls - 1, 10)) if history.stalls else 0.0
+    delay_s = _delay_s(history.stalls - 1, settings) if history.stalls else 0.0
     restart = f"Restart {used} of {settings.max_restarts}" + (f", in {delay_s:g} s." if delay_s else ".")
     message = f"{told} {restart}{_repeats_on_host(history, reports)}\n{details}".rstrip()
     return Directive(action="train", history=history, delay_s=delay_s, message=message)
+
+
+def _delay_s(doublings: int, settings: LaunchSettings) -> float:
+    return settings.wait_scale * min(_LONGEST_DELAY_S, 2.0 ** min(doublings, 10))
 
 
 def _reached(reports: Sequence[Report]) -> dict[str, int]:
@@ -237,7 +241,7 @@ def _repeats_on_host(history: History, reports: Sequence[Report]) -> str:
     return f" {hosts[-1]} has had {count} of the last {len(hosts)} failures."
 
 
-def _await_location(blamed: Report, history: History) -> Directive:
+def _await_location(blamed: Report, history: History, settings: LaunchSettings) -> Directive:
     """No fault of the job's, so it uses up no restart."""
     since_s, starts = (
         history.outage if history.outage and (blamed.step or 0) <= history.furthest else (blamed.time_s, 0)
@@ -246,7 +250,7 @@ def _await_location(blamed: Report, history: History) -> Directive:
     history = replace(history, outage=(since_s, starts + 1), furthest=max(history.furthest, blamed.step or 0))
     if blamed.time_s - since_s > limit_s:
         return _give_up(history, 1, _tell(blamed), f"That has lasted for {limit_s / 60:g} minutes", "")
-    delay_s = min(_LONGEST_DELAY_S, 2.0 ** min(starts, 10))
+    delay_s = _delay_s(starts, settings)
     message = f"{_tell(blamed)} Waiting for the storage, which uses up no restart; the next try is in {delay_s:g} s."
     return Directive(action="train", history=history, delay_s=delay_s, message=message)
 

@@ -187,7 +187,7 @@ class Supervisor:
             if self._stopping_since and time.monotonic() - self._stopping_since > self._settings.shutdown_timeout_s:
                 self._membership.call_off()
                 return self._report(obeyed=True)
-            if trainer.is_hung(timeout_s or trainer.stall_s):
+            if trainer.is_hung(timeout_s or trainer.stall_s(self._settings.wait_scale)):
                 if timeout_s:
                     return self._hung(trainer, None)
                 if not trainer.is_excused:

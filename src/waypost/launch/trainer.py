@@ -33,10 +33,9 @@ class TrainerProcess:
         self.is_excused = False
         """Its standing still has been reported, and it has made no step since."""
 
-    @property
-    def stall_s(self) -> float:
+    def stall_s(self, wait_scale: float) -> float:
         """Far longer than any step so far, the first one aside."""
-        return max(_SHORTEST_STALL_S, _STALL_FACTOR * self._longest_s)
+        return max(wait_scale * _SHORTEST_STALL_S, _STALL_FACTOR * self._longest_s)
 
     def poll(self) -> None:
         """Reaps adopted processes too."""
