@@ -47,6 +47,12 @@ def slurm(options: argparse.Namespace) -> Iterator[str]:
     yield slurm.run()
 
 
+def partition(options: argparse.Namespace) -> Iterator[str]:
+    from soak import partition
+
+    yield partition.run()
+
+
 def flips(options: argparse.Namespace) -> Iterator[str]:
     from soak import flips
 
@@ -87,7 +93,7 @@ def fuzz(options: argparse.Namespace) -> Iterator[str]:
         yield f"{target}: {runs:,} inputs in {options.fuzz_seconds} s, {accepted:,} accepted, the rest refused cleanly"
 
 
-PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio, steps, slurm)}
+PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio, steps, partition, slurm)}
 
 
 def main() -> None:

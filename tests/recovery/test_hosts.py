@@ -63,16 +63,22 @@ def test_the_survivor_waits_for_a_new_first_node_and_goes_on_from_its_replica(tm
     assert [each.host for each in waypost.tools.status(tmp_path / "run").failures] == ["a"]
 
 
-@pytest.mark.timeout(600)
-def test_a_job_goes_on_when_a_partition_heals(tmp_path, two):
-    write_plan(tmp_path, steps=20, every=100, local={"every": 1}, faults=[{"do": "hang", "on": "b", "step": 12}])
-    a, b = (start(two, tmp_path, name, C10D) for name in "ab")
-    a.reach(lambda: events(tmp_path, "fault"))
+def check_a_partition(two, folder, *, at_least_s=0):
+    """The partition lasts until both nodes have noticed it. The soak runs a long one."""
+    write_plan(folder, steps=20, every=100, local={"every": 1}, faults=[{"do": "hang", "on": "b", "step": 12}])
+    a, b = (start(two, folder, name, C10D) for name in "ab")
+    a.reach(lambda: events(folder, "fault"))
     two.cut_off("b")
-    time.sleep(90)  # Longer than c10d waits for its store.
-    assert len(events(tmp_path, "start")) == 2 and "has been silent" in a.output, two.output
+    time.sleep(at_least_s)
+    a.reach(lambda: "has been silent" in a.output)
+    b.reach(lambda: "Waiting for them" in b.output)
+    assert len(events(folder, "start")) == 2 and "has been silent" in a.output, two.output
     two.connect("b")
-    check_the_end(two, tmp_path, [a, b], resumed_from=10)
+    check_the_end(two, folder, [a, b], resumed_from=10)
+
+
+def test_a_job_goes_on_when_a_partition_heals(tmp_path, two):
+    check_a_partition(two, tmp_path)
 
 
 def test_a_node_that_is_stopped_while_it_waits_for_the_others_saves_what_it_holds(tmp_path, two):
