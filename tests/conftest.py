@@ -52,6 +52,13 @@ def _no_checkpointer_left():
     shared_loops._open.clear()
 
 
+@pytest.fixture(autouse=True)
+def _no_signal_left():
+    """A signal in the last step of one test's loop would stop the next test's."""
+    yield
+    signals._put_off.clear()
+
+
 @pytest.fixture
 def ram():
     """A folder on a RAM disk."""

@@ -12,6 +12,8 @@ class CheckpointError(Exception):
     """Of a save's error: whether the checkpoint may exist all the same."""
     is_mixed = False
     """Of a save's error: whether it was given up because the state changed under an overlapped copy."""
+    gave_way = False
+    """Of a save's error: whether nobody had asked for the save, and it would have taken the run from a live job."""
 
 
 class NotFoundError(CheckpointError):

@@ -185,8 +185,12 @@ class Waiting(Event):
     """No step is to be expected for now: the job waits for a save, or its loop has ended."""
 
 
+class LoopLeft(Event):
+    """The loop of `steps()` or of a framework is over, in whatever way."""
+
+
 class WaitDone(Event):
-    """The script has waited in the middle of a step, and that step goes on."""
+    """The script has waited for a save, and goes on."""
 
 
 class SaveDone(Event):

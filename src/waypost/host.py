@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,10 +18,46 @@ _CGROUP_FILES = {
 }
 
 
+# What torchrun, Open MPI, MPICH and Slurm call the number of a node's ranks.
+_RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+_ranks_seen = [0]
+
+
+def note_ranks_on_node(count: int) -> None:
+    """The ranks have met, and so many are on this machine."""
+    _ranks_seen[0] = max(count, _ranks_seen[0])
+
+
 def ranks_on_node() -> int:
-    """As torchrun says."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(ranks)) if ranks.isdecimal() else 1
+    """Where no launcher says so and the ranks have yet to meet, all of the job's may be here."""
+    said = [int(match[0]) for name in _RANKS_ON_NODE if (match := re.match("[0-9]+", os.environ.get(name, "")))]
+    dist = sys.modules.get("torch.distributed")
+    if not (said or _ranks_seen[0]) and dist and dist.is_available() and dist.is_initialized():
+        return int(dist.get_world_size())
+    return max(1, _ranks_seen[0], *said)
+
+
+def oom_kills(proc: Path = Path("/proc")) -> int:
+    """How many processes the kernel has killed for want of memory: in this cgroup, or else on the machine."""
+    with suppress(OSError):
+        files = [folder / name for folder, _ in _cgroups(proc) for name in ("memory.events", "memory.oom_control")]
+        for path in filter(Path.exists, [*files, proc / "vmstat"]):
+            if found := re.search(r"^oom_kill (\d+)", path.read_text(), re.M):
+                return int(found[1])
+    return 0
+
+
+def spare_bytes() -> float:
+    """The memory that is left on the node when all its ranks are at their peak, if they are like this one."""
+    return available_bytes() - _below_peak_bytes() * ranks_on_node()
+
+
+def _below_peak_bytes() -> int:
+    """How much less memory this process holds than it did at its peak, and so may take again at any step."""
+    with suppress(OSError, KeyError):
+        sizes = dict(re.findall(r"^(VmHWM|VmRSS):\s*(\d+)", Path("/proc/self/status").read_text(), re.M))
+        return int(sizes["VmHWM"]) - int(sizes["VmRSS"]) << 10
+    return 0
 
 
 def cores() -> int:

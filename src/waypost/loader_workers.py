@@ -2,8 +2,8 @@
 
 torchrun and Slurm signal every process of a job. A worker that died of that would make torch raise in the trainer,
 before the step that is to be saved has ended. Loaders often start before there is a Checkpointer, so this is set up
-when Waypost is imported. It changes nothing but workers and the server of a `multiprocessing.Manager`, in which
-datasets keep their caches, and they outlive a signal only while it is `shielded`.
+when Waypost is imported. It changes nothing but workers, their fork server, and the server of a
+`multiprocessing.Manager`, in which datasets keep their caches. Workers outlive a signal only while it is `shielded`.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from typing import Any
 _TORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
 _MANAGERS = "multiprocessing.managers"
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_BLOCKED = [getattr(signal, name) for name in _SIGNALS if name != "SIGINT" and hasattr(signal, name)]
 
 
 def _address(pid: int | None, number: int) -> str:
@@ -46,6 +47,23 @@ def set_up() -> None:
         process: Any = multiprocessing.current_process()
         process._config["waypost"] = _Stowaway()  # multiprocessing pickles this into each process that it spawns.
         multiprocessing.util.register_after_fork(_Stowaway, _listen_if_manager)
+        _shield_the_fork_server()
+
+
+def _shield_the_fork_server() -> None:
+    """Its workers count as dead once it is. It ends by itself with the last of its clients, so it needs no signal."""
+    server: Any = importlib.import_module("multiprocessing.forkserver")._forkserver
+    start = server.ensure_running
+
+    def ensure_running() -> None:
+        importlib.import_module("multiprocessing.resource_tracker").ensure_running()  # It would lift the block.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+        try:
+            start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    server.ensure_running = ensure_running
 
 
 class _Stowaway:
@@ -59,6 +77,7 @@ class _Stowaway:
 
 
 def _arrive(is_worker: bool, manager_of: int | None) -> _Stowaway:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED)  # A fork server has passed its block on.
     if manager_of:
         _listen(manager_of)
     elif is_worker:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from waypost.recovery.status import note_use
 from waypost.recovery.tier.settings import Local
 from waypost.run.retention import Keep
 from waypost.run.steps import refuse_a_step_as_run
@@ -35,6 +36,7 @@ def override(change: Callable[[RunOptions], RunOptions]) -> None:
 
 def settled(options: RunOptions) -> RunOptions:
     """Call before anything is done with `options`."""
+    note_use()
     for name, kind in (("keep", Keep), ("local", Local)):
         if not isinstance(value := getattr(options, name), kind | None):
             raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")

@@ -6,7 +6,7 @@ import pytest
 
 from waypost.training.decision import Action, Facts, decide
 
-EVERYTHING = Facts(None, True, True, True, True, True, True, True)
+EVERYTHING = Facts(None, *[True] * (len(Facts._fields) - 1))
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,14 @@ EVERYTHING = Facts(None, True, True, True, True, True, True, True)
         (Facts(is_signalled=True, has_mistake=True, is_due=True), Action.PREEMPT),
         (Facts(is_last=True, is_signalled=True), Action.FINISH),
         (EVERYTHING, Action.FINISH),
+        (Facts(is_time=True, is_due_locally=True), Action.SAVE_UNASKED),
+        (Facts(is_time=True, is_timer_asked_for=True), Action.SAVE_UNFORESEEN),
+        (Facts(is_time=True, is_wanted=True), Action.SAVE_UNFORESEEN),
+        (Facts(is_time=True, is_looking_back=True), Action.GO_ON),
+        (Facts(is_time=True, is_timer_asked_for=True, is_looking_back=True), Action.SAVE_UNFORESEEN),
+        (Facts(is_signalled=True, is_looking_back=True), Action.EXIT),
+        (Facts(is_signalled=True, is_signal_asked_for=True, is_looking_back=True), Action.PREEMPT),
+        (Facts(is_signalled=True, is_due=True, is_looking_back=True), Action.PREEMPT),
         (Facts(alarm="warn"), Action.GO_ON),
         (Facts(alarm="warn", is_due=True), Action.SAVE),
         (Facts(alarm="stop", may_roll_back=True), Action.RAISE_ALARM),

@@ -40,14 +40,14 @@ def test_a_plugin_hears_a_job_from_its_resume_to_its_end(tmp_path):
     second = "RestoreBegan WeightsRead LoadDone CheckpointAdopted1 RestoreDone1 Resumed1"
     then = "LoopBegan StepDone{0} SaveDone{0} UploadDone{0} StepSettled{0} LoopEnded TierCleared Closed"
     expected = f"{first} {then.format(1)} {second} {then.format(2)}"
-    assert [each for each in heard if each not in ("Waiting", "Stalled")] == expected.split()
+    assert [each for each in heard if each not in ("Waiting", "Stalled", "LoopLeft")] == expected.split()
     assert (tmp_path / "elsewhere").exists() and not (tmp_path / "run").exists()
 
 
-def test_a_step_is_timed_again_once_it_has_waited_for_a_save(run, tmp_path):
+def test_a_step_is_timed_again_once_it_has_waited_for_a_save(run):
     def phases(_):
-        os.environ[STATUS] = str(tmp_path / "status")
-        status, seen = TrainerStatus(tmp_path / "status"), []
+        status, seen = TrainerStatus.create(), []
+        os.environ[STATUS] = status.address
         with waypost.Checkpointer(run, {}, every=1) as checkpointer:
             for _ in checkpointer.steps(2):
                 checkpointer.wait()

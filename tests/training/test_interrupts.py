@@ -85,14 +85,14 @@ def trial(folder, options, reaction, at):
         checkpointer.wait()
         checkpointer.close()
     assert gc.isenabled()
-    if not checkpointer._loop.is_closed and reaction == "save":
+    if not checkpointer._closing.is_closed and reaction == "save":
         try:
             checkpointer.save(state["n"])
             checkpointer.wait()
             check_run(run, state["n"])
         except waypost.CheckpointError as error:
             assert any(text in str(error) for text in ("partly overwritten", "did not resume")), error
-    if not checkpointer._loop.is_closed:
+    if not checkpointer._closing.is_closed:
         for _ in checkpointer.steps(TOTAL):
             update(state)
     checkpointer.close()

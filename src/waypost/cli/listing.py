@@ -75,7 +75,7 @@ def _row(each: listing.Listed, metrics: list[str], *, attempt: bool) -> list[str
         number(each.world_size),
         *(brief(number(each.metrics.get(name)), 40) for name in metrics),
         "yes" if each.pinned else "",
-        each.health
+        (each.health if each.finite else f"{each.health}, not finite".removeprefix("ok, "))
         + ", best" * each.best
         + ", weights only" * each.thinned
         + ("" if each.on_line else ", off the line"),

@@ -19,7 +19,7 @@ from waypost.host import has_exited
 _KINDS: dict[str, type[CheckpointError]] = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, CheckpointError)
 }
-_TRAITS = ("is_outage", "is_full", "is_mixed", "may_have_committed")
+_TRAITS = ("is_outage", "is_full", "is_mixed", "gave_way", "may_have_committed")
 M = TypeVar("M")
 R = TypeVar("R")
 
@@ -110,11 +110,14 @@ class Channel:
             self._has_answered = True
             self.board.values.add(f"{self.welcome.session}/roll", 1)
 
+    def has_lost_a_neighbour(self) -> bool:
+        return self.welcome is not None and any(map(has_exited, self.welcome.neighbours.values()))
+
     def lacks_a_rank(self) -> bool:
         """Whether a rank has gone, has yet to come, or has yet to answer the roll call that this begins."""
         if self.board is None or self.welcome is None:
             return self.board is not None
-        if any(map(has_exited, self.welcome.neighbours.values())):
+        if self.has_lost_a_neighbour():
             return True
         return not self.is_on_one_machine and self.board.values.add(f"{self.welcome.session}/roll", 0) < self.size
 

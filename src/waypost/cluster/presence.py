@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 
 from waypost.cluster.board import Board, polling
-from waypost.host import process_space
+from waypost.host import note_ranks_on_node, process_space
 
 
 class _Hello(msgspec.Struct, array_like=True):
@@ -47,6 +47,7 @@ class Handshake:
                 self._offer()
             self._accept()
             if self._accepted and self._board.has(f"{self._accepted.session}/ready"):
+                note_ranks_on_node(len(self._accepted.neighbours))
                 return self._accepted
             if waited > timeout_s:
                 break

@@ -21,6 +21,7 @@ from waypost.host import available_bytes, filesystem_of
 from waypost.host_memory import HostMemory
 from waypost.parallel import each
 from waypost.recovery import environment
+from waypost.recovery.tier.admission import share_of
 from waypost.storage.os_faults import refuse_broken_link
 from waypost.units import format_bytes
 
@@ -58,30 +59,37 @@ def check_tier(path: str | None, share_bytes: float | None) -> str:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise Problem(f"The local tier at {path} cannot be written: {error.strerror}.", f"{remedy}.") from None
-    free, needed = shutil.disk_usage(nearest).free, 2 * share_bytes if share_bytes else _LEAST_BYTES
-    if free < needed:
-        why = f"two snapshots take {format_bytes(needed)}" if share_bytes else "that is too small for most models"
+    free = shutil.disk_usage(nearest).free
+    if share_of(free) < 2 * share_bytes if share_bytes else free < _LEAST_BYTES:
+        why = _two_snapshots(free, share_bytes) if share_bytes else "that is too small for most models"
         raise Problem(
             f"The local tier at {path} has {format_bytes(free)} free, and {why}.",
             f"{remedy}, or enlarge it: for /dev/shm, with Docker's --shm-size, or a Kubernetes emptyDir in Memory.",
         )
-    return f"{format_bytes(free)} free at {path}, for a state of up to {format_bytes(free / 2)} a node"
+    return f"{format_bytes(free)} free at {path}, for a state of up to {format_bytes(share_of(free) / 2)} a node"
+
+
+def _two_snapshots(free_bytes: float, share_bytes: float) -> str:
+    return (
+        f"two snapshots take {format_bytes(2 * share_bytes)}, of the {format_bytes(share_of(free_bytes))} that they "
+        "may use beside the job"
+    )
 
 
 def check_memory(path: str | None, share_bytes: float | None) -> str:
-    copies = 2 if path and filesystem_of(path) == "tmpfs" else 1
-    free, needed = available_bytes(), copies * share_bytes if share_bytes else _LEAST_BYTES
-    if free < needed:
-        why = f"saves take {format_bytes(needed)}" if share_bytes else "that is too little for most models' saves"
+    free, has_slots = available_bytes(), path and filesystem_of(path) == "tmpfs"
+    most = share_of(free) / 2 if has_slots else free
+    if most < share_bytes if share_bytes else free < _LEAST_BYTES:
+        why = "that is too little for most models' saves"
+        if share_bytes:
+            why = _two_snapshots(free, share_bytes) if has_slots else f"saves take {format_bytes(share_bytes)}"
         raise Problem(
             f"The machine, or the job's cgroup, leaves {format_bytes(free)} of memory, and {why}.",
             "Raise the job's memory limit, as with Slurm's --mem, Docker's --memory or the pod's limits.",
         )
     if math.isinf(free):
         return "no limit was found"
-    return (
-        f"{format_bytes(free)} left within the node's limits, for a state of up to {format_bytes(free / copies)} a node"
-    )
+    return f"{format_bytes(free)} left within the node's limits, for a state of up to {format_bytes(most)} a node"
 
 
 def check_peers(clinic: Clinic) -> None:

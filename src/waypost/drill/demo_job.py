@@ -29,8 +29,12 @@ class _Events(Messenger):
 def _digest(tensors: Iterable[Any]) -> str:
     digest = xxhash.xxh3_64()
     for tensor in tensors:
-        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        digest.update(whole.detach().cpu().numpy().tobytes())
+        parts = [tensor.detach()]
+        if hasattr(tensor, "to_local"):  # Not full_tensor(), which can corrupt the heap of torch 2.13's gloo.
+            parts *= dist.get_world_size()
+            dist.all_gather_object(parts, tensor.detach().to_local().cpu().clone())
+        for part in parts:
+            digest.update(part.cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -53,9 +53,7 @@ class Drill:
     def __init__(self, options: Options, scratch: Path, say: Callable[[str], None]) -> None:
         self._options, self._scratch, self._say = options, scratch, say
         self._script = options.script
-        inherited = {
-            name: text for name, text in os.environ.items() if name not in (environment.STATUS, environment.RESCUE)
-        }
+        inherited = {name: text for name, text in os.environ.items() if name not in environment.FROM_THE_SUPERVISOR}
         self._environment = inherited | off_the_network() | {"TMPDIR": str(_temporary_folder(scratch))}
         self._location: str | None = None
         self.unbroken: History = {}
@@ -183,7 +181,8 @@ class Drill:
             why = "never saves: it made no step. Loop over its Checkpointer's steps(), or call maybe_save() after each."
         else:
             why = (
-                f"{'saved only once' if saves else 'never saved'} up to step {outcome.all(RankStepped)[-1].step}, and a "
+                f"{'saved only once' if saves else 'never saved'} up to step {outcome.all(RankStepped)[-1].step}, "
+                "and a "
                 "drill needs two checkpoints. Give the Checkpointer every=, and at least two steps; "
                 "if the script calls save() at longer intervals, raise --steps."
             )

@@ -160,6 +160,12 @@ class Summary(sealed.Sealed, kw_only=True):
     restarts: Count = 0
     nonfinite: Count | None = None
     """How many of its weights hold a NaN or an infinity, if the save counted them."""
+    nonfinite_parameters: Count | None = None
+    """How many of those are parameters. A sound model may hold an infinity elsewhere, as in a mask."""
+    unasked: bool = False
+    """Whether it is Waypost's own doing: a save by the default timer, or a snapshot."""
+    mates: list[str] = []
+    """The names of the runs that the same loop saved at the same step, by one decision."""
 
     @property
     def is_thinned(self) -> bool:

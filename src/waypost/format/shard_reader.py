@@ -136,6 +136,10 @@ class ShardReader:
             raise CorruptError.of_file(self.url, f"is malformed: {name!r} lies outside its data")
         return start
 
+    def check_holds(self, name: str) -> None:
+        if name not in self._entries:
+            raise CorruptError.of_file(self.url, f"is malformed: it does not hold {name!r} as the record says")
+
     def value(self, key: str) -> memoryview:
         """The JSON of the value at `key`."""
         name = key + VALUE_SUFFIX

@@ -25,7 +25,7 @@ from waypost.recovery.status import reached_before
 from waypost.recovery.tier.settings import Local
 from waypost.run.names import Folder
 from waypost.run.retention import Keep
-from waypost.saving.schedule import Schedule
+from waypost.saving.schedule import DEFAULT_EVERY, Schedule
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.training.assembly import assemble
 from waypost.training.callback import check_callback
@@ -40,7 +40,7 @@ T = TypeVar("T")
 class Settings:
     """The Checkpointer's arguments that a trainer takes too."""
 
-    every: int | str | timedelta | None = "10m"
+    every: int | str | timedelta | None = DEFAULT_EVERY
     keep: Keep | None = None
     local: Local | None = None
     guard: Guard | None = None
@@ -100,7 +100,7 @@ class FrameworkRun:
         arguments: dict[str, Any] = vars(settings) | {"keep": settings.keep or Keep(last=1)}
         arguments["stop_on"] = () if not saves_unasked else DEFAULT if settings.stop_on is None else settings.stop_on
         self.ranks, self.storage_options = Ranks(None, arguments.pop("timeout")), settings.storage_options
-        self._core, self._loop = assemble(
+        self._core, self._loop, self._closing = assemble(
             self,
             location,
             self.live,
@@ -111,7 +111,7 @@ class FrameworkRun:
         )
         self.url, self._saves_unasked, self._step = self._core.url, saves_unasked, 0
         if saves_unasked:
-            self._loop.expect_close()
+            self._closing.expect()
 
     def listen(self, listener: Listener) -> None:
         self._core.listen(listener)
@@ -162,13 +162,13 @@ class FrameworkRun:
         if step > self._step:
             self._step = step
             if self._saves_unasked:
-                self._loop.between_steps(step, metrics, in_steps=False, is_last=False)
+                self._loop.between_steps(step, metrics, "framework")
             else:
                 self._core.emit(StepDone(step))
 
     def end(self) -> None:
         """The loop has ended. What the framework has not had saved is not saved for it, nor kept in the tier."""
-        self._loop.end_training()
+        self._closing.end_training()
 
     def wait(self) -> Checkpoint | None:
         """The checkpoint that was last saved or resumed, once it is durable. Any rank may call this alone."""
@@ -180,7 +180,7 @@ class FrameworkRun:
     def close(self, error: BaseException | None = None) -> None:
         """A failed save does not hide an `error` that is on its way."""
         with noted_on(error):
-            self._loop.close_quietly()
+            self._closing.close_quietly(error)
 
     def recognises(self, path: Location) -> bool:
         """Whether `path` is a Waypost run or checkpoint, and not the framework's own. One rank may call this."""

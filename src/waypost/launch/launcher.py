@@ -19,6 +19,7 @@ from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.utils.api import macros
 
 from waypost.errors import CheckpointError
+from waypost.host import oom_kills
 from waypost.launch import journals
 from waypost.launch.agent import (
     AgentEnd,
@@ -50,10 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = new_parser(
         "run",
         "Launch a training script through torchrun, and replace its processes within about a second when one "
-        f"fails. It takes torchrun's options; --max-restarts defaults to {_DEFAULT_MAX_RESTARTS}.",
+        f"fails. It takes torchrun's options; --max-restarts defaults to {_DEFAULT_MAX_RESTARTS} for a script that "
+        "uses Waypost.",
     )
     if "PET_MAX_RESTARTS" not in os.environ:
-        parser.set_defaults(max_restarts=_DEFAULT_MAX_RESTARTS)
+        parser.set_defaults(max_restarts=None)
     ours = parser.add_argument_group("Waypost's options")
     ours.add_argument(
         "--hang-timeout",
@@ -72,6 +74,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _settings(options: argparse.Namespace) -> LaunchSettings:
     kind = kind_of_target(options)
+    is_asked_to_restart = options.max_restarts is not None
+    options.max_restarts = options.max_restarts if is_asked_to_restart else _DEFAULT_MAX_RESTARTS
     if options.max_restarts < 0:
         raise ValueError(f"--max-restarts={options.max_restarts} must be 0 or more.")
     nodes = options.nnodes.split(":")
@@ -84,6 +88,8 @@ def _settings(options: argparse.Namespace) -> LaunchSettings:
         preload=[name.strip() for names in options.preload for name in names.split(",") if name.strip()],
         hang_timeout_s=None if timeout is None else environment.parse_seconds(timeout, name="--hang-timeout"),
         max_restarts=options.max_restarts,
+        restarts_any_script=is_asked_to_restart,
+        oom_kills=oom_kills(),
         min_nodes=int(nodes[0]),
         shutdown_timeout_s=_shutdown_timeout_s(options),
         wait_scale=float(os.environ.get(_WAIT_SCALE, 1)),
@@ -126,8 +132,8 @@ def launch(arguments: Sequence[str]) -> int:
     except (ValueError, OSError) as error:
         parser.error(str(error))
     with tempfile.TemporaryDirectory(prefix="waypost-run-", ignore_cleanup_errors=True) as folder:
-        node = Node(folder)
-        _aim_at_supervisors(options, node)
+        node, settings.scratch = Node.create(), folder
+        _aim_at_supervisors(options, node, folder)
         scale_wait_for_replaced_workers(settings.wait_scale)
         hasten_regrouping(options, lambda: node.status(0).get("history", History) is not None)
         with _signals_recorded(node, settings):
@@ -195,16 +201,16 @@ def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSetting
             return AgentEnd.by_signal(stop.sigval)
 
 
-def _aim_at_supervisors(options: argparse.Namespace, node: Node) -> None:
+def _aim_at_supervisors(options: argparse.Namespace, node: Node, folder: str) -> None:
     command = [options.training_script, *options.training_script_args]
     options.training_script = "waypost.launch.supervisor"
-    options.training_script_args = [str(node.folder), macros.local_rank, *command]
+    options.training_script_args = [node.address, macros.local_rank, *command]
     options.module, options.no_python, options.run_path = True, False, False
     options.max_restarts += 1  # The supervisors keep count, and need one more turn to copy the local tier.
     # They also time the trainers' shutdown, and copy the local tier after it.
     set_shutdown_timeout(options, _shutdown_timeout_s(options) + _COPY_S)
     if not options.log_dir and options.redirects == options.tee == "0":
-        options.log_dir = str(node.folder / "torchrun")  # It holds no log, and torchrun would leave it behind.
+        options.log_dir = os.path.join(folder, "torchrun")  # It holds no log, and torchrun would leave it behind.
     # With a shared store, a node that joins later waits for an address that torchrun announces only once.
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
 

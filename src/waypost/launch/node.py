@@ -1,17 +1,17 @@
-"""The folder through which a node's launcher and its supervisors talk."""
+"""What a node's launcher and its supervisors tell each other."""
 
 from __future__ import annotations
 
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from waypost.escapes import printable_lines
-from waypost.recovery.status import Progress, TrainerStatus, read_json, replace_json
+from waypost.recovery.mailbox import Mailbox
+from waypost.recovery.status import Progress, TrainerStatus
 
 Kind = Literal["script", "module", "program"]
 
@@ -21,6 +21,12 @@ class LaunchSettings(msgspec.Struct, kw_only=True):
     preload: list[str] = []
     hang_timeout_s: float | None = None
     max_restarts: int
+    restarts_any_script: bool = True
+    """Otherwise only one that uses Waypost, since any other would train again from its start."""
+    oom_kills: int = 0
+    """The node's count at the launch."""
+    scratch: str = ""
+    """The launcher's temporary folder."""
     min_nodes: int = 1
     stop_signals: list[int] = []
     shutdown_timeout_s: float = 30.0
@@ -32,37 +38,37 @@ class LaunchSettings(msgspec.Struct, kw_only=True):
     """
 
 
-class Node:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
-
+class Node(Mailbox):
     def set_up(self, settings: LaunchSettings) -> int:
         """Returns the descriptor to which the launcher appends each signal that it gets, as a byte."""
-        replace_json(self.folder / "settings", settings)
-        return os.open(self.folder / "signals", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
+        self.put("settings", settings)
+        os.set_blocking(fd := self.open_stream(), False)
+        return fd
 
     def settings(self) -> LaunchSettings:
-        return msgspec.json.decode((self.folder / "settings").read_bytes(), type=LaunchSettings)
+        settings = self.get("settings", LaunchSettings)
+        assert settings is not None
+        return settings
 
     def signals(self) -> bytes:
-        return (self.folder / "signals").read_bytes()
+        return self.stream()
 
     def status(self, local_rank: int) -> TrainerStatus:
-        return TrainerStatus(self.folder / f"rank-{local_rank}")
+        return TrainerStatus(self.address_of(local_rank + 1))
 
     def statuses(self) -> list[TrainerStatus]:
-        return list(map(TrainerStatus, self.folder.glob("rank-*")))
+        return list(map(self.status, range(self.count() - 1)))
 
     def runs(self) -> dict[str, Progress]:
         """Those that its trainers have had in a local tier."""
         return {run: each for status in self.statuses() for run, each in status.runs().items()}
 
     def end_with(self, exit_code: int, why: str = "") -> None:
-        replace_json(self.folder / "ending", (exit_code, why))
+        self.put("ending", (exit_code, why))
 
     def ending(self) -> tuple[int, str] | None:
         """The exit code on which the supervisors have agreed, and why."""
-        return read_json(self.folder / "ending", tuple[int, str])
+        return self.get("ending", tuple[int, str])
 
 
 def say(text: str) -> None:

@@ -18,6 +18,11 @@ from waypost.recovery.status import Incident, Progress, launch_name
 
 PREEMPTED = 75
 HUNG = 124
+NOTHING_TO_WATCH = "--hang-timeout has nothing to watch, since the script has no Checkpointer to tell of its steps."
+_CANNOT_RESUME = (
+    "The script does not use Waypost, and without a Checkpointer a restart would train it again from its start. "
+    "--max-restarts has not asked for that"
+)
 _MOST_REPEATS, _MOST_NAMED, _MOST_INCIDENTS = 3, 8, 32
 _LONGEST_DELAY_S = 30.0
 # A location that has never answered is more likely wrong than down.
@@ -73,6 +78,10 @@ class History(msgspec.Struct, kw_only=True):
     """Of the step and cause `last`."""
     job: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
     has_resumed: bool = False
+    uses_waypost: bool = False
+    is_short_of_memory: bool = False
+    fell_back_at: int = -1
+    """The step of the last failure for which the job went back past its local tier."""
     outage: tuple[float, int] | None = None
     """Since when the location has been out, and how many starts that has failed."""
     runs: dict[str, Progress] = {}
@@ -99,6 +108,8 @@ class Report(msgspec.Struct, kw_only=True):
     stops_by_default: bool = False
     is_final: bool = False
     """Whether the program has asked not to be started again."""
+    uses_waypost: bool = False
+    has_met_the_oom_killer: bool = False
     runs: dict[str, Progress] = {}
     reached: dict[str, int] = {}
     collectives: dict[str, int] | None = None
@@ -117,6 +128,8 @@ class Directive(msgspec.Struct, kw_only=True):
     history: History
     message: str = ""
     delay_s: float = 0.0
+    falls_back: bool = False
+    """The trainers are to resume from the location, whatever the local tier has."""
     port: int = 0
     exit_code: int = 0
     is_clean: bool = False
@@ -136,6 +149,8 @@ def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
     if history.ending is None:
         history = _with_incident(history, reports, _blame_for_loss(reports))
     history = replace(_next(history, reports), runs=_runs(reports) or history.runs, ending=None)
+    if not (history.uses_waypost or settings.restarts_any_script):
+        return _give_up(history, 1, "a supervisor or a node was lost.", _CANNOT_RESUME, "")
     if history.failures + max(report.cold_restarts for report in reports) > settings.max_restarts:
         return _give_up(history, 1, "a supervisor or a node was lost.", _spent(settings), "")
     ranks = f"{len(reports)} rank{'s' * (len(reports) > 1)}"
@@ -178,14 +193,25 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     )
     told, details = _tell(blamed), failure.traceback if repeats == 1 else ""
     used = history.failures + max(report.cold_restarts for report in reports)
-    if repeats >= _MOST_REPEATS:
+    if not (history.uses_waypost or settings.restarts_any_script):
+        return _give_up(history, failure.exit_code, told, _CANNOT_RESUME, details)
+    # A snapshot may hold the cause, which the checkpoint before it need not.
+    is_last_chance = repeats >= _MOST_REPEATS or (repeats > 1 and used == settings.max_restarts)
+    may_fall_back = step > history.fell_back_at and any(each.is_ahead for each in history.runs.values())
+    falls_back = is_last_chance and may_fall_back and used <= settings.max_restarts
+    if repeats >= _MOST_REPEATS and not falls_back:
         return _give_up(history, failure.exit_code, told, f"That is {repeats} times at the same step", details)
     if used > settings.max_restarts:
         return _give_up(history, failure.exit_code, told, _spent(settings), details)
     delay_s = _delay_s(history.stalls - 1, settings) if history.stalls else 0.0
     restart = f"Restart {used} of {settings.max_restarts}" + (f", in {delay_s:g} s." if delay_s else ".")
+    if falls_back:
+        history = replace(history, fell_back_at=history.furthest)
+        restart += " The failure repeats from the local tier, so the job goes back to its location's checkpoint."
+    elif history.is_short_of_memory and history.runs and any(report.has_met_the_oom_killer for report in reports):
+        restart += " The node has run out of memory, so the job takes no snapshots that it has not asked for."
     message = f"{told} {restart}{_repeats_on_host(history, reports)}\n{details}".rstrip()
-    return Directive(action="train", history=history, delay_s=delay_s, message=message)
+    return Directive(action="train", history=history, delay_s=delay_s, message=message, falls_back=falls_back)
 
 
 def _delay_s(doublings: int, settings: LaunchSettings) -> float:
@@ -197,7 +223,13 @@ def _reached(reports: Sequence[Report]) -> dict[str, int]:
 
 
 def _next(history: History, reports: Sequence[Report]) -> History:
-    return replace(history, generation=history.generation + 1, reached=history.reached | _reached(reports))
+    return replace(
+        history,
+        generation=history.generation + 1,
+        reached=history.reached | _reached(reports),
+        uses_waypost=history.uses_waypost or any(report.uses_waypost for report in reports),
+        is_short_of_memory=history.is_short_of_memory or any(report.has_met_the_oom_killer for report in reports),
+    )
 
 
 def _with_incident(history: History, reports: Sequence[Report], blame: Blame | None) -> History:

@@ -9,7 +9,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import NoReturn, cast
 
 from waypost.errors import StorageError, SupersededError
 from waypost.journal.causes import cause_of, is_echo, is_nobodys_fault
@@ -30,14 +33,40 @@ def set_search_path(kind: str, target: str) -> None:
         sys.path[0] = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
 
 
+class _ImportWatch:
+    """Notes that the script imports Waypost, which is loaded already. Until then, this hides the package."""
+
+    def __init__(self, status: TrainerStatus) -> None:
+        self._status, self._package = status, sys.modules.pop("waypost")
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "waypost":
+            return None
+        return ModuleSpec(name, cast("Loader", self), origin=self._package.__file__, is_package=True)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        pass
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._status.put("uses_waypost", True)
+        self.end()
+
+    def end(self) -> None:
+        """An import returns whatever stands in `sys.modules` once its loader is done."""
+        sys.modules["waypost"] = self._package
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+
 def run(kind: str, command: Sequence[str]) -> NoReturn:
     """Ends in `SystemExit`, so that threads are joined, `atexit` runs and files are flushed as usual."""
     status = TrainerStatus(os.environ[environment.STATUS])
-    faulthandler.register(DUMP_STACKS, os.open(status.folder / "stacks", os.O_WRONLY | os.O_CREAT, 0o600))
+    faulthandler.register(DUMP_STACKS, status.open_stream())
     faulthandler.enable()
     silence_broken_handovers()
     sys.argv = list(command)
-    trainer = os.getpid()
+    trainer, watch = os.getpid(), _ImportWatch(status)
     try:
         # Kept, because a save in the background may still need the script's objects.
         if kind == "module":
@@ -49,6 +78,7 @@ def run(kind: str, command: Sequence[str]) -> NoReturn:
     except Exception as error:
         if os.getpid() != trainer:
             raise
+        watch.end()
         status.put("raised", describe(error))
         sys.exit(1)
     sys.exit(0)

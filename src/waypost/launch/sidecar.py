@@ -26,12 +26,22 @@ _LOOPBACK = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
 class Sidecar:
     def __init__(self, on_orphaned: Callable[[], None]) -> None:
         """The sidecar calls `on_orphaned` if the supervisor dies while it has a trainer."""
+        self._on_orphaned = on_orphaned
+        self._start()
+
+    def revive(self) -> None:
+        """Start another if it has died. Whoever used its stores has failed, and gets new ones anyway."""
+        if self._line.poll():  # It speaks only when it is asked, so this is the end of the line.
+            self.dismiss()
+            self._start()
+
+    def _start(self) -> None:
         self._line, theirs = Pipe()
         self.pid = os.fork()
         if self.pid == 0:
             try:
                 self._line.close()
-                _serve(theirs, on_orphaned)
+                _serve(theirs, self._on_orphaned)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -40,12 +50,14 @@ class Sidecar:
 
     def serve(self, name: str, port: int = 0) -> int:
         """Start an empty store in place of the last one called `name`, and return its port."""
+        self.revive()
         self._line.send((name, port))
         return int(self._line.recv())
 
     def guard_me(self) -> None:
         """Call in a new trainer, which must not keep the line open, or the supervisor's death would not show."""
-        self._line.send(os.getpid())
+        with suppress(OSError):
+            self._line.send(os.getpid())
         self._line.close()
 
     def stand_down(self) -> None:

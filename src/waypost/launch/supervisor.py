@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from waypost.host import oom_kills
 from waypost.launch import restart_policy, script
 from waypost.launch.membership import BEAT_S, Membership, Regroup
 from waypost.launch.node import Node, say
@@ -48,6 +49,7 @@ class Supervisor:
         self._stop_signal: int | None = None
         self._stopping_since: float | None = None
         self._forwarded: set[int] = set()
+        self._has_told_of_no_steps = False
         self._signals_seen = self._status.get("signals_seen", int) or 0
         self._sidecar = Sidecar(self._note_own_death)
         if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -149,9 +151,12 @@ class Supervisor:
         else:
             signal.alarm(0)
             self._forwarded.clear()
+            self._sidecar.revive()
             self._trainer = self._starter.start(self._environment(order), self._handlers)
             report = self._watch(self._trainer, self._deadline_s(order))
             report.step = self._status.heartbeat().step
+            if self._settings.hang_timeout_s:
+                self._tell_if_unwatched()
             if not self._kill_trainer(self._tick):
                 cause = "survives SIGKILL, as one stuck in a driver does"
                 loss = Loss(self._rank, socket.gethostname(), cause, 0, time.time())
@@ -164,9 +169,11 @@ class Supervisor:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_RESTART_COUNT": str(order.history.generation),
             "TORCHELASTIC_MAX_RESTARTS": str(self._settings.max_restarts),
-            environment.STATUS: str(self._status.folder),
+            environment.STATUS: self._status.address,
             JOB_VARIABLE: order.history.job,
             **({environment.RESCUE: "1"} if order.action == "rescue" else {}),
+            **({environment.FALL_BACK: "1"} if order.falls_back else {}),
+            **({environment.SHORT_OF_MEMORY: "1"} if order.history.is_short_of_memory else {}),
         }
 
     def _deadline_s(self, order: Directive) -> float | None:
@@ -180,7 +187,7 @@ class Supervisor:
         while True:
             self._tick(self._poll_s)
             if (raised := self._status.get("raised", Raised)) or trainer.exit_code is not None:
-                (self._status.folder / "raised").unlink(missing_ok=True)  # Its text is for the terminal alone.
+                self._status.delete("raised")
                 return self._ended(trainer, raised)
             if deadline_s and time.monotonic() - began > deadline_s:
                 return self._hung(trainer, f"did not finish within {deadline_s:g} s")
@@ -192,6 +199,8 @@ class Supervisor:
                     return self._hung(trainer, None)
                 if not trainer.is_excused:
                     self._membership.report_stall()
+            if timeout_s and time.monotonic() - began > timeout_s * FIRST_STEP_ALLOWANCE:
+                self._tell_if_unwatched()
             if self._membership.is_stalled:
                 self._describe_stall(trainer)
             if self._membership.is_called_off():
@@ -201,6 +210,11 @@ class Supervisor:
                 if self._stop_signal and self._wait(lambda: trainer.exit_code is not None, _STOP_GRACE_S):
                     continue
                 return self._report(obeyed=self._stop_signal is not None)
+
+    def _tell_if_unwatched(self) -> None:
+        if self._rank == 0 and not self._has_told_of_no_steps and not self._status.get("uses_waypost", bool):
+            self._has_told_of_no_steps = True
+            say(restart_policy.NOTHING_TO_WATCH)
 
     def _ended(self, trainer: TrainerProcess, raised: Raised | None) -> Report:
         code = 1 if raised else trainer.exit_code or 0
@@ -245,13 +259,13 @@ class Supervisor:
             say(restart_policy.tell_of_stall(reports))
 
     def _print_stacks(self, trainer: TrainerProcess, *, wake: bool) -> None:
-        if (path := self._status.folder / "stacks").exists() and (wake or not trainer.is_stopped):
-            known = path.stat().st_size
+        if self._settings.kind != "program" and (wake or not trainer.is_stopped):
+            known = len(self._status.stream())
             trainer.send(script.DUMP_STACKS)
             trainer.send(signal.SIGCONT)
-            self._wait(lambda: path.stat().st_size > known, _DUMP_S)
+            self._wait(lambda: len(self._status.stream()) > known, _DUMP_S)
             self._wait(lambda: False, 0.1)
-            if stacks := path.read_bytes()[known:].decode(errors="replace").rstrip():
+            if stacks := self._status.stream()[known:].decode(errors="replace").rstrip():
                 say(f"the stacks of rank {self._rank}:\n{stacks}")
 
     def _report(self, **fields: Any) -> Report:
@@ -262,6 +276,8 @@ class Supervisor:
             stop_signal=self._stop_signal,
             stops_by_default=bool(self._status.get("stops_by_default", bool)),
             is_final=bool(self._status.get("is_final", bool)),
+            uses_waypost=bool(self._status.get("uses_waypost", bool)),
+            has_met_the_oom_killer=oom_kills() > self._settings.oom_kills,
             runs=self._status.runs(),
             reached=self._status.reached(),
             opened=list(self._status.opened()),
@@ -293,7 +309,7 @@ class Supervisor:
         time.sleep(2 * BEAT_S)
         self._sidecar.dismiss()
         if os.getppid() != self._launcher:
-            shutil.rmtree(self._node.folder, ignore_errors=True)
+            shutil.rmtree(self._settings.scratch, ignore_errors=True)
         return 1
 
     def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
@@ -332,10 +348,7 @@ class Supervisor:
 
     def _forward_signals(self) -> None:
         """One that comes between two trainers waits for the next, unless it ends the job."""
-        try:
-            fresh = self._node.signals()[self._signals_seen :]
-        except FileNotFoundError:
-            raise Regroup from None
+        fresh = self._node.signals()[self._signals_seen :]
         if stop := next((number for number in fresh if number in self._settings.stop_signals), None):
             self._stop_signal, self._stopping_since = (
                 self._stop_signal or stop,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from typing import Protocol
@@ -22,6 +24,8 @@ from waypost.run.reader import StateReader
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions
+
+log = logging.getLogger("waypost")
 
 
 class Source(Protocol):
@@ -74,6 +78,8 @@ class Offer(msgspec.Struct, array_like=True):
     is_remote: bool = False
     identity: Identity | None = None
     """Of the run to resume, unless that is empty."""
+    last_step: int = 0
+    """The furthest on that run's line."""
 
 
 class RunSource:
@@ -213,9 +219,9 @@ class RunSource:
         self._check_none_is_an_answer()
 
     def _usable(self) -> Iterator[Stored]:
-        for stored in self._listed():
+        for stored in self._finite_first(self._listed()) if self._to_resume and self.step is None else self._listed():
             try:
-                record = stored.record(stored.fetch())
+                record = stored.record() if self._to_resume else stored.record(stored.fetch())
             except CorruptError as error:
                 self._note(stored, str(error))
                 continue
@@ -238,6 +244,29 @@ class RunSource:
             if self._was_overtaken:
                 return
 
+    def _finite_first(self, listed: Iterable[Stored]) -> Iterator[Stored]:
+        """The newest checkpoints are put last, if an older one has fewer parameters with a NaN or an infinity.
+
+        By their number, since a sound model may hold some at every step.
+        """
+        line, newer = iter(listed), list[tuple[int, Stored]]()
+        for stored in line:
+            count = _nonfinite_parameters(stored, newer[0][1] if newer else None)
+            if count is None and not newer:
+                yield stored
+            else:
+                newer.append((sys.maxsize if count is None else count, stored))
+                if count == 0 or (count is not None and stored.record().nonfinite_parameters is None):
+                    break
+        best = min(range(len(newer)), key=lambda at: newer[at][0], default=0)
+        if best:
+            self.offer.passed_over = self.offer.passed_over or newer[0][1].place.step
+            steps = newer[0][1].place.step, newer[best][1].place.step
+            log.warning("The parameters of step %d hold NaN or infinity, so the job goes back to step %d.", *steps)
+        yield from (stored for _, stored in newer[best:])
+        yield from self._finite_first(line) if newer else ()
+        yield from (stored for _, stored in newer[:best])
+
     def _has_newer(self, stored: Stored) -> bool:
         return stored.folder is not None and next(Run(stored.store).line(), stored).folder != stored.folder
 
@@ -258,6 +287,7 @@ class RunSource:
         self._run, self.offer.next_attempt = run, run.next_attempt
         if self._to_resume:
             self.offer.rollbacks, self.offer.identity = run.rollbacks(), Identity.of_run(run)
+            self.offer.last_step = 0 if self.step is None else next((each.place.step for each in run.line()), 0)
             self._check()  # After the look, which is then known to have been of that run.
         return (each for each in run.line(replaced=True) if each.folder and self._wants(each.folder.step))
 
@@ -298,6 +328,20 @@ class RunSource:
             raise NotFoundError(f"There is no checkpoint at {url}. Check the location.")
         have = ", ".join(map(str, reversed(steps[:10])))
         raise NotFoundError(f"{url} has no step {step}. It has {'..., ' * (len(steps) > 10)}{have}.")
+
+
+def _nonfinite_parameters(stored: Stored, newest: Stored | None) -> int | None:
+    """None for a checkpoint that cannot be resumed. One whose save did not count them is compared with `newest`."""
+    try:
+        record = stored.record(stored.fetch())
+        if not record.healthy or record.is_thinned:
+            return None
+        if record.nonfinite_parameters is not None or newest is None:
+            return record.nonfinite_parameters or 0
+        weights, spoilt = stored.count_nonfinite() if record.nonfinite is None else record.nonfinite, newest.summary()
+        return 0 if weights < (spoilt.nonfinite or 1) else spoilt.nonfinite_parameters
+    except (CorruptError, NotFoundError):
+        return None
 
 
 def _check_no_record_was_removed(run: Run) -> None:

@@ -22,6 +22,9 @@ INTERVAL = ("WAYPOST_RECOVERY_INTERVAL", "MS_RECOVERY_INTERVAL")
 RESCUE = "WAYPOST_RESCUE"
 STATUS = "WAYPOST_STATUS"
 RESUME = "WAYPOST_RESUME"
+FALL_BACK = "WAYPOST_FALL_BACK"
+SHORT_OF_MEMORY = "WAYPOST_SHORT_OF_MEMORY"
+FROM_THE_SUPERVISOR = (STATUS, RESCUE, FALL_BACK, SHORT_OF_MEMORY)
 
 DEFAULT_INTERVAL_S = 30.0
 """Also the longest that "auto" chooses."""
@@ -111,6 +114,16 @@ def restart_count() -> int:
 def is_rescue() -> bool:
     """Whether this trainer was started only to copy the newest local checkpoints to their runs."""
     return os.environ.get(RESCUE) == "1"
+
+
+def must_fall_back() -> bool:
+    """Whether a failure has repeated from a local checkpoint, so that this trainer is to resume from the location."""
+    return os.environ.get(FALL_BACK) == "1"
+
+
+def is_short_of_memory() -> bool:
+    """Whether the OOM killer has struck on one of the job's nodes."""
+    return os.environ.get(SHORT_OF_MEMORY) == "1"
 
 
 def node_name() -> str:

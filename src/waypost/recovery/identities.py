@@ -1,4 +1,4 @@
-"""Which runs a job under `waypost run` has been using. Its status folders keep that for the next trainers."""
+"""Which runs a job under `waypost run` has been using. Its ranks' mailboxes keep that for the next trainers."""
 
 from __future__ import annotations
 

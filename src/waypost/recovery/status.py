@@ -1,14 +1,14 @@
-"""A folder in which a trainer leaves word of its progress for its supervisor, and which outlives both."""
+"""The word of its progress that a trainer leaves for its supervisor, and that outlives both."""
 
 from __future__ import annotations
 
 import enum
 import functools
-import mmap
 import os
 import struct
 import threading
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,12 +19,16 @@ from waypost.events import (
     CheckpointAdopted,
     Closed,
     Event,
+    LoopBegan,
+    LoopLeft,
     Rescued,
     RestoreBegan,
     RestoreDone,
     SaveDone,
+    SaveRequested,
     SnapshotDone,
     StepDone,
+    StepSettled,
     Stopping,
     TierCleared,
     UploadDone,
@@ -34,12 +38,14 @@ from waypost.events import (
 from waypost.journal.entries import Blame
 from waypost.parallel import Task
 from waypost.recovery import environment
+from waypost.recovery.mailbox import Mailbox
 
 T = TypeVar("T")
 
 _LAYOUT = struct.Struct("qqq")
 _STALL_S = 0.5
 _updating = threading.Lock()
+_listeners: weakref.WeakSet[StatusListener] = weakref.WeakSet()
 
 
 class Phase(enum.IntEnum):
@@ -99,14 +105,10 @@ class Progress(msgspec.Struct, frozen=True):
         return self.local is not None and (self.stored is None or self.local > self.stored)
 
 
-class TrainerStatus:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
-        self.folder.mkdir(exist_ok=True)
-        with open(self.folder / "heartbeat", "a+b", buffering=0) as file:
-            # Written, not truncated: a hole in a file on a full disk would be SIGBUS at the first beat.
-            file.write(_LAYOUT.pack(0, Phase.UNTIMED, -1)[file.tell() :])
-            self._memory = mmap.mmap(file.fileno(), _LAYOUT.size)
+class TrainerStatus(Mailbox):
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._memory = self.map("heartbeat", _LAYOUT.size)
         self._stepped: set[str] = set()
 
     def name_run(self, run: str) -> None:
@@ -143,23 +145,18 @@ class TrainerStatus:
         """Only a write to memory."""
         beats, _, last = _LAYOUT.unpack(self._memory)
         # Not pack_into, which zeroes the fields first, in sight of the supervisor.
-        self._memory[:] = _LAYOUT.pack(beats + 1, phase, last if step is None else step)
+        self._memory[:] = _LAYOUT.pack(beats + 1, phase, last if step is None else step + 1)
 
     def heartbeat(self) -> Heartbeat:
         beats, phase, step = _LAYOUT.unpack(self._memory)
-        return Heartbeat(beats, phase, None if step < 0 else step)
+        return Heartbeat(beats, phase, step - 1 if step else None)
 
     def wipe(self) -> None:
         """Forget what the last trainer did. What is known about the job stays."""
         self.beat(Phase.UNTIMED, -1)
-        for name in ("raised", "stacks", "stops_by_default", "stepped", "collectives", "loss", "is_final"):
-            (self.folder / name).unlink(missing_ok=True)
-
-    def put(self, name: str, value: object) -> None:
-        replace_json(self.folder / name, value)
-
-    def get(self, name: str, kind: type[T]) -> T | None:
-        return read_json(self.folder / name, kind)
+        self.clear_stream()
+        for name in ("raised", "stops_by_default", "stepped", "collectives", "loss", "is_final"):
+            self.delete(name)
 
     def runs(self) -> dict[str, Progress]:
         return self.get("runs", dict[str, Progress]) or {}
@@ -174,8 +171,14 @@ class TrainerStatus:
 
 def own_status() -> TrainerStatus | None:
     """This process's, if it has a supervisor."""
-    folder = os.environ.get(environment.STATUS)
-    return _open(folder) if folder else None
+    address = os.environ.get(environment.STATUS)
+    return _open(address) if address else None
+
+
+def note_use() -> None:
+    """Tell the supervisor that the script uses Waypost, so that a restart may lose less than all."""
+    if status := own_status():
+        status.put("uses_waypost", True)
 
 
 def reached_before(run: str) -> int:
@@ -190,10 +193,10 @@ def launch_name(job: str, generation: int) -> str:
 
 
 @functools.cache
-def _open(folder: str) -> TrainerStatus | None:
+def _open(address: str) -> TrainerStatus | None:
     try:
-        return TrainerStatus(folder)
-    except OSError:  # A program that a trainer started may outlive the job.
+        return TrainerStatus(address)
+    except (OSError, ValueError):  # A program that a trainer started may outlive the job.
         return None
 
 
@@ -205,21 +208,36 @@ class StatusListener:
         self._status, self._tier, self._needs_script = status, tier, needs_script
         self._progress = Progress()
         self._phase, self._is_named = Phase.FIRST_STEP, False
+        self._is_looping = self._is_told_of_steps = False
+        _listeners.add(self)
+
+    def optimizer_stepped(self) -> None:
+        """A loop that only calls `save()` has no other sign of life between two saves."""
+        if self._is_looping and not self._is_told_of_steps:
+            self._status.beat(self._phase)
+
+    def _go_on(self) -> None:
+        """A wait has ended. A step is expected if this Checkpointer, or another that counts steps, is in its loop."""
+        phases = [each._phase for each in _listeners if each._is_looping and (each is self or each._is_told_of_steps)]
+        self._status.beat(max(phases, default=Phase.UNTIMED))
 
     def __call__(self, event: Event) -> None:
         match event:
             case StepDone(step):
-                self._phase = Phase.STEPPING
+                self._phase, self._is_looping, self._is_told_of_steps = Phase.STEPPING, True, True
                 self._status.name_run(event.run)
                 self._name_as_opened(event)
                 self._status.beat(self._phase, step)
-            case WaitDone():
-                self._status.beat(self._phase)
+            case LoopBegan() | LoopLeft():
+                self._is_looping = isinstance(event, LoopBegan)
+                self._go_on()
+            case WaitDone() | SaveRequested() | StepSettled():
+                self._go_on()
             case Waiting() | RestoreBegan():
                 self._status.beat(Phase.UNTIMED)
             case RestoreDone(step):
                 self._name_as_opened(event)
-                self._phase = Phase.FIRST_STEP
+                self._phase, self._is_looping = Phase.FIRST_STEP, True
                 self._status.beat(self._phase, step)
             case SaveDone(step, is_at_location=True):
                 self._note(event.run, local=max(step, self._progress.local or 0), stored=step)
@@ -244,10 +262,13 @@ class StatusListener:
             case Stopping(is_asked_for=False):  # So an elastic job may go on.
                 with suppress(OSError):
                     self._status.put("stops_by_default", True)
-            case Closed(None, is_abandoned=False):  # What befalls the script from here on costs this run nothing.
-                with _updating, suppress(OSError):
-                    opened = self._status.opened()
-                    self._status.put("opened", {run: each for run, each in opened.items() if run != event.run})
+            case Closed(error, is_abandoned):
+                self._is_looping = False
+                self._go_on()
+                if error is None and not is_abandoned:  # What befalls the script from here on costs this run nothing.
+                    with _updating:
+                        opened = self._status.opened()
+                        self._status.put("opened", {run: each for run, each in opened.items() if run != event.run})
 
     def _name_as_opened(self, event: Event) -> None:
         if not self._is_named:

@@ -67,7 +67,7 @@ def new_record(
 ) -> Record:
     """`fields` are those that depend on the state."""
     return Record(
-        **sealed.current(features),
+        **sealed.current({*features, *(["unasked"] if fields.get("unasked") or fields.get("mates") else [])}),
         step=step,
         attempt=attempt.attempt,
         token=attempt.token,

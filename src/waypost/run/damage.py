@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Sequence
 from functools import cache
+from typing import TypeAlias
 
 import msgspec
 
 from waypost.errors import CorruptError, NotFoundError
-from waypost.format.layout import Box, Shape
-from waypost.format.record import CONFIG_NAME, AliasEntry, File, TensorEntry
+from waypost.format.keys import VALUE_SUFFIX, piece_name
+from waypost.format.layout import ITEM_BYTES, Box, Shape, in_header
+from waypost.format.record import CONFIG_NAME, DEFAULT_PART, AliasEntry, File, TensorEntry
 from waypost.format.shard_reader import ShardReader
 from waypost.parallel import each
 from waypost.run.reader import Found, variants
 from waypost.run.stored import RecordReader, Stored
+
+_Wanted: TypeAlias = dict[tuple[str, int], list[tuple[str, tuple[tuple[str, Shape], int] | None]]]
+"""By a shard's part and rank, the names in its header. A tensor's name comes with its dtype, shape and size."""
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -54,7 +60,12 @@ def find_faults(
         return [Fault.of(error, stored.record_url)]
     files = [file for file in record.files if only is None or file.path in only]
     reader, faults = RecordReader(stored), []
-    for file, fault in zip(files, check_shards(stored, files, quick=quick, on_read=on_read), strict=True):
+    wanted = _wanted_of_shards(reader)
+    for part, rank in sorted(wanted.keys() - {(file.part, file.rank) for file in record.files}):
+        faults.append(Fault(stored.record_url, f"is malformed: rank {rank} has no {part} shard"))
+    for file, fault in zip(
+        files, check_shards(stored, files, quick=quick, on_read=on_read, wanted=wanted), strict=True
+    ):
         if fault:
             faults.append(fault if fault.keys else Fault(fault.file, fault.problem, _keys_in(reader, file)))
     try:
@@ -72,14 +83,17 @@ def check_shards(
     *,
     quick: bool = False,
     on_read: Callable[[int], object] = lambda size_bytes: None,
+    wanted: _Wanted | None = None,
 ) -> list[Fault | None]:
-    """What is wrong with each of `files`."""
+    """What is wrong with each of `files`. `wanted` is what a load would look for in them."""
     faults: dict[File, Fault] = {}
     bad: dict[ShardReader, list[int]] = {}
 
     def opened(file: File) -> ShardReader | None:
         try:
             shard = stored.shard(file)
+            for name, piece in (wanted or {}).get((file.part, file.rank), ()):
+                shard.locate(name, *piece) if piece else shard.check_holds(name)
         except CorruptError as error:
             shard, faults[file] = None, Fault.of(error, f"{stored.url}/{file.path}")
         if not quick:
@@ -104,6 +118,28 @@ def check_shards(
         keys = tuple(dict.fromkeys(name.partition("@")[0] for name in shard.names_in(blocks)))
         faults[shard.file] = Fault(shard.url, f"has {count} at byte {shard.file.header_bytes + blocks[0]}", keys)
     return [faults.get(file) for file in files]
+
+
+def _wanted_of_shards(reader: RecordReader) -> _Wanted:
+    wanted: _Wanted = {}
+
+    @cache
+    def pieces(layout: int, shape: Shape) -> list[tuple[Box, int]]:
+        return list(reader.record.layouts[layout].pieces(Box.whole(shape)))
+
+    for key in [key for key, entry in reader.entries.items() if not isinstance(entry, AliasEntry)]:
+        for _, found in variants(reader, key):
+            entry, rank = found.entry, found.rank
+            if not isinstance(entry, TensorEntry):
+                if not entry.json and rank is not None:
+                    wanted.setdefault((DEFAULT_PART, rank), []).append((key + VALUE_SUFFIX, None))
+            elif all(entry.shape):
+                whole = [] if rank is None else [(Box.whole(entry.shape), rank)]
+                for box, writer in whole if entry.layout is None else pieces(entry.layout, entry.shape):
+                    name = piece_name(key, box.offset, whole=box.size == entry.shape)
+                    piece = in_header(entry.dtype, box.size), math.prod(box.size) * ITEM_BYTES[entry.dtype]
+                    wanted.setdefault((entry.part, writer), []).append((name, piece))
+    return wanted
 
 
 def _keys_in(reader: RecordReader, file: File) -> tuple[str, ...]:

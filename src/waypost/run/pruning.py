@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from waypost.errors import CorruptError, NotFoundError, StorageError
@@ -82,6 +83,7 @@ class LineReader:
                     healthy=summary.healthy,
                     nonfinite=summary.nonfinite,
                     thinned=summary.is_thinned,
+                    unasked=summary.unasked,
                 )
                 self._known[folder] = candidate, summary.size_bytes
             except NotFoundError:
@@ -116,18 +118,21 @@ class Pruner(LineReader):
     def __init__(
         self,
         store: Store,
-        keep: Keep,
+        keep: Keep | None,
         *,
         spare: bool = False,
         is_partial: bool = False,
         also_keep: Callable[[list[int]], Collection[int]] = lambda steps: (),
     ) -> None:
-        """`is_partial`: the store is one node's, and holds only some of each checkpoint's shards.
+        """Without `keep`, it deletes only saves that nobody asked for.
+
+        `is_partial`: the store is one node's, and holds only some of each checkpoint's shards.
 
         `also_keep` is a framework's rule: given the line's steps, oldest first, it returns those that it wants kept.
         """
         super().__init__(store)
-        self._keep, self._spare, self._is_partial, self._also_keep = keep, spare, is_partial, also_keep
+        self._spare, self._is_partial, self._also_keep = spare, is_partial, also_keep
+        self._keep, self.is_by_default = keep or retention.NEWEST_ONLY, keep is None
         self._read_back: Folder | None = None
         self._warned_of: Folder | None = None
         self._has_warned_of_unranked = False
@@ -166,8 +171,10 @@ class Pruner(LineReader):
             self._known[folder] = candidate._replace(nonfinite=number), size_bytes
             return number
 
-        candidates = count_nonfinite([each.candidate for each in current.values()], count)
-        reasons = reasons_to_keep(self._keep, candidates, spare=self._spare, coming=coming)
+        candidates = [each.candidate for each in current.values()]
+        candidates = candidates if self.is_by_default else count_nonfinite(candidates, count)
+        decide = retention.reasons_by_default if self.is_by_default else partial(reasons_to_keep, self._keep)
+        reasons = decide(candidates, spare=self._spare, coming=coming)
         for step in set(self._also_keep(sorted(current))) & current.keys():
             reasons[step].append("the framework's rule")
         sound, earlier = retention.usable(candidates), self._rules_of_the_run()
@@ -186,6 +193,8 @@ class Pruner(LineReader):
                 decision.reasons.append(spared[decision.folder])
             if decision is current[decision.folder.step]:
                 decision.reasons.extend(reasons[decision.folder.step])
+            elif self.is_by_default and not decision.candidate.unasked:
+                decision.reasons.append("asked for")
             elif decision.candidate.pinned or decision.candidate.damaged:
                 decision.reasons.append("pinned" if decision.candidate.pinned else "damaged")
         return sorted(line, key=lambda decision: decision.folder)
@@ -213,7 +222,8 @@ class Pruner(LineReader):
         """
         while not self.is_sound(decisions := self._decide(coming)):
             pass
-        self._store_rules(check)
+        if not self.is_by_default:
+            self._store_rules(check)
         self._warn_of_unranked(decisions)
         has_deleted = False
         for decision in decisions:

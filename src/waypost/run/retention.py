@@ -90,11 +90,14 @@ class Candidate(NamedTuple):
     nonfinite: int | None = None
     """How many of its weights hold a NaN or an infinity, if that is known."""
     thinned: bool = False
+    unasked: bool = False
 
 
 LAST_FINITE = "the last with finite weights"
 UNRANKED = "no checkpoint has"
 _WEIGHTS = "weights every"
+_UNASKED_KEPT = 2
+NEWEST_ONLY = Keep(last=1)
 
 
 def keeps_weights_only(reasons: Sequence[str]) -> bool:
@@ -176,4 +179,14 @@ def reasons_to_keep(
         give("until the newest has proved healthy", [each for each in good[1:2] if not reasons[each.step]])
     if interval := keep.weights_every:
         give(f"{_WEIGHTS} {interval}", [each for each in sound if each.step % interval == 0])
+    return reasons
+
+
+def reasons_by_default(line: Sequence[Candidate], *, spare: bool, coming: int | None) -> dict[int, list[str]]:
+    """For a job without a `Keep`: all stay that somebody asked for, and the newest two of the others."""
+    reasons = reasons_to_keep(NEWEST_ONLY, line, spare=spare)
+    for each in line:
+        reasons[each.step] += ["asked for"] * (not each.unasked)
+    for each in [each for each in usable(line) if each.unasked][: _UNASKED_KEPT - (coming is not None)]:
+        reasons[each.step].append(f"last {_UNASKED_KEPT} that nobody asked for")
     return reasons

@@ -72,7 +72,7 @@ class RunWriter:
         self._next: Attempt | None = None  # Noted, but not known to be claimed.
         self._attempt: Attempt | None = None
         self._reached: Attempt | None = None
-        self._saving = False
+        self._saving = self._last_is_unasked = False
         self.swept = False
         self._is_stored = True
         """False while the line has checkpoints only in a local tier, so that finding none in `store` is no loss."""
@@ -115,7 +115,7 @@ class RunWriter:
         assert self._next is not None
         self._next.local_only = not self._is_stored
         # Worked out once, since claiming again must write the same bytes.
-        if self.pruner and self._next.parent and self._reached is not self._next:
+        if self.pruner and not self.pruner.is_by_default and self._next.parent and self._reached is not self._next:
             if reach := self.pruner.look().reach_from(self._next.parent):
                 self._next.reach, self._next.requires = reach, ["reach"]
             self._reached = self._next
@@ -174,6 +174,10 @@ class RunWriter:
                 check_none_later(self.store, mine)  # Its own claim was read for the identity.
             elif mine:
                 check_still_newest(self.store, mine)
+
+    @property
+    def has_claimed(self) -> bool:
+        return self._attempt is not None
 
     @property
     def attempt(self) -> Attempt | None:
@@ -239,7 +243,8 @@ class RunWriter:
                 self.store, f"it has gone on to step {newest.folder.step}, and deleted the one resumed here"
             )
 
-    def commit(self, folder: Folder, sealed_record: bytes) -> None:
+    def commit(self, folder: Folder, sealed_record: bytes, *, is_unasked: bool = False) -> None:
+        self._last_is_unasked = is_unasked
         self._withdraw_if_lost(folder, sealed_record)
         commit(self.store, folder, sealed_record)
         self._is_stored = True
@@ -268,7 +273,8 @@ class RunWriter:
                 self.check()
                 sweep(self.store, up_to=Cut(newest.attempt, newest.step), check=self.check)
                 self.swept = True
-            if self.pruner:
+            # Only an unasked save can push another out of a run without a `Keep`.
+            if self.pruner and (not self.pruner.is_by_default or self._last_is_unasked):
                 self.pruner.prune(self.check)
         except CheckpointError as error:
             self.swept = False  # A deletion that stopped halfway has left remains.

@@ -70,6 +70,7 @@ class Receipt(msgspec.Struct, array_like=True):
     tensor_bytes: int
     nonfinite: list[str] | None = None
     """The weights in these files that hold a NaN or an infinity, if the rank has looked."""
+    nonfinite_parameters: list[str] = []
 
 
 class _Known:
@@ -165,9 +166,10 @@ class Coordinator:
                 "Check that all run the same version of Waypost."
             )
         features = {name for outline, _ in self._known.structure.teams for name in outline.manifest.features}
-        nonfinite = None
+        nonfinite = nonfinite_parameters = None
         if receipts[0].nonfinite is not None:
             nonfinite = len({key for receipt in receipts for key in receipt.nonfinite or ()})
+            nonfinite_parameters = len({key for receipt in receipts for key in receipt.nonfinite_parameters})
             features.add("nonfinite")
         return new_record(
             self._attempt,
@@ -176,6 +178,9 @@ class Coordinator:
             self._details.config,
             features,
             nonfinite=nonfinite,
+            nonfinite_parameters=nonfinite_parameters,
+            unasked=self._details.is_unasked,
+            mates=list(self._details.mates),
             epoch=self._epoch,
             world_size=len(receipts),
             metrics=self._metrics,

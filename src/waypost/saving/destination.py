@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -10,14 +11,15 @@ from typing import Any, NamedTuple, Protocol
 from waypost.cluster.channel import Operation
 from waypost.errors import StorageError
 from waypost.format.record import Record, stays_inside
+from waypost.journal.rivals import give_way_to_a_rival
 from waypost.run.commit import Announcement, announce, seal_record
 from waypost.run.identity import Identity
-from waypost.run.line import Attempt, read_attempt
+from waypost.run.line import JOB_VARIABLE, Attempt, read_attempt
 from waypost.run.names import Folder, attempt_key
 from waypost.run.stored import Stored
 from waypost.run.writer import RunWriter
 from waypost.saving.coordinator import Receipt
-from waypost.saving.payload import Payload
+from waypost.saving.payload import Payload, SaveDetails
 from waypost.saving.plan import Assignments
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
@@ -42,7 +44,7 @@ class Destination(Protocol):
     def join(self, rank: int) -> str | None:
         """Returns the prefix under which this rank's shards are spread, if they are."""
 
-    def begin(self, step: int) -> Attempt: ...
+    def begin(self, step: int, details: SaveDetails) -> Attempt: ...
 
     def announce(self, announcement: Announcement) -> None: ...
 
@@ -65,16 +67,27 @@ class RunLocation:
 
     is_location = True
 
-    def __init__(self, writer: RunWriter, prefix_strategy: Callable[[int], str] | None) -> None:
+    def __init__(
+        self, writer: RunWriter, prefix_strategy: Callable[[int], str] | None, began: float | None = None
+    ) -> None:
+        """`began` is when the job opened the run, if not now."""
         check_prefix_strategy(prefix_strategy)
         self.writer, self.store, self.prefix_strategy = writer, writer.store, prefix_strategy
         self._seen_token: str | None = None
+        self.began = began or time.time()
 
     def join(self, rank: int) -> str | None:
         return prefix_for(self.prefix_strategy, rank)
 
-    def begin(self, step: int) -> Attempt:
-        attempt = self.writer.begin(step)
+    def claim(self, step: int, details: SaveDetails) -> Attempt:
+        """The attempt to save under. Every destination gets it here."""
+        if details.gives_way and not self.writer.has_claimed:
+            job = os.environ.get(JOB_VARIABLE)
+            give_way_to_a_rival(self.store, since=self.began, job=job, is_last=details.is_last)
+        return self.writer.begin(step)
+
+    def begin(self, step: int, details: SaveDetails) -> Attempt:
+        attempt = self.claim(step, details)
         self.writer.check()
         self.writer.saving()
         return attempt
@@ -96,7 +109,8 @@ class RunLocation:
         self, operation: Operation, folder: Folder, receipt: Receipt, record: Callable[[list[Receipt]], Record]
     ) -> Committed:
         def write(receipts: list[Receipt]) -> int:
-            self.writer.commit(folder, seal_record(made := record(receipts)))
+            made = record(receipts)
+            self.writer.commit(folder, seal_record(made), is_unasked=made.unasked)
             return made.size_bytes
 
         size_bytes = operation.agree(receipt, write, types=(Receipt, int))

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from waypost.event_stream import stall_clock
+from waypost.format import finite
 from waypost.format.hashing import Run
+from waypost.format.keys import OWN_ITEM
 from waypost.format.shard_writer import BLOCK_BYTES, Hashed
 from waypost.parallel import Task
 from waypost.saving.divergence import Expected
@@ -36,6 +38,34 @@ class Payload:
     """A digest of the tensors that were dealt out unchecked. All ranks must turn out to have the same."""
     expected: Expected | None = None
     """None if the payload was staged with no word to the other ranks."""
+    parameters: Sequence[tuple[str, Iterable[str]]] = ()
+    """For each model, its key and the names of its parameters."""
+
+    def nonfinite(self, weights: Mapping[str, list[tuple[str, Stretch]]]) -> list[str]:
+        """The keys of those `weights`, by dtype, that hold a NaN or an infinity."""
+
+        def are_finite(dtype: str, stretches: Iterable[Stretch]) -> bool:
+            return all(finite.is_finite(dtype, data) for data in self.tensors.bytes_of(stretches))
+
+        return [
+            key
+            for dtype, pieces in weights.items()
+            if not are_finite(dtype, (stretch for _, stretch in pieces))  # The usual, in a few long runs.
+            for key, stretch in pieces
+            if not are_finite(dtype, [stretch])
+        ]
+
+    def parameters_among(self, keys: Sequence[str]) -> list[str]:
+        """A state without a module does not say which are its parameters, so then all but single numbers count."""
+        if keys and self.parameters:
+            known = {f"{key}/{name}" for key, names in self.parameters for name in names}
+            return [key for key in keys if key in known or key.startswith(f"{OWN_ITEM}/parameters/")]
+        manifest = self.plan.manifest
+        return [key for key in keys if manifest.specs[manifest.tensors[key]].shape]
+
+    def nonfinite_parameters(self) -> list[str]:
+        """Of all that this rank has staged."""
+        return self.parameters_among(self.nonfinite(self.plan.staged_weights))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +80,14 @@ class SaveDetails:
     """False for a save that is due in the local tier only."""
     is_scheduled: bool = False
     """Whether a schedule called for the save. An outage of the storage may cost a few such saves."""
+    is_unasked: bool = False
+    """Nobody has asked for the checkpoint, so a job without a `Keep` may delete it."""
+    gives_way: bool = False
+    """The script has not asked for the save, so it must not take the run from another job."""
+    is_last: bool = False
+    """The job ends with it."""
+    mates: tuple[str, ...] = ()
+    """The other runs that the same decision saves."""
     called: float = field(default_factory=stall_clock)
     """When training began to stand still."""
 

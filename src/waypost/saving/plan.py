@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -304,6 +305,7 @@ class SavePlan:
                 ]
         # In the order of the files.
         self.items = sorted(items, key=lambda item: (item.spec.part, *_place(item.spec, item.size_bytes)))
+        self.size_bytes = sum(item.size_bytes for item in self.items)
         self._parts, self._order = captured.parts, [item.part.tensor for item in self.items]
         self._cut = [(position, item.part) for position, item in enumerate(self.items) if item.part.at is not None]
         self._to_write: tuple[Assignments, int, dict[str, list[tuple[Content, Stretch]]]] | None = None
@@ -349,6 +351,16 @@ class SavePlan:
                     known[2].setdefault(dtype, []).append((key, stretch))
             self._weights = known
         return known[2]
+
+    @cached_property
+    def staged_weights(self) -> dict[str, list[tuple[str, Stretch]]]:
+        """As `weights`, for all that this rank stages."""
+        keys = finite.weight_keys([*self.manifest.tensors, *self.manifest.values])
+        found: dict[str, list[tuple[str, Stretch]]] = {}
+        for position, item in enumerate(self.items):
+            if item.key in keys and (dtype := in_header(item.spec.dtype, ())[0]) in finite.FLOATS:
+                found.setdefault(dtype, []).append((item.key, Stretch(position, 0, item.size_bytes)))
+        return found
 
     def _sort_out(self, assignments: Assignments, rank: int) -> dict[str, list[tuple[Content, Stretch]]]:
         parts: dict[str, list[tuple[Content, Stretch]]] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Self
@@ -15,7 +15,6 @@ from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, StorageError, UnsavableError
 from waypost.event_stream import EventStream, stall_clock
 from waypost.events import ReplicasDiffer, SaveDone, Stalled
-from waypost.format import finite
 from waypost.format.layout import in_runs
 from waypost.format.record import DEFAULT_PART, File
 from waypost.format.shard_writer import value_contents, write_shard
@@ -30,7 +29,7 @@ from waypost.saving.estimate import staging_needs
 from waypost.saving.live import LiveBytes
 from waypost.saving.payload import Payload, SaveRequest, TensorBytes
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, explain, retrying
-from waypost.saving.plan import Assignments, SavePlan, Stretch
+from waypost.saving.plan import Assignments, SavePlan
 from waypost.saving.replicas import Dealer
 from waypost.saving.staging import Buffer, Staging
 from waypost.state.capture import capture
@@ -42,7 +41,7 @@ from waypost.storage.base import Store
 
 
 class Saver(Background):
-    """With `staging`, saves run in the background and take the global RNGs along; without, they block."""
+    """With `staging`, saves run in the background, take the global RNGs along and look for NaN; without, they block."""
 
     def __init__(
         self,
@@ -51,7 +50,6 @@ class Saver(Background):
         plans: PlanCache,
         *,
         staging: Staging | None = None,
-        counts_nonfinite: bool = False,
         own: Mapping[str, Any] | None = None,
         tracker: Tracker | None = None,
         on_divergence: Callable[[ReplicasDiffer], None] = lambda found: None,
@@ -63,7 +61,7 @@ class Saver(Background):
         rank when replicas come apart, and at each save that is marked.
         """
         super().__init__(events, is_blocking=staging is None)
-        self._ranks, self._plans, self._staging, self._counts_nonfinite = ranks, plans, staging, counts_nonfinite
+        self._ranks, self._plans, self._staging = ranks, plans, staging
         # With `overlap`, the comparison would take as long as the copy that it is there to spare training.
         self._dealer = Dealer(is_on=staging is not None and not staging.overlaps)
         self._own, self._tracker = own or {}, tracker
@@ -73,8 +71,8 @@ class Saver(Background):
         """Whether the last save was given up, because training wrote to its tensors during an overlapped copy."""
         self.cost_s: float | None = None
         """What the last save took from training: its copy, and the processor time of its thread."""
-        self.compared: set[str] | None = None
-        """From the last rehearsal: the keys that are stored in a way that depends on their content."""
+        self.common_ties: dict[str, str] = {}
+        """From the last rehearsal: this rank's keys that were another key's memory on every rank that had them."""
 
     @without_collector
     def save(self, request: SaveRequest, destination: Destination) -> PendingSave:
@@ -111,7 +109,16 @@ class Saver(Background):
             tensors = LiveBytes(plan, captured)
         epoch = epoch_of(state)
         return Payload(
-            step, plan, tensors, captured.values, encoded, epoch, details, assumed=assumed, expected=expected
+            step,
+            plan,
+            tensors,
+            captured.values,
+            encoded,
+            epoch,
+            details,
+            assumed=assumed,
+            expected=expected,
+            parameters=captured.parameters,
         )
 
     def write(
@@ -125,14 +132,14 @@ class Saver(Background):
             with _ShardWriter(operation, payload) as shards, operation:
                 prefix = to.join(operation.rank)
                 attempt, assignments, divergence = agree_on_writers(
-                    operation, payload, coordinator, prefix, to.begin, to.announce
+                    operation, payload, coordinator, prefix, partial(to.begin, details=payload.details), to.announce
                 )
                 if divergence and self._marks_divergence:
                     coordinator.healthy = False
                 self._tell_of(divergence)
                 self._note_parent(attempt)
                 folder, store = Folder(step, attempt.attempt), to.open(operation, attempt, payload, assignments)
-                receipt = shards.write(store, folder, prefix, assignments, count_nonfinite=self._counts_nonfinite)
+                receipt = shards.write(store, folder, prefix, assignments, count_nonfinite=not self._is_blocking)
                 return to.commit(operation, folder, receipt, coordinator.record)
 
         return self._carry_out(operation, payload, destination, write, copy_s=copy_s)
@@ -146,7 +153,8 @@ class Saver(Background):
                     with self._dealer.excusing(operation):
                         captured = self._dealer.deal(operation, self._capture(state))
                     plan = self._plans.plan_for(captured)
-                    self.compared = set(check_structure(operation, plan, Coordinator(self._plans)))
+                    compared = set(check_structure(operation, plan, Coordinator(self._plans)))
+                    self.common_ties = {key: to for key, to in plan.manifest.aliases.items() if key not in compared}
                 else:
                     self._capture(state, early=True)
                     operation.barrier()
@@ -154,10 +162,11 @@ class Saver(Background):
             error.args = (f"The state could never be saved: {error}",)
             raise
 
-    def warm(self, state: Mapping[str, Any]) -> None:
+    def warm(self, state: Mapping[str, Any], *, most_bytes: float) -> None:
         """Get staging memory ready for the first save. Any rank may call this alone."""
-        if self._staging:
-            self._staging.warm(staging_needs(state, partial(self._dealer.sharers, self._ranks.size)))
+        needs = staging_needs(state, partial(self._dealer.sharers, self._ranks.size))
+        if self._staging and sum(needs.values()) <= most_bytes:
+            self._staging.warm(needs)
 
     @contextmanager
     def beginning(self, step: int) -> Iterator[Operation]:
@@ -298,21 +307,9 @@ class _ShardWriter:
                 written = write_shard(store, key, contents, data, hashed)
             return File(name if prefix is None else key, part, rank, *written, spread=prefix is not None)
 
-        nonfinite = _nonfinite(payload, assignments, rank) if count_nonfinite else None
+        nonfinite = payload.nonfinite(payload.plan.weights(assignments, rank)) if count_nonfinite else None
         files = each(write_part, sorted(parts), threads=min(3, store.hints.parallel))
         if payload.tensors.overlap:
             payload.tensors.overlap.confirm()
-        return Receipt(files, sum(content.size_bytes for pieces in parts.values() for content, _ in pieces), nonfinite)
-
-
-def _nonfinite(payload: Payload, assignments: Assignments, rank: int) -> list[str]:
-    def are_finite(dtype: str, stretches: Iterable[Stretch]) -> bool:
-        return all(finite.is_finite(dtype, data) for data in payload.tensors.bytes_of(stretches))
-
-    return [
-        key
-        for dtype, pieces in payload.plan.weights(assignments, rank).items()
-        if not are_finite(dtype, (stretch for _, stretch in pieces))  # The usual, in a few long runs.
-        for key, stretch in pieces
-        if not are_finite(dtype, [stretch])
-    ]
+        size_bytes = sum(content.size_bytes for pieces in parts.values() for content, _ in pieces)
+        return Receipt(files, size_bytes, nonfinite, payload.parameters_among(nonfinite or ()))

@@ -17,6 +17,13 @@ _SHARE = 0.02
 LONGEST_SNAPSHOT_GAP_S = 30.0
 
 
+class _NotGiven(str):
+    """Equal to its text, and yet told from the same text in a script."""
+
+
+DEFAULT_EVERY: str = _NotGiven("10m")
+
+
 def best_interval(cost_s: float, mtbf_s: float) -> float:
     """The seconds between saves that lose the least time to saving and to failures together.
 
@@ -51,7 +58,9 @@ class Schedule:
             raise ValueError('mtbf is used only by every="auto".')
         self._mtbf_s = None if mtbf is None else to_seconds(mtbf, name="mtbf")
         self._milestones: list[int] = []
-        self.is_set = every is not None
+        self.is_set, self.is_default = every is not None, isinstance(every, _NotGiven)
+        self.is_in_steps = self._steps is not None
+        self.is_timed = self.is_set and not self.is_in_steps
         self._clock = clock
         self.cost_s: float | None = None
         """What the last save took from training."""

@@ -76,11 +76,19 @@ class Staging:
         if device := next(filter(None, needs), None):
             self.pinned.warm(sum(needs.values()) - needs.get(None, 0), pin=device)
 
-    def release(self) -> None:
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.size for each in self._memories)
+
+    def give_back(self) -> None:
+        """No payload may be in the buffers. The next save makes them anew."""
         self._layout = None
         self.helper.close()
         for each in self._memories:
             each.release()
+
+    def release(self) -> None:
+        self.give_back()
         self.stop_overlapping()
         if self._hook:
             self._hook.remove()

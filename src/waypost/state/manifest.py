@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -80,3 +81,5 @@ class Captured:
     values: dict[str, bytes] = field(default_factory=dict)
     optimizers: list[Optimizer] = field(default_factory=list)
     copies: list[Copies] = field(default_factory=list)
+    parameters: list[tuple[str, Iterable[str]]] = field(default_factory=list)
+    """For each model, its key and the names of its parameters."""

@@ -196,6 +196,9 @@ class ModuleView:
         named = torch_private.named_parameters(self.module)
         return {self.name(raw): (raw, parameter) for raw, parameter in named}
 
+    def parameter_names(self) -> Iterable[str]:
+        return self._flat.names.parameters if self._flat else list(self.parameters)
+
     def named_parameters(self) -> tuple[Iterable[str], list[nn.Parameter]]:
         """The stored names, and the parameters."""
         if flat := self._flat:

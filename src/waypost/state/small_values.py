@@ -73,6 +73,12 @@ def metric_value(name: Any, value: Any) -> Any:
     raise TypeError(f"The metric {name} must be one number or a string, not {type(value).__name__}.")
 
 
+def check_metric(name: Any, value: Any) -> None:
+    """Raise what `metric_value` would, without waiting for a device."""
+    is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex()
+    metric_value(name, 0 if is_number else value)
+
+
 def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
     if metrics is not None and not isinstance(metrics, Mapping):
         raise TypeError(f'metrics must be a dict such as {{"loss": 0.3}}, not a {type(metrics).__name__}.')

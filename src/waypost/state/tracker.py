@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Tracker:
         self._state = state
         self._refuse_mistakes()
         self._hook: Any = None
+        self._on_step: Callable[[], None] = lambda: None
         self.behind_masters: list[torch.Tensor] = []
         """The models' parameters that no optimizer holds, where the optimizers hold copies of their own."""
         self.constructed = settings.Constructed({})
@@ -63,6 +64,10 @@ class Tracker:
         if optimizers and self._hook is None:
             self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
 
+    def on_step(self, call: Callable[[], None]) -> None:
+        """Have `call` told of every optimizer's step, if the state has an optimizer."""
+        self._on_step = call
+
     def begin_training(self) -> None:
         """A loop or a resume begins, so whatever has changed since the last loop was the script's doing."""
         self.models.take_edits()
@@ -83,6 +88,7 @@ class Tracker:
         parameters = list(self.behind_masters)
         for group in groups_of(optimizer):
             parameters += group["params"]
+        self._on_step()
         mark_applied(parameters)
         self.last_step.note(parameters)
         for kind in kinds.in_use(is_tracked=True):

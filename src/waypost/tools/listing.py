@@ -34,6 +34,8 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True):
     epoch: int | None = None
     metrics: dict[str, Any] = {}
     """Its scores too."""
+    finite: bool = True
+    """False if its save found a NaN or an infinity in a parameter."""
     thinned: bool = False
     best: bool = False
     """Whether it is among the run's best, by the rules that the run was kept by or by its trainer's word."""
@@ -104,6 +106,7 @@ def candidates(saves: list[Save], marked: marks.Marks) -> dict[Folder, Candidate
             damaged=listed.health == "damaged",
             nonfinite=summary.nonfinite if summary else None,
             thinned=listed.thinned,
+            unasked=bool(summary and summary.unasked),
         )
         for listed, summary in saves
         if listed.on_line and listed.health != "unfinished"
@@ -129,6 +132,7 @@ def _look(
         world_size=summary.world_size,
         epoch=summary.epoch,
         metrics=metrics,
+        finite=not summary.nonfinite_parameters,
         thinned=summary.is_thinned,
         **known,
     )

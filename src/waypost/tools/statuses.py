@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 
+from waypost.errors import CorruptError, NotFoundError
 from waypost.events import Failure
 from waypost.journal import files
 from waypost.journal.accounts import SILENCE_S, Accounts, account, is_alive, when
@@ -34,6 +36,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     step: int | None
     saved_step: int | None
     """The newest checkpoint at the location."""
+    is_finite: bool = True
+    """False if a parameter of that checkpoint holds a NaN or an infinity."""
     local_step: int | None = None
     """The newest in the local tier, if that is later."""
     steps_at_risk: int = 0
@@ -84,9 +88,12 @@ def status(where: Where, *, storage_options: StorageOptions | None = None) -> St
 def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
     newest = next(run.line(), None)
     saved = newest.place.step if newest else None
+    is_finite = True
+    with suppress(CorruptError, NotFoundError):
+        is_finite = not (newest and newest.summary().nonfinite_parameters)
     accounts = account(journal.spans, journal.blames, journal.earlier, safe_step=saved or 0)
     if not journal.spans:
-        return Status(url=run.store.url, state="unknown", step=saved, saved_step=saved), accounts
+        return Status(url=run.store.url, state="unknown", step=saved, saved_step=saved, is_finite=is_finite), accounts
     last, totals, failures = journal.spans[-1], accounts.totals, [failure for _, failure in accounts.failures]
     has_failed = bool(failures) and accounts.failures[-1][0] == len(journal.spans) - 1
     state: State = "running" if is_alive(last) and not has_failed else "failed"
@@ -103,6 +110,7 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
         alive=state in ("running", "restarting"),
         step=step,
         saved_step=saved,
+        is_finite=is_finite,
         local_step=last.local_step if (last.local_step or 0) > (saved or 0) else None,
         steps_at_risk=step - (saved or 0),
         seconds_at_risk=journal.step_seconds.sum_after(saved or 0),
@@ -129,9 +137,11 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
 
 
 def suspicions(status: Status, *, most: int) -> list[str]:
-    """A sentence for each host or rank that wants a look: the `most` worst or newest of each kind."""
+    """A sentence for each thing that wants a look: the `most` worst or newest of each kind."""
     known = len(status.failures)
     lines = [
+        *[f"The weights of step {status.saved_step or 0:,} are not finite: they hold NaN or infinity."]
+        * (not status.is_finite),
         *(f"Failures repeat on {each.host}: {each.failures:,} of {known:,}." for each in status.repeated_hosts[:most]),
         *(f"At step {each.step:,}, {each.description}." for each in status.stragglers[-most:]),
         *(f"At step {each.step:,}, {each.description}." for each in status.differing_replicas[-most:]),

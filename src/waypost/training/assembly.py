@@ -23,6 +23,7 @@ from waypost.state.findings import Globs
 from waypost.state.markers import check_state
 from waypost.storage.locations import Location, StorageOptions, is_open_to_parent
 from waypost.training.callback import Callback, check_callback
+from waypost.training.closing import Closing
 from waypost.training.core import Core, Framework
 from waypost.training.exchange import Exchange
 from waypost.training.guard import Guard
@@ -51,18 +52,18 @@ def assemble(
     prefix_strategy: Callable[[int], str] | None,
     storage_options: StorageOptions | None,
     mtbf: str | timedelta | None = None,
-    max_failed_saves: int = 3,
+    max_failed_saves: int | None = None,
     config: Any = None,
     init_from: InitFrom = None,
     on_restore: Callable[[RestoreEvent], object] | None = None,
     overlap: WhatOverlaps = False,
     framework: Framework | None = None,
-) -> tuple[Core, Loop]:
-    """The keywords are the Checkpointer's. For `owner`, see `Loop`."""
+) -> tuple[Core, Loop, Closing]:
+    """The keywords are the Checkpointer's. For `owner`, see `Closing`."""
     check_state(state, to_load=True)
     if not isinstance(guard, Guard | None):
         raise TypeError(f"guard must be a waypost.Guard(...) or None, not {guard!r}.")
-    if check_step(max_failed_saves, name="max_failed_saves") < 1:
+    if max_failed_saves is not None and check_step(max_failed_saves, name="max_failed_saves") < 1:
         raise ValueError("max_failed_saves must be at least 1, which raises the first failure.")
     check_callback(on_event)
     if not (isinstance(overlap, bool) or overlap == "snapshots"):
@@ -94,6 +95,8 @@ def assemble(
         prefix_strategy=prefix_strategy,
         overlap=overlap,
         max_failed_saves=max_failed_saves,
+        # `waypost run` sets up a tier with every="auto" by itself.
+        is_tier_asked_for=options.local is not None and (local is not None or options.local.every != "auto"),
     )
     _add_listeners(core, options, on_event)
     kind = Loop
@@ -118,11 +121,12 @@ def assemble(
         init_from=init_from,
         on_restore=on_restore,
     )
-    loop = kind(core, owner=owner, position=position, observer=observer, restoring=restoring, signals=signals)
+    loop = kind(core, position=position, observer=observer, restoring=restoring, signals=signals)
+    closing = Closing(loop, owner)
     core.warm()
     core.tracker.start()
     signals.listen()
-    return core, loop
+    return core, loop, closing
 
 
 def _add_listeners(core: Core, options: RunOptions, on_event: Callable[[Event], object] | None) -> None:
@@ -130,7 +134,10 @@ def _add_listeners(core: Core, options: RunOptions, on_event: Callable[[Event], 
     core.listen(ContextListener(folder and (folder.path, folder.interval_s)))
     if status := own_status():
         needs_script = bool(options.storage_options) or not is_open_to_parent(core.url)
-        core.listen(StatusListener(status, folder.path if folder and folder.is_cache else None, needs_script))
+        core.listen(
+            listener := StatusListener(status, folder.path if folder and folder.is_cache else None, needs_script)
+        )
+        core.tracker.on_step(listener.optimizer_stepped)
     # In this order, so that each has heard the last from the one before when it is told of the close.
     core.listen(Exchange(core.ranks, core.events, recorder))
     core.listen(recorder)

@@ -16,12 +16,15 @@ from waypost.run.names import check_step
 from waypost.run.retention import Keep
 from waypost.saving.overlap import WhatOverlaps
 from waypost.saving.pending import PendingSave
+from waypost.saving.schedule import DEFAULT_EVERY
+from waypost.state.small_values import plain_metrics
 from waypost.storage.locations import Location, StorageOptions
 from waypost.training.assembly import assemble
 from waypost.training.fork import Fork
 from waypost.training.guard import Guard
 from waypost.training.restoring import RestoreEvent
 from waypost.training.signals import DEFAULT
+from waypost.training.steps import Steps
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -42,9 +45,9 @@ class Checkpointer:
         location: Location | None,
         state: MutableMapping[str, Any],
         *,
-        every: int | str | timedelta | None = "10m",
+        every: int | str | timedelta | None = DEFAULT_EVERY,
         mtbf: str | timedelta | None = None,
-        max_failed_saves: int = 3,
+        max_failed_saves: int | None = None,
         keep: Keep | None = None,
         local: Local | None = None,
         guard: Guard | None = None,
@@ -61,7 +64,7 @@ class Checkpointer:
         group: ProcessGroup | None = None,
         timeout: str | timedelta = "10m",
     ) -> None:
-        self._core, self._loop = assemble(
+        self._core, self._loop, self._closing = assemble(
             self,
             location,
             state,
@@ -83,13 +86,14 @@ class Checkpointer:
             overlap=overlap,
             storage_options=storage_options,
         )
+        self._steps = Steps(self._loop, self._closing)
 
     def resume(self, *, step: int | None = None) -> int:
         """Load the newest checkpoint that is whole and healthy, or the one of `step`, and return its step.
 
         Call on every rank. Returns 0 if the run has never committed a checkpoint. Writes nothing.
         """
-        self._loop.check_open()
+        self._closing.check_open()
         return self._loop.resume(None if step is None else check_step(step))
 
     def save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> PendingSave:
@@ -99,16 +103,19 @@ class Checkpointer:
         `wait()` has returned. Saving the step just saved or resumed does nothing. If the save before
         failed and that has not been raised yet, it is raised here, after this one has started.
         """
-        self._loop.check_open()
-        return self._loop.save_by_hand(check_step(step), metrics, in_a_step=self._loop.is_in_steps)
+        self._closing.check_open()
+        return self._loop.save_by_hand(check_step(step), metrics, in_a_step=self._steps.is_under_way)
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> PendingSave | None:
         """Save if that is due after `step` updates, and act on the guard and on signals.
 
         Call on every rank, after every step. `steps` does so itself.
         """
-        self._loop.check_open()
-        return self._loop.maybe_save(check_step(step), metrics)
+        self._closing.check_open()
+        if self._steps.is_under_way:  # The loop is about to do this itself, and can roll back too.
+            self._loop.observe(plain_metrics(metrics))
+            return None
+        return self._loop.between_steps(check_step(step), metrics, "script")
 
     def steps(self, total: int | None) -> Iterator[int]:
         """Resume, then yield each step up to `total` (None: without end), saving when due and at the end.
@@ -117,50 +124,49 @@ class Checkpointer:
         calling this again after one goes back to a checkpoint. After a rollback, the steps go on from the
         checkpoint's.
         """
-        self._loop.check_open()
-        return self._steps(None if total is None else check_step(total, name="total"))
+        self._closing.check_open()
+        return self._each_step(None if total is None else check_step(total, name="total"))
 
-    def _steps(self, total: int | None) -> Iterator[int]:
+    def _each_step(self, total: int | None) -> Iterator[int]:
         """This generator keeps the Checkpointer alive, for a script that holds only the loop."""
-        yield from self._loop.steps(total)
+        yield from self._steps.up_to(total)
 
     def stop(self) -> None:
         """End the loop of `steps()` early: all ranks finish the step, save it, and leave the loop.
 
         Any ranks may call this. If another has begun the next step by then, that step is the last.
         """
-        self._loop.check_open()
-        if not self._loop.is_in_steps:
+        self._closing.check_open()
+        if not self._steps.is_under_way:
             raise ValueError("stop() ends the loop of steps(). To end a loop of your own, call save() and break.")
-        self._loop.stop()
+        self._steps.stop()
 
     def observe(self, **metrics: Any) -> None:
         """Give this step's metrics to the guard, to `Keep`, and to the checkpoint if one is saved.
 
         Any ranks may call this, with numbers or one-element tensors. It never waits for a device.
         """
-        self._loop.check_open()
+        self._closing.check_open()
         self._loop.observe(metrics)
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""
         self._core.wait()
-        if self._loop.is_in_steps:
-            self._core.emit(WaitDone())
+        self._core.emit(WaitDone())
 
     def close(self) -> None:
         """`wait`, and give back the staging memory, the signals and the local tier. Leaving `with` does so too.
 
         Call on every rank. The local tier is kept while an error is on its way, since a restart needs it. A lone
-        process without one then saves its last snapshot.
+        process without a tier saves its last snapshot.
         """
-        self._loop.close()
+        self._closing.close(self._closing.error_on_its_way())
 
     def __enter__(self) -> Self:
-        self._loop.check_open()
-        self._loop.expect_close()
+        self._closing.check_open()
+        self._closing.expect()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         with noted_on(error):
-            self.close()
+            self._closing.close(error)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -15,12 +17,13 @@ from waypost.format import sealed, secrets
 from waypost.loading.load import LoadOptions, load_into
 from waypost.loading.sources import RunSource
 from waypost.options import RunOptions
+from waypost.parallel import Task
 from waypost.recovery import environment, identities
 from waypost.recovery.tier.modes import open_tier, open_writer
 from waypost.recovery.tier.tier import Parts
 from waypost.run.identity import Identity
 from waypost.run.line import Run
-from waypost.run.names import Folder
+from waypost.run.names import JOURNAL, Folder
 from waypost.run.retention import rankings
 from waypost.saving import pending
 from waypost.saving.coordinator import PlanCache
@@ -37,6 +40,8 @@ from waypost.training.observer import Metrics, Observer
 
 log = logging.getLogger("waypost")
 
+_PROBE_S = 3.0
+
 
 class Framework(NamedTuple):
     """What a trainer's adapter adds to a run."""
@@ -44,6 +49,20 @@ class Framework(NamedTuple):
     collect: Callable[[], Mapping[str, Any]] | None = None
     """Builds the items of a save. The state then has only the live objects that a resume loads in place."""
     also_keep: Callable[[list[int]], Collection[int]] = lambda steps: ()
+
+
+class Occasion(NamedTuple):
+    """Why a save is made. By default, the script has called for it. `SaveDetails` explains the other fields."""
+
+    is_scheduled: bool = False
+    is_foreseen: bool = True
+    """Otherwise the script may still save the same step by hand."""
+    is_anew: bool = False
+    """It replaces any earlier save of its step."""
+    is_unasked: bool = False
+    gives_way: bool = False
+    is_last: bool = False
+    mates: tuple[str, ...] = ()
 
 
 class _Collected(Mapping[str, Any]):
@@ -76,7 +95,8 @@ class Core:
         framework: Framework,
         prefix_strategy: Callable[[int], str] | None,
         overlap: WhatOverlaps,
-        max_failed_saves: int,
+        max_failed_saves: int | None,
+        is_tier_asked_for: bool,
     ) -> None:
         assert options.schedule is not None
         self.ranks, self.state, self.schedule, self.config = ranks, state, options.schedule, config
@@ -88,6 +108,7 @@ class Core:
             options.local,
             storage_options=options.storage_options,
             keep=keep,
+            has_default_schedule=self.schedule.is_default,
             is_guarded=guard is not None,
             also_keep=framework.also_keep,
             check_empty_run=lambda: self.journal_store.check_not_replaced(),
@@ -102,7 +123,6 @@ class Core:
             self.events,
             PlanCache(),
             staging=self._staging,
-            counts_nonfinite=self.writer.pruner is not None,
             own=observer.own_state,
             tracker=self.tracker,
             on_divergence=observer.replicas_differ,
@@ -117,6 +137,7 @@ class Core:
             staging=self._staging,
             max_failed_saves=max_failed_saves,
             is_guarded=guard is not None,
+            is_asked_for=is_tier_asked_for,
         )
         self.tier = open_tier(options.location, options.local, parts)
         self._is_restart = environment.is_supervised() and environment.restart_count() > 0
@@ -136,49 +157,71 @@ class Core:
 
     # Saving
 
-    def warm(self, state: Mapping[str, Any] | None = None) -> None:
+    def warm(self, state: Mapping[str, Any] | None = None, *, has_trained: bool = False) -> None:
         """Get staging memory ready for the first save of `state`. Any rank may call this alone."""
-        self.tier.warm(self.state if state is None else state)
+        self.tier.warm(self.state if state is None else state, has_trained=has_trained)
 
     def rehearse(self, *, has_trained: bool) -> None:
         """Raise now what the first save would refuse."""
         if not (has_trained and self.tier.has_saved):
             self._saver.rehearse(self._items() if has_trained else self.state, has_trained=has_trained)
 
-    def is_time_to_save(self) -> bool:
-        """Only the first rank's clock counts. A timed save waits for its turn rather than stall training."""
-        if self.ranks.rank != 0 or self.tier.is_saving:
-            return False
-        return self.schedule.is_time(cost_s=self._saver.cost_s) or self.tier.is_behind
+    def check_location(self) -> None:
+        """Raise now if the first save could not write there. An outage or a slow answer is left to that save."""
 
-    def save(
-        self, step: int, metrics: Metrics, *, scheduled: bool = False, is_foreseen: bool = True, anew: bool = False
-    ) -> PendingSave:
-        """Start a save to the location. Unless it is wanted `anew`, an earlier save of the same step stands."""
+        def probe() -> None:
+            try:
+                self.store.create(key := f"{JOURNAL}/probe.{os.getpid()}", b"")
+            except StorageError as error:
+                refusals.extend([] if error.is_outage or error.is_full else [error])
+            else:
+                with suppress(StorageError):
+                    self.store.delete(key)
+
+        def check() -> None:
+            Task("waypost-probe", probe, daemon=True).wait(_PROBE_S)
+            for refusal in refusals:
+                raise StorageError(f"No step could ever be saved: {refusal}", is_outage=False) from refusal
+
+        refusals: list[StorageError] = []
+        if not (self.tier.has_saved or environment.restart_count()):
+            self.ranks.from_first("the check of the location", check)
+
+    def is_time_to_save(self) -> bool:
+        """Only the first rank's clock counts."""
+        return self.ranks.rank == 0 and self.schedule.is_time(cost_s=self._saver.cost_s)
+
+    def is_behind(self) -> bool:
+        """Whether a save should make up for one that the location lacks. It waits for its turn rather than stall."""
+        return self.ranks.rank == 0 and not self.tier.is_saving and self.tier.is_behind
+
+    def save(self, step: int, metrics: Metrics, occasion: Occasion) -> PendingSave:
+        """Start a save to the location, unless an earlier save of the same step stands."""
         same = self.holding(step, at_location=True)
-        if same and (scheduled or not (anew or step == self._unforeseen)):
+        if same and (occasion.is_scheduled or not (occasion.is_anew or step == self._unforeseen)):
             self._warn_of_late_metrics(step, metrics)
             return same
-        request = self._request(step, metrics, is_durable=True, scheduled=scheduled)
-        self._unforeseen = None if is_foreseen else step
+        request = self._request(step, metrics, occasion, is_durable=True)
+        self._unforeseen = None if occasion.is_foreseen else step
         self.schedule.saving()
         return self.tier.save(request)
 
-    def save_locally(self, step: int, metrics: Metrics) -> PendingSave | None:
+    def save_locally(self, step: int, metrics: Metrics, mates: tuple[str, ...]) -> PendingSave | None:
         if same := self.holding(step, at_location=False):
             return same
         self._unforeseen = step
-        return self.tier.take(self._request(step, metrics, is_durable=False, scheduled=True))
+        occasion = Occasion(is_scheduled=True, is_unasked=True, gives_way=self.tier.is_on_a_budget, mates=mates)
+        return self.tier.take(self._request(step, metrics, occasion, is_durable=False))
 
-    def save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
+    def save_for_good(self, step: int, metrics: Metrics, occasion: Occasion) -> PendingSave:
         """Return once `step` is at the location. The state stands still, so a tier that loses it costs nothing."""
         self.emit(Waiting())
         while True:
             try:
-                self.save(step, metrics)
+                self.save(step, metrics, occasion)
             except CheckpointError as error:
                 # An earlier save's failure must not keep the job from ending well, if this save commits.
-                if not (despite_earlier and self.holding(step, at_location=True)):
+                if not (occasion.is_last and self.holding(step, at_location=True)):
                     raise
                 log.warning("%s", error)
             save = self.tier.last(at_location=True)
@@ -195,14 +238,18 @@ class Core:
     def _items(self) -> Mapping[str, Any]:
         return _Collected(self._collect) if self._collect else self.state
 
-    def _request(self, step: int, metrics: Metrics, *, is_durable: bool, scheduled: bool) -> SaveRequest:
+    def _request(self, step: int, metrics: Metrics, occasion: Occasion, *, is_durable: bool) -> SaveRequest:
         details = SaveDetails(
             healthy=self._observer.is_healthy(),
             config=self.config,
             trained_seconds=self.schedule.trained_s,
             restarts=self.schedule.restarts,
             is_durable=is_durable,
-            is_scheduled=scheduled,
+            is_scheduled=occasion.is_scheduled,
+            is_unasked=occasion.is_unasked,
+            gives_way=occasion.gives_way,
+            is_last=occasion.is_last,
+            mates=occasion.mates,
         )
         return SaveRequest(self._items(), step, partial(self._metrics_to_save, metrics), details)
 
@@ -304,7 +351,7 @@ class Core:
             lost = self.tier.last(at_location=True)
             if not (self.tier.is_behind and lost and lost.step == state_is_at):
                 raise
-            self.save_for_good(lost.step, None)
+            self.save_for_good(lost.step, None, Occasion())
             self.wait()
 
     def give_up_unsaved(self) -> None:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import logging
+import signal
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from multiprocessing.util import Finalize
+from typing import Literal, NoReturn, TypeAlias
 
 from waypost import events
-from waypost.errors import Preempted, SpikeError
-from waypost.recovery import identities
+from waypost.errors import CheckpointError, Preempted, SpikeError
+from waypost.format.record import Summary
 from waypost.recovery.tier.admission import Circumstances
+from waypost.recovery.tier.tier import Due
 from waypost.saving.pending import PendingSave
 from waypost.state.markers import Trainable, trained_names
-from waypost.state.small_values import plain_metrics
 from waypost.state.survey import find
-from waypost.training.core import Core
+from waypost.training.core import Core, Occasion
 from waypost.training.decision import Action, Facts, decide
 from waypost.training.guard import Alarm
 from waypost.training.meeting import Meetings, News
@@ -28,62 +28,57 @@ from waypost.training.signals import StopSignals
 
 log = logging.getLogger("waypost")
 
+Driver: TypeAlias = Literal["steps", "script", "framework"]
+"""Who tells of the steps: `steps()`, the script through `maybe_save`, or a framework's adapter."""
+Mates: TypeAlias = tuple[str, ...]
+
 
 class Loop:
-    """Call its methods on every rank, unless they say otherwise."""
+    """Call its methods on every rank, unless they say otherwise. `Steps` and `Closing` build on it."""
 
     def __init__(
-        self,
-        core: Core,
-        *,
-        owner: object,
-        position: Position,
-        observer: Observer,
-        restoring: Restoring,
-        signals: StopSignals,
+        self, core: Core, *, position: Position, observer: Observer, restoring: Restoring, signals: StopSignals
     ) -> None:
-        """If `owner` is collected while the loop is open, or the process ends, the loop is abandoned."""
-        self._core, self._position, self._observer = core, position, observer
-        self._restoring, self._signals = restoring, signals
-        self._meetings, self._among_others = Meetings(core, observer), OpenCheckpointer(core.ranks.group)
+        self.core, self.position, self.signals = core, position, signals
+        self._observer, self._restoring = observer, restoring
+        self._meetings, self.among_others = Meetings(core, observer), OpenCheckpointer(core, self._is_due_locally)
         self._size = 0
         """The number of ranks that it has joined."""
-        self._generator: object = None
-        """Stands for the call of `steps()` that is under way."""
-        self._expects_close = self._owes_warning = self.is_closed = False
-        # Unlike atexit, this runs before multiprocessing ends a loader's workers.
-        self._finalizer = Finalize(owner, self._abandon, [getattr(sys, "last_value", None)], exitpriority=30)
+        self.handled = sys.exception()
+        """An exception that the script was handling while it trained, and so is not what ends training."""
 
-    def _stalling(self) -> AbstractContextManager[None]:
-        return self._core.events.stalling(is_outermost=True)
-
-    def check_open(self) -> None:
-        if self.is_closed:
-            raise ValueError("This Checkpointer is closed. Make a new one.")
+    def stalling(self) -> AbstractContextManager[None]:
+        return self.core.events.stalling(is_outermost=True)
 
     # Starting
 
     def join(self) -> None:
         """Meet the other ranks, as the process group stands now."""
-        self._size = self._core.ranks.size
-        self._signals.joined(self._core.ranks.job().channel)
+        self._size = self.core.ranks.size
+        self.signals.joined(self.core.ranks.job().channel)
+
+    @property
+    def is_joined(self) -> bool:
+        """False once the process group has changed, as after `destroy_process_group()`."""
+        return self._size == self.core.ranks.size
 
     def resume(self, step: int | None, *, before: int | None = None, total: int | None = None) -> int:
-        core, position = self._core, self._position
-        with self._stalling():
+        core, position = self.core, self.position
+        with self.stalling():
             failure, is_first = core.tier.settle(forgive=True), position.completed is None
             self.join()
             core.emit(events.RestoreBegan("resume", is_chosen=step is not None))
             if is_first and not (position.has_stepped or position.is_torn):
                 core.tracker.start()
             core.tracker.begin_training()
-            newer = self._among_others.newest_resumed_by_others() if is_first else ""
+            newer = self.among_others.newest_resumed_by_others() if is_first else ""
+            if is_first and step is None and before is None:
+                before = self.among_others.common_limit()
             source, report = self._restoring.resume(step, before=before, rngs_since=newer)
             core.count_on_from(source, is_restart=is_first)
-            position.set_looking_back(step is not None)
-            self._among_others.resumed(source.stored.record().created if source.stored else "")
+            position.set_line_end(source.offer.last_step)
             self._observer.begin_step()
-            done = self._restored()
+            done = self._restored(source.stored.record() if source.stored else None)
             core.emit(events.Resumed(report.step, report, total) if report else events.Started(0))
             core.warm()
             if failure:
@@ -95,208 +90,175 @@ class Loop:
     def start_afresh(self, step: int = 0) -> None:
         """For a framework that has nothing of this run to resume, is told not to, or is at `step` already."""
         self.join()
-        self._core.tracker.start()
-        self._core.tracker.begin_training()
-        self._core.emit(events.RestoreBegan("resume"))
+        self.core.tracker.start()
+        self.core.tracker.begin_training()
+        self.core.emit(events.RestoreBegan("resume"))
         self._restoring.loaded(0)
-        self._among_others.resumed("")
-        self._restored()
-        self._core.emit(events.Started(step))
-        self._core.warm()
+        self._restored(None)
+        self.core.emit(events.Started(step))
+        self.core.warm()
 
-    def _restored(self) -> int:
-        assert self._position.completed is not None
+    def _restored(self, record: Summary | None) -> int:
+        step = self.position.completed
+        assert step is not None
         self._meetings.start_over()
-        self._position.restored()
-        self._core.tracker.look_again()
-        self._core.emit(events.RestoreDone(self._position.completed))
-        return self._position.completed
+        self.among_others.resumed(step, record)
+        self.position.restored()
+        self.core.tracker.look_again()
+        self.core.emit(events.RestoreDone(step))
+        return step
 
-    # The loop of steps()
-
-    @property
-    def is_in_steps(self) -> bool:
-        return self._among_others.is_in_steps
-
-    def steps(self, total: int | None) -> Iterator[int]:
-        position = self._position
-        self.check_open()
-        self._generator = this = object()
-        try:
-            done = self._begin_steps(total)
-            while (total is None or done < total) and not position.has_stopped:
-                self._among_others.set_in_steps(True)
-                position.begin_step(done + 1)
-                restores = position.restores
-                yield done + 1
-                self.check_open()
-                if self._generator is not this:
-                    raise ValueError("steps() has been called again since this loop began. Go on with the new one.")
-                if position.restores == restores:  # Otherwise the body has gone back, with resume().
-                    self.between_steps(done + 1, None, in_steps=True, is_last=done + 1 == total)
-                assert position.completed is not None
-                done = position.completed
-            self._end_steps(done)
-        except GeneratorExit:
-            if self._generator is this:
-                self._warn_of_unsaved_steps()
-                self._signals.set_idle(True)
-            raise
-        finally:
-            if self._generator is this:
-                self._among_others.set_in_steps(False)
-                self._core.emit(events.Waiting())
-                if not self.is_closed:
-                    self._core.tracker.pause()
-
-    def _begin_steps(self, total: int | None) -> int:
-        position = self._position
-        self._core.tracker.begin_training()
-        if (unfinished := position.unfinished) is not None:
-            done = self.resume(None, before=unfinished + 1)
-            self._warn(f"Step {unfinished} was cut short, so the state has gone back to the checkpoint of step {done}.")
-        elif position.completed is None or position.is_torn:
-            done = self.resume(None, total=total)
-        else:
-            done = position.completed
-            if total is not None and total <= done and position.has_stepped:  # Otherwise the resume has said so.
-                self._core.emit(events.NothingLeft(done, total))
-        if total is None or done < total:
-            self._will_train()
-            self._core.emit(events.LoopBegan())
-        self._signals.set_idle(False)
-        position.set_stopped(False)
-        return done
-
-    def _end_steps(self, done: int) -> None:
-        with self._stalling():
-            if done and not self._core.holding(done, at_location=False):  # An earlier loop's last save broke off.
-                self._save_for_good(done, None)
-            self._finish()
-        self._core.emit(events.LoopEnded())
-        self._signals.set_idle(True)
-        self._signals.dealt_with()
-
-    def stop(self) -> None:
-        """Any ranks may call this."""
-        self._position.ask_to_stop()
+    def will_train(self) -> None:
+        """The script is about to train, or has just done so."""
 
     def observe(self, metrics: Metrics) -> None:
         """Any ranks may call this."""
         self._observer.observe(metrics or {})
 
     def stops_on(self, number: int) -> bool:
-        return number in self._signals.signals
+        return number in self.signals.signals
 
     # Between two steps
 
-    def maybe_save(self, step: int, metrics: Metrics) -> PendingSave | None:
-        if self.is_in_steps:  # The loop is about to do this itself, and may roll back, which this call could not.
-            self.observe(plain_metrics(metrics))
-            return None
-        return self.between_steps(step, metrics, in_steps=False, is_last=False)
-
     def save_by_hand(self, step: int, metrics: Metrics, *, in_a_step: bool, anew: bool = False) -> PendingSave:
         """Outside a step, the save is a boundary too: a loop that never calls `maybe_save` has no other."""
-        with self._stalling():
+        with self.stalling():
             self._reach(events.SaveRequested(step), metrics, is_whole=not in_a_step, in_steps=False)
             try:
-                self._position.set_looking_back(False)
-                save = self._core.save(step, metrics, anew=anew)
-                received = self._signals.received or self._among_others.stop_signal
+                self.position.set_line_end(0)
+                save = self.core.save(step, metrics, Occasion(is_anew=anew))
+                received = self.signals.received or self.among_others.stop_signal
                 if not in_a_step and self._meetings.must_stop_at_save(step, wanted=received is not None):
-                    self._preempt(step, metrics, received or "another rank's signal")
-                self._core.emit(events.StepSettled(step))
+                    self.preempt(step, metrics, received or "another rank's signal")
+                self.core.emit(events.StepSettled(step))
                 return save
             finally:
                 if not in_a_step:
                     self._observer.begin_step()
 
-    def between_steps(self, step: int, metrics: Metrics, *, in_steps: bool, is_last: bool) -> PendingSave | None:
-        core, position = self._core, self._position
-        with self._stalling():
-            self._reach(events.StepDone(step), metrics, is_whole=True, in_steps=in_steps)
-            if is_first := position.step_made():
-                core.warm()  # The optimizers have their state now.
+    def between_steps(
+        self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool = False
+    ) -> PendingSave | None:
+        core, position = self.core, self.position
+        with self.stalling():
+            is_first = position.step_made(step, is_own_loop=driver == "script")
+            metrics = self._observer.usable(step, metrics, is_first=is_first)
+            self._reach(events.StepDone(step), metrics, is_whole=True, in_steps=driver == "steps")
+            if is_first:
+                core.warm(has_trained=True)  # The optimizers have their state now.
             core.tier.catch_up()
-            is_due = core.schedule.is_due_at(step)
-            local = core.tier.is_due(step, Circumstances(self._among_others.shares_its_loop, position.is_looking_back))
-            own = News(signal=self._signals.received, stop=position.wants_stop)
-            news = self._meetings.agree(step, metrics, own, is_due=is_due or is_last, local=local)
-            news.signal = news.signal or self._among_others.stop_signal
-            facts = Facts(
-                may_roll_back=in_steps,
-                is_last=is_last or news.stop,
-                is_signalled=news.signal is not None,
-                has_mistake=news.mistake is not None,
-                is_due=is_due,
-                is_wanted=news.save,
-                is_due_locally=local.by_step or news.save_locally,
-            )
+            facts, news, mates = self._agree(step, metrics, driver, is_last=is_last)
             try:
                 action = decide(self._with_alarm(facts, news.alarm))
-                if is_first and action in (Action.GO_ON, Action.SAVE_LOCALLY):
-                    core.rehearse(has_trained=True)
-                    core.warm()  # The ranks may have turned out to hold different tensors.
-                save = self._act(action, step, metrics, news)
+                if is_first and action in (Action.GO_ON, Action.SAVE_LOCALLY, Action.SAVE_UNASKED):
+                    self._rehearse(will_save=(driver != "script" or core.schedule.is_set) and not facts.is_looking_back)
+                save = self._act(action, step, metrics, news, mates)
                 # All ranks have just learned the same of their replicas, and no later step will act on that.
                 if action is Action.FINISH and (alarm := self._observer.alarm(wait=True)) and alarm.is_of_replicas:
                     news.alarm = alarm
                     if (action := decide(self._with_alarm(facts, alarm))) is not Action.FINISH:
-                        save = self._act(action, step, metrics, news)
+                        save = self._act(action, step, metrics, news, mates)
             finally:
                 self._observer.begin_step()
             core.emit(events.StepSettled(step if position.completed is None else position.completed))
         return save
 
-    def _will_train(self) -> None:
-        """The script is about to train, or has just done so."""
-
     def _reach(
         self, event: events.StepDone | events.SaveRequested, metrics: Metrics, *, is_whole: bool, in_steps: bool
     ) -> None:
-        self._will_train()
+        self.will_train()
         if not self._size:
             self.join()
-        if self._core.ranks.size != self._size:
+        if not self.is_joined:
             raise ValueError(
                 f"This Checkpointer resumed or saved as one of {self._size} ranks, and the process group has changed "
                 "since. Resume after init_process_group(), and save before destroy_process_group()."
             )
-        self._core.emit(event)
-        self._position.reach(event.step, is_whole=is_whole)
-        self._signals.set_idle(False)
-        self._core.tracker.at_boundary(is_between_steps=in_steps)
-        self._among_others.at_boundary()
+        self.core.emit(event)
+        self.position.reach(event.step, is_whole=is_whole)
+        self.signals.set_idle(False)
+        self.signals.take_up()
+        self.core.tracker.at_boundary(is_between_steps=in_steps)
+        if is_step := isinstance(event, events.StepDone):  # A save by hand may be a handler's last act.
+            self.handled = sys.exception()
+        self.among_others.at_boundary(event.step if is_step else None)
         self._observer.end_step(event.step, metrics)
-        self._report_metrics(wait=False)
-        for trainable in find(self._core.state, Trainable).values():
+        self.report_metrics(wait=False)
+        for trainable in find(self.core.state, Trainable).values():
             trained_names(trainable)  # A parameter may train between two saves only.
+
+    def _is_due_locally(self, step: int) -> Due:
+        is_own_loop = self.position.is_own_loop and not self.among_others.is_in_steps
+        circumstances = Circumstances(
+            is_looking_back=self.position.is_looking_back(step),
+            has_own_resume_points=is_own_loop and self.core.schedule.is_in_steps,
+            is_out_of_step=self.among_others.is_out_of_step,
+        )
+        return self.core.tier.is_due(step, circumstances)
+
+    def _agree(self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool) -> tuple[Facts, News, Mates]:
+        is_due, (is_time, local, mates) = self.core.schedule.is_due_at(step), self.among_others.wishes(step)
+        is_looking_back, is_timer_asked_for = self.position.is_looking_back(step), not self.core.schedule.is_default
+        own = News(signal=self.signals.received, stop=self.position.wants_stop, is_time=is_time)
+        news = self._meetings.agree(step, metrics, own, is_due=is_due or is_last, local=local)
+        news.signal = news.signal or self.among_others.stop_signal
+        self.among_others.decided(step, is_time=news.is_time, is_local=local.by_step or news.save_locally)
+        if news.is_time and is_looking_back and not is_timer_asked_for:
+            self.core.schedule.saving()
+            self.warn(f"Step {step} is not saved, since the run has later steps. To go on from here, call save().")
+        facts = Facts(
+            may_roll_back=driver == "steps",
+            is_last=is_last or news.stop,
+            is_signalled=news.signal is not None,
+            is_signal_asked_for=not self.signals.is_default,
+            has_mistake=news.mistake is not None,
+            is_due=is_due,
+            is_wanted=news.save,
+            is_time=news.is_time,
+            is_timer_asked_for=is_timer_asked_for,
+            is_due_locally=local.by_step or news.save_locally,
+            is_looking_back=is_looking_back,
+        )
+        return facts, news, mates
+
+    def _rehearse(self, *, will_save: bool) -> None:
+        """Raise now what the first save would raise, perhaps hours from now."""
+        self.core.rehearse(has_trained=True)
+        if will_save:
+            self.core.check_location()
+        self.core.warm(has_trained=True)  # The ranks may have turned out to hold different tensors.
 
     def _with_alarm(self, facts: Facts, alarm: Alarm | None) -> Facts:
         """Tell of an alarm that the ranks have agreed on, and add it to the facts."""
         if alarm is None or (guard := self._observer.guard) is None:
             return facts
-        self._report_metrics(wait=True)
-        self._core.emit(events.AlarmRaised(alarm.step, alarm.cause, guard.action, alarm.is_of_replicas))
+        self.report_metrics(wait=True)
+        self.core.emit(events.AlarmRaised(alarm.step, alarm.cause, guard.action, alarm.is_of_replicas))
         if guard.action == "warn":
             self._observer.set_alarm(None)
         return facts._replace(alarm=guard.action)
 
-    def _act(self, action: Action, step: int, metrics: Metrics, news: News) -> PendingSave | None:
+    def _act(self, action: Action, step: int, metrics: Metrics, news: News, mates: Mates) -> PendingSave | None:
         match action:
             case Action.SAVE_LOCALLY:
-                return self._core.save_locally(step, metrics)
+                return self.core.save_locally(step, metrics, mates)
+            case Action.SAVE_UNASKED:
+                occasion = Occasion(is_scheduled=True, is_foreseen=False, is_unasked=True, gives_way=True, mates=mates)
+                return self.core.save(step, metrics, occasion)
             case Action.SAVE | Action.SAVE_UNFORESEEN:
-                self._position.set_looking_back(False)
-                return self._core.save(step, metrics, scheduled=True, is_foreseen=action is Action.SAVE)
+                self.position.set_line_end(0)
+                together = mates if news.is_time else ()
+                occasion = Occasion(is_scheduled=True, is_foreseen=action is Action.SAVE, mates=together)
+                return self.core.save(step, metrics, occasion)
             case Action.FINISH:
-                self._position.set_stopped(True)
-                return self._save_for_good(step, metrics)
+                self.position.set_stopped(True, late_signal=news.signal)
+                return self.save_for_good(step, metrics)
             case Action.PREEMPT:
-                return self._preempt(step, metrics, news.signal or "")
+                return self.preempt(step, metrics, news.signal or "", mates)
+            case Action.EXIT:
+                self._exit_unsaved(news.signal or "", "the run has later steps")
             case Action.SAVE_AND_RAISE:
-                self._save_for_good(step, metrics)
+                self.save_for_good(step, metrics)
                 raise ValueError(f"{news.mistake} Step {step} is saved, and the job will go on from it.")
             case Action.ROLL_BACK:
                 self._roll_back(news)
@@ -307,12 +269,12 @@ class Loop:
     def _roll_back(self, news: News) -> None:
         assert news.alarm and self._observer.guard
         self._restoring.disown_suspects(news.alarm)
-        self._core.emit(events.RestoreBegan("rollback"))
+        self.core.emit(events.RestoreBegan("rollback"))
         self._restoring.roll_back(news.alarm, self._observer.guard.max_rollbacks)
-        step = self._restored()
-        self._position.set_stopped(False)  # What a stop was decided on has been undone.
+        step = self._restored(None)
+        self.position.set_stopped(False)  # What a stop was decided on has been undone.
         if news.signal:
-            self._preempt(step, None, news.signal)
+            self.preempt(step, None, news.signal)
 
     def _raise_alarm(self, news: News) -> None:
         assert news.alarm and self._observer.guard
@@ -325,107 +287,47 @@ class Loop:
             )
         raise SpikeError(f"At step {news.alarm.step}, {news.alarm.cause}. {why}")
 
-    def _preempt(self, step: int, metrics: Metrics, signal_name: str) -> PendingSave:
+    def preempt(self, step: int, metrics: Metrics, signal_name: str, mates: Mates = ()) -> PendingSave:
         """Returns only if another Checkpointer has yet to save."""
-        save = self._save_for_good(step, metrics, despite_earlier=True)
-        if not self._among_others.may_exit(step, signal_name):
+        try:
+            save = self.save_for_good(
+                step, metrics, Occasion(gives_way=self.signals.is_default, is_last=True, mates=mates)
+            )
+        except CheckpointError as error:
+            if not error.gave_way:
+                raise
+            self._exit_unsaved(signal_name, "another job has the run")
+        if not self.among_others.may_exit(step, signal_name):
             return save
-        self._signals.all_dealt_with()
-        self._core.emit(events.Stopping(step, signal_name, is_asked_for=not self._signals.is_default))
+        self.signals.all_dealt_with()
+        self.core.emit(events.Stopping(step, signal_name, is_asked_for=not self.signals.is_default))
         raise Preempted(step)
 
-    def _save_for_good(self, step: int, metrics: Metrics, *, despite_earlier: bool = False) -> PendingSave:
-        self._report_metrics(wait=True)
-        self._position.set_looking_back(False)
-        save = self._core.save_for_good(step, metrics, despite_earlier=despite_earlier)
-        self._signals.dealt_with()  # From here on, a rank that exits is no sign of a crash.
-        self._core.wait()
+    def _exit_unsaved(self, signal_name: str, why: str) -> NoReturn:
+        """With the code that the signal would have given without Waypost."""
+        self.signals.all_dealt_with()
+        self.warn(f"Ending on {signal_name} with no last save, since {why}.")
+        raise SystemExit(128 + signal.Signals.__members__.get(signal_name, signal.SIGTERM))
+
+    def save_for_good(self, step: int, metrics: Metrics, occasion: Occasion | None = None) -> PendingSave:
+        self.report_metrics(wait=True)
+        self.position.set_line_end(0)
+        save = self.core.save_for_good(step, metrics, occasion or Occasion())
+        self.signals.no_rank_is_awaited()
+        self.core.wait()
         return save
 
-    def _report_metrics(self, *, wait: bool) -> None:
-        for observed in self._observer.arrived(wait=wait):
-            self._core.emit(observed)
-
-    # Ending
-
-    def _warn_of_unsaved_steps(self) -> None:
-        """For a loop that has been left. Inside `with` that waits, since only its end tells a break from an error."""
-        if self._expects_close:
-            self._owes_warning = True
-        elif text := self._position.left(self._core.last_saved_step()):
-            self._warn(text)
-
-    def _warn(self, text: str) -> None:
-        if self._core.ranks.rank == 0:
-            log.warning("%s", text)
-
-    def _finish(self) -> None:
+    def finish(self) -> None:
         """Training is done, perhaps already in a local checkpoint that this process only resumed from."""
-        self._core.wait()
-        if self._core.best and self._position.has_stepped and self._core.ranks.rank == 0:
-            self._core.best.report_unseen()
-        self._core.flush(state_is_at=self._position.whole_at)
+        self.core.wait()
+        if self.core.best and self.position.has_stepped and self.core.ranks.rank == 0:
+            self.core.best.report_unseen()
+        self.core.flush(state_is_at=self.position.whole_at)
 
-    def expect_close(self) -> None:
-        """`close` is now certain to be called, as inside `with`."""
-        self._expects_close = True
-        self._core.tier.expect_close()
+    def report_metrics(self, *, wait: bool) -> None:
+        for observed in self._observer.arrived(wait=wait):
+            self.core.emit(observed)
 
-    def end_training(self) -> None:
-        """For a framework, which has saved all that it means to."""
-        self._core.give_up_unsaved()
-        self._signals.set_idle(True)
-
-    def close_quietly(self) -> None:
-        """For a framework: no word of unsaved steps, and a signal that came too late is the framework's affair."""
-        self._position.left(None)
-        self._signals.dealt_with()
-        self.close()
-
-    def close(self) -> None:
-        """While an exception is on its way, the tier is kept for a restart."""
-        error, was_open, self.is_closed = sys.exception(), not self.is_closed, True
-        failure = None if isinstance(error, Preempted) else error
-        try:
-            try:
-                if was_open and failure is None:
-                    self._end_well()
-                else:
-                    self._report_metrics(wait=False)
-            except BaseException as raised:
-                failure = raised
-                raise
-            finally:
-                self._core.close(failure)
-        finally:
-            self._let_go(sys.exception() if was_open else None)
-            if was_open:
-                self._core.tracker.pause()
-        if was_open and error is None:
-            identities.remember(self._core.url, None)
-            self._signals.pass_on()
-
-    def _end_well(self) -> None:
-        self._core.wait()
-        self._expects_close = False
-        self._report_metrics(wait=True)
-        if self._position.unfinished is None or self._owes_warning:
-            self._warn_of_unsaved_steps()
-        # Without its process group, as after destroy_process_group(), a rank must not upload alone.
-        if self._core.tier.has_saved and self._size == self._core.ranks.size:
-            self._finish()
-
-    def _abandon(self, error_before: BaseException | None) -> None:
-        """In place of a `close` that never came. What ended the script is then the error that Python last printed."""
-        unhandled = getattr(sys, "last_value", None)
-        self._let_go(None if unhandled is error_before else unhandled, is_abandoned=True)
-
-    def _let_go(self, error: BaseException | None, *, is_abandoned: bool = False) -> None:
-        try:
-            # First, or a signal's echo would kill the journal's last write.
-            self._core.emit(events.Closed(error, is_abandoned))
-        finally:
-            self._finalizer.cancel()
-            self._signals.release()
-            self._among_others.close()
-            self._core.tracker.close()
+    def warn(self, text: str) -> None:
+        if self.core.ranks.rank == 0:
+            log.warning("%s", text)

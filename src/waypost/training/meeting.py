@@ -20,6 +20,7 @@ class News(msgspec.Struct, array_like=True):
     alarm: Alarm | None = None
     signal: str | None = None
     save: bool = False
+    """For a new best, or because the location is behind."""
     save_locally: bool = False
     metrics: dict[str, Any] = {}
     has_watched: bool = False
@@ -27,6 +28,7 @@ class News(msgspec.Struct, array_like=True):
     stop: bool = False
     mistake: str | None = None
     """Why the job must end, once it has saved this step."""
+    is_time: bool = False
 
 
 def pool(each: list[News]) -> News:
@@ -45,6 +47,7 @@ def pool(each: list[News]) -> News:
         {name: value for news in reversed(each) for name, value in news.metrics.items()},
         any(news.has_watched for news in each),
         any(news.stop for news in each),
+        is_time=any(news.is_time for news in each),
     )
 
 
@@ -57,13 +60,13 @@ class Meetings:
         self._stop_gate: StopGate | None = None
 
     def agree(self, step: int, metrics: Metrics, own: News, *, is_due: bool, local: Due) -> News:
-        """Call on every rank after every step; all get the same. `own` has this rank's signal and its wish to stop."""
+        """Call on every rank after every step; all get the same. `own` has this rank's signal, stop and timer."""
         core, observer = self._core, self._observer
-        own.save, own.save_locally = core.is_time_to_save(), local.by_clock
+        own.save, own.save_locally = core.is_behind(), local.by_clock
         # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
         must_meet = core.best or (observer.guard and (is_due or (local.by_step and local.needs_meeting)))
         if self._gate and not must_meet:
-            has_news = own.signal or own.stop or own.save or (local.by_clock and local.needs_meeting)
+            has_news = own.signal or own.stop or own.save or own.is_time or (local.by_clock and local.needs_meeting)
             has_news = bool(has_news or observer.alarm(wait=False))
             with connected("maybe_save()"):
                 if not self._gate.must_meet(wanted=has_news, snapshot=local.by_clock and not local.needs_meeting):
@@ -79,6 +82,7 @@ class Meetings:
             return self._judged(pool(each))
 
         with self._ranks.operation(f"maybe_save(step={step})") as operation:
+            self._observer.refuse_bad_metrics()
             own.metrics = self._observer.metrics(metrics) if self._core.best else {}
             own.alarm, own.has_watched = self._observer.alarm(wait=True), self._observer.has_watched
             agreed = operation.agree(own, settle, types=(News, News))

@@ -13,7 +13,7 @@ import torch
 
 from waypost.events import Observed, ReplicasDiffer
 from waypost.state.markers import PerRank
-from waypost.state.small_values import plain_metrics
+from waypost.state.small_values import check_metric, plain_metrics
 from waypost.state.survey import find
 from waypost.training.guard import Alarm, Guard, Reading, Watch, fullest
 
@@ -34,6 +34,8 @@ class Observer:
         self._arriving: deque[tuple[int, dict[str, Reading]]] = deque()
         self._watch = Watch(guard) if guard else None
         self.own_state = {"guard": PerRank(self._watch, on_resize=fullest)} if self._watch else {}
+        self._refusal: TypeError | None = None
+        self._left_out: set[str] = set()
         self._latest: dict[str, Reading] = {}
         self._unwatched: list[Reading] = []
         self._positions: dict[str, int] = {}
@@ -45,6 +47,32 @@ class Observer:
         self._unreported.update(zip(metrics, readings, strict=True))
         if self._watch:
             self._unwatched += readings
+
+    def usable(self, step: int, given: Metrics, *, is_first: bool) -> Metrics:
+        """`given` without what is no metric. At the first step that is refused; later it would cost the job."""
+        if given is None:
+            return None
+        kept = {}
+        for name, value in given.items() if isinstance(given, Mapping) else [(None, given)]:
+            try:
+                if isinstance(given, Mapping):
+                    check_metric(name, value)
+                    kept[name] = value
+                else:
+                    plain_metrics(given)
+            except TypeError as error:
+                if is_first:
+                    self._refusal = error
+                elif str(name) not in self._left_out:
+                    self._left_out.add(str(name))
+                    log.warning("%s It is left out, at step %d and from there on.", error, step)
+        return kept
+
+    def refuse_bad_metrics(self) -> None:
+        """Call where all ranks learn of the error."""
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise refusal
 
     def begin_step(self) -> None:
         self._latest.clear()

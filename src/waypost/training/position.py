@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from waypost.errors import CheckpointError, NotFoundError
+from waypost.errors import AlreadyExistsError, CheckpointError, NotFoundError
 
 
 class Position:
@@ -15,10 +15,14 @@ class Position:
         """A load has begun to overwrite the state, and has not ended."""
         self.restores = 0
         self.has_stepped = False
-        self.is_looking_back = False
-        """The script has resumed a step by name, and has not saved since."""
+        self.is_own_loop = True
+        """Whether the steps come from the script's calls of `maybe_save`."""
+        self._resumed = self._line_ends_at = 0
+        """The step that was last loaded, and the last step that a save would cut off the run's line."""
         self.wants_stop = self.has_stopped = False
         """This rank's script has called `stop()`; and all ranks have saved the loop's last step."""
+        self.late_signal: str | None = None
+        """All ranks heard of it at that last step. The next loop must not begin."""
         self._reported: int | None = None
 
     @property
@@ -29,25 +33,35 @@ class Position:
     def begin_step(self, step: int) -> None:
         self.unfinished = step
 
-    def step_made(self) -> bool:
+    def is_looking_back(self, step: int) -> bool:
+        return step < self._line_ends_at
+
+    def step_made(self, step: int, *, is_own_loop: bool) -> bool:
         """Returns whether it was this process's first."""
+        if step < self._resumed:
+            raise AlreadyExistsError(
+                f"The job has resumed step {self._resumed}, and now reports step {step}, so it would make some updates "
+                "twice. Nothing was saved. Count on from the step that resume() returns."
+            )
+        self.is_own_loop = is_own_loop
         is_first, self.has_stepped = not self.has_stepped, True
         return is_first
 
     def ask_to_stop(self) -> None:
         self.wants_stop = True
 
-    def set_stopped(self, has_stopped: bool) -> None:
-        self.wants_stop, self.has_stopped = False, has_stopped
+    def set_stopped(self, has_stopped: bool, *, late_signal: str | None = None) -> None:
+        self.wants_stop, self.has_stopped, self.late_signal = False, has_stopped, late_signal
 
-    def set_looking_back(self, is_looking_back: bool) -> None:
-        self.is_looking_back = is_looking_back
+    def set_line_end(self, step: int) -> None:
+        """After a resume of a named step, the run's last. After a save that the script has asked for, 0."""
+        self._line_ends_at = step
 
     def overwriting(self) -> None:
         self.is_torn = True
 
     def loaded(self, step: int) -> None:
-        self.completed = step
+        self.completed = self._resumed = step
         self.restores += 1
 
     def restored(self) -> None:

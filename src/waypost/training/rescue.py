@@ -28,14 +28,14 @@ class RescueLoop(Loop):
         _waiting.append(core)
 
     def join(self) -> None:
-        for core in [each for each in _waiting if each.ranks.group is self._core.ranks.group]:
+        for core in [each for each in _waiting if each.ranks.group is self.core.ranks.group]:
             _waiting.remove(core)
             _upload_newest(core)
         if (status := own_status()) is None or all(run.is_rescued for run in status.runs().values()):
             raise SystemExit(0)
         super().join()
 
-    def _will_train(self) -> None:
+    def will_train(self) -> None:
         raise SystemExit(0)
 
 

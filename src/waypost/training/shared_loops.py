@@ -1,28 +1,64 @@
-"""The open Checkpointers of one process. Those that one loop drives have to stop, and to resume, together."""
+"""The open Checkpointers of one process. Those that one loop drives save, stop and resume together.
+
+Two that are told of the same steps are *mates*. The first to be told of a step decides for both what a clock calls for.
+"""
 
 from __future__ import annotations
 
 import itertools
+import logging
 import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from waypost.errors import CorruptError, NotFoundError
+from waypost.format.record import Summary
+from waypost.loading.load import read_first_whole
+from waypost.recovery.tier.tier import Due
+from waypost.training.core import Core
+
+log = logging.getLogger("waypost")
 
 _open: list[OpenCheckpointer] = []
 _clock = itertools.count(1)
 os.register_at_fork(after_in_child=_open.clear)
 
 
+class Wishes(NamedTuple):
+    """What one rank would do at a step, before the ranks have agreed."""
+
+    is_time: bool
+    local: Due
+    mates: tuple[str, ...]
+    """The names of their runs."""
+
+
+class _Decided(NamedTuple):
+    step: int
+    is_time: bool
+    is_local: bool
+
+
 class OpenCheckpointer:
     """One Checkpointer, as the others see it. All ranks make the same calls, and so come to the same answers."""
 
-    def __init__(self, group: object) -> None:
-        self._group = group
-        self.is_in_steps = self._has_resumed = False
-        self._resumed_from = ""
-        """When the checkpoint was made that it has resumed, until it trains on."""
+    def __init__(self, core: Core, is_due_locally: Callable[[int], Due]) -> None:
+        self._core, self._is_due_locally = core, is_due_locally
+        self._name = core.url.rpartition("/")[2]
+        self.is_in_steps = False
+        self._resumed: Summary | None = None
+        """The checkpoint that it has resumed, until it trains on."""
+        self._step: int | None = None
+        """The last that it has resumed, or was told of."""
+        self._due: tuple[int, Due] | None = None
+        self._decided: _Decided | None = None
         self.stop_signal: str | None = None
         """Set while a stop that one of them has agreed on is under way."""
         self._saved_for_stop: list[int] = []
-        self._boundaries = 0, 0
-        """On the clock that they share: the last two times that it was told of a step."""
+        self._boundaries = self._steps_told = 0, 0
+        """On the clock that they share: its last two boundaries, and its last two that were no saves by hand."""
+        self._step_before: int | None = None
         _open.append(self)
 
     def close(self) -> None:
@@ -30,25 +66,97 @@ class OpenCheckpointer:
             _open.remove(self)
 
     def _others(self) -> list[OpenCheckpointer]:
-        return [each for each in _open if each is not self and each._group is self._group]
+        return [each for each in _open if each is not self and each._core.ranks.group is self._core.ranks.group]
 
     def set_in_steps(self, is_in_steps: bool) -> None:
         self.is_in_steps = is_in_steps
 
-    def resumed(self, created: str) -> None:
-        """`created` is when the checkpoint was made, or empty for a fresh start."""
-        self._has_resumed, self._resumed_from = True, created
+    # Resuming
+
+    def resumed(self, step: int, record: Summary | None) -> None:
+        self._step, self._resumed, self._due, self._decided = step, record, None, None
+        self._steps_told = 0, 0
+        for mate in self._others():
+            if record and mate._resumed and mate._resumed.step != step and mate._name in record.mates:
+                log.warning(
+                    "%s has resumed step %d, and %s step %d, though one loop saved both. Make both Checkpointers "
+                    "before you resume either, so that they can choose one step.",
+                    *(mate._core.url, mate._resumed.step, self._core.url, step),
+                )
 
     def newest_resumed_by_others(self) -> str:
-        return max((each._resumed_from for each in self._others()), default="")
+        """When that checkpoint was made."""
+        return max((each._resumed.created for each in self._others() if each._resumed), default="")
 
-    def at_boundary(self) -> None:
-        self._boundaries, self._resumed_from = (self._boundaries[1], next(_clock)), ""
+    def common_limit(self) -> int | None:
+        """The step to resume before, if a failure has left this run with a step that its mates were yet to get."""
+        limit = None
+        while (others := self._others()) and (own := self._newest(limit)):
+            steps = [mate._reaches(own.step) for mate in others if mate._name in own.mates]
+            if (lowest := min(filter(None, steps), default=own.step)) >= own.step:
+                return limit
+            limit = lowest + 1
+        return None
+
+    def _newest(self, before: int | None) -> Summary | None:
+        with suppress(CorruptError, NotFoundError):
+            read_first_whole(source := self._core.source(before=before), lambda _: True, self._core.ranks)
+            return source.stored.record() if source.stored else None
+        return None
+
+    def _reaches(self, step: int) -> int | None:
+        """The newest step up to `step` that it can go on from."""
+        if self._step is not None:
+            return self._step
+        return newest.step if (newest := self._newest(step + 1)) else None
+
+    # Between two steps
+
+    def at_boundary(self, step: int | None) -> None:
+        """`step` is None for a save by hand."""
+        self._boundaries, self._resumed = (self._boundaries[1], now := next(_clock)), None
+        if step is not None:
+            self._steps_told, self._step_before, self._step = (self._steps_told[1], now), self._step, step
+
+    def _driven_with_it(self) -> list[OpenCheckpointer]:
+        """Those that were told of a step since its last but one, or at its first step those that have resumed."""
+        since = self._steps_told[0]
+        return [each for each in self._others() if each._step is not None and each._steps_told[1] >= since]
+
+    def _is_mate(self, other: OpenCheckpointer) -> bool:
+        """It is at the same step, or one of the two has been told of the next already."""
+        return other._step in (self._step, self._step_before) or other._step_before == self._step
 
     @property
-    def shares_its_loop(self) -> bool:
-        """Whether another has resumed, and has been told of the last step too, or of none yet."""
-        return any(each._has_resumed and not 0 < each._boundaries[1] < self._boundaries[0] for each in self._others())
+    def is_out_of_step(self) -> bool:
+        return not all(map(self._is_mate, self._driven_with_it()))
+
+    def _due_at(self, step: int) -> Due:
+        if self._due is None or self._due[0] != step:
+            self._due = step, self._is_due_locally(step)
+        return self._due[1]
+
+    def wishes(self, step: int) -> Wishes:
+        core, mates = self._core, list(filter(self._is_mate, self._driven_with_it()))
+        earlier = {mate: mate._decided for mate in mates if mate._decided and mate._decided.step == step}
+        local, self._due = self._due_at(step), None
+        if earlier and local.is_shared:
+            local = local._replace(by_step=any(each.is_local for each in earlier.values()), by_clock=False)
+        elif mates and local.is_shared:
+            theirs = [mate._due_at(step) for mate in mates]
+            local = local._replace(by_clock=local.by_clock and all(each.by_clock and each.is_shared for each in theirs))
+        timed = [each for each in (self, *mates) if each._core.schedule.is_timed and core.schedule.is_timed]
+        if leaders := [earlier[each] for each in timed if each in earlier]:
+            is_time = any(each.is_time for each in leaders)
+        else:
+            is_free = not any(each._core.tier.is_saving for each in timed)
+            is_time = is_free and any(each._core.is_time_to_save() for each in timed)
+        # A script that names the steps for one of them, and nothing for the other, wants both to resume there.
+        is_time |= core.schedule.is_default and any(mate._core.schedule.is_due_at(step) for mate in mates)
+        return Wishes(is_time, local, tuple(mate._name for mate in mates))
+
+    def decided(self, step: int, *, is_time: bool, is_local: bool) -> None:
+        self._decided = _Decided(step, is_time, is_local)
 
     def may_exit(self, step: int, signal_name: str) -> bool:
         """This one has saved `step` for a stop. Have those that the same loop drives? If not, they are about to."""

@@ -10,7 +10,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Final
 
@@ -34,7 +34,10 @@ _HANDLED = 0x80
 _ECHO_S, _LAUNCHER_ECHO_S = 0.05, 2.0
 _LAUNCHERS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 _LOOK_S, _ROLL_CALL_S = 0.25, 1.0
-_ABSENCE_S, _FAR_ABSENCE_S = 1.5, 4.0
+# A rank on another machine cannot answer while its step holds the GIL.
+_ABSENCE_S, _FAR_ABSENCE_S = 1.5, 15.0
+_STEP_S = 2.0
+"""How long a step has to end after SIGTERM, before the steps so far are saved without it."""
 
 
 def _as_signal(given: Any) -> signal.Signals:
@@ -63,6 +66,7 @@ class StopSignals:
         self.is_idle = False
         """The loop has ended, so that no step will come at which to stop."""
         self.channel: Channel | None = None
+        self.secure: Callable[[str], None] | None = None
         if self.is_default:
             is_free = _is_main_thread() and signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _note)
             self.signals = {signal.SIGTERM} if is_free else set()
@@ -87,8 +91,24 @@ class StopSignals:
             if each not in _signs:
                 _signs[each] = loader_workers.shielded(each)
             if (before := signal.getsignal(each)) is not _note:
-                _before[each] = signal.SIG_DFL if before is None else before
+                _before[each] = signal.SIG_DFL if before in (None, _hang_up) else before
                 signal.signal(each, _note)
+
+    def secure_with(self, secure: Callable[[str], None]) -> None:
+        """`secure` saves the finished steps, on any thread. It is called where no step may come to do that."""
+        self.secure = secure
+        if self in _listeners and _is_main_thread() and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, _hang_up)
+
+    def put_off(self) -> None:
+        """The loop has ended anyway. If the script begins another, that one stops."""
+        if self.received:
+            _put_off[:] = [self.received]
+        self.dealt_with()
+
+    def take_up(self) -> None:
+        if _put_off and signal.Signals[_put_off[0]] in self.signals:
+            self.received = self.received or _put_off.pop()
 
     def joined(self, channel: Channel) -> None:
         self.channel = channel
@@ -99,10 +119,15 @@ class StopSignals:
     def dealt_with(self) -> None:
         """The stop has been made, or is no longer needed."""
         self.received = None
+        self.no_rank_is_awaited()
+
+    def no_rank_is_awaited(self) -> None:
+        """All ranks have saved, so from here on a rank that exits is no sign of a crash."""
         if _Watcher.current:
             _Watcher.current.first_at.clear()
 
     def all_dealt_with(self) -> None:
+        _put_off.clear()
         for each in [self, *_listeners]:
             each.dealt_with()
 
@@ -123,11 +148,14 @@ class StopSignals:
                 if signal.getsignal(each) is _note:
                     signal.signal(each, _before[each])
                 del _before[each]
+            if signal.getsignal(signal.SIGHUP) is _hang_up and not any(each.secure for each in _listeners):
+                signal.signal(signal.SIGHUP, signal.SIG_DFL)
             if not _listeners and _Watcher.current:
                 _Watcher.current.stop()
 
 
 _listeners: list[StopSignals] = []
+_put_off: list[str] = []
 _before: dict[int, Any] = {}
 _signs: dict[int, socket.socket | None] = {}
 
@@ -148,8 +176,20 @@ def _note(number: int, frame: Any) -> None:
         die_of(number)
 
 
+def _hang_up(number: int, frame: Any) -> None:
+    if signal.getsignal(number) is _hang_up:  # Not if a later handler only passes it on.
+        die_of(number)
+
+
+def _secure(number: int) -> None:
+    for each in _listeners.copy():
+        if each.secure:
+            each.secure(f"{signal.Signals(number).name} has come")
+
+
 def die_of(number: int) -> None:
-    """As if there were no handler. Through libc, since Python lets only the main thread change one."""
+    """As if there were no handler, once the finished steps are safe. Only libc lets any thread change a handler."""
+    _secure(number)
     ctypes.CDLL(None).signal(number, None)
     os.kill(os.getpid(), number)
 
@@ -174,8 +214,8 @@ class _Watcher:
         self._stopped = Latch()
         self.first_at: dict[int, float] = {}
         """When the interpreter, and when the handler, first told of SIGTERM."""
-        self._whole_at = 0.0
-        """When no rank was last found missing."""
+        self._missing_s = 0.0
+        """For how long some rank has been missing since then."""
         # The second may wait for good on a store whose host has vanished.
         self._tasks = [Task("waypost-signals", work, daemon=True) for work in (self._listen, self._count_ranks)]
 
@@ -195,16 +235,27 @@ class _Watcher:
         self._write.close()
 
     def _listen(self) -> None:
+        looked_at, securing = time.monotonic(), None
         with selectors.DefaultSelector() as selector:
             selector.register(self._read, selectors.EVENT_READ)
             while not self._stopped.is_set:
                 for message in self._read.recv(64) if selector.select(_LOOK_S if self.first_at else None) else b"":
                     if message & ~_HANDLED == signal.SIGTERM and signal.getsignal(signal.SIGTERM) is _note:
                         self._terminated(message)
+                    elif message == signal.SIGHUP:
+                        _hang_up(message, None)
+                # A step may hold the GIL for seconds. No rank could be counted meanwhile, so that time is left out.
+                now = time.monotonic()
+                self._missing_s, looked_at = self._missing_s + min(now - looked_at, 2 * _LOOK_S), now
+                if not (first_at := list(self.first_at.values())):
+                    self._missing_s, securing = 0.0, None
+                elif securing is None and now - min(first_at) > _STEP_S:
+                    (securing := Task("waypost-secure", lambda: _secure(signal.SIGTERM), daemon=True)).start()
                 listeners = _listening(signal.SIGTERM)
                 channels = [each.channel for each in listeners if each.channel and each.channel.size > 1]
-                limit_s = _ABSENCE_S if all(each.is_on_one_machine for each in channels) else _FAR_ABSENCE_S
-                if self.first_at and channels and time.monotonic() - self._whole_at > limit_s:
+                is_near = all(each.is_on_one_machine for each in channels)
+                is_gone = any(each.has_lost_a_neighbour() for each in channels)
+                if channels and self._missing_s > (_ABSENCE_S if is_near or is_gone else _FAR_ABSENCE_S):
                     log.warning("Ending on SIGTERM with no last save, since a rank is missing.")
                     die_of(signal.SIGTERM)
 
@@ -215,12 +266,12 @@ class _Watcher:
                 die_of(signal.SIGTERM)
             return
         if not self.first_at:
-            self._whole_at = now
+            self._missing_s = 0.0
         first_at = self.first_at.setdefault(message, now)
         # A handler can run long after its signal, so its word counts only where there is no other.
         is_timely = message == signal.SIGTERM or signal.SIGTERM not in self.first_at
         if is_timely and now - first_at > (_LAUNCHER_ECHO_S if os.environ.keys() & _LAUNCHERS else _ECHO_S):
-            log.warning("Ending on a second SIGTERM, with no last save.")
+            log.warning("Ending on a second SIGTERM, without waiting for the step.")
             die_of(signal.SIGTERM)
 
     def _count_ranks(self) -> None:
@@ -232,7 +283,7 @@ class _Watcher:
                     if not channel.is_on_one_machine:
                         channel.answer_roll_call()
                 if self.first_at and not any(channel.lacks_a_rank() for channel in channels):
-                    self._whole_at = time.monotonic()
+                    self._missing_s = 0.0
             self._stopped.wait(_LOOK_S if self.first_at else _ROLL_CALL_S)
 
 

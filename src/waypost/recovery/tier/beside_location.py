@@ -9,10 +9,11 @@ from waypost.errors import StorageError
 from waypost.events import TierCleared
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.sources import RunSource
+from waypost.recovery import environment
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.on_disk import DiskTier
 from waypost.recovery.tier.settings import Local
-from waypost.recovery.tier.tier import Parts
+from waypost.recovery.tier.tier import Parts, Tier
 from waypost.recovery.tier.upload import Uploader
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
@@ -27,6 +28,7 @@ class UploadingTier(DiskTier, ABC):
         self._uploader = Uploader(parts.location, disk, parts.events)
         self._has_missed_a_save = False
         """The job failed between a local save and its upload."""
+        self._must_fall_back = environment.must_fall_back()
         parts.location.writer.found_stored(False)
 
     @abstractmethod
@@ -59,9 +61,14 @@ class UploadingTier(DiskTier, ABC):
     def is_saving(self) -> bool:
         return super().is_saving or self._uploader.busy
 
+    def source(self, *, step: int | None, before: int | None) -> RunSource:
+        if self._must_fall_back and step is None:
+            return Tier.source(self, step=step, before=before)
+        return super().source(step=step, before=before)
+
     def adopt(self, source: RunSource) -> None:
         shared = source.newest_at_location
-        self._has_missed_a_save = False
+        self._has_missed_a_save = self._must_fall_back = False
         self._parts.location.writer.found_stored(shared is not None)
         super().adopt(source)
         uploaded = source.stored.place if source.stored and source.is_at_location else None

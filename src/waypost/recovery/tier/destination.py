@@ -25,7 +25,7 @@ from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.saving.coordinator import Receipt
 from waypost.saving.destination import Committed, Destination, RunLocation
-from waypost.saving.payload import Payload, StagedBytes
+from waypost.saving.payload import Payload, SaveDetails, StagedBytes
 from waypost.saving.plan import Assignments
 from waypost.saving.staging import Staging
 from waypost.storage.base import Store
@@ -75,10 +75,10 @@ class TierDestination:
         self._is_open = False
         return None
 
-    def begin(self, step: int) -> Attempt:
+    def begin(self, step: int, details: SaveDetails) -> Attempt:
         # A cache has no check that the run is still ours: a stale writer's copies are off the line, and an outage of
         # the location must not stop them.
-        attempt = self._writer.begin(step)
+        attempt = self._location.claim(step, details)
         if self.is_location:
             self._writer.check_same_run()
         self._writer.saving()

@@ -223,7 +223,7 @@ class Disk:
         """Raise unless two saves of `size_bytes` fit, since the old one goes only when the new one is whole."""
         with self._reporting():
             os.makedirs(self.store.url, 0o700, exist_ok=True)
-            held = self._held_bytes()  # First, so that a file deleted in between is not missed by both counts.
+            held = self.held_bytes()  # First, so that a file deleted in between is not missed by both counts.
             free = shutil.disk_usage(self.store.url).free
         if free < size_bytes or free + held < 2 * size_bytes:
             raise StorageError(
@@ -235,12 +235,15 @@ class Disk:
     def room_bytes(self) -> int:
         """What this run's checkpoints could take in all. In RAM, half of what is left stays for the job."""
         with suppress(OSError):
-            held = self._held_bytes() + (os.fstat(self._reserved.fileno()).st_size if self._reserved else 0)
-            free = shutil.disk_usage(next(filter(Path.exists, [Path(self.path), *Path(self.path).parents]))).free
+            held = self.held_bytes() + (os.fstat(self._reserved.fileno()).st_size if self._reserved else 0)
+            free = self.free_bytes()
             return held + int(min(free, available_bytes() / 2) if self.is_in_memory() else free)
         return 0
 
-    def _held_bytes(self) -> int:
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(filter(Path.exists, [Path(self.path), *Path(self.path).parents]))).free
+
+    def held_bytes(self) -> int:
         """Another agent that shares the folder, or `waypost prune`, may be deleting from it."""
         sizes = {}
         for folder, _, names in os.walk(self.store.url):
@@ -254,6 +257,8 @@ class Disk:
         """Keep other programs from taking this much, in a file that has no name and so ends with the process."""
         self.release()
         try:
+            if size_bytes > self.free_bytes():
+                return
             self._reserved = tempfile.TemporaryFile(dir=self.store.url)  # noqa: SIM115
             reserve_blocks(self._reserved.fileno(), 0, size_bytes)
         except OSError:  # The next save says so, if there is still no room then.

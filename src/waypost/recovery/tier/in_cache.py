@@ -14,7 +14,7 @@ from waypost.recovery.tier.settings import Local
 from waypost.recovery.tier.tier import Parts
 from waypost.run.names import Folder
 from waypost.saving.destination import Destination
-from waypost.saving.payload import SaveRequest
+from waypost.saving.payload import SaveDetails, SaveRequest
 from waypost.saving.pending import PendingSave
 
 _LONGEST_REST = 16
@@ -26,7 +26,10 @@ class CacheTier(UploadingTier):
     def __init__(self, parts: Parts, local: Local, disk: Disk) -> None:
         super().__init__(parts, local, disk)
         self._cache = TierDestination(parts.location, disk, self._nodes, parts.staging, self._uploader.is_reading)
-        self._durable, self._local = Outcomes(self._uploader, parts.max_failed_saves), Outcomes(parts.saver, None)
+        self._durable, self._local = (
+            Outcomes(self._uploader, parts.max_failed_saves),
+            Outcomes(parts.saver, None, is_dispensable=True),
+        )
         self._rest, self._rested_after = 0, 0
         """How many local saves to leave out, and after how many of the cache's failures that was decided."""
 
@@ -49,23 +52,21 @@ class CacheTier(UploadingTier):
 
         self._begin()
         self._has_missed_a_save = False
-        failure = self._upload(request.step, save_locally, scheduled=request.details.is_scheduled)
+        failure = self._upload(request.step, save_locally, request.details)
         raise_first(*failures, failure)
         assert self._durable.last is not None
         return self._durable.last
 
     def _save_into(self, destination: Destination, request: SaveRequest) -> BaseException | None:
-        return self._local.follow(
-            partial(self._saver.save, request, destination), scheduled=request.details.is_scheduled
-        )
+        return self._local.follow(partial(self._saver.save, request, destination), request.details)
 
-    def _upload(self, step: int, local: Callable[[], PendingSave], *, scheduled: bool) -> BaseException | None:
+    def _upload(self, step: int, local: Callable[[], PendingSave], details: SaveDetails) -> BaseException | None:
         def start() -> None:
             # Started first, so that the ranks' operations stay in step if one of them fails to stage.
             operation = self._ranks.operation(f"upload(step={step})")
             self._uploader.start(operation, local())
 
-        return self._durable.follow(start, scheduled=scheduled)
+        return self._durable.follow(start, details)
 
     def _is_resting(self) -> bool:
         """A cache that fails is tried less and less often, since each try costs training a copy of the state."""
@@ -82,16 +83,16 @@ class CacheTier(UploadingTier):
 
     def catch_up(self) -> None:
         if self._has_missed_a_save:
-            self._upload_newest(scheduled=True)
+            self._upload_newest(SaveDetails(is_scheduled=True))
 
     def flush(self) -> None:
         self.has_saved = True
-        self._upload_newest(scheduled=False)
+        self._upload_newest(SaveDetails())
 
-    def _upload_newest(self, *, scheduled: bool) -> None:
+    def _upload_newest(self, details: SaveDetails) -> None:
         self._has_missed_a_save = False
         if self._is_ahead() and (newest := self._newest()):
-            raise_first(self._upload(newest.step, partial(self._in_files, newest), scheduled=scheduled))
+            raise_first(self._upload(newest.step, partial(self._in_files, newest), details))
 
     def _newest(self) -> Folder | None:
         return self._cache.newest

@@ -9,6 +9,7 @@ from typing import Any
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.loading.sources import RunSource
+from waypost.recovery import environment
 from waypost.recovery.tier.beside_location import UploadingTier
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.outcomes import Outcomes, raise_first
@@ -28,7 +29,8 @@ class SlotTier(UploadingTier):
     def __init__(self, parts: Parts, local: Local, disk: Disk) -> None:
         super().__init__(parts, local, disk)
         self._slots = SlotSaver(parts, disk, self._nodes, self._schedule)
-        self._local = Outcomes(self._slots, None)
+        self._gives_all_back = environment.is_short_of_memory() and not parts.is_asked_for
+        self._local = Outcomes(self._slots, None, is_dispensable=True)
         self._resumed: Folder | None = None
         """This snapshot is in files that an earlier process left, and in none of this process's slots."""
         self._interrupted: Folder | None = None
@@ -39,7 +41,7 @@ class SlotTier(UploadingTier):
 
     def take(self, request: SaveRequest) -> PendingSave | None:
         self._begin()
-        self._settle_interrupted(wait=False)
+        self._settle_interrupted(wait=self._gives_all_back)
         raise_first(self._take(request))
         return self._for_the_script(self._local.last)
 
@@ -48,16 +50,15 @@ class SlotTier(UploadingTier):
         self._begin()
         self._settle_interrupted(wait=True)
         self._has_missed_a_save = self._uploader.found_damage = False
-        scheduled = request.details.is_scheduled
-        failure = self._durable.follow(lambda: failures.append(self._take(request)), scheduled=scheduled)
+        failure = self._durable.follow(lambda: failures.append(self._take(request)), request.details)
         raise_first(*failures, failure)
         assert self._durable.last is not None
         return self._durable.last
 
     def _take(self, request: SaveRequest) -> BaseException | None:
-        return self._local.follow(partial(self._slots.take, request), scheduled=request.details.is_scheduled)
+        return self._local.follow(partial(self._slots.take, request), request.details)
 
-    def warm(self, state: Mapping[str, Any]) -> None:
+    def warm(self, state: Mapping[str, Any], *, has_trained: bool) -> None:
         """The slots are the staging memory, and the first snapshots make them."""
 
     @property
@@ -79,17 +80,25 @@ class SlotTier(UploadingTier):
 
     def adopt(self, source: RunSource) -> None:
         self._resumed, self._interrupted = source.stored.place if source.stored else None, None
-        self._slots.go_on_from(self._resumed)
+        self._slots.go_on_from(self._resumed, source.stored.record().nonfinite_parameters if source.stored else None)
         super().adopt(source)
         self._saver.last_good = self._uploader.last_good
 
     def resumed(self, source: RunSource, schedule: Schedule) -> None:
-        assert isinstance(source, TierSource)
-        if interrupted := source.interrupted_upload:
+        interrupted = source.interrupted_upload if isinstance(source, TierSource) else None
+        if self._gives_all_back and not source.is_at_location:  # The snapshot is about to leave the node's memory.
+            if interrupted not in (None, self._resumed):
+                self._upload_interrupted(interrupted)
+                self._settle_interrupted(wait=True)
+            interrupted = self._resumed
+        self._upload_interrupted(interrupted)
+        super().resumed(source, schedule)
+
+    def _upload_interrupted(self, interrupted: Folder | None) -> None:
+        if interrupted:
             self._interrupted = interrupted
             self._slots.keep_for_upload(interrupted)
             self._upload_files(interrupted)
-        super().resumed(source, schedule)
 
     def _step_at_location(self, source: RunSource) -> int:
         return self._interrupted.step if self._interrupted else super()._step_at_location(source)

@@ -21,6 +21,7 @@ def open_writer(
     *,
     storage_options: StorageOptions | None,
     keep: Keep | None,
+    has_default_schedule: bool,
     is_guarded: bool,
     also_keep: Callable[[list[int]], Collection[int]],
     check_empty_run: Callable[[], None],
@@ -35,7 +36,12 @@ def open_writer(
         return writer(own, pruner=pruner(own, keep or Keep(last=1), is_partial=True))
     store = open_store(location, storage_options)
     known, remember = identities.before_restart(store.url), partial(identities.remember, store.url)
-    return writer(store, pruner=pruner(store, keep) if keep else None, identity=known, on_identity=remember)
+    return writer(
+        store,
+        pruner=pruner(store, keep) if keep or has_default_schedule else None,
+        identity=known,
+        on_identity=remember,
+    )
 
 
 def open_tier(location: Location | None, local: Local | None, parts: Parts) -> Tier:

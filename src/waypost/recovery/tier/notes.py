@@ -55,12 +55,15 @@ class Note(sealed.Sealed, kw_only=True):
     trained_seconds: float
     restarts: Count
     is_durable: bool = False
+    is_unasked: bool = False
+    mates: list[str] = []
+    nonfinite_parameters: list[str] | None = None
     digests: bytes = b""
     values: dict[str, bytes] = {}
     """`completed` adds these two, so that only a recovery pays for them."""
 
     @classmethod
-    def of(cls, payload: Payload, attempt: Attempt, rank: int, files: list[File]) -> Note:
+    def of(cls, payload: Payload, attempt: Attempt, rank: int, files: list[File], nonfinite: list[str]) -> Note:
         details = payload.details
         return cls(
             **sealed.current(["snapshot"]),
@@ -76,6 +79,9 @@ class Note(sealed.Sealed, kw_only=True):
             epoch=payload.epoch,
             healthy=details.healthy,
             is_durable=details.is_durable,
+            is_unasked=details.is_unasked,
+            mates=list(details.mates),
+            nonfinite_parameters=nonfinite,
             config=None if rank else details.config,
             stall_seconds=round(payload.stall_seconds, 6),
             trained_seconds=round(details.trained_seconds, 3),
@@ -138,6 +144,7 @@ def record_of(notes: Sequence[Note]) -> bytes:
     hashes = Hashes.of(structure, [sent[rank] for rank in range(len(notes))], None)
     assert hashes is not None
     plan = Planner(structure, may_divide=False).plan(hashes, first.values)
+    nonfinite = {key for note in notes for key in note.nonfinite_parameters or ()}
     record = new_record(
         first.attempt,
         first.folder.step,
@@ -148,6 +155,9 @@ def record_of(notes: Sequence[Note]) -> bytes:
         world_size=len(notes),
         metrics={name: value for note in reversed(notes) for name, value in note.metrics.items()},
         healthy=all(note.healthy for note in notes),
+        unasked=first.is_unasked,
+        mates=first.mates,
+        nonfinite_parameters=None if first.nonfinite_parameters is None else len(nonfinite),
         stall_seconds=max(note.stall_seconds for note in notes),
         trained_seconds=first.trained_seconds,
         restarts=first.restarts,

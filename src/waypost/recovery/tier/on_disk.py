@@ -11,7 +11,6 @@ from waypost.recovery.tier.source import TierSource
 from waypost.recovery.tier.tier import Parts, Tier, TierFolder
 from waypost.saving.payload import SaveRequest
 from waypost.saving.pending import PendingSave
-from waypost.saving.schedule import Budget
 
 
 class DiskTier(Tier):
@@ -31,7 +30,7 @@ class DiskTier(Tier):
 
     def _for_the_script(self, save: PendingSave | None) -> PendingSave | None:
         """A script that waited for each save that `maybe_save` returns would otherwise wait at every step."""
-        return None if isinstance(self._schedule, Budget) else save
+        return None if self.is_on_a_budget else save
 
     def _release(self) -> None:
         super()._release()

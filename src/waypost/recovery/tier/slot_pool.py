@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import errno
 import logging
+import math
+import os
 from contextlib import suppress
 
 from waypost.errors import CheckpointError, StorageError
-from waypost.host import available_bytes, ranks_on_node
+from waypost.host import available_bytes, ranks_on_node, spare_bytes
+from waypost.recovery import environment
+from waypost.recovery.tier.admission import share_of, slack_bytes
 from waypost.recovery.tier.disk import REMEDY, Disk
 from waypost.recovery.tier.reclaiming import reclaim
-from waypost.recovery.tier.slots import Slot, size_of
+from waypost.recovery.tier.slots import Slot
 from waypost.run.line import Attempt
 from waypost.run.names import Folder
 from waypost.saving.plan import SavePlan
@@ -24,9 +28,13 @@ _OLDER_FOR = 32
 class SlotPool:
     """Two slots take turns. A guard needs a third, and so does an upload that is slower than the snapshots."""
 
-    def __init__(self, disk: Disk, *, keeps_an_older: bool) -> None:
-        """`keeps_an_older`: the newest may hold the cause of a spike that shows only a step later."""
-        self._disk, self._keeps_an_older = disk, keeps_an_older
+    def __init__(self, disk: Disk, *, keeps_an_older: bool, gives_way: bool) -> None:
+        """`keeps_an_older`: the newest snapshot may hold the cause of a spike that shows only a step later.
+
+        `gives_way`: nobody has asked for the tier, so the slots take only a share of the room that the job leaves.
+        """
+        self._disk, self._keeps_an_older, self._gives_way = disk, keeps_an_older, gives_way
+        self._is_in_memory = disk.is_in_memory()
         self._slots: list[Slot] = []
         self._doomed: list[Slot] = []
         self.newest: Folder | None = None
@@ -120,19 +128,49 @@ class SlotPool:
         except OSError as error:
             self._drop(slot)
             raise StorageError(
-                f"The local tier at {self._disk.path} has no room for another {size_of(plan) >> 20} MiB, or cannot be "
-                f"used: {error.strerror}. {REMEDY}",
+                f"The local tier at {self._disk.path} has no room for another {plan.size_bytes >> 20} MiB, or cannot "
+                f"be used: {error.strerror}. {REMEDY}",
                 is_outage=False,
             ) from error
         return slot
 
+    def _check_room(self, slot: Slot, plan: SavePlan) -> None:
+        """Beforehand, since even a brief try would starve whatever else needs the room."""
+        ranks, free_bytes = ranks_on_node(), self._disk.free_bytes()
+        if self._gives_way:
+            if environment.is_short_of_memory():
+                raise OSError(errno.ENOMEM, "the job has run out of memory before")
+            room_bytes = self._disk.held_bytes() + (
+                min(free_bytes, spare_bytes()) if self._is_in_memory else free_bytes
+            )
+            if (len(self._slots) + len(self._inherited)) * plan.size_bytes * ranks > share_of(room_bytes):
+                raise OSError(errno.ENOSPC, "the job may need what is left")
+        lacking = plan.size_bytes - slot.size_bytes
+        share = 1 if len(self._slots) == 1 else 0.75  # The first slot's memory would be needed for any save.
+        if self._is_in_memory and lacking * ranks > available_bytes() * share:
+            raise OSError(errno.ENOMEM, "the node is short of memory")
+        if lacking > free_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(slot.size_bytes for slot in list(self._slots))
+
+    def slack_bytes(self) -> float:
+        """Any thread may ask."""
+        free_bytes = min(self._disk.free_bytes(), available_bytes() if self._is_in_memory else math.inf)
+        return slack_bytes(self.held_bytes * ranks_on_node(), free_bytes) if self._slots else math.inf
+
+    def give_one_back(self, *, but: Slot | None) -> None:
+        """The slot with the oldest snapshot."""
+        if others := [slot for slot in self._slots if slot is not but]:
+            self._drop(min(others, key=lambda slot: slot.folder or Folder(-1, 0)))
+            log.warning("The job needs the room in %s, so a snapshot has been given up.", self._disk.path)
+
     def _make_fit(self, slot: Slot, plan: SavePlan) -> None:
-        lacking = (size_of(plan) - slot.size_bytes) * ranks_on_node()
-        share = 1 if len(self._slots) == 1 else 0.75  # The first would be needed for any save.
         for is_last in (False, True):
             try:
-                if lacking > available_bytes() * share and self._disk.is_in_memory():
-                    raise OSError(errno.ENOMEM, "the node is short of memory")
+                self._check_room(slot, plan)
                 slot.fit(plan)
                 return
             except OSError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import logging
+import threading
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -18,13 +19,15 @@ from waypost.event_stream import stall_clock
 from waypost.events import SnapshotDone
 from waypost.format import sealed
 from waypost.parallel import Latch, without_collector
+from waypost.recovery.tier.admission import Finiteness
 from waypost.recovery.tier.assembling import LazySnapshot
 from waypost.recovery.tier.disk import Disk, key_of
 from waypost.recovery.tier.mirroring import Mirror
 from waypost.recovery.tier.nodes import Nodes
 from waypost.recovery.tier.notes import Note, note_name
+from waypost.recovery.tier.pressure import PressureWatch
 from waypost.recovery.tier.slot_pool import SlotPool
-from waypost.recovery.tier.slots import Slot, size_of
+from waypost.recovery.tier.slots import Slot
 from waypost.recovery.tier.tier import Parts
 from waypost.run.commit import Announcement, delete_remains
 from waypost.run.line import Attempt
@@ -51,6 +54,8 @@ class _Turn:
     slot: Slot | None = None
     payload: Payload | None = None
     error: BaseException | None = None
+    looking_s: float = 0.0
+    """The processor time of the look for NaN. Like the hashing, it runs beside training without the GIL."""
     named: Latch = field(default_factory=Latch)
 
     @property
@@ -71,7 +76,7 @@ class _Upload(RunLocation):
             raise copy.copy(self._turn.error)
         return super().join(rank)
 
-    def begin(self, step: int) -> Attempt:
+    def begin(self, step: int, details: SaveDetails) -> Attempt:
         assert self._turn.attempt is not None
         self.writer.check()
         return self._turn.attempt
@@ -95,27 +100,48 @@ class SlotSaver(Background):
         super().__init__(parts.events)
         self._saver, self._staging, self._location, self._disk = parts.saver, parts.staging, parts.location, disk
         self._nodes, self._schedule, self._ranks = nodes, schedule, parts.ranks
-        self._pool, self._mirror = SlotPool(disk, keeps_an_older=parts.is_guarded), Mirror(disk)
+        self._pool, self._mirror = (
+            SlotPool(disk, keeps_an_older=parts.is_guarded, gives_way=not parts.is_asked_for),
+            Mirror(disk),
+        )
         self._turn: _Turn | None = None
         self._turn_before: _Turn | None = None
         self._whole: _Turn | None = None
         """The newest snapshot that all ranks hold, unless it was resumed."""
         self._uploading: Slot | None = None
         self._rests_until = 0.0
-        self._has_warned = False
+        self._has_warned = self._has_had_a_bad_one = False
+        self._finiteness, self._pressure = Finiteness(), None if parts.is_asked_for else PressureWatch(self._relieve)
+        self._slots_in_use = threading.RLock()
+        """Held by the training thread while it hands a slot to another."""
 
-    def go_on_from(self, folder: Folder | None) -> None:
-        self._turn = self._turn_before = self._whole = None
-        self._pool.keep_for_upload(None)
-        self._pool.go_on_from(folder)
+    def go_on_from(self, folder: Folder | None, nonfinite_parameters: int | None) -> None:
+        with self._slots_in_use:
+            self._turn = self._turn_before = self._whole = None
+            self._finiteness.go_on_from(nonfinite_parameters)
+            self._pool.keep_for_upload(None)
+            self._pool.go_on_from(folder)
 
     def keep_for_upload(self, folder: Folder | None) -> None:
         """Spare a snapshot that an earlier process left, until this is called with None."""
         self._pool.keep_for_upload(folder)
 
     def close(self) -> None:
-        self._whole = self._uploading = None
-        self._pool.close()
+        with self._slots_in_use:
+            if self._pressure:
+                self._pressure.stop()
+            self._whole = self._uploading = None
+            self._pool.close()
+
+    def _relieve(self) -> float:
+        slack = self._pool.slack_bytes()
+        if slack < 0 and self._slots_in_use.acquire(blocking=False):
+            try:
+                if not self.busy:
+                    self._pool.give_one_back(but=self._uploading if self._saver.busy else None)
+            finally:
+                self._slots_in_use.release()
+        return slack
 
     def is_wanted(self) -> bool:
         """Whether all ranks hold the last snapshot, and can afford the next. Call after every step; it never waits."""
@@ -154,8 +180,15 @@ class SlotSaver(Background):
     @without_collector
     def take(self, request: SaveRequest) -> None:
         """A snapshot that fails is only warned of. A durable save is then staged elsewhere, or raises."""
+        with self._slots_in_use:
+            self._take(request)
+        if self._pressure:
+            self._pressure.start(self._pool.held_bytes)
+
+    def _take(self, request: SaveRequest) -> None:
         step, details = request.step, request.details
         last, was_good = self._turn, self._learn()
+        self._has_had_a_bad_one |= not was_good
         began, operation = stall_clock(), self._ranks.operation(f"snapshot(step={step})")
         tally = Tally(self._ranks.job().channel, operation.own_key("tally"))
         turn = _Turn(step, operation, tally, last.attempt if last and last.step < step else None)
@@ -194,6 +227,9 @@ class SlotSaver(Background):
 
     def _fail(self, step: int, error: Exception) -> None:
         self._rests_until = time.monotonic() + LONGEST_SNAPSHOT_GAP_S
+        self._warn(step, error)
+
+    def _warn(self, step: int, error: object) -> None:
         if not self._has_warned:
             self._has_warned = True
             log.warning("Step %d has no snapshot, so a failure would cost more steps: %s", step, error)
@@ -207,7 +243,7 @@ class SlotSaver(Background):
             if turn.payload and (overlap := turn.payload.tensors.overlap):
                 with suppress(Exception):  # Raised again below.
                     copy_s += overlap.copy()
-            attempt = turn.attempt = turn.attempt or self._claim(turn)
+            attempt = turn.attempt = turn.attempt or self._claim(turn, details)
         except BaseException as error:
             turn.error, self._rests_until = copy.copy(error), time.monotonic() + LONGEST_SNAPSHOT_GAP_S
             turn.tally.vote(is_good=False, is_ready=False)
@@ -227,7 +263,7 @@ class SlotSaver(Background):
             else:
                 self._pool.give_up(turn.slot)
                 self._fail(turn.step, error)
-        self._schedule.charge(copy_s + time.thread_time() - cpu_before)
+        self._schedule.charge(copy_s + time.thread_time() - cpu_before - turn.looking_s)
         save.write_seconds = time.monotonic() - began
         return SaveOutcome(
             LazySnapshot(self._disk, attempt.token, folder, turn.operation.size),
@@ -235,12 +271,12 @@ class SlotSaver(Background):
             partial(self._share, turn, attempt.token, folder, is_good and details.healthy),
         )
 
-    def _claim(self, turn: _Turn) -> Attempt:
-        size_bytes = size_of(turn.payload.plan) if turn.payload else 0
+    def _claim(self, turn: _Turn, details: SaveDetails) -> Attempt:
+        size_bytes = turn.payload.plan.size_bytes if turn.payload else 0
 
         def claim(operation: Operation) -> Attempt:
             with operation:
-                begin = partial(self._location.writer.begin, turn.step)
+                begin = partial(self._location.claim, turn.step, details)
                 return self._nodes.share_out(operation, size_bytes, begin, Attempt)
 
         def recover(operation: Operation, error: CheckpointError) -> bool:
@@ -260,13 +296,32 @@ class SlotSaver(Background):
             return False
         if overlap := payload.tensors.overlap:
             overlap.copy()
-        files = slot.seal(payload, rank, ranks, self._saver.compared if ranks > 1 else ())
+        if (named_ties := self._ties_to_name(payload, ranks)) is None:
+            return False
+        began = time.thread_time()
+        nonfinite = payload.nonfinite_parameters()
+        turn.looking_s = time.thread_time() - began
+        if spoilt := self._finiteness.spoilt(nonfinite):
+            self._warn(turn.step, f"{spoilt[0]} holds NaN or infinity. The last snapshot with finite weights stays.")
+            return False
+        files = slot.seal(payload, rank, ranks, named_ties)
         if overlap:
             overlap.confirm()
-        note = sealed.seal(Note.of(payload, attempt, rank, files))
+        note = sealed.seal(Note.of(payload, attempt, rank, files, nonfinite))
         slot.publish(Path(self._disk.store.url, key_of(attempt.token, folder)), files, note_name(rank, ranks), note)
         slot.folder, slot.payload = folder, payload
         return True
+
+    def _ties_to_name(self, payload: Payload, ranks: int) -> set[str] | None:
+        """The keys that need a name of their own in the shard, though they are another key's memory on this rank.
+
+        Ties that all ranks had at the rehearsal are left out. If one of those is gone here, the other ranks' shards
+        lack a name, so this returns None. After a bad snapshot, every rank names all its ties.
+        """
+        aliases, common = payload.plan.manifest.aliases, {} if self._has_had_a_bad_one else self._saver.common_ties
+        if ranks == 1:
+            return set()
+        return aliases.keys() - common.keys() if common.items() <= aliases.items() else None
 
     def _share(self, turn: _Turn, token: str, folder: Folder, is_good: bool) -> None:
         try:
@@ -288,6 +343,10 @@ class SlotSaver(Background):
 
     def upload_newest(self) -> bool:
         """Start saving the newest snapshot to the location, if this job took it and still has it in its slots."""
+        with self._slots_in_use:
+            return self._upload_newest()
+
+    def _upload_newest(self) -> bool:
         self._learn()
         turn = self._whole
         payload = turn.slot.payload if turn and turn.slot and turn.slot.folder == turn.folder else None

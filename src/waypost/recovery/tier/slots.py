@@ -76,13 +76,11 @@ class _Shard:
         self.map[: self._opened] = (self._header_bytes - 8).to_bytes(8, "little") + opening
         return [self._header_bytes + entry.data_offsets[0] for entry in entries.values()]
 
-    def seal(
-        self, staged: StagedBytes, values: Mapping[str, bytes], tied: Container[str] | None
-    ) -> tuple[int, int, int, str]:
+    def seal(self, staged: StagedBytes, values: Mapping[str, bytes], tied: Container[str]) -> tuple[int, int, int, str]:
         """Add all but the tensors, and return the last fields of its `File`."""
         entries, data_bytes = lay_out(value_contents(values), self._tensor_bytes)
         for key, names in self._tied.items():
-            entries |= names if tied is None or key in tied else {}
+            entries |= names if key in tied else {}
         closing = msgspec.json.encode(entries | table_entry(data_bytes))[1:]
         self.map[self._opened : self._header_bytes] = closing.ljust(self._header_bytes - self._opened)
         hasher, texts = BlockHasher(BLOCK_BYTES), b"".join(values.values())
@@ -120,7 +118,7 @@ class Slot:
 
     @property
     def size_bytes(self) -> int:
-        return size_of(self._plan) if self._plan else 0
+        return self._plan.size_bytes if self._plan else 0
 
     def fits(self, plan: SavePlan) -> bool:
         return plan is self._plan
@@ -156,8 +154,8 @@ class Slot:
             if shard.pin.has_failed:
                 return
 
-    def seal(self, payload: Payload, rank: int, ranks: int, tied: Container[str] | None) -> list[File]:
-        """`tied` are the keys that need names of their own though they are another key's memory here; None is all."""
+    def seal(self, payload: Payload, rank: int, ranks: int, tied: Container[str]) -> list[File]:
+        """`tied` are the keys that need names of their own though they are another key's memory here."""
         assert self._targets is not None
         return [
             File(
@@ -201,7 +199,3 @@ class Slot:
         if os.fstat(shard.fd).st_nlink <= 1 and os.path.exists(shard.path):
             os.ftruncate(shard.fd, 0)  # A loader's forks have it open too, and would keep its pages.
         shard.close()
-
-
-def size_of(plan: SavePlan) -> int:
-    return sum(item.size_bytes for item in plan.items)

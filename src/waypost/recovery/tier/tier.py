@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from waypost.cluster.groups import Ranks
 from waypost.event_stream import EventStream
+from waypost.host import ranks_on_node, spare_bytes
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.sources import RunSource
-from waypost.recovery.tier.admission import Circumstances, admits
+from waypost.recovery import environment
+from waypost.recovery.tier.admission import Circumstances, admits, share_of
 from waypost.recovery.tier.outcomes import Outcomes, raise_first
 from waypost.saving.destination import Destination, RunLocation
 from waypost.saving.payload import SaveRequest
@@ -32,8 +34,10 @@ class Parts:
     storage_options: StorageOptions | None
     saver: Saver
     staging: Staging
-    max_failed_saves: int
+    max_failed_saves: int | None
     is_guarded: bool
+    is_asked_for: bool
+    """Whether the user has set up a tier, by an argument or a variable."""
 
 
 class Due(NamedTuple):
@@ -45,6 +49,8 @@ class Due(NamedTuple):
     """This rank asks for it, and the others have yet to be told."""
     needs_meeting: bool
     """The ranks write a local save together, so they must first agree on all that bears on it."""
+    is_shared: bool
+    """A clock says when, so Checkpointers that one loop drives take their local saves together."""
 
 
 class TierFolder(NamedTuple):
@@ -66,6 +72,7 @@ class Tier:
     def __init__(self, parts: Parts, schedule: Schedule | None = None) -> None:
         self._parts, self._saver, self._ranks = parts, parts.saver, parts.ranks
         self._schedule = schedule or Schedule(None)
+        self.is_on_a_budget = isinstance(schedule, Budget)
         self._destination: Destination = parts.location
         self._durable = self._local = Outcomes(parts.saver, parts.max_failed_saves)
         self.has_saved = False
@@ -76,8 +83,9 @@ class Tier:
     def is_due(self, step: int, circumstances: Circumstances) -> Due:
         """Call once after every step. It never waits."""
         self._schedule.stepped()
-        is_admitted = admits(circumstances, is_on_a_budget=isinstance(self._schedule, Budget))
-        return Due(self._schedule.is_due_at(step), is_admitted and self._is_time(), self._needs_meeting)
+        is_admitted = admits(circumstances, is_on_a_budget=self.is_on_a_budget, is_asked_for=self._parts.is_asked_for)
+        by_clock, is_shared = is_admitted and self._is_time(), self._schedule.is_timed
+        return Due(self._schedule.is_due_at(step), by_clock, self._needs_meeting, is_shared)
 
     def _is_time(self) -> bool:
         return False
@@ -90,7 +98,7 @@ class Tier:
         """Start a save to the location. If an earlier save's error is still to be raised, it is raised afterwards."""
         self._begin()
         start = partial(self._saver.save, request, self._destination)
-        raise_first(self._durable.follow(start, scheduled=request.details.is_scheduled))
+        raise_first(self._durable.follow(start, request.details))
         assert self._durable.last is not None
         return self._durable.last
 
@@ -98,10 +106,12 @@ class Tier:
         self.has_saved = True  # Before the copy, since `warm` would write over it.
         self._schedule.saving()
 
-    def warm(self, state: Mapping[str, Any]) -> None:
-        """Get staging memory ready for the first save. Any rank may call this alone."""
-        if not self.has_saved:
-            self._saver.warm(state)
+    def warm(self, state: Mapping[str, Any], *, has_trained: bool) -> None:
+        """Get staging memory ready for the first save, if the job can spare it. Any rank may call this alone."""
+        if not (self.has_saved or environment.is_short_of_memory()):
+            share_bytes = share_of(self._parts.staging.held_bytes * ranks_on_node() + spare_bytes())
+            # Before its first step, a job has not shown what it needs.
+            self._saver.warm(state, most_bytes=share_bytes / ranks_on_node() / (1 if has_trained else 4))
 
     # Where the saves stand. Any rank may ask alone.
 
@@ -163,8 +173,12 @@ class Tier:
 
     # Ending
 
-    def expect_close(self) -> None:
-        """`close` is now certain to be called, whatever ends training. Any rank may call this alone."""
+    def expect_close(self) -> bool:
+        """`close` is now certain to be called. Returns whether the tier has anything to `secure` before a signal."""
+        return False
+
+    def secure(self, why: str) -> None:
+        """The process may be about to end, so save what would end with it. Any thread of any rank may call this."""
 
     def flush(self) -> None:
         """Start bringing the location up to the newest step that is held nearby. No save may be running."""

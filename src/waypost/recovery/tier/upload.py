@@ -174,5 +174,5 @@ class Uploader(pending.Background):
         if self._is_there:
             self._writer.check_same_run()
         else:
-            self._writer.commit(folder, seal_record(self._record))
+            self._writer.commit(folder, seal_record(self._record), is_unasked=self._record.unasked)
         return self._record.size_bytes
