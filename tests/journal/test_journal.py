@@ -118,7 +118,9 @@ def test_a_new_run_in_the_place_of_a_deleted_one_has_none_of_its_history(run):
 
 def test_it_takes_a_few_requests_however_many_steps_there_are_and_none_on_the_training_thread(run):
     requests = []
-    url = scripted(run, lambda action, key: "journal" in key and requests.append(threading.current_thread()))
+    url = scripted(
+        run, lambda action, key: "journal" in key and "probe" not in key and requests.append(threading.current_thread())
+    )
     began = time.monotonic()
     train(url, 5000, every=None)
     assert 2 <= len(requests) <= 3 + (time.monotonic() - began) // keeper.WRITE_EVERY_S
@@ -131,7 +133,7 @@ def test_a_journal_that_cannot_be_written_fails_no_save_and_is_made_up_for(run, 
     fired, is_over = [], threading.Event()
 
     def script(action, key):
-        if "journal" in key and fault in (action, "hang") and not is_over.is_set():
+        if "journal" in key and "probe" not in key and fault in (action, "hang") and not is_over.is_set():
             fired.append(key)
             if fault == "hang":
                 is_over.wait()
@@ -139,7 +141,7 @@ def test_a_journal_that_cannot_be_written_fails_no_save_and_is_made_up_for(run, 
 
     url = scripted(run, script)
     train(url, 10)
-    assert fired and [each.step for each in waypost.checkpoints(run)] == [5, 10] and not (run / "journal").exists()
+    assert fired and [each.step for each in waypost.checkpoints(run)] == [5, 10] and not list(run.glob("journal/*"))
     is_over.set()
     monkeypatch.undo()
     train(url, 12)

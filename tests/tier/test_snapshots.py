@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import waypost
 from waypost import Local
 from waypost.cluster import channel
+from waypost.journal import keeper
 from waypost.recovery.tier import slot_pool, slots
 from waypost.recovery.tier.disk import Disk
 from waypost.recovery.tier.handing_in import hand_in
@@ -178,7 +179,7 @@ def test_a_snapshot_takes_no_round_no_sync_and_a_few_requests(run, ram):
         def counting(name, call):
             return lambda *arguments, **options: (counts.update([name]), call(*arguments, **options))[1]
 
-        exchange._EVERY_S = 3600  # Its requests go by the clock.
+        exchange._EVERY_S = keeper.FIRST_WRITE_S = 3600  # Their requests and syncs go by the clock.
         os.fsync, channel.Operation.agree = counting("sync", os.fsync), counting("round", channel.Operation.agree)
         with waypost.Checkpointer(run, state, local=Local(ram, every="auto")) as checkpointer:
             Budget.interval_s = 0.0
@@ -299,7 +300,7 @@ def test_a_slow_upload_holds_up_no_snapshot_and_stores_its_own_step(run, ram):
 @pytest.mark.parametrize("shows_at", [0, 1])
 def test_a_rollback_has_a_healthy_snapshot_from_before_the_spike(run, ram, shows_at):
     def work(rank):
-        state, restores, spikes = {"x": torch.zeros(1)}, [], [10]
+        state, restores, spikes = {"x": torch.zeros(())}, [], [10]  # A single number is not searched for NaN.
         options = {"guard": waypost.Guard(metrics=["loss"]), "on_restore": lambda event: restores.append(event.to_step)}
         with waypost.Checkpointer(run, state, local=Local(ram, every=1), **options) as checkpointer:
             for step in checkpointer.steps(14):
@@ -348,10 +349,10 @@ def test_a_milestone_whose_upload_a_kill_cuts_short_is_uploaded_after_the_resume
 
 @pytest.mark.parametrize("has_tier", [False, True])
 def test_checkpointers_that_share_a_loop_resume_at_one_step(tmp_path, ram, monkeypatch, has_tier):
-    monkeypatch.setattr(Budget, "is_time", lambda self, **_: self is first_budget.setdefault(0, self))
+    monkeypatch.setattr(Budget, "interval_s", 0.0)
     options = {"every": 4, "local": Local(ram, every="auto") if has_tier else None}
-    for expected in (0, 4):
-        first_budget, states = {}, [{"x": torch.zeros(1)} for _ in range(2)]
+    for expected in (0, 7 if has_tier else 4):
+        states = [{"x": torch.zeros(1)} for _ in range(2)]
         first, second = (waypost.Checkpointer(tmp_path / str(n), states[n], **options) for n in range(2))
         with pytest.raises(CrashError), first, second:
             assert (first.resume(), second.resume()) == (expected, expected)

@@ -46,7 +46,8 @@ def job(run, total, stop_at=None, **options):
     return whole(model.state_dict()), state["log"]
 
 
-def test_a_job_that_is_stopped_and_resumed_ends_as_one_that_never_saved(tmp_path):
+def test_a_job_that_is_stopped_and_resumed_ends_as_one_that_never_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_RECOVERY", "0")  # Or each break would have a snapshot saved.
     unbroken = job(tmp_path / "unbroken", 10)
     run = tmp_path / "run"
     job(run, 10, stop_at=2, every=3)

@@ -58,7 +58,8 @@ def test_stop_outside_steps_says_what_to_do(run):
         checkpointer.stop()
 
 
-def test_a_loop_that_is_left_says_how_many_steps_are_unsaved(tmp_path, caplog):
+def test_a_loop_that_is_left_says_how_many_steps_are_unsaved(tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("WAYPOST_RECOVERY", "0")  # Or a snapshot would be saved.
     with waypost.Checkpointer(tmp_path / "a", {}, every=5) as checkpointer:
         for step in checkpointer.steps(20):
             if step == 8:

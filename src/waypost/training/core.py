@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,14 +15,14 @@ from waypost.format import sealed, secrets
 from waypost.loading.load import LoadOptions, load_into
 from waypost.loading.sources import RunSource
 from waypost.options import RunOptions
-from waypost.parallel import Task
 from waypost.recovery import environment, identities
 from waypost.recovery.tier.modes import open_tier, open_writer
 from waypost.recovery.tier.tier import Parts
 from waypost.run.identity import Identity
 from waypost.run.line import Run
-from waypost.run.names import JOURNAL, Folder
+from waypost.run.names import Folder
 from waypost.run.retention import rankings
+from waypost.run.writable import refuse_unwritable
 from waypost.saving import pending
 from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
@@ -39,8 +37,6 @@ from waypost.training.journal_store import JournalStore
 from waypost.training.observer import Metrics, Observer
 
 log = logging.getLogger("waypost")
-
-_PROBE_S = 3.0
 
 
 class Framework(NamedTuple):
@@ -167,25 +163,9 @@ class Core:
             self._saver.rehearse(self._items() if has_trained else self.state, has_trained=has_trained)
 
     def check_location(self) -> None:
-        """Raise now if the first save could not write there. An outage or a slow answer is left to that save."""
-
-        def probe() -> None:
-            try:
-                self.store.create(key := f"{JOURNAL}/probe.{os.getpid()}", b"")
-            except StorageError as error:
-                refusals.extend([] if error.is_outage or error.is_full else [error])
-            else:
-                with suppress(StorageError):
-                    self.store.delete(key)
-
-        def check() -> None:
-            Task("waypost-probe", probe, daemon=True).wait(_PROBE_S)
-            for refusal in refusals:
-                raise StorageError(f"No step could ever be saved: {refusal}", is_outage=False) from refusal
-
-        refusals: list[StorageError] = []
+        """Raise now if the first save could not write there. A restart need not ask again."""
         if not (self.tier.has_saved or environment.restart_count()):
-            self.ranks.from_first("the check of the location", check)
+            self.ranks.from_first("the check of the location", partial(refuse_unwritable, self.store))
 
     def is_time_to_save(self) -> bool:
         """Only the first rank's clock counts."""
