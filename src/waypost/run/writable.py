@@ -34,10 +34,12 @@ def refuse_unwritable(store: Store) -> None:
 
 
 def _write_and_delete(store: Store) -> None:
-    if type(store) is LocalStore:  # An unnamed file needs no sync, and makes no folder.
+    if type(store) is LocalStore:  # An empty folder needs no sync, and can go even where a file cannot.
         with reporting("write", store.url):
             nearest = next(filter(os.path.exists, [Path(store.url), *Path(store.url).parents]))
-            tempfile.TemporaryFile(dir=nearest).close()
+            made = tempfile.mkdtemp(prefix=".waypost-probe-", dir=nearest)
+        with suppress(OSError):
+            os.rmdir(made)
     else:
         store.create(key := f"{JOURNAL}/probe.{secrets.token_hex(4)}", b"")
         with suppress(StorageError):
