@@ -13,7 +13,7 @@ class CheckpointError(Exception):
     is_mixed = False
     """Of a save's error: whether it was given up because the state changed under an overlapped copy."""
     gave_way = False
-    """Of a save's error: whether nobody had asked for the save, and it would have taken the run from a live job."""
+    """Of a save's error: whether nobody had asked for the save, and it was given up because it would do harm."""
 
 
 class NotFoundError(CheckpointError):

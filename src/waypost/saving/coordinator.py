@@ -171,6 +171,10 @@ class Coordinator:
             nonfinite = len({key for receipt in receipts for key in receipt.nonfinite or ()})
             nonfinite_parameters = len({key for receipt in receipts for key in receipt.nonfinite_parameters})
             features.add("nonfinite")
+        if nonfinite_parameters and self._details.must_be_finite:
+            error = CheckpointError("Its parameters hold NaN or infinity, and a restart would go back to them.")
+            error.gave_way = True
+            raise error
         return new_record(
             self._attempt,
             self._folder.step,

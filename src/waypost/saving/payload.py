@@ -84,6 +84,8 @@ class SaveDetails:
     """Nobody has asked for the checkpoint, so a job without a `Keep` may delete it."""
     gives_way: bool = False
     """The script has not asked for the save, so it must not take the run from another job."""
+    must_be_finite: bool = False
+    """It would be the run's only checkpoint, and with a NaN in its parameters worse than none."""
     is_last: bool = False
     """The job ends with it."""
     mates: tuple[str, ...] = ()

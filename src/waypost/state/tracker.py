@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from waypost.state import kinds, stale_copies
+from waypost.state import kinds, memory, stale_copies, torch_private
 from waypost.state.construction import Constructions
 from waypost.state.explaining import explained
 from waypost.state.kinds import settings
@@ -79,6 +79,17 @@ class Tracker:
     def pause(self) -> None:
         """No loop trains from here on."""
         self.models.pause()
+
+    def has_finite_parameters(self) -> bool:
+        """Whether the state has models, and this rank's part of their parameters is known to be finite."""
+        parameters = [each for view in self.models.views() for _, each in view.parameters.values()]
+        local = torch_private.local_tensors([each for each in parameters if each.is_floating_point()])
+        is_plain = all(type(each) in memory.PLAIN_TENSORS and each.layout is torch.strided for each in local)
+        if not is_plain or any(each.is_meta or each.is_nested or not memory.has_memory(each) for each in local):
+            return False
+        with torch.no_grad():
+            ends = [torch.stack(each.aminmax()) for each in local if each.numel() and each.element_size() > 1]
+        return bool(local) and all(memory.are_true([each.isfinite().all() for each in ends]))
 
     def look_again(self) -> None:
         """The models are as training is to go on with them."""

@@ -16,6 +16,7 @@ from waypost.loading.load import LoadOptions, load_into
 from waypost.loading.sources import RunSource
 from waypost.options import RunOptions
 from waypost.recovery import environment, identities
+from waypost.recovery.tier.admission import Finiteness
 from waypost.recovery.tier.modes import open_tier, open_writer
 from waypost.recovery.tier.tier import Parts
 from waypost.run.identity import Identity
@@ -113,7 +114,7 @@ class Core:
         self.events = EventStream(self.store.url, lambda: ranks.rank)
         self.tracker = Tracker(state, self.store.url)
         self.best = Best(self.store, keep, lambda: ranks.rank == 0) if keep and rankings(keep) else None
-        self._staging = Staging(overlap=overlap)
+        self._staging, self._finiteness, self._began_finite = Staging(overlap=overlap), Finiteness(), False
         self._saver = Saver(
             ranks,
             self.events,
@@ -131,6 +132,7 @@ class Core:
             storage_options=options.storage_options,
             saver=self._saver,
             staging=self._staging,
+            finiteness=self._finiteness,
             max_failed_saves=max_failed_saves,
             is_guarded=guard is not None,
             is_asked_for=is_tier_asked_for,
@@ -166,6 +168,12 @@ class Core:
         """Raise now if the first save could not write there. A restart need not ask again."""
         if not (self.tier.has_saved or environment.restart_count()):
             self.ranks.from_first("the check of the location", partial(refuse_unwritable, self.store))
+
+    def look_at_the_first_weights(self) -> None:
+        """At a fresh start. If they are finite, they are better to start from again than a checkpoint that is not."""
+        with self.ranks.operation("resume()") as operation:
+            self._began_finite = operation.agree(self.tracker.has_finite_parameters(), all, types=(bool, bool))
+        self._finiteness.go_on_from(0 if self._began_finite else None)
 
     def is_time_to_save(self) -> bool:
         """Only the first rank's clock counts."""
@@ -228,6 +236,7 @@ class Core:
             is_scheduled=occasion.is_scheduled,
             is_unasked=occasion.is_unasked,
             gives_way=occasion.gives_way,
+            must_be_finite=occasion.gives_way and self._began_finite and self._saver.last_good is None,
             is_last=occasion.is_last,
             mates=occasion.mates,
         )
@@ -295,6 +304,8 @@ class Core:
         """The state is now what was loaded from `source`, so that counts as its last save."""
         stored, shared, self._unforeseen = source.stored, source.newest_at_location, None
         self.tier.adopt(source)
+        self._began_finite = False
+        self._finiteness.go_on_from(stored.record().nonfinite_parameters if stored else None)
         url, step, epoch = (stored.url, stored.place.step, stored.record().epoch) if stored else (None, None, None)
         created = stored.record().created if stored else None
         self.emit(CheckpointAdopted(url, step, epoch, shared.step if shared else None, created))

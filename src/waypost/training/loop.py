@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Literal, NoReturn, TypeAlias
 
 from waypost import events
@@ -30,7 +31,6 @@ log = logging.getLogger("waypost")
 
 Driver: TypeAlias = Literal["steps", "script", "framework"]
 """Who tells of the steps: `steps()`, the script through `maybe_save`, or a framework's adapter."""
-Mates: TypeAlias = tuple[str, ...]
 
 
 class Loop:
@@ -85,6 +85,7 @@ class Loop:
                 raise failure
             if source.stored is None:
                 core.rehearse(has_trained=False)
+                core.look_at_the_first_weights()
         return done
 
     def start_afresh(self, step: int = 0) -> None:
@@ -147,17 +148,17 @@ class Loop:
             if is_first:
                 core.warm(has_trained=True)  # The optimizers have their state now.
             core.tier.catch_up()
-            facts, news, mates = self._agree(step, metrics, driver, is_last=is_last)
+            facts, news = self._agree(step, metrics, driver, is_last=is_last)
             try:
                 action = decide(self._with_alarm(facts, news.alarm))
                 if is_first and action in (Action.GO_ON, Action.SAVE_LOCALLY, Action.SAVE_UNASKED):
                     self._rehearse(will_save=(driver != "script" or core.schedule.is_set) and not facts.is_looking_back)
-                save = self._act(action, step, metrics, news, mates)
+                save = self._act(action, step, metrics, news)
                 # All ranks have just learned the same of their replicas, and no later step will act on that.
                 if action is Action.FINISH and (alarm := self._observer.alarm(wait=True)) and alarm.is_of_replicas:
                     news.alarm = alarm
                     if (action := decide(self._with_alarm(facts, alarm))) is not Action.FINISH:
-                        save = self._act(action, step, metrics, news, mates)
+                        save = self._act(action, step, metrics, news)
             finally:
                 self._observer.begin_step()
             core.emit(events.StepSettled(step if position.completed is None else position.completed))
@@ -196,8 +197,8 @@ class Loop:
         )
         return self.core.tier.is_due(step, circumstances)
 
-    def _agree(self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool) -> tuple[Facts, News, Mates]:
-        is_due, (is_time, local, mates) = self.core.schedule.is_due_at(step), self.among_others.wishes(step)
+    def _agree(self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool) -> tuple[Facts, News]:
+        is_due, (is_time, local) = self.core.schedule.is_due_at(step), self.among_others.wishes(step)
         is_looking_back, is_timer_asked_for = self.position.is_looking_back(step), not self.core.schedule.is_default
         own = News(signal=self.signals.received, stop=self.position.wants_stop, is_time=is_time)
         news = self._meetings.agree(step, metrics, own, is_due=is_due or is_last, local=local)
@@ -219,7 +220,7 @@ class Loop:
             is_due_locally=local.by_step or news.save_locally,
             is_looking_back=is_looking_back,
         )
-        return facts, news, mates
+        return facts, news
 
     def _rehearse(self, *, will_save: bool) -> None:
         """Raise now what the first save would raise, perhaps hours from now."""
@@ -238,23 +239,25 @@ class Loop:
             self._observer.set_alarm(None)
         return facts._replace(alarm=guard.action)
 
-    def _act(self, action: Action, step: int, metrics: Metrics, news: News, mates: Mates) -> PendingSave | None:
+    def _act(self, action: Action, step: int, metrics: Metrics, news: News) -> PendingSave | None:
+        mates = partial(self.among_others.saving_with_it, step, is_time=news.is_time)
         match action:
             case Action.SAVE_LOCALLY:
-                return self.core.save_locally(step, metrics, mates)
+                return self.core.save_locally(step, metrics, self.among_others.mates_names())
             case Action.SAVE_UNASKED:
-                occasion = Occasion(is_scheduled=True, is_foreseen=False, is_unasked=True, gives_way=True, mates=mates)
+                occasion = Occasion(
+                    is_scheduled=True, is_foreseen=False, is_unasked=True, gives_way=True, mates=mates()
+                )
                 return self.core.save(step, metrics, occasion)
             case Action.SAVE | Action.SAVE_UNFORESEEN:
                 self.position.set_line_end(0)
-                together = mates if news.is_time else ()
-                occasion = Occasion(is_scheduled=True, is_foreseen=action is Action.SAVE, mates=together)
+                occasion = Occasion(is_scheduled=True, is_foreseen=action is Action.SAVE, mates=mates())
                 return self.core.save(step, metrics, occasion)
             case Action.FINISH:
                 self.position.set_stopped(True, late_signal=news.signal)
                 return self.save_for_good(step, metrics)
             case Action.PREEMPT:
-                return self.preempt(step, metrics, news.signal or "", mates)
+                return self.preempt(step, metrics, news.signal or "")
             case Action.EXIT:
                 self._exit_unsaved(news.signal or "", "the run has later steps")
             case Action.SAVE_AND_RAISE:
@@ -287,16 +290,18 @@ class Loop:
             )
         raise SpikeError(f"At step {news.alarm.step}, {news.alarm.cause}. {why}")
 
-    def preempt(self, step: int, metrics: Metrics, signal_name: str, mates: Mates = ()) -> PendingSave:
+    def preempt(self, step: int, metrics: Metrics, signal_name: str) -> PendingSave:
         """Returns only if another Checkpointer has yet to save."""
         try:
             save = self.save_for_good(
-                step, metrics, Occasion(gives_way=self.signals.is_default, is_last=True, mates=mates)
+                step,
+                metrics,
+                Occasion(gives_way=self.signals.is_default, is_last=True, mates=self.among_others.mates_names()),
             )
         except CheckpointError as error:
             if not error.gave_way:
                 raise
-            self._exit_unsaved(signal_name, "another job has the run")
+            self._exit_unsaved(signal_name, "that would do harm")
         if not self.among_others.may_exit(step, signal_name):
             return save
         self.signals.all_dealt_with()

@@ -30,8 +30,6 @@ class Wishes(NamedTuple):
 
     is_time: bool
     local: Due
-    mates: tuple[str, ...]
-    """The names of their runs."""
 
 
 class _Decided(NamedTuple):
@@ -137,7 +135,7 @@ class OpenCheckpointer:
         return self._due[1]
 
     def wishes(self, step: int) -> Wishes:
-        core, mates = self._core, list(filter(self._is_mate, self._driven_with_it()))
+        core, mates = self._core, self._mates()
         earlier = {mate: mate._decided for mate in mates if mate._decided and mate._decided.step == step}
         local, self._due = self._due_at(step), None
         if earlier and local.is_shared:
@@ -151,9 +149,26 @@ class OpenCheckpointer:
         else:
             is_free = not any(each._core.tier.is_saving for each in timed)
             is_time = is_free and any(each._core.is_time_to_save() for each in timed)
-        # A script that names the steps for one of them, and nothing for the other, wants both to resume there.
-        is_time |= core.schedule.is_default and any(mate._core.schedule.is_due_at(step) for mate in mates)
-        return Wishes(is_time, local, tuple(mate._name for mate in mates))
+        named = [mate._core.schedule for mate in mates if mate._core.schedule.is_in_steps]
+        if named and core.schedule.is_default:  # Both must resume at the steps that the script has named.
+            is_time = any(schedule.is_due_at(step) for schedule in named)
+        return Wishes(is_time, local)
+
+    def _mates(self) -> list[OpenCheckpointer]:
+        return list(filter(self._is_mate, self._driven_with_it()))
+
+    def mates_names(self) -> tuple[str, ...]:
+        return tuple(mate._name for mate in self._mates())
+
+    def saving_with_it(self, step: int, *, is_time: bool) -> tuple[str, ...]:
+        """The names of the mates whose schedules save `step` too."""
+        schedules = {mate._name: mate._core.schedule for mate in self._mates()}
+        is_due, is_timed = self._core.schedule.is_due_at(step), is_time and self._core.schedule.is_timed
+        return tuple(
+            name
+            for name, each in schedules.items()
+            if each.is_due_at(step) or (is_due and each.is_default) or (is_timed and each.is_timed)
+        )
 
     def decided(self, step: int, *, is_time: bool, is_local: bool) -> None:
         self._decided = _Decided(step, is_time, is_local)

@@ -55,8 +55,12 @@ class Finiteness:
         self._excused: set[str] | None = None
 
     def go_on_from(self, nonfinite_parameters: int | None) -> None:
-        """After a resume, with the count of the checkpoint that was loaded."""
+        """After a resume or a fresh start, with the state's count if that is known."""
         self._excused = set() if nonfinite_parameters == 0 else None
+
+    @property
+    def needs_a_first_look(self) -> bool:
+        return self._excused is None
 
     def spoilt(self, nonfinite: Collection[str]) -> list[str]:
         """Those keys that count. A sound model may have a constant infinity, so those of the first look do not."""

@@ -15,7 +15,7 @@ from waypost.errors import CheckpointError, StorageError, SupersededError
 from waypost.event_stream import stall_clock
 from waypost.host import available_bytes, spare_bytes
 from waypost.loading.sources import RunSource
-from waypost.recovery.tier.admission import Finiteness, share_of, slack_bytes
+from waypost.recovery.tier.admission import share_of, slack_bytes
 from waypost.recovery.tier.pressure import PressureWatch
 from waypost.recovery.tier.tier import Parts, Tier
 from waypost.run.names import Folder
@@ -44,8 +44,8 @@ class MemoryTier(Tier):
         self._snapshot: Payload | None = None
         self._turn = threading.RLock()
         """Held by whoever uses the staging buffer. A signal, or a shortage of memory, comes on another thread."""
-        self._pressure, self._finiteness = PressureWatch(self._relieve), Finiteness()
-        self._expects_close = self._has_looked = self._has_warned = False
+        self._pressure, self._finiteness = PressureWatch(self._relieve), parts.finiteness
+        self._expects_close = self._has_warned = False
 
     def expect_close(self) -> bool:
         self._expects_close = True
@@ -73,8 +73,7 @@ class MemoryTier(Tier):
                 with suppress(Exception):
                     stage()
                 raise
-            if self._snapshot and not self._has_looked:
-                self._has_looked = True
+            if self._snapshot and self._finiteness.needs_a_first_look:
                 self._finiteness.spoilt(self._snapshot.nonfinite_parameters())
             self._pressure.start(self._parts.staging.held_bytes)
 
@@ -117,8 +116,6 @@ class MemoryTier(Tier):
 
     def adopt(self, source: RunSource) -> None:
         self.give_up_newest()
-        self._has_looked = False
-        self._finiteness.go_on_from(source.stored.record().nonfinite_parameters if source.stored else None)
         super().adopt(source)
 
     def distrust(self, *, since: int) -> None:

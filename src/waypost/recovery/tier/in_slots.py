@@ -80,7 +80,7 @@ class SlotTier(UploadingTier):
 
     def adopt(self, source: RunSource) -> None:
         self._resumed, self._interrupted = source.stored.place if source.stored else None, None
-        self._slots.go_on_from(self._resumed, source.stored.record().nonfinite_parameters if source.stored else None)
+        self._slots.go_on_from(self._resumed)
         super().adopt(source)
         self._saver.last_good = self._uploader.last_good
 

@@ -19,7 +19,6 @@ from waypost.event_stream import stall_clock
 from waypost.events import SnapshotDone
 from waypost.format import sealed
 from waypost.parallel import Latch, without_collector
-from waypost.recovery.tier.admission import Finiteness
 from waypost.recovery.tier.assembling import LazySnapshot
 from waypost.recovery.tier.disk import Disk, key_of
 from waypost.recovery.tier.mirroring import Mirror
@@ -111,14 +110,14 @@ class SlotSaver(Background):
         self._uploading: Slot | None = None
         self._rests_until = 0.0
         self._has_warned = self._has_had_a_bad_one = False
-        self._finiteness, self._pressure = Finiteness(), None if parts.is_asked_for else PressureWatch(self._relieve)
+        self._finiteness = parts.finiteness
+        self._pressure = None if parts.is_asked_for else PressureWatch(self._relieve)
         self._slots_in_use = threading.RLock()
         """Held by the training thread while it hands a slot to another."""
 
-    def go_on_from(self, folder: Folder | None, nonfinite_parameters: int | None) -> None:
+    def go_on_from(self, folder: Folder | None) -> None:
         with self._slots_in_use:
             self._turn = self._turn_before = self._whole = None
-            self._finiteness.go_on_from(nonfinite_parameters)
             self._pool.keep_for_upload(None)
             self._pool.go_on_from(folder)
 

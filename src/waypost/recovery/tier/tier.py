@@ -13,7 +13,7 @@ from waypost.host import ranks_on_node, spare_bytes
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.sources import RunSource
 from waypost.recovery import environment
-from waypost.recovery.tier.admission import Circumstances, admits, share_of
+from waypost.recovery.tier.admission import Circumstances, Finiteness, admits, share_of
 from waypost.recovery.tier.outcomes import Outcomes, raise_first
 from waypost.saving.destination import Destination, RunLocation
 from waypost.saving.payload import SaveRequest
@@ -34,6 +34,7 @@ class Parts:
     storage_options: StorageOptions | None
     saver: Saver
     staging: Staging
+    finiteness: Finiteness
     max_failed_saves: int | None
     is_guarded: bool
     is_asked_for: bool
