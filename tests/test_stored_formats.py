@@ -251,3 +251,46 @@ def test_a_journal_opens_and_goes_on(tmp_path):
         assert (status.state, status.step, status.steps_redone, status.restarts) == ("finished", step, 2, 1)
         assert [(each.host, each.cause) for each in status.failures] == [("node-0", "raised OSError: no disk")]
     assert [each.mean for each in journal.read(open_store(run)).journal.metrics["loss"].points] == list(range(1, 13))
+
+
+UNASKED = Path(__file__).parent / "fixtures" / "unasked-1"
+"""One loop drove both runs. The script saved the first's step 1, and the default timer saved step 2 of both.
+The job died between the timer's two saves of step 3. The first's weight is the step, and the second's its negative.
+"""
+
+
+def test_unasked_checkpoints_open_and_an_earlier_release_refuses_them(monkeypatch):
+    found = [*waypost.checkpoints(UNASKED / "first"), *waypost.checkpoints(UNASKED / "second")]
+    for checkpoint in found:
+        checkpoint.verify()
+    assert [each.read("model/weight").item() for each in found] == [1, 2, 3, -2]
+    records = [json.loads(Path(each.url, "checkpoint.json").read_bytes()) for each in found]
+    assert [(each["unasked"], each["mates"], each["nonfinite_parameters"]) for each in records] == [
+        (False, [], 0),
+        (True, ["second"], 0),
+        (True, ["second"], 0),
+        (True, ["first"], 0),
+    ]
+    assert ["unasked" in each["requires"] for each in records] == [False, True, True, True]
+    monkeypatch.setattr(sealed, "FEATURES", sealed.FEATURES - {"unasked"})
+    with pytest.raises(waypost.CheckpointError, match="newer Waypost"):
+        waypost.checkpoints(UNASKED / "first")
+
+
+def test_a_default_job_prunes_only_the_stored_checkpoints_that_nobody_asked_for(tmp_path):
+    run, state = shutil.copytree(UNASKED / "first", tmp_path / "run"), {"model": nn.Linear(1, 1, bias=False)}
+    with pytest.raises(OSError, match="flaky"), waypost.Checkpointer(run, state) as checkpointer:
+        for step in checkpointer.steps(9):
+            if step == 5:  # Step 4 is then saved unasked, by the timer or from its snapshot.
+                raise OSError("a flaky read")
+    assert [each.step for each in waypost.checkpoints(run)] == [1, 3, 4]
+
+
+@pytest.mark.parametrize("order", [("first", "second"), ("second", "first")], ids="-".join)
+def test_stored_mates_resume_at_their_common_step(tmp_path, order):
+    runs = shutil.copytree(UNASKED, tmp_path / "runs")
+    models = {name: nn.Linear(1, 1, bias=False) for name in order}
+    one, other = (waypost.Checkpointer(runs / name, {"model": models[name]}) for name in order)
+    with one, other:
+        assert (one.resume(), other.resume()) == (2, 2)
+    assert (models["first"].weight.item(), models["second"].weight.item()) == (2, -2)
