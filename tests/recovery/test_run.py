@@ -85,14 +85,16 @@ def test_a_failure_that_keeps_coming_ends_the_job_with_that_error_and_its_work_s
     with two_ranks(tmp_path, WAYPOST_RECOVERY_INTERVAL="0.001", **SHORT_WAITS) as job:
         assert job.wait() == 1, job.output
         assert_nothing_left(job)
-    assert len(events(tmp_path, "fault")) == 3 and len(events(tmp_path, "start")) == 6, "no start only to copy"
+    assert len(events(tmp_path, "fault")) == 4 and len(events(tmp_path, "start")) == 8, "no start only to copy"
+    assert job.output.count("goes back to its location's checkpoint") == 1
     assert "raised ValueError after step 17: the batch is poisoned" in job.output.splitlines()[-1]
     assert job.output.count("Traceback") == 1
     (rescued,) = waypost.checkpoints(tmp_path / "run")
-    assert rescued.step >= events(tmp_path, "resumed")[-1]["step"] > 0
+    resumed = [each["step"] for each in events(tmp_path, "resumed", rank=1)]
+    assert resumed[2] > 0 == resumed[3] and rescued.step > 0
     rescued.verify()
     status = waypost.tools.status(tmp_path / "run")
-    assert status.state == "failed" and [(each.rank, each.step) for each in status.failures] == [(1, 17)] * 3
+    assert status.state == "failed" and [(each.rank, each.step) for each in status.failures] == [(1, 17)] * 4
 
 
 def test_by_default_a_failure_costs_one_step_and_a_hang_is_reported(tmp_path, ram):
@@ -157,7 +159,9 @@ time.sleep(600)
 def test_trainers_start_cold_where_forking_is_unsafe_and_ctrl_c_is_not_retried(tmp_path):
     (tmp_path / "sleeper.py").write_text(SLEEPER)
     (tmp_path / "busy.py").write_text("import threading\nthreading.Timer(600, print).start()\n")
-    with one_node(tmp_path, "--preload", "json,busy", "-m", "sleeper", "--help", "--", "a b") as job:
+    with one_node(
+        tmp_path, "--max-restarts=9", "--preload", "json,busy", "-m", "sleeper", "--help", "--", "a b"
+    ) as job:
         job.reach((tmp_path / "asleep").exists)
         job.process.send_signal(signal.SIGINT)
         assert job.wait() == 130, job.output
@@ -168,7 +172,7 @@ def test_trainers_start_cold_where_forking_is_unsafe_and_ctrl_c_is_not_retried(t
 
 def test_nothing_outlives_a_killed_launcher(tmp_path):
     (tmp_path / "sleeper.py").write_text(SLEEPER)
-    with one_node(tmp_path, "sleeper.py") as job:
+    with one_node(tmp_path, "--max-restarts=9", "sleeper.py") as job:
         job.reach((tmp_path / "asleep").exists)
         assert len(job.pids()) == 5, "the launcher, a supervisor, its sidecar, the trainer and its child"
         job.process.kill()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import signal
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from waypost.recovery.status import Incident, Progress, launch_name
 PREEMPTED = 75
 HUNG = 124
 NOTHING_TO_WATCH = "--hang-timeout has nothing to watch, since the script has no Checkpointer to tell of its steps."
+_NO_ROOM = re.compile(r"No space left|shared memory|SIGBUS|Bus error|allocate memory|raised MemoryError")
 _CANNOT_RESUME = (
     "The script does not use Waypost, and without a Checkpointer a restart would train it again from its start. "
     "--max-restarts has not asked for that"
@@ -208,7 +210,7 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     if falls_back:
         history = replace(history, fell_back_at=history.furthest)
         restart += " The failure repeats from the local tier, so the job goes back to its location's checkpoint."
-    elif history.is_short_of_memory and history.runs and any(report.has_met_the_oom_killer for report in reports):
+    elif history.is_short_of_memory and history.runs and any(map(_lacked_room, reports)):
         restart += " The node has run out of memory, so the job takes no snapshots that it has not asked for."
     message = f"{told} {restart}{_repeats_on_host(history, reports)}\n{details}".rstrip()
     return Directive(action="train", history=history, delay_s=delay_s, message=message, falls_back=falls_back)
@@ -216,6 +218,14 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
 
 def _delay_s(doublings: int, settings: LaunchSettings) -> float:
     return settings.wait_scale * min(_LONGEST_DELAY_S, 2.0 ** min(doublings, 10))
+
+
+def _lacked_room(report: Report) -> bool:
+    """Whether the snapshots may have taken what the job needed, of the node's memory or of /dev/shm."""
+    failure = report.failure
+    is_the_jobs = failure is not None and failure.cause != "raised StorageError"
+    said = f"{failure.cause} {failure.text}" if failure and is_the_jobs else ""
+    return report.has_met_the_oom_killer or _NO_ROOM.search(said) is not None
 
 
 def _reached(reports: Sequence[Report]) -> dict[str, int]:
@@ -228,7 +238,7 @@ def _next(history: History, reports: Sequence[Report]) -> History:
         generation=history.generation + 1,
         reached=history.reached | _reached(reports),
         uses_waypost=history.uses_waypost or any(report.uses_waypost for report in reports),
-        is_short_of_memory=history.is_short_of_memory or any(report.has_met_the_oom_killer for report in reports),
+        is_short_of_memory=history.is_short_of_memory or any(map(_lacked_room, reports)),
     )
 
 

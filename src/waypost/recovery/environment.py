@@ -122,7 +122,7 @@ def must_fall_back() -> bool:
 
 
 def is_short_of_memory() -> bool:
-    """Whether the OOM killer has struck on one of the job's nodes."""
+    """Whether the job has failed for want of memory or of room in /dev/shm, on any of its nodes."""
     return os.environ.get(SHORT_OF_MEMORY) == "1"
 
 

@@ -84,6 +84,7 @@ class LineReader:
                     nonfinite=summary.nonfinite,
                     thinned=summary.is_thinned,
                     unasked=summary.unasked,
+                    has_mates=bool(summary.mates),
                 )
                 self._known[folder] = candidate, summary.size_bytes
             except NotFoundError:

@@ -91,6 +91,8 @@ class Candidate(NamedTuple):
     """How many of its weights hold a NaN or an infinity, if that is known."""
     thinned: bool = False
     unasked: bool = False
+    has_mates: bool = False
+    """Another run was to get the same step, and may not have."""
 
 
 LAST_FINITE = "the last with finite weights"
@@ -175,6 +177,8 @@ def reasons_to_keep(
         give(f"{ranking.word} {ranking.metric}", best_by(ranking, sound))
         if ranking.is_blind(sound):
             give(f"{UNRANKED} {ranking.metric} yet", sound)
+    if good and good[0].has_mates:
+        give("until its mates have the newest", [each for each in good[1:2] if not reasons[each.step]])
     if spare:
         give("until the newest has proved healthy", [each for each in good[1:2] if not reasons[each.step]])
     if interval := keep.weights_every:

@@ -157,6 +157,10 @@ class Coordinator:
         announce(Announcement(self._folder, self._attempt.token, keys, own.details.config))
         return self._plan.assignments
 
+    @property
+    def tensor_bytes(self) -> int:
+        return self._plan.tensor_bytes
+
     def record(self, receipts: list[Receipt]) -> Record:
         assert self._known is not None
         written = sum(receipt.tensor_bytes for receipt in receipts)

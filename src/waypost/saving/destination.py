@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
+import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from waypost.cluster.channel import Operation
-from waypost.errors import StorageError
+from waypost.errors import CheckpointError, StorageError
 from waypost.format.record import Record, stays_inside
 from waypost.journal.rivals import give_way_to_a_rival
 from waypost.run.commit import Announcement, announce, seal_record
@@ -23,6 +26,7 @@ from waypost.saving.payload import Payload, SaveDetails
 from waypost.saving.plan import Assignments
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
+from waypost.units import format_bytes
 
 log = logging.getLogger("waypost")
 
@@ -47,6 +51,9 @@ class Destination(Protocol):
     def begin(self, step: int, details: SaveDetails) -> Attempt: ...
 
     def announce(self, announcement: Announcement) -> None: ...
+
+    def leave_room(self, size_bytes: int) -> None:
+        """On the first rank, for a save that nobody has asked for: raise if the next save would not fit beside it."""
 
     def open(self, operation: Operation, attempt: Attempt, payload: Payload, assignments: Assignments) -> Store:
         """Where this rank writes its shards."""
@@ -94,6 +101,22 @@ class RunLocation:
 
     def announce(self, announcement: Announcement) -> None:
         announce(self.store, announcement)
+
+    def leave_room(self, size_bytes: int) -> None:
+        """The newest checkpoint goes only once the next is committed, so the disk must hold two."""
+        pruner, free_bytes = self.writer.pruner, math.inf
+        with suppress(OSError):
+            usage = shutil.disk_usage(self.store.url) if isinstance(self.store, LocalStore) else None
+            free_bytes = usage.free if usage and usage.total else math.inf  # A mounted bucket may report no size.
+        if free_bytes < 2 * size_bytes:
+            free_bytes += sum(each.size_bytes for each in pruner.line() if each.candidate.unasked) if pruner else 0
+        if free_bytes < 2 * size_bytes:
+            error = CheckpointError(
+                f"{self.store.url} has no room for two checkpoints of {format_bytes(size_bytes)}, so the room is left "
+                "for a save that the script asks for. A failure costs all steps until then. Free some space."
+            )
+            error.gave_way = True
+            raise error
 
     def open(self, operation: Operation, attempt: Attempt, payload: Payload, assignments: Assignments) -> Store:
         self.await_claim(operation, attempt.attempt, attempt.token)

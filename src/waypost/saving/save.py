@@ -134,6 +134,8 @@ class Saver(Background):
                 attempt, assignments, divergence = agree_on_writers(
                     operation, payload, coordinator, prefix, partial(to.begin, details=payload.details), to.announce
                 )
+                if operation.rank == 0 and payload.details.is_unasked and payload.details.gives_way:
+                    to.leave_room(coordinator.tensor_bytes)
                 if divergence and self._marks_divergence:
                     coordinator.healthy = False
                 self._tell_of(divergence)

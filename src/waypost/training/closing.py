@@ -27,7 +27,11 @@ class Closing:
         """`close` is now certain to be called, as inside `with`."""
         self._is_expected = True
         if self._core.tier.expect_close():
-            self._loop.signals.secure_with(self._core.tier.secure)
+            self._loop.signals.secure_with(self._secure)
+
+    def _secure(self, why: str) -> None:
+        self._loop.among_others.level_snapshots()
+        self._core.tier.secure(why)
 
     def loop_was_left(self) -> None:
         """Inside `with` the warning waits, since only the block's end tells a break from an error."""
@@ -57,6 +61,7 @@ class Closing:
         was_open, self.is_closed, ending = not self.is_closed, True, error
         try:
             try:
+                self._loop.among_others.level_snapshots()
                 if was_open and isinstance(error, Preempted | None):
                     self._end_well()
                 else:

@@ -83,6 +83,8 @@ class Loop:
             core.warm()
             if failure:
                 raise failure
+            if is_first:
+                self.among_others.refuse_to_go_on_apart(is_chosen=step is not None)
             if source.stored is None:
                 core.rehearse(has_trained=False)
                 core.look_at_the_first_weights()
@@ -142,7 +144,7 @@ class Loop:
     ) -> PendingSave | None:
         core, position = self.core, self.position
         with self.stalling():
-            is_first = position.step_made(step, is_own_loop=driver == "script")
+            is_first = position.step_made(is_own_loop=driver == "script")
             metrics = self._observer.usable(step, metrics, is_first=is_first)
             self._reach(events.StepDone(step), metrics, is_whole=True, in_steps=driver == "steps")
             if is_first:
@@ -176,12 +178,13 @@ class Loop:
                 "since. Resume after init_process_group(), and save before destroy_process_group()."
             )
         self.core.emit(event)
+        if is_step := isinstance(event, events.StepDone):
+            self.position.refuse_going_back(event.step)
+            self.handled = sys.exception()  # Not at a save by hand, which may be a handler's last act.
         self.position.reach(event.step, is_whole=is_whole)
         self.signals.set_idle(False)
         self.signals.take_up()
         self.core.tracker.at_boundary(is_between_steps=in_steps)
-        if is_step := isinstance(event, events.StepDone):  # A save by hand may be a handler's last act.
-            self.handled = sys.exception()
         self.among_others.at_boundary(event.step if is_step else None)
         self._observer.end_step(event.step, metrics)
         self.report_metrics(wait=False)

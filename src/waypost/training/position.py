@@ -33,16 +33,18 @@ class Position:
     def begin_step(self, step: int) -> None:
         self.unfinished = step
 
-    def is_looking_back(self, step: int) -> bool:
-        return step < self._line_ends_at
-
-    def step_made(self, step: int, *, is_own_loop: bool) -> bool:
-        """Returns whether it was this process's first."""
+    def refuse_going_back(self, step: int) -> None:
         if step < self._resumed:
             raise AlreadyExistsError(
                 f"The job has resumed step {self._resumed}, and now reports step {step}, so it would make some updates "
                 "twice. Nothing was saved. Count on from the step that resume() returns."
             )
+
+    def is_looking_back(self, step: int) -> bool:
+        return step < self._line_ends_at
+
+    def step_made(self, *, is_own_loop: bool) -> bool:
+        """Returns whether it was this process's first."""
         self.is_own_loop = is_own_loop
         is_first, self.has_stepped = not self.has_stepped, True
         return is_first

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from waypost.errors import CorruptError, NotFoundError
+from waypost.errors import CorruptError, MismatchError, NotFoundError
 from waypost.format.record import Summary
 from waypost.loading.load import read_first_whole
 from waypost.recovery.tier.tier import Due
@@ -57,6 +57,9 @@ class OpenCheckpointer:
         self._boundaries = self._steps_told = 0, 0
         """On the clock that they share: its last two boundaries, and its last two that were no saves by hand."""
         self._step_before: int | None = None
+        self._is_chosen = False
+        self._came_after = {id(each) for each in self._others() if each._step is not None}
+        """Those that had resumed before it was made, and so could not choose a step together with it."""
         _open.append(self)
 
     def close(self) -> None:
@@ -74,12 +77,18 @@ class OpenCheckpointer:
     def resumed(self, step: int, record: Summary | None) -> None:
         self._step, self._resumed, self._due, self._decided = step, record, None, None
         self._steps_told = 0, 0
-        for mate in self._others():
-            if record and mate._resumed and mate._resumed.step != step and mate._name in record.mates:
-                log.warning(
-                    "%s has resumed step %d, and %s step %d, though one loop saved both. Make both Checkpointers "
-                    "before you resume either, so that they can choose one step.",
-                    *(mate._core.url, mate._resumed.step, self._core.url, step),
+
+    def refuse_to_go_on_apart(self, *, is_chosen: bool) -> None:
+        """After its first resume. `is_chosen`: the script has named the step, and so knows what it is doing."""
+        self._is_chosen, own = is_chosen, self._resumed
+        for mate in [] if is_chosen else self._others():
+            is_named = (own and mate._name in own.mates) or (mate._resumed and self._name in mate._resumed.mates)
+            if is_named and mate._step not in (None, self._step) and not (mate._is_chosen or any(mate._steps_told)):
+                raise MismatchError(
+                    f"{mate._core.url} has resumed step {mate._step}, and {self._core.url} step {self._step}, though "
+                    "one loop saved both. Nothing was deleted. Make both Checkpointers before you resume either, so "
+                    "that they can choose a step that both have. If they have none, or you mean them to differ, name "
+                    "the later step with resume(step=...)."
                 )
 
     def newest_resumed_by_others(self) -> str:
@@ -91,6 +100,9 @@ class OpenCheckpointer:
         limit = None
         while (others := self._others()) and (own := self._newest(limit)):
             steps = [mate._reaches(own.step) for mate in others if mate._name in own.mates]
+            if not all(steps):
+                self._core.tier.give_up_first_save()
+                break
             if (lowest := min(filter(None, steps), default=own.step)) >= own.step:
                 return limit
             limit = lowest + 1
@@ -127,7 +139,10 @@ class OpenCheckpointer:
 
     @property
     def is_out_of_step(self) -> bool:
-        return not all(map(self._is_mate, self._driven_with_it()))
+        return any(
+            not self._is_mate(each) or id(each) in self._came_after or id(self) in each._came_after
+            for each in self._driven_with_it()
+        )
 
     def _due_at(self, step: int) -> Due:
         if self._due is None or self._due[0] != step:
@@ -172,6 +187,13 @@ class OpenCheckpointer:
 
     def decided(self, step: int, *, is_time: bool, is_local: bool) -> None:
         self._decided = _Decided(step, is_time, is_local)
+
+    def level_snapshots(self) -> None:
+        """Before a snapshot is saved. If a mate has not got the same step, none of theirs could be resumed."""
+        cores = [each._core for each in (self, *self._mates())]
+        if len({core.tier.step_to_secure() or core.last_saved_step() for core in cores}) > 1:
+            for core in cores:
+                core.tier.distrust(since=0)
 
     def may_exit(self, step: int, signal_name: str) -> bool:
         """This one has saved `step` for a stop. Have those that the same loop drives? If not, they are about to."""

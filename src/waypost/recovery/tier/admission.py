@@ -19,7 +19,7 @@ class Circumstances(NamedTuple):
     has_own_resume_points: bool = False
     """The script calls `maybe_save` in a loop of its own, with `every` in steps."""
     is_out_of_step: bool = False
-    """Another Checkpointer is driven by the same loop, but counts its steps differently."""
+    """The same loop drives another Checkpointer, which counts other steps, or was made after a resume."""
 
 
 def admits(circumstances: Circumstances, *, is_on_a_budget: bool, is_asked_for: bool) -> bool:

@@ -66,6 +66,11 @@ class UploadingTier(DiskTier, ABC):
             return Tier.source(self, step=step, before=before)
         return super().source(step=step, before=before)
 
+    def give_up_first_save(self) -> bool:
+        is_empty = super().give_up_first_save()
+        self._must_fall_back |= is_empty
+        return is_empty
+
     def adopt(self, source: RunSource) -> None:
         shared = source.newest_at_location
         self._has_missed_a_save = self._must_fall_back = False

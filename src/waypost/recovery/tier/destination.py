@@ -87,6 +87,9 @@ class TierDestination:
     def announce(self, announcement: Announcement) -> None:
         self._announcement = announcement  # Each node writes it, once it has made room.
 
+    def leave_room(self, size_bytes: int) -> None:
+        pass  # The nodes check their room as they open the save.
+
     def open(self, operation: Operation, attempt: Attempt, payload: Payload, assignments: Assignments) -> Store:
         is_new_attempt, self._attempt, self._is_open = self._attempt != attempt, attempt, True
         if is_new_attempt:

@@ -126,6 +126,9 @@ class MemoryTier(Tier):
         with self._turn:
             self._snapshot = None
 
+    def step_to_secure(self) -> int | None:
+        return snapshot.step if (snapshot := self._snapshot) else None
+
     def secure(self, why: str) -> None:
         if not self._turn.acquire(timeout=self._ranks.timeout_s):
             return

@@ -55,5 +55,8 @@ class RunTier(DiskTier):
             self._schedule.charge(self._saver.cost_s)
         return super()._is_time()
 
+    def give_up_first_save(self) -> bool:
+        return False  # Each node has its own part, and the script has asked for them all.
+
     def take(self, request: SaveRequest) -> PendingSave | None:
         return self._for_the_script(self.save(request))

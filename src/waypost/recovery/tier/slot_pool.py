@@ -6,10 +6,11 @@ import errno
 import logging
 import math
 import os
+import weakref
 from contextlib import suppress
 
 from waypost.errors import CheckpointError, StorageError
-from waypost.host import available_bytes, ranks_on_node, spare_bytes
+from waypost.host import available_bytes, ranks_on_node
 from waypost.recovery import environment
 from waypost.recovery.tier.admission import share_of, slack_bytes
 from waypost.recovery.tier.disk import REMEDY, Disk
@@ -23,6 +24,8 @@ log = logging.getLogger("waypost")
 
 _OLDER_FOR = 32
 """For how many snapshots the same older one stays."""
+_pools: weakref.WeakSet[SlotPool] = weakref.WeakSet()
+"""A process may have several Checkpointers, which have one share between them."""
 
 
 class SlotPool:
@@ -35,6 +38,7 @@ class SlotPool:
         """
         self._disk, self._keeps_an_older, self._gives_way = disk, keeps_an_older, gives_way
         self._is_in_memory = disk.is_in_memory()
+        _pools.add(self)
         self._slots: list[Slot] = []
         self._doomed: list[Slot] = []
         self.newest: Folder | None = None
@@ -44,7 +48,7 @@ class SlotPool:
         """The snapshot whose upload an earlier process did not finish, while this process uploads it."""
         self._age = 0
         self._inherited: set[Folder] = set()
-        self._is_occupied = self._must_clear = self._has_warned = False
+        self._is_occupied = self._must_clear = self._has_warned = self._is_closed = False
         self._spare_for = 0
 
     @property
@@ -140,10 +144,9 @@ class SlotPool:
         if self._gives_way:
             if environment.is_short_of_memory():
                 raise OSError(errno.ENOMEM, "the job has run out of memory before")
-            room_bytes = self._disk.held_bytes() + (
-                min(free_bytes, spare_bytes()) if self._is_in_memory else free_bytes
-            )
-            if (len(self._slots) + len(self._inherited)) * plan.size_bytes * ranks > share_of(room_bytes):
+            others = sum(each._disk.held_bytes() for each in self._in_its_folder() if each is not self)
+            wanted = (len(self._slots) + len(self._inherited)) * plan.size_bytes * ranks
+            if wanted + others > share_of(self._disk.held_bytes() + others + left_bytes):
                 raise OSError(errno.ENOSPC, "the job may need what is left")
         lacking = plan.size_bytes - slot.size_bytes
         share = 1 if len(self._slots) == 1 else 0.75  # The first slot's memory would be needed for any save.
@@ -152,6 +155,12 @@ class SlotPool:
         if lacking > free_bytes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    def _in_its_folder(self) -> list[SlotPool]:
+        """The pools that are in use there, itself included."""
+        pools = [each for each in _pools.copy() if each._disk.path == self._disk.path]
+        others = [each for each in pools if each._disk.location != self._disk.location and not each._is_closed]
+        return [self, *others]
+
     @property
     def held_bytes(self) -> int:
         return sum(slot.size_bytes for slot in list(self._slots))
@@ -159,7 +168,8 @@ class SlotPool:
     def slack_bytes(self) -> float:
         """Any thread may ask."""
         free_bytes = min(self._disk.free_bytes(), available_bytes() if self._is_in_memory else math.inf)
-        return slack_bytes(self.held_bytes * ranks_on_node(), free_bytes) if self._slots else math.inf
+        held_bytes = sum(each.held_bytes for each in self._in_its_folder())
+        return slack_bytes(held_bytes * ranks_on_node(), free_bytes) if self._slots else math.inf
 
     def give_one_back(self, *, but: Slot | None) -> None:
         """The slot with the oldest snapshot."""
@@ -201,6 +211,7 @@ class SlotPool:
                     self._disk.remove(token, folder)
 
     def close(self) -> None:
+        self._is_closed = True
         for slot in (*self._slots, *self._doomed):
             slot.close()
         self._inherited, self._slots, self._doomed, self._is_occupied = self.kept, [], [], False

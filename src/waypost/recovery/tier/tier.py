@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,8 @@ from waypost.loading.sources import RunSource
 from waypost.recovery import environment
 from waypost.recovery.tier.admission import Circumstances, Finiteness, admits, share_of
 from waypost.recovery.tier.outcomes import Outcomes, raise_first
+from waypost.run.commit import delete_checkpoint
+from waypost.run.line import Run
 from waypost.saving.destination import Destination, RunLocation
 from waypost.saving.payload import SaveRequest
 from waypost.saving.pending import PendingSave
@@ -120,6 +123,9 @@ class Tier:
         """The last save that was started, or what stands for the checkpoint that was resumed."""
         return (self._durable if at_location else self._local).last
 
+    def step_to_secure(self) -> int | None:
+        return None
+
     @property
     def is_behind(self) -> bool:
         """Whether the location lacks a save that was due there, so that another should follow soon."""
@@ -156,6 +162,21 @@ class Tier:
     def resumed(self, source: RunSource, schedule: Schedule) -> None:
         """After `adopt`, for a resume: take up what an earlier process left undone. `schedule` is the location's."""
 
+    def give_up_first_save(self) -> bool:
+        """Before a resume: a mate has no part of this run's first save, which is therefore an unfinished one.
+
+        Returns whether the run is empty now. A checkpoint that somebody asked for stays, and so does any later one.
+        """
+
+        def delete() -> bool:
+            line = list(itertools.islice(Run(store := self._parts.location.store).line(), 2))
+            first = line[0].summary() if len(line) == 1 else None
+            if first and first.unasked and first.mates and first.parent is None:
+                delete_checkpoint(store, line.pop().place)
+            return not line
+
+        return self._ranks.from_first("resume()", delete, bool)
+
     def catch_up(self) -> None:
         """Training has made its first step, so the job may write to the location what it has missed."""
 
@@ -170,7 +191,7 @@ class Tier:
         return [in_vain] * (step == in_vain + 1) + [min(in_vain + 1, step), step]
 
     def distrust(self, *, since: int) -> None:
-        """The guard has raised an alarm at that step, so nothing from there on may reach the location unasked."""
+        """No snapshot from that step on may reach the location by `secure`, as after an alarm of the guard."""
 
     # Ending
 
