@@ -144,6 +144,7 @@ class SlotPool:
         if self._gives_way:
             if environment.is_short_of_memory():
                 raise OSError(errno.ENOMEM, "the job has run out of memory before")
+            left_bytes = min(free_bytes, spare_bytes()) if self._is_in_memory else free_bytes
             others = sum(each._disk.held_bytes() for each in self._in_its_folder() if each is not self)
             wanted = (len(self._slots) + len(self._inherited)) * plan.size_bytes * ranks
             if wanted + others > share_of(self._disk.held_bytes() + others + left_bytes):
