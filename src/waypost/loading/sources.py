@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -287,9 +288,10 @@ class RunSource:
         self._run, self.offer.next_attempt = run, run.next_attempt
         if self._to_resume:
             self.offer.rollbacks, self.offer.identity = run.rollbacks(), Identity.of_run(run)
-            self.offer.last_step = 0 if self.step is None else next((each.place.step for each in run.line()), 0)
             self._check()  # After the look, which is then known to have been of that run.
-        return (each for each in run.line(replaced=True) if each.folder and self._wants(each.folder.step))
+        newest = list(itertools.islice(line := run.line(replaced=True), 1))
+        self.offer.last_step = newest[0].place.step if newest else 0
+        return (each for each in itertools.chain(newest, line) if each.folder and self._wants(each.folder.step))
 
     def _wants(self, step: int) -> bool:
         return self.step in (None, step) and (self._before is None or step < self._before)

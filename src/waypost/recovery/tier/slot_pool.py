@@ -10,7 +10,7 @@ import weakref
 from contextlib import suppress
 
 from waypost.errors import CheckpointError, StorageError
-from waypost.host import available_bytes, ranks_on_node
+from waypost.host import available_bytes, ranks_on_node, spare_bytes
 from waypost.recovery import environment
 from waypost.recovery.tier.admission import share_of, slack_bytes
 from waypost.recovery.tier.disk import REMEDY, Disk
