@@ -14,7 +14,7 @@ SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/
 	recovery/test_run.py cli/test_copying.py cli/test_doctor.py journal/test_status.py journal/test_stragglers.py checkpoints/test_replicas.py \
 	cluster/test_exit.py convert/test_hugging_face.py convert/test_direct_loads.py run/test_following.py run/test_thinning.py data/test_workers.py \
 	checkpoints/test_failures.py checkpoints/test_layouts.py state/test_exact_resume.py training/test_interrupts.py \
-	training/test_sigterm.py tier/test_local_tier.py $(patsubst %,storage/test_%.py,checksums conformance credentials faults jobs msc processes \
+	training/test_sigterm.py tier/test_local_tier.py tier/test_contract.py unasked $(patsubst %,storage/test_%.py,checksums conformance credentials faults jobs msc processes \
 	relay runs spreading)
 
 # What runs on other versions of torch and Python: the tests of state, checkpoints, training and the launcher.

@@ -134,9 +134,7 @@ def _add_listeners(core: Core, options: RunOptions, on_event: Callable[[Event], 
     core.listen(ContextListener(folder and (folder.path, folder.interval_s)))
     if status := own_status():
         needs_script = bool(options.storage_options) or not is_open_to_parent(core.url)
-        core.listen(
-            listener := StatusListener(status, folder.path if folder and folder.is_cache else None, needs_script)
-        )
+        core.listen(listener := StatusListener(status, folder.to_hand_in if folder else None, needs_script))
         core.tracker.on_step(listener.optimizer_stepped)
     # In this order, so that each has heard the last from the one before when it is told of the close.
     core.listen(Exchange(core.ranks, core.events, recorder))

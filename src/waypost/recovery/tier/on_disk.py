@@ -16,7 +16,7 @@ from waypost.saving.pending import PendingSave
 class DiskTier(Tier):
     def __init__(self, parts: Parts, local: Local, disk: Disk) -> None:
         super().__init__(parts, schedule_of(local))
-        self.folder = TierFolder(disk.path, interval_of(local), disk.is_cache)
+        self.folder = TierFolder(disk.path, interval_of(local), disk.path if disk.is_cache else None)
         self._disk, self._nodes = disk, Nodes(disk, local.replicas, parts.ranks.timeout_s)
 
     def source(self, *, step: int | None, before: int | None) -> RunSource:

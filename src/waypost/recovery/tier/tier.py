@@ -60,8 +60,8 @@ class Due(NamedTuple):
 class TierFolder(NamedTuple):
     path: str
     interval_s: float | None
-    is_cache: bool
-    """False where the folder is the run itself."""
+    to_hand_in: str | None
+    """The folder from which a launcher can upload, unless the folder is the run itself."""
 
 
 class Tier:
