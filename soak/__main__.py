@@ -41,6 +41,12 @@ def steps(options: argparse.Namespace) -> Iterator[str]:
         yield steps.run(layout, options.kills, options.seed)
 
 
+def differential(options: argparse.Namespace) -> Iterator[str]:
+    from soak import differential
+
+    yield differential.run(options.draws, options.seed)
+
+
 def slurm(options: argparse.Namespace) -> Iterator[str]:
     from soak import slurm
 
@@ -93,7 +99,10 @@ def fuzz(options: argparse.Namespace) -> Iterator[str]:
         yield f"{target}: {runs:,} inputs in {options.fuzz_seconds} s, {accepted:,} accepted, the rest refused cleanly"
 
 
-PARTS = {part.__name__: part for part in (tests, optimizers, fuzz, flips, folder, minio, steps, partition, slurm)}
+PARTS = {
+    part.__name__: part
+    for part in (tests, optimizers, fuzz, flips, folder, minio, steps, differential, partition, slurm)
+}
 
 
 def main() -> None:
@@ -101,14 +110,15 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--kills", type=int, default=100, help="on each of the folder and MinIO, and of DDP and FSDP2")
     parser.add_argument("--flips", type=int, default=1000)
+    parser.add_argument("--draws", type=int, default=200, help="jobs to run with and without the defaults")
     parser.add_argument("--fuzz-seconds", type=int, default=60, help="for each target")
     parser.add_argument("--effort", type=int, default=10, help="a multiple of what `make test` does in tests/proof")
     parser.add_argument("--seed", type=int, default=random.randrange(1, 1 << 31))
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
-    if min(options.kills, options.flips, options.fuzz_seconds, options.effort) < 1:
-        parser.error("--kills, --flips, --fuzz-seconds and --effort must be at least 1")
+    if min(options.kills, options.flips, options.draws, options.fuzz_seconds, options.effort) < 1:
+        parser.error("--kills, --flips, --draws, --fuzz-seconds and --effort must be at least 1")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # A rank that outlives the other prints its C++ stack.
     print(f"--seed {options.seed}", flush=True)
     for name in options.parts or PARTS:
