@@ -267,9 +267,9 @@ def test_unasked_checkpoints_open_and_an_earlier_release_refuses_them(monkeypatc
     records = [json.loads(Path(each.url, "checkpoint.json").read_bytes()) for each in found]
     assert [(each["unasked"], each["mates"], each["nonfinite_parameters"]) for each in records] == [
         (False, [], 0),
-        (True, ["second"], 0),
-        (True, ["second"], 0),
-        (True, ["first"], 0),
+        (True, ["../second"], 0),
+        (True, ["../second"], 0),
+        (True, ["../first"], 0),
     ]
     assert ["unasked" in each["requires"] for each in records] == [False, True, True, True]
     monkeypatch.setattr(sealed, "FEATURES", sealed.FEATURES - {"unasked"})
