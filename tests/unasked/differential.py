@@ -45,7 +45,9 @@ class Outcome(NamedTuple):
 
 def _disk_bytes(drawn):
     """For the checkpoints that are asked for and two more, since the newest stays until the next is committed."""
-    asked = len(drawn.asked_steps) + (drawn.fault == "SIGTERM")
+    asked = len(drawn.asked_steps)
+    if drawn.fault == "SIGTERM":  # Between two Checkpointers' calls, the second saves this step, and both the next.
+        asked += 2 if drawn.moment == "between" else 1
     if drawn.schedule == "duration":
         asked += TOTAL // DURATION_STEPS
     return (asked + 2) * (STATE_BYTES + _OVERHEAD_BYTES) + 2 * _OVERHEAD_BYTES
