@@ -91,7 +91,7 @@ def die_before_the_commit(rank, url, options):
 
     from waypost.run.writer import RunWriter
 
-    RunWriter.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    RunWriter.commit = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     waypost.save(url, state_at(2), step=2, prefix_strategy=HexPrefixStrategy(), storage_options=options)
 
 

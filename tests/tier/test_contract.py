@@ -31,7 +31,7 @@ class Mode:
 
     def checkpointer(self, state, **options):
         os.environ["WAYPOST_RECOVERY"] = "0" if self.name == "none" else ""
-        Budget.interval_s = 0.0
+        Budget.interval_s = -float("inf")
         local = None if self.name in ("none", "memory") else waypost.Local(self.tier, every=1)
         return waypost.Checkpointer(
             None if self.name == "run" else self.run, state, every=EVERY, local=local, **options

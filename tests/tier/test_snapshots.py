@@ -182,7 +182,7 @@ def test_a_snapshot_takes_no_round_no_sync_and_a_few_requests(run, ram):
         exchange._EVERY_S = keeper.FIRST_WRITE_S = 3600  # Their requests and syncs go by the clock.
         os.fsync, channel.Operation.agree = counting("sync", os.fsync), counting("round", channel.Operation.agree)
         with waypost.Checkpointer(run, state, local=Local(ram, every="auto")) as checkpointer:
-            Budget.interval_s = 0.0
+            Budget.interval_s = -float("inf")
             for step in checkpointer.steps(30):
                 checkpointer.wait()
                 dist.barrier()
@@ -205,7 +205,7 @@ def test_a_snapshot_takes_no_round_no_sync_and_a_few_requests(run, ram):
 def test_ranks_that_drift_apart_are_not_held_up_and_keep_a_step_in_common(run, ram):
     def work(rank):
         with waypost.Checkpointer(run, state := {"n": 0}, local=Local(ram, every="auto")) as checkpointer:
-            Budget.interval_s = 0.0
+            Budget.interval_s = -float("inf")
             for state["n"] in checkpointer.steps(None):
                 if (rank, state["n"]) == (0, 300):
                     (ram / "far").touch()
@@ -349,7 +349,7 @@ def test_a_milestone_whose_upload_a_kill_cuts_short_is_uploaded_after_the_resume
 
 @pytest.mark.parametrize("has_tier", [False, True])
 def test_checkpointers_that_share_a_loop_resume_at_one_step(tmp_path, ram, monkeypatch, has_tier):
-    monkeypatch.setattr(Budget, "interval_s", 0.0)
+    monkeypatch.setattr(Budget, "interval_s", -float("inf"))
     options = {"every": 4, "local": Local(ram, every="auto") if has_tier else None}
     for expected in (0, 7 if has_tier else 4):
         states = [{"x": torch.zeros(1)} for _ in range(2)]
@@ -417,7 +417,7 @@ class CrashError(Exception):
 
 @pytest.mark.parametrize("error", [CrashError, KeyboardInterrupt, SystemExit])
 def test_a_lone_process_saves_its_last_step_when_an_exception_ends_it_and_deletes_nothing(run, monkeypatch, error):
-    monkeypatch.setattr(Budget, "interval_s", 0.0)
+    monkeypatch.setattr(Budget, "interval_s", -float("inf"))
     x = torch.zeros(3)
     with pytest.raises(error), waypost.Checkpointer(run, {"x": x}, every=4, keep=waypost.Keep(last=1)) as checkpointer:
         for step in checkpointer.steps(9):
@@ -431,7 +431,7 @@ def test_a_lone_process_saves_its_last_step_when_an_exception_ends_it_and_delete
 
 
 def test_ctrl_c_after_resuming_an_older_step_leaves_the_later_ones_on_the_line(run, monkeypatch):
-    monkeypatch.setattr(Budget, "interval_s", 0.0)
+    monkeypatch.setattr(Budget, "interval_s", -float("inf"))
     with waypost.Checkpointer(run, {"x": torch.zeros(1)}, every=5) as checkpointer:
         list(checkpointer.steps(10))
     with pytest.raises(KeyboardInterrupt), waypost.Checkpointer(run, {"x": torch.zeros(1)}, every=5) as checkpointer:

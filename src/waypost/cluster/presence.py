@@ -47,7 +47,7 @@ class Handshake:
                 self._offer()
             self._accept()
             if self._accepted and self._board.has(f"{self._accepted.session}/ready"):
-                note_ranks_on_node(len(self._accepted.neighbours))
+                note_ranks_on_node(len(set(self._accepted.neighbours.values())))
                 return self._accepted
             if waited > timeout_s:
                 break

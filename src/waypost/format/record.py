@@ -165,7 +165,7 @@ class Summary(sealed.Sealed, kw_only=True):
     unasked: bool = False
     """Whether it is Waypost's own doing: a save by the default timer, or a snapshot."""
     mates: list[str] = []
-    """The names of the runs that the same loop saved at the same step, by one decision."""
+    """The runs that the same loop saved at the same step, by one decision; as relative paths from this run."""
 
     @property
     def is_thinned(self) -> bool:

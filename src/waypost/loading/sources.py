@@ -79,8 +79,8 @@ class Offer(msgspec.Struct, array_like=True):
     is_remote: bool = False
     identity: Identity | None = None
     """Of the run to resume, unless that is empty."""
-    last_step: int = 0
-    """The furthest on that run's line."""
+    newest: Folder | None = None
+    """The furthest checkpoint on that run's line."""
 
 
 class RunSource:
@@ -290,7 +290,7 @@ class RunSource:
             self.offer.rollbacks, self.offer.identity = run.rollbacks(), Identity.of_run(run)
             self._check()  # After the look, which is then known to have been of that run.
         newest = list(itertools.islice(line := run.line(replaced=True), 1))
-        self.offer.last_step = newest[0].place.step if newest else 0
+        self.offer.newest = newest[0].place if newest else None
         return (each for each in itertools.chain(newest, line) if each.folder and self._wants(each.folder.step))
 
     def _wants(self, step: int) -> bool:

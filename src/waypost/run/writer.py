@@ -73,7 +73,7 @@ class RunWriter:
         self._attempt: Attempt | None = None
         self._reached: Attempt | None = None
         self._saving = self._last_is_unasked = False
-        self._seen_step = 0
+        self._passed_over: Folder | None = None
         self.swept = False
         self._is_stored = True
         """False while the line has checkpoints only in a local tier, so that finding none in `store` is no loss."""
@@ -85,9 +85,9 @@ class RunWriter:
         self._head = head
         self._next = new_attempt(next_attempt, head, reason if head else "start", rollbacks)
 
-    def passed_over(self, step: int) -> None:
-        """The resume has seen the run's steps up to this one, so those are no sign of another job."""
-        self._seen_step = step
+    def passed_over(self, newest: Folder | None) -> None:
+        """The resume has seen this checkpoint and could not use it, so it is no sign of another job."""
+        self._passed_over = newest
 
     def found_stored(self, is_stored: bool) -> None:
         """For a run with a local tier: say whether the location has a checkpoint of the line that the job is on."""
@@ -241,11 +241,9 @@ class RunWriter:
         if (stored := Stored(self.store, Folder(head.step, head.attempt))).exists() and not stored.is_thinned():
             return
         newest = next(Run(self.store).line(), None)
-        if not (newest and newest.folder and newest.folder.step > max(head.step, self._seen_step)) or _is_damaged(
-            newest
-        ):
+        if not (newest and newest.folder and newest.folder.step > head.step) or _is_damaged(newest):
             return
-        if newest.summary().healthy:
+        if newest.summary().healthy and newest.folder != self._passed_over:
             raise superseded(
                 self.store, f"it has gone on to step {newest.folder.step}, and deleted the one resumed here"
             )

@@ -315,7 +315,7 @@ class Core:
         self.adopt(source)
         self.writer.identify(source.offer.identity)
         self.writer.resumed(source.cut, source.offer.next_attempt, source.rollbacks)
-        self.writer.passed_over(source.offer.last_step)
+        self.writer.passed_over(source.offer.newest if source.step is None else None)
         self.tier.resumed(source, self.schedule)
 
     def count_on_from(self, source: RunSource, *, is_restart: bool) -> None:

@@ -76,7 +76,7 @@ class Loop:
                 before = self.among_others.common_limit()
             source, report = self._restoring.resume(step, before=before, rngs_since=newer)
             core.count_on_from(source, is_restart=is_first)
-            position.set_line_end(0 if step is None else source.offer.last_step)
+            position.set_line_end(source.offer.newest.step if step is not None and source.offer.newest else 0)
             self._observer.begin_step()
             done = self._restored(source.stored.record() if source.stored else None)
             core.emit(events.Resumed(report.step, report, total) if report else events.Started(0))
@@ -299,7 +299,11 @@ class Loop:
             save = self.save_for_good(
                 step,
                 metrics,
-                Occasion(gives_way=self.signals.is_default, is_last=True, mates=self.among_others.mates_names()),
+                Occasion(
+                    gives_way=self.signals.is_default,
+                    is_last=True,
+                    mates=self.among_others.mates_names(known_only=True),
+                ),
             )
         except CheckpointError as error:
             if not error.gave_way:

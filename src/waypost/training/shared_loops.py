@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import posixpath
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -43,7 +44,6 @@ class OpenCheckpointer:
 
     def __init__(self, core: Core, is_due_locally: Callable[[int], Due]) -> None:
         self._core, self._is_due_locally = core, is_due_locally
-        self._name = core.url.rpartition("/")[2]
         self.is_in_steps = False
         self._resumed: Summary | None = None
         """The checkpoint that it has resumed, until it trains on."""
@@ -57,6 +57,7 @@ class OpenCheckpointer:
         self._boundaries = self._steps_told = 0, 0
         """On the clock that they share: its last two boundaries, and its last two that were no saves by hand."""
         self._step_before: int | None = None
+        self._resumed_at = next(_clock)
         self._is_chosen = False
         self._came_after = {id(each) for each in self._others() if each._step is not None}
         """Those that had resumed before it was made, and so could not choose a step together with it."""
@@ -69,6 +70,13 @@ class OpenCheckpointer:
     def _others(self) -> list[OpenCheckpointer]:
         return [each for each in _open if each is not self and each._core.ranks.group is self._core.ranks.group]
 
+    def _name_for(self, other: OpenCheckpointer) -> str:
+        """The way from its run to the other's, which stays the same when both are moved."""
+        return posixpath.relpath(f"/{other._core.url}", f"/{self._core.url}")
+
+    def _names(self, record: Summary | None, other: OpenCheckpointer) -> bool:
+        return record is not None and self._name_for(other) in record.mates
+
     def set_in_steps(self, is_in_steps: bool) -> None:
         self.is_in_steps = is_in_steps
 
@@ -76,13 +84,13 @@ class OpenCheckpointer:
 
     def resumed(self, step: int, record: Summary | None) -> None:
         self._step, self._resumed, self._due, self._decided = step, record, None, None
-        self._steps_told = 0, 0
+        self._steps_told, self._resumed_at = (0, 0), next(_clock)
 
     def refuse_to_go_on_apart(self, *, is_chosen: bool) -> None:
         """After its first resume. `is_chosen`: the script has named the step, and so knows what it is doing."""
         self._is_chosen, own = is_chosen, self._resumed
         for mate in [] if is_chosen else self._others():
-            is_named = (own and mate._name in own.mates) or (mate._resumed and self._name in mate._resumed.mates)
+            is_named = self._names(own, mate) or mate._names(mate._resumed, self)
             if is_named and mate._step not in (None, self._step) and not (mate._is_chosen or any(mate._steps_told)):
                 raise MismatchError(
                     f"{mate._core.url} has resumed step {mate._step}, and {self._core.url} step {self._step}, though "
@@ -99,7 +107,7 @@ class OpenCheckpointer:
         """The step to resume before, if a failure has left this run with a step that its mates were yet to get."""
         limit = None
         while (others := self._others()) and (own := self._newest(limit)):
-            steps = [mate._reaches(own.step) for mate in others if mate._name in own.mates]
+            steps = [mate._reaches(own.step) for mate in others if self._names(own, mate)]
             if not all(steps):
                 self._core.tier.give_up_first_save()
                 break
@@ -129,9 +137,10 @@ class OpenCheckpointer:
             self._steps_told, self._step_before, self._step = (self._steps_told[1], now), self._step, step
 
     def _driven_with_it(self) -> list[OpenCheckpointer]:
-        """Those that were told of a step since its last but one, or at its first step those that have resumed."""
-        since = self._steps_told[0]
-        return [each for each in self._others() if each._step is not None and each._steps_told[1] >= since]
+        """Those that were told of a step since its last but one. At its first step, also those told of none."""
+        since, is_first = self._steps_told[0] or self._resumed_at, not self._steps_told[0]
+        others = [each for each in self._others() if each._step is not None and each._core.url != self._core.url]
+        return [each for each in others if each._steps_told[1] > since or (is_first and not each._steps_told[1])]
 
     def _is_mate(self, other: OpenCheckpointer) -> bool:
         """It is at the same step, or one of the two has been told of the next already."""
@@ -172,18 +181,20 @@ class OpenCheckpointer:
     def _mates(self) -> list[OpenCheckpointer]:
         return list(filter(self._is_mate, self._driven_with_it()))
 
-    def mates_names(self) -> tuple[str, ...]:
-        return tuple(mate._name for mate in self._mates())
+    def mates_names(self, *, known_only: bool = False) -> tuple[str, ...]:
+        """`known_only` leaves out those that have only resumed, and may never be told of a step."""
+        return tuple(self._name_for(mate) for mate in self._mates() if mate._steps_told[1] or not known_only)
 
     def saving_with_it(self, step: int, *, is_time: bool) -> tuple[str, ...]:
         """The names of the mates whose schedules save `step` too."""
-        schedules = {mate._name: mate._core.schedule for mate in self._mates()}
         is_due, is_timed = self._core.schedule.is_due_at(step), is_time and self._core.schedule.is_timed
-        return tuple(
-            name
-            for name, each in schedules.items()
-            if each.is_due_at(step) or (is_due and each.is_default) or (is_timed and each.is_timed)
-        )
+
+        def saves(mate: OpenCheckpointer) -> bool:
+            schedule = mate._core.schedule
+            follows = is_due and schedule.is_default and mate._steps_told[1] > 0
+            return schedule.is_due_at(step) or follows or (is_timed and schedule.is_timed)
+
+        return tuple(map(self._name_for, filter(saves, self._mates())))
 
     def decided(self, step: int, *, is_time: bool, is_local: bool) -> None:
         self._decided = _Decided(step, is_time, is_local)
