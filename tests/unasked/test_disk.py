@@ -83,3 +83,10 @@ def test_a_disk_with_room_for_the_last_save_is_enough(tmp_path, room_mib):
         assert steps_of(disk / "run")[-1] == 8
 
     on_a_small_disk(disk := tmp_path / "disk", room_mib, work)
+
+
+def test_a_timed_save_makes_way_for_the_same_step_saved_by_hand(tmp_path):
+    def work():
+        assert train(disk / "run", 4, timed=[2, 4], by_hand=[4], state={"x": torch.ones(1 << 20)}) == [4]
+
+    on_a_small_disk(disk := tmp_path / "disk", 10, work)

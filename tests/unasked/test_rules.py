@@ -97,6 +97,22 @@ def test_the_oom_killer_is_remembered_for_the_rest_of_the_job(runs):
     assert ["out of memory" in order.message for order in taken] == [False, bool(runs), False]
 
 
+@pytest.mark.parametrize(
+    ("cause", "text", "is_short"),
+    [
+        ("raised OSError", "[Errno 28] No space left on device", True),
+        ("raised RuntimeError", "DataLoader worker (pid 7) is killed by signal: Bus error.", True),
+        ("raised MemoryError", "", True),
+        ("raised StorageError", "No space left on device", False),
+        ("raised ValueError", "a bad batch", False),
+    ],
+)
+def test_a_job_that_says_it_lacks_room_is_treated_as_after_the_oom_killer(cause, text, is_short):
+    failure = TrainerFailure(kind="failed", cause=cause, exit_code=1, text=text)
+    (order,) = orders([Report(rank=0, host="a", step=1, failure=failure)])
+    assert order.history.is_short_of_memory == is_short
+
+
 def test_the_oom_killer_on_one_node_counts_for_all_and_for_new_supervisors():
     settings, other = LaunchSettings(max_restarts=5), Report(rank=1, host="b", has_met_the_oom_killer=True)
     assert following([failed(3), other], History(), settings).history.is_short_of_memory

@@ -158,3 +158,25 @@ def test_a_loop_of_steps_that_is_left_keeps_both_at_one_step(tmp_path, monkeypat
     a, b, states = two(tmp_path)
     with a, b:
         assert a.resume() == b.resume()
+
+
+def test_mates_that_were_resumed_apart_are_refused_until_the_script_names_a_step(tmp_path):
+    a, b, states = two(tmp_path, {"every": 2}, {"every": 2})
+    with a, b:
+        a.resume(), b.resume()
+        for step in range(1, 5):
+            count(states, step)
+            a.maybe_save(step)
+            if step < 4:
+                b.maybe_save(step)
+    assert (steps_of(tmp_path / "a"), steps_of(tmp_path / "b")) == ([2, 4], [2])
+
+    def resume_in_turn(step=None):
+        with waypost.Checkpointer(tmp_path / "a", states[0]) as a:
+            first = a.resume(step=step)
+            with waypost.Checkpointer(tmp_path / "b", states[1]) as b:
+                return first, b.resume()
+
+    with pytest.raises(waypost.MismatchError, match=r"has resumed step 4, and .* step 2.*resume\(step=...\)"):
+        resume_in_turn()
+    assert resume_in_turn(step=2) == (2, 2) and steps_of(tmp_path / "a") == [2, 4]
