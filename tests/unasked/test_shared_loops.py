@@ -180,3 +180,12 @@ def test_mates_that_were_resumed_apart_are_refused_until_the_script_names_a_step
     with pytest.raises(waypost.MismatchError, match=r"has resumed step 4, and .* step 2.*resume\(step=...\)"):
         resume_in_turn()
     assert resume_in_turn(step=2) == (2, 2) and steps_of(tmp_path / "a") == [2, 4]
+
+
+def test_a_checkpointer_that_an_earlier_job_left_open_is_no_mate(tmp_path):
+    with waypost.Checkpointer(tmp_path / "a", {}, every=1) as left_open:
+        left_open.resume()
+        for expected in (0, 1):
+            with waypost.Checkpointer(tmp_path / "b", {}, every=1) as own:
+                assert own.resume() == expected
+                own.maybe_save(expected + 1)

@@ -181,9 +181,13 @@ class OpenCheckpointer:
     def _mates(self) -> list[OpenCheckpointer]:
         return list(filter(self._is_mate, self._driven_with_it()))
 
+    def _mates_to_name(self) -> list[OpenCheckpointer]:
+        """One that had resumed before this one was made, and was told of no step, may be left from an earlier job."""
+        return [mate for mate in self._mates() if mate._steps_told[1] or id(mate) not in self._came_after]
+
     def mates_names(self, *, known_only: bool = False) -> tuple[str, ...]:
         """`known_only` leaves out those that have only resumed, and may never be told of a step."""
-        return tuple(self._name_for(mate) for mate in self._mates() if mate._steps_told[1] or not known_only)
+        return tuple(self._name_for(mate) for mate in self._mates_to_name() if mate._steps_told[1] or not known_only)
 
     def saving_with_it(self, step: int, *, is_time: bool) -> tuple[str, ...]:
         """The names of the mates whose schedules save `step` too."""
@@ -194,7 +198,7 @@ class OpenCheckpointer:
             follows = is_due and schedule.is_default and mate._steps_told[1] > 0
             return schedule.is_due_at(step) or follows or (is_timed and schedule.is_timed)
 
-        return tuple(map(self._name_for, filter(saves, self._mates())))
+        return tuple(map(self._name_for, filter(saves, self._mates_to_name())))
 
     def decided(self, step: int, *, is_time: bool, is_local: bool) -> None:
         self._decided = _Decided(step, is_time, is_local)
