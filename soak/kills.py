@@ -112,6 +112,11 @@ def _unfinished(files: dict[str, int]) -> set[str]:
     return {folder for folder in folders if f"{folder}/checkpoint.json" not in files}
 
 
+def _folders(files: dict[str, int]) -> set[str]:
+    """Without the marks, where a run keeps its rules."""
+    return {key.partition("/")[0] for key in files} - {"marks"}
+
+
 def run(url: str, options: dict | None, kills: int, seed: int) -> str:
     rng, store, seen = random.Random(seed), open_store(url, options), Counter()
     promised, most_bytes, remains, save_s = 0, 0, set(), 0.1
@@ -131,7 +136,7 @@ def run(url: str, options: dict | None, kills: int, seed: int) -> str:
             promised = max([promised, *_heard(journal, "saved")])
             files = _files(store)
             if len(_heard(journal, "saved")) > 1:  # The second began only when the first had tidied up.
-                assert len({key.partition("/")[0] for key in files}) <= KEEP + 1, sorted(files)
+                assert len(_folders(files)) <= KEEP + 1, sorted(files)
             seen["resume"] += len(_heard(journal, "resumed")) < 2
             seen["halfway"] += bool(_unfinished(files) - remains)
             most_bytes, remains = max(most_bytes, sum(files.values())), _unfinished(files)
@@ -143,7 +148,8 @@ def run(url: str, options: dict | None, kills: int, seed: int) -> str:
     files, kept = _files(store), waypost.checkpoints(url, storage_options=options)
     for checkpoint in kept:
         checkpoint.verify()
-    assert len(kept) == len({key.partition("/")[0] for key in files}) == KEEP, sorted(files)
+    assert len(kept) == len(_folders(files)) == KEEP, sorted(files)
+    assert sum(key.startswith("marks/rules.") for key in files) == 1, sorted(files)
     assert 0 < len(journals := store.list(JOURNAL).files) <= 2, journals  # Only the last job's are left.
     growth = max(last[0] - first[0] for _, (first, last) in ended)
     descriptors = max(last[1] - first[1] for _, (first, last) in ended)
