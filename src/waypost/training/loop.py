@@ -112,7 +112,7 @@ class Loop:
         return step
 
     def will_train(self) -> None:
-        """The script is about to train, or has just done so."""
+        """The script is about to train, or has just done so. Only a rescue's loop acts on that."""
 
     def observe(self, metrics: Metrics) -> None:
         """Any ranks may call this."""
@@ -206,7 +206,8 @@ class Loop:
         own = News(signal=self.signals.received, stop=self.position.wants_stop, is_time=is_time)
         news = self._meetings.agree(step, metrics, own, is_due=is_due or is_last, local=local)
         news.signal = news.signal or self.among_others.stop_signal
-        self.among_others.decided(step, is_time=news.is_time, is_local=local.by_step or news.save_locally)
+        is_due_locally = local.by_step or news.save_locally
+        self.among_others.decided(step, is_time=news.is_time, is_local=is_due_locally)
         if news.is_time and is_looking_back and not is_timer_asked_for:
             self.core.schedule.saving()
             self.warn(f"Step {step} is not saved, since the run has later steps. To go on from here, call save().")
@@ -220,7 +221,7 @@ class Loop:
             is_wanted=news.save,
             is_time=news.is_time,
             is_timer_asked_for=is_timer_asked_for,
-            is_due_locally=local.by_step or news.save_locally,
+            is_due_locally=is_due_locally,
             is_looking_back=is_looking_back,
         )
         return facts, news

@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import posixpath
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -59,7 +60,7 @@ class OpenCheckpointer:
         self._step_before: int | None = None
         self._resumed_at = next(_clock)
         self._is_chosen = False
-        self._came_after = {id(each) for each in self._others() if each._step is not None}
+        self._came_after = weakref.WeakSet(each for each in self._others() if each._step is not None)
         """Those that had resumed before it was made, and so could not choose a step together with it."""
         _open.append(self)
 
@@ -149,7 +150,7 @@ class OpenCheckpointer:
     @property
     def is_out_of_step(self) -> bool:
         return any(
-            not self._is_mate(each) or id(each) in self._came_after or id(self) in each._came_after
+            not self._is_mate(each) or each in self._came_after or self in each._came_after
             for each in self._driven_with_it()
         )
 
@@ -183,7 +184,7 @@ class OpenCheckpointer:
 
     def _mates_to_name(self) -> list[OpenCheckpointer]:
         """One that had resumed before this one was made, and was told of no step, may be left from an earlier job."""
-        return [mate for mate in self._mates() if mate._steps_told[1] or id(mate) not in self._came_after]
+        return [mate for mate in self._mates() if mate._steps_told[1] or mate not in self._came_after]
 
     def mates_names(self, *, known_only: bool = False) -> tuple[str, ...]:
         """`known_only` leaves out those that have only resumed, and may never be told of a step."""
