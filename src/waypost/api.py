@@ -12,19 +12,21 @@ from waypost.convert.probing import is_foreign
 from waypost.event_stream import EventStream
 from waypost.events import LoadReport
 from waypost.format.config import to_yaml
+from waypost.loading.best import split_step
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.loading.load import LoadOptions, load_into
 from waypost.loading.renaming import Renames
 from waypost.loading.sources import EitherSource, RunSource, Source
 from waypost.options import RunOptions, settled
 from waypost.run.names import check_step
-from waypost.run.steps import split_step
+from waypost.run.steps import split_name
 from waypost.run.writer import RunWriter, forget_claims
 from waypost.saving.coordinator import PlanCache
 from waypost.saving.destination import RunLocation
 from waypost.saving.payload import SaveDetails, SaveRequest
 from waypost.saving.pending import await_writes
 from waypost.saving.save import Saver
+from waypost.state.accelerate import with_prepared
 from waypost.state.findings import Globs
 from waypost.state.markers import check_state
 from waypost.storage.locations import Location, StorageOptions, open_store
@@ -61,7 +63,7 @@ def save(
     await_writes(store.url)
     saver = Saver(ranks, EventStream(store.url, lambda: ranks.rank), _plans)
     destination = RunLocation(RunWriter(store, append=True), prefix_strategy)
-    return saver.save(SaveRequest(state, step, lambda: metrics, details), destination).wait()
+    return saver.save(SaveRequest(with_prepared(state), step, lambda: metrics, details), destination).wait()
 
 
 def load(
@@ -88,10 +90,12 @@ def load(
     A larger live tensor that a glob of `grow` covers takes the stored values in its leading corner and keeps its own
     elsewhere, where its optimizer state is zero.
 
-    It also takes "RUN@STEP", and whatever `waypost import` takes. If that has one set of weights, each model gets them.
+    It also takes "RUN@STEP", "RUN@best", and whatever `waypost import` takes. If that has one set of weights, each
+    model gets them.
     """
     ranks = Ranks(group, timeout)
     check_state(state, to_load=True)
+    state = with_prepared(state)
     options = LoadOptions(
         allow_missing=Globs(allow_missing, name="allow_missing"),
         allow_extra=Globs(allow_extra, name="allow_extra"),
@@ -119,7 +123,10 @@ def load_from(
         await_writes(url := stored_of(where).store.url)
         source = RunSource(stored_of(where), storage_options, step=step)
     else:
-        location, at = split_step(where, storage_options)
+        location, name = split_name(where, storage_options)
+        at = None if name in (None, "best") else int(name or 0)
+        if name == "best":  # A live run's best may change while the ranks look.
+            at = ranks.from_first("load()", lambda: split_step(where, storage_options)[1], int)
         if None not in (at, step) and at != step:
             raise ValueError(f"{location}@{at} and step={step} name different steps. Give only one of them.")
         await_writes(url := (store := open_store(location, storage_options)).url)

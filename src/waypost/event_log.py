@@ -65,7 +65,10 @@ def write_log(event: Event) -> None:
         case ReplicasDiffer(step, description=text) | StragglerFound(step, description=text):
             log.warning("At step %d, %s.", step, text)
         case RolledBack(from_step, to_step, cause, skips, count, limit, is_of_replicas):
-            skipped = ", ".join(f"samples {start}-{stop} of {name}" for name, (start, stop) in skips.items())
+            skipped = ", ".join(
+                f"batches {start}-{stop}" if name.startswith("__waypost__") else f"samples {start}-{stop} of {name}"
+                for name, (start, stop) in skips.items()
+            )
             nothing = "nothing" if is_of_replicas else "nothing, as the state has no waypost.data.Batches"
             log.warning(
                 "At step %d, %s. Rolled back to step %d (%d of %d), skipping %s.",

@@ -13,9 +13,9 @@ from waypost.convert.probing import is_file
 from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, refuse_pointer
 from waypost.convert.torch_reader import is_torch_file, read_saved
 from waypost.errors import CorruptError, MismatchError, NotFoundError
+from waypost.loading.best import split_step
 from waypost.run.line import Run
 from waypost.run.names import INTENT_NAME
-from waypost.run.steps import split_step
 from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 

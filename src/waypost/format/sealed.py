@@ -15,7 +15,19 @@ from waypost.storage.base import Readable
 VERSION = 1
 FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
-    | {"journal", "lease", "packed", "pretrained", "reach", "score", "settings", "shared", "snapshot", "thinned"}
+    | {
+        "epochs",
+        "journal",
+        "lease",
+        "packed",
+        "pretrained",
+        "reach",
+        "score",
+        "settings",
+        "shared",
+        "snapshot",
+        "thinned",
+    }
     | {"base", "fork", "hooks", "metadata", "rules", "structure", "unasked"}
 )
 """What `requires` may list."""

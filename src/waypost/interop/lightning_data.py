@@ -2,41 +2,48 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
-import torch
-
 from waypost.data import Batches
-from waypost.interop import draws
+from waypost.data.habits import Parts
+from waypost.data.loaders import Loaders
+from waypost.data.passes import Progress
+from waypost.data.torch_loaders import inside
+from waypost.errors import MismatchError
+from waypost.interop import released_data
 from waypost.state.kinds import loaders
 from waypost.state.markers import is_stateful
 
+log = logging.getLogger("waypost")
+
 
 class LightningLoaders:
-    """Follows the fetches from the trainer's `CombinedLoader`, and makes them again after a resume."""
+    """Has the passes of the trainer's `CombinedLoader` go through `Loaders`."""
 
     def __init__(self) -> None:
+        self._loaders = Loaders(remedy="")
         self._loader: Any = None
         self._kind: Any = None
-        self._moments: dict[str, Any] = {}
-        """The random streams before the epoch's `iter`, before its first fetch, and before a fetch ahead."""
-        self._states_before: list[Any] | None = None
-        self._replay: tuple[dict[str, Any], int] | None = None
-        self._fetches_ahead = False
+        self._ranks, self._fetches_ahead = 1, False
 
-    def follow(self, loader: Any) -> None:
-        self.let_go()
-        self._loader, self._kind, feed = loader, type(loader), self
+    def watch(self) -> None:
+        """From before the first validation, whose workers may be persistent."""
+        self._loaders.watch()
+
+    def follow(self, loader: Any, ranks: int) -> None:
+        self._let_go_of_the_loader()
+        self._loader, self._kind, self._ranks, feed = loader, type(loader), ranks, self
         self._fetches_ahead = not all(map(_has_length, loader.flattened))
 
         class Followed(self._kind):  # type: ignore[name-defined]
             def __iter__(self) -> Any:
-                feed._begin_epoch()
+                feed._begin_pass(super().__iter__, super().__next__)
                 return self
 
             def __next__(self) -> Any:
-                feed._before_fetch()
-                return super().__next__()
+                current = feed._loaders.current
+                return next(current) if current else super().__next__()
 
         loader.__class__ = Followed
 
@@ -45,68 +52,79 @@ class LightningLoaders:
         return self._loader is not None
 
     def let_go(self) -> None:
+        self._let_go_of_the_loader()
+        self._loaders.close()
+
+    def _let_go_of_the_loader(self) -> None:
         if self._loader is not None:
             self._loader.__class__, self._loader = self._kind, None
 
-    @property
-    def _stateful(self) -> list[Any]:
-        return list(filter(is_stateful, self._loader.flattened))
+    def _begin_pass(self, begin: Any, fetch: Any) -> None:
+        def iterator() -> Any:
+            begin()
+            return _Calls(fetch)
 
-    @property
-    def _generators(self) -> list[torch.Generator]:
-        holders = [each for loader in self._loader.flattened for each in (loader, getattr(loader, "sampler", None))]
-        return [found for each in holders if isinstance(found := getattr(each, "generator", None), torch.Generator)]
+        self.end_epoch()
+        self._loaders.begin(self._loader, self._ranks).open(iterator)
 
-    def _begin_epoch(self) -> None:
-        for loader, state in zip(self._stateful, self._states_before or (), strict=False):
-            if isinstance(loader, Batches):  # Lightning drops the batch that it had fetched ahead.
-                loader.load_state_dict(state)
-        replay, self._replay, self._states_before = self._replay, None, None
-        if replay is None:
-            self._moments = {"at_iter": draws.take(self._generators)}
-            self._kind.__iter__(self._loader)
-            return
-        stored, batches = replay
-        self._moments = stored["moments"]
-        if is_resumable := len(self._stateful) == len(self._loader.flattened):
-            self._load(stored["states"])
-        draws.give(self._moments.get("at_iter"), () if is_resumable else self._generators)
-        self._kind.__iter__(self._loader)
-        draws.give(self._moments.get("at_first"), () if is_resumable else self._generators)
-        for _ in range(0 if is_resumable else batches):
-            self._kind.__next__(self._loader)
-        draws.give(self._moments.get("ahead"))
-
-    def _before_fetch(self) -> None:
-        if "at_first" not in self._moments:
-            self._moments["at_first"] = draws.take(self._generators)
-        if self._fetches_ahead:
-            self._moments["ahead"], self._states_before = draws.take(), [each.state_dict() for each in self._stateful]
-
-    def _load(self, states: list[Any]) -> None:
-        for loader, state in zip(self._stateful, states, strict=True):
-            loader.load_state_dict(state)
+    def end_epoch(self) -> None:
+        if (current := self._loaders.current) and self._fetches_ahead:  # Lightning drops what it had fetched ahead.
+            current.take_back(lambda loader: isinstance(loader, Batches))
+        if current:
+            self._loaders.end_epoch()
 
     def state(self) -> dict[str, Any]:
-        states = self._states_before if self._fetches_ahead else [each.state_dict() for each in self._stateful]
-        return {
-            "moments": dict(self._moments),
-            "states": states or [],
-            "generators": [each.get_state() for each in self._generators],
-        }
+        current = self._loaders.current
+        own = [] if current else [each.state_dict() for each in self._loader.flattened if _keeps_its_place(each)]
+        return self._loaders.state(ahead=self._fetches_ahead) | {"own": own}
 
-    def go_on(self, stored: dict[str, Any], fetcher: Any, batches: int | None) -> None:
-        """After `batches` of the epoch, or with None between two epochs. It changes the global random streams."""
-        self._states_before = None
-        if batches is None:
-            self._load(stored["states"])
-            for loader in filter(loaders.is_stateful_loader, self._stateful):
-                iter(loader)  # Which takes the state of the epoch that has ended, so that the next begins a new one.
+    def go_on(self, stored: dict[str, Any], fetcher: Any, batches: int | None, *, keeps_loaders: bool) -> None:
+        """After `batches` of the epoch, or with None between two epochs."""
+        if "moments" in stored:
+            self._go_on_as_released(stored, batches)
         else:
-            self._replay = stored, batches
+            self._loaders.load(stored, keeps_loaders=keeps_loaders)
+            for loader, state in zip(filter(_keeps_its_place, self._loader.flattened), stored["own"], strict=False):
+                loader.load_state_dict(state)
+        if batches is not None:
+            try:
+                self._take_up(fetcher)
+            except MismatchError as error:  # Lightning itself goes by the count of batches, whatever has changed.
+                log.warning("%s So the loader only skips %d batches, and may repeat samples.", error, batches)
+                self._loaders.end_pass(goes_on=False)
+                self._loaders.progress = Progress(batches)
+                self._take_up(fetcher)
+
+    def _take_up(self, fetcher: Any) -> None:
+        with self._loaders.replaying():
             iter(fetcher)
-        for generator, state in zip(self._generators, stored["generators"], strict=False):
+
+    def _go_on_as_released(self, stored: dict[str, Any], batches: int | None) -> None:
+        self._loaders.forget(keeps_loaders=True)
+        if batches is not None:
+            parts = Parts(self._loader, inside(self._loader)[0])
+            paths = {id(parts.fields[path].holder): path for path in parts.streams}
+            self._loaders.progress = released_data.of_lightning(stored, self._loader, batches, paths)
+            return
+        for loader, state in zip(filter(is_stateful, self._loader.flattened), stored["states"], strict=True):
+            loader.load_state_dict(state)
+            if loaders.is_stateful_loader(loader):
+                iter(loader)  # Which takes the state of the epoch that has ended, so that the next begins a new one.
+        for generator, state in zip(released_data.generators_of(self._loader), stored["generators"], strict=False):
             generator.set_state(state)
+
+
+class _Calls:
+    def __init__(self, fetch: Any) -> None:
+        self._fetch = fetch
+
+    def __next__(self) -> Any:
+        return self._fetch()
+
+
+def _keeps_its_place(loader: Any) -> bool:
+    """From one epoch to the next. torchdata's is followed as any torch loader is."""
+    return is_stateful(loader) and not loaders.is_stateful_loader(loader)
 
 
 def _has_length(loader: Any) -> bool:

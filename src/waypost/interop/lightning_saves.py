@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from waypost.events import Event, Stopping
-from waypost.interop import draws, lightning_state, seams
+from waypost.interop import lightning_state, seams
 from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun, Settings
 from waypost.interop.lightning_data import LightningLoaders
 from waypost.loading.checkpoint import stored_of
@@ -113,11 +113,16 @@ class SavesMixin:
             patches.enter_context(seams.replaced(owner, **{name: both}))
 
         fit_loop = trainer.fit_loop
-        after(fit_loop, "_load_combined_loader_states", lambda: self._feed.follow(fit_loop._combined_loader))
+        after(
+            fit_loop,
+            "_load_combined_loader_states",
+            lambda: self._feed.follow(fit_loop._combined_loader, trainer.world_size),
+        )
         after(fit_loop, "on_advance_end", partial(self._reach, "epoch"))
         after(fit_loop.epoch_loop, "on_advance_end", self._end_batch)
         after(fit_loop.epoch_loop, "on_run_start", self._go_on_in_epoch)
         patches.callback(self._feed.let_go)
+        self._feed.watch()
         for each in trainer.callbacks:
             if isinstance(each, trainer._package.callbacks.ModelCheckpoint):
                 patch = seams.replaced(
@@ -150,7 +155,7 @@ class SavesMixin:
         if run.stops_on(signal.SIGTERM):  # Lightning's handler would end the job without a save.
             signal.signal(signal.SIGTERM, self._handler)
         if not self._feed.is_following:  # It is left from an earlier fit.
-            self._feed.follow(fit_loop._combined_loader)
+            self._feed.follow(fit_loop._combined_loader, trainer.world_size)
         place = found.result[2] if found else None
         wrapper = {} if lightning_state.is_sharded(trainer) else {"wrapper": _Wrapper(trainer.strategy.model)}
         run.live.update(wrapper if found and "wrapper" in stored_of(found.checkpoint).record().entries else {})
@@ -167,17 +172,15 @@ class SavesMixin:
                 parameter = pl_module.get_parameter(name)
                 parameter.grad = gradient.to(parameter.device)
         if place and place["moment"]:
-            rngs, batches = draws.take(on_devices=True), fit_loop.epoch_loop.batch_progress.current.completed
+            batches = fit_loop.epoch_loop.batch_progress.current.completed if place["moment"] == "batch" else None
             for loader in fit_loop._combined_loader.flattened:
-                if not trainer.current_epoch and getattr(loader, "persistent_workers", False):
-                    loader._iterator = None  # Its first one draws a seed that later ones do not.
                 for sampler in (
                     getattr(loader, "sampler", None),
                     getattr(getattr(loader, "batch_sampler", None), "sampler", None),
                 ):
                     getattr(sampler, "set_epoch", int)(trainer.current_epoch)
-            self._feed.go_on(place["data"], fit_loop._data_fetcher, batches if place["moment"] == "batch" else None)
-            draws.give(rngs)
+            keeps_loaders = not trainer.reload_dataloaders_every_n_epochs
+            self._feed.go_on(place["data"], fit_loop._data_fetcher, batches, keeps_loaders=keeps_loaders)
             if place["moment"] == "epoch":
                 _forget_restart(fit_loop)
 
@@ -203,6 +206,8 @@ class SavesMixin:
         trainer = self._trainer
         if moment == "epoch" and not trainer.fit_loop.epoch_loop._num_ready_batches_reached() and trainer.fit_loop.done:
             return  # It was cut short by max_steps, and a longer job would go on from its last batch.
+        if moment == "epoch":
+            self._feed.end_epoch()
         with seams.replaced(self, _moment=moment, _is_accumulating=not is_whole):
             self._flush(trainer)
             if is_whole:

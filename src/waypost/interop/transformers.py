@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from waypost.api import load_from
+from waypost.data import draws
 from waypost.errors import MismatchError
-from waypost.interop import draws, seams
+from waypost.interop import seams
 from waypost.interop.framework_run import FrameworkRun, Settings, own_part
-from waypost.interop.transformers_data import DataPosition
+from waypost.interop.transformers_data import Through
 from waypost.interop.transformers_files import write_files
 from waypost.interop.transformers_hub import runs_held_back
 from waypost.interop.transformers_saves import SavingMixin, Training
@@ -98,12 +99,14 @@ class WaypostMixin(SavingMixin):
             read_apart=_READ_APART + _OPTIONAL,
             saves_unasked=self.args.save_strategy != "no",
         )
-        self._waypost = Training(run, trial)
+        self._waypost = Training(run, trial, self.args.world_size)
         # `train()` reads the trainer's state from a local folder, whatever else is overridden. And a subclass's own
         # `_save_checkpoint` may stand before this class, so that is replaced on the object.
         with tempfile.TemporaryDirectory(prefix="waypost-") as folder, ExitStack() as patches:
             patches.enter_context(seams.replaced(self, _save_checkpoint=self._ask))
             patches.enter_context(runs_held_back(run.url))
+            patches.callback(self._waypost.feed.loaders.close)
+            self._waypost.feed.loaders.watch()
             for callback in self._sigterm_callbacks():  # It would save in the middle of a step.
                 hooks = ("on_step_begin", "on_pre_optimizer_step", "on_step_end")
                 patches.enter_context(seams.replaced(callback, **dict.fromkeys(hooks, lambda *_, **__: None)))
@@ -140,8 +143,7 @@ class WaypostMixin(SavingMixin):
             fields["best_model_checkpoint"] = None
             training.best = next((each for each in line if each.step == best_step), None)
             training.best_step = best_step if training.best or best_step == fields["global_step"] else None
-        if place := items.get("place"):
-            training.place, training.feed.place = place, DataPosition(**place["data"])
+        training.place = items.get("place")
         write_files(folder, items.get("folder", {}))
         TrainerState(**fields).save_to_json(str(folder / TRAINER_STATE_NAME))
         return str(folder)
@@ -161,8 +163,7 @@ class WaypostMixin(SavingMixin):
         if "folder" in entries:
             items["folder"] |= own_part(checkpoint, "folder", rank, ranks)[0]
         if "place" in entries:
-            items["place"], is_same = own_part(checkpoint, "place", rank, ranks)
-            items["place"]["data"]["at_last"] = items["place"]["data"]["at_last"] if is_same else None
+            items["place"] = own_part(checkpoint, "place", rank, ranks)[0]
         return items
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **named: Any) -> tuple[Any, ...]:
@@ -172,26 +173,27 @@ class WaypostMixin(SavingMixin):
         if training is None:
             return epochs, per_epoch, *middle, max_steps
         feed = training.feed
-        if args.ignore_data_skip:
-            feed.place = DataPosition(feed.place.epoch)
-        feed.place.resize(self.get_total_train_batch_size(args) // accumulation)
         if training.place:
+            feed.load(training.place["data"], dataloader, training.found.checkpoint.world_size)
+            if args.ignore_data_skip:
+                feed.skip(0, accumulation)
             done, left = training.found.checkpoint.step, feed.updates_left(dataloader, accumulation)
             if args.max_steps < 0 and left is not None and not args.ignore_data_skip:
-                max_steps += done + left - (feed.place.epoch + 1) * per_epoch
+                max_steps += done + left - (feed.epoch + 1) * per_epoch
             elif left is not None:
-                epochs = feed.place.epoch + 1 + math.ceil(max(0, max_steps - done - left) / per_epoch)
+                epochs = feed.epoch + 1 + math.ceil(max(0, max_steps - done - left) / per_epoch)
             if done >= max_steps:
-                epochs = feed.place.epoch + bool(feed.place.updates)
+                epochs = feed.epoch + bool(feed.updates)
         return epochs, per_epoch, *middle, max_steps
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         epoch, batches = super()._init_training_state(*args, **kwargs)
         training, accumulation = self._waypost, self.args.gradient_accumulation_steps
-        place, training.last_step = training.feed.place, self.state.global_step
+        feed, training.last_step = training.feed, self.state.global_step
         if training.place is None:  # From the start, or from a checkpoint that knows only its step.
-            place.epoch, place.batches, place.updates = epoch, batches, batches // accumulation
-        return place.epoch, place.updates * accumulation
+            feed.epoch = epoch
+            feed.skip(batches, accumulation)
+        return feed.epoch, feed.updates * accumulation
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         training = self._waypost
@@ -218,7 +220,7 @@ class WaypostMixin(SavingMixin):
             return
         items, stored = self._items(), found.result["stored"]
         run.live.update({name: item for name, item in items.items() if name == "model" or name in stored})
-        before = draws.take(on_devices=True)
+        before = draws.take(_streams())
         if not found.is_ours:
             options = LoadOptions(
                 allow_missing=Globs(self._waypost_settings.allow_missing, name="allow_missing"),
@@ -229,8 +231,8 @@ class WaypostMixin(SavingMixin):
         run.begin(found, "Call train(resume_from_checkpoint=True)")
         run.live.update(items)
         # The Trainer wants its RNGs back only when it is about to train.
-        training.rngs = draws.take(on_devices=True) if "optim" in stored else None
-        draws.give(before)
+        training.rngs = draws.take(_streams()) if "optim" in stored else None
+        draws.give(_streams(), before)
         self._name_best()
         with seams.skipped(transformers.Trainer, "_load_optimizer_and_scheduler"):
             super()._load_optimizer_and_scheduler(checkpoint)
@@ -238,29 +240,45 @@ class WaypostMixin(SavingMixin):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._waypost.found is None:
             super()._load_rng_state(checkpoint)
-        draws.give(self._waypost.rngs)
+        draws.give(_streams(), self._waypost.rngs)
 
     def _run_epoch(self, **arguments: Any) -> None:
         training, accumulation = self._waypost, self.args.gradient_accumulation_steps
         feed, stored, loader, training.place = training.feed, training.place, arguments["train_dataloader"], None
-        with ExitStack() as stack:
-            if stored and "loss" in stored:
-                self._tr_loss += stored["loss"].to(self._tr_loss.device)
-                self._globalstep_last_logged, self.current_flos = stored["logged_step"], stored["flos"]
-            if stored and feed.place.updates:
-                left = 0 if self.state.global_step >= self.state.max_steps else feed.batches_left(loader)
-                if left is not None:
-                    arguments["steps_in_epoch"] = feed.place.updates * accumulation + left
-                    arguments["num_update_steps_per_epoch"] = feed.place.updates + math.ceil(left / accumulation)
-                if left != 0:
-                    feed.replay(loader, stack)
-                draws.give(training.rngs)
-                training.rngs = None
-            super()._run_epoch(**arguments)
+        if stored and "loss" in stored:
+            self._tr_loss += stored["loss"].to(self._tr_loss.device)
+            self._globalstep_last_logged, self.current_flos = stored["logged_step"], stored["flos"]
+        if not feed.updates:
+            arguments["train_dataloader"] = Through(loader, feed)
+        else:
+            left = 0 if self.state.global_step >= self.state.max_steps else feed.batches_left(loader)
+            if stored and left is not None:
+                arguments["steps_in_epoch"] = feed.updates * accumulation + left
+                arguments["num_update_steps_per_epoch"] = feed.updates + math.ceil(left / accumulation)
+            training.take_up = partial(self._take_up, loader, arguments["epoch"])
+            if self.state.global_step >= self.state.max_steps:
+                self._give_rngs_back()
+            elif left == 0:
+                training.take_up()
+        super()._run_epoch(**arguments)
+
+    def _take_up(self, loader: Any, epoch: int) -> None:
+        """Go on in the middle of the epoch, once the Trainer has made an iterator of its own, which may draw."""
+        training = self._waypost
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
+        training.feed.batches = training.feed.open(loader)
+        self._give_rngs_back()
+
+    def _give_rngs_back(self) -> None:
+        draws.give(_streams(), self._waypost.rngs)
+        self._waypost.rngs = self._waypost.take_up = None
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        batches = self._waypost.feed.counting(epoch_iterator) if self._waypost else epoch_iterator
-        return super().get_batch_samples(batches, *args, **kwargs)
+        training = self._waypost
+        if training and training.take_up:
+            training.take_up()
+        return super().get_batch_samples((training and training.feed.batches) or epoch_iterator, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         loss = super().training_step(*args, **kwargs)
@@ -276,7 +294,7 @@ class WaypostMixin(SavingMixin):
             if not self.control.should_training_stop:  # Otherwise the epoch may have been cut short.
                 training.feed.end_epoch()
         else:
-            training.feed.place.updates += 1
+            training.feed.updates += 1
             if training.losses:
                 norm = {} if grad_norm is None else {"grad_norm": grad_norm}
                 training.run.observe(loss=torch.stack(training.losses).sum(), **norm)
@@ -297,6 +315,10 @@ class WaypostMixin(SavingMixin):
 
 class Trainer(WaypostMixin, transformers.Trainer):
     """`transformers.Trainer` with `WaypostMixin`."""
+
+
+def _streams() -> draws.Streams:
+    return draws.shared_streams(on_devices=True)
 
 
 def _newest_folder(output_dir: str) -> str | None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from waypost.api import load_from
-from waypost.interop import draws, seams, transformers_hub
+from waypost.data import draws
+from waypost.interop import seams, transformers_hub
 from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun
 from waypost.interop.transformers_data import TrainerBatches
 from waypost.interop.transformers_files import processor_files, read_files, write_files
@@ -31,12 +33,14 @@ _Base: Any = object
 class Training:
     """What one call of `train()` knows about its checkpoints."""
 
-    def __init__(self, run: FrameworkRun, trial: Any) -> None:
+    def __init__(self, run: FrameworkRun, trial: Any, ranks: int) -> None:
         self.run, self.trial = run, trial
         self.found: FoundCheckpoint | None = None
-        self.feed = TrainerBatches()
+        self.feed = TrainerBatches(ranks)
         self.place: dict[str, Any] | None = None
         """What was stored of the place in the data and of the running sums, until the loop goes on from there."""
+        self.take_up: Callable[[], None] | None = None
+        """What is to be done before the next batch is fetched."""
         self.rngs: draws.Draws | None = None
         self.asked_steps: list[int] = []
         """Those that the Trainer has had saved, and which count toward its limit."""
@@ -109,7 +113,7 @@ class SavingMixin(_Base):
             items = {"model": self._weights()}
         else:
             sums = {"loss": self._tr_loss, "logged_step": self._globalstep_last_logged, "flos": self.current_flos}
-            items = self._items() | {"place": {"data": dict(vars(training.feed.place)), **sums}}
+            items = self._items() | {"place": {"data": training.feed.state(), **sums}}
         if (folder := self._files_of_subclasses()) is not None:
             items["folder"] = folder
         if self.is_world_process_zero():

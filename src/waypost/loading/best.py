@@ -14,8 +14,10 @@ from waypost.run.marks import Marks
 from waypost.run.names import Folder
 from waypost.run.pruning import LineReader
 from waypost.run.retention import Candidate, Ranking, best_by, usable
+from waypost.run.steps import split_name
 from waypost.run.stored import RecordReader, Stored
 from waypost.storage.base import Store
+from waypost.storage.locations import Location, StorageOptions, open_store
 
 
 def best_of(
@@ -37,6 +39,18 @@ def best_of(
     for step, why in found:
         best.setdefault(folders[step], why)
     return best
+
+
+def split_step(location: Location, options: StorageOptions | None) -> tuple[Location, int | None]:
+    """The run and the step that `RUN@STEP` or `RUN@best` names; or `location` itself, and None."""
+    run, name = split_name(location, options)
+    if name != "best":
+        return run, None if name is None else int(name)
+    store = open_store(run, options)
+    if best := best_of(store):
+        return run, next(iter(best)).step
+    why = 'Give its Checkpointer keep=waypost.Keep(lowest="val_loss") or the like, and observe that metric'
+    raise NotFoundError(f"{store.url} has no best checkpoint. {why}. Or name a step, as in {store.url}@100.")
 
 
 def stored_rankings(run: Store, marked: Marks) -> list[Ranking]:

@@ -34,7 +34,7 @@ from waypost.saving.replicas import Dealer
 from waypost.saving.staging import Buffer, Staging
 from waypost.state.capture import capture
 from waypost.state.manifest import Captured
-from waypost.state.markers import check_state, epoch_of
+from waypost.state.markers import EPOCHS, check_state, epoch_of
 from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
 from waypost.storage.base import Store
@@ -64,7 +64,7 @@ class Saver(Background):
         self._ranks, self._plans, self._staging = ranks, plans, staging
         # With `overlap`, the comparison would take as long as the copy that it is there to spare training.
         self._dealer = Dealer(is_on=staging is not None and not staging.overlaps)
-        self._own, self._tracker = own or {}, tracker
+        self._own, self._tracker = {} if own is None else own, tracker
         self._on_divergence, self._marks_divergence = on_divergence, marks_divergence
         self._odd_ranks: list[int] = []
         self.last_was_mixed = False
@@ -107,7 +107,7 @@ class Saver(Background):
             tensors = self._staging.stage(plan, captured, buffer_for(plan), may_overlap=may_overlap)
         else:
             tensors = LiveBytes(plan, captured)
-        epoch = epoch_of(state)
+        epoch = self._own[EPOCHS].obj.epoch if EPOCHS in self._own else epoch_of(state)
         return Payload(
             step,
             plan,

@@ -19,6 +19,7 @@ from waypost.format import containers
 from waypost.format.containers import Branch, name_of
 from waypost.format.keys import OWN_ITEM, are_plain, escape
 from waypost.format.record import DEFAULT_PART
+from waypost.format.sealed import FEATURES
 from waypost.format.values import ENTRY, MAX_DEPTH, Tree, tagged
 from waypost.state import kinds, memory, packing, torch_private
 from waypost.state.describing import Describer
@@ -76,6 +77,7 @@ def capture(
         kind.save_rest(walk)
     for name, value in (own or {}).items():
         walk.entry(value, f"{OWN_ITEM}/{name}")
+        walk.features |= {name} & FEATURES
     walk.finish_rows()
     if tracker or walk.shared:
         walk.own("shared", None, dict(walk.shared))
@@ -166,10 +168,10 @@ class _Walk(SaveWalk):
             return self._array(value, key)
         if (tree := super().special(value, key)) is not None:
             return tree
+        refuse_plain_loader(value, key)
         for kind, claimed in kinds.claiming(value):
             if (tree := kind.save(self, key, value, claimed)) is not DECLINED:
                 return tree
-        refuse_plain_loader(value, key)
         if branch := containers.split(value):
             if self._within is Within.STATE and branch.kind in containers.MUTABLE:
                 self._note_container(value, key)

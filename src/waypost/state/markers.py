@@ -16,6 +16,13 @@ from waypost.format.keys import OWN_ITEM
 from waypost.state import torch_private
 
 T = TypeVar("T")
+LOADER_REMEDY = (
+    "Keep the loader out of the state, and loop over ckpt.batches(loader) inside ckpt.epochs(n). "
+    "Or use waypost.data.Batches in its place."
+)
+EPOCHS = "epochs"
+EPOCHS_KEY = f"{OWN_ITEM}/{EPOCHS}"
+"""Of the place in the loop over epochs."""
 _RESERVED = (OWN_ITEM, "__metadata__")
 
 
@@ -120,11 +127,9 @@ def is_engine(value: Any) -> bool:
 
 
 def refuse_plain_loader(value: Any, key: str) -> None:
-    if isinstance(value, DataLoader) and not is_stateful(value):
-        raise UnsavableError(
-            f"{key} is a DataLoader, which does not know how far it has come. "
-            "Use waypost.data.Batches, or torchdata's StatefulDataLoader."
-        )
+    """Accelerate's poses as the loader that it wraps, and has a `state_dict()` even where that one has none."""
+    if isinstance(value, DataLoader) and not is_stateful(getattr(value, "base_dataloader", value)):
+        raise UnsavableError(f"{key} is a DataLoader, which does not know how far it has come. {LOADER_REMEDY}")
 
 
 def check_state(state: Any, *, to_load: bool) -> None:

@@ -73,6 +73,12 @@ def as_scheduler(value: Any) -> Any:
     return as_scheduler(getattr(value, "scheduler", None)) if is_named else None
 
 
+def steps_for_each_process(wrapper: Any) -> bool:
+    """As Accelerate's does, unless it is told otherwise."""
+    fields = getattr(wrapper, "__dict__", {})
+    return bool(fields.get("step_with_optimizer")) and not fields.get("split_batches")
+
+
 def optimizer_of(scheduler: Any) -> Any:
     if hasattr(named := getattr(scheduler, "optimizer", None), "param_groups"):
         return named

@@ -359,3 +359,8 @@ def described_dtensor(local: torch.Tensor, parameter: Any, described: dict[str, 
         else parameter.device_mesh[described["mesh"]]
     )
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=described["stride"])
+
+
+def graph_nodes_made() -> int:
+    """It grows with each operation that autograd records on this thread."""
+    return int(torch._C._autograd._get_sequence_nr())

@@ -13,6 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from waypost.state import kinds, memory, stale_copies, torch_private
 from waypost.state.construction import Constructions
 from waypost.state.explaining import explained
+from waypost.state.findings import NO_KEYS, Globs
+from waypost.state.forgotten import Forgotten
 from waypost.state.kinds import settings
 from waypost.state.kinds.gradients import mark_applied
 from waypost.state.last_step import LastStep
@@ -24,10 +26,11 @@ from waypost.state.survey import Behind, find
 class Tracker:
     """Knows which gradients an optimizer has applied, and with which settings the script built its optimizers."""
 
-    def __init__(self, state: Mapping[str, Any], run: str) -> None:
+    def __init__(self, state: Mapping[str, Any], run: str, allow_unsaved: Globs = NO_KEYS) -> None:
         self._state = state
         self._refuse_mistakes()
         self._hook: Any = None
+        self.forgotten, self.updates = Forgotten(state, allow_unsaved), 0
         self._on_step: Callable[[], None] = lambda: None
         self.behind_masters: list[torch.Tensor] = []
         """The models' parameters that no optimizer holds, where the optimizers hold copies of their own."""
@@ -48,6 +51,7 @@ class Tracker:
         """Look at the state as the script has built it. That may be done again, until training begins."""
         self._refuse_mistakes()
         self.models.note()
+        self.forgotten.watch()
         self.look_again()
         compounds, state = kinds.take_out(self._state)
         objects = find(state, object) | Behind(state).objects
@@ -63,6 +67,10 @@ class Tracker:
             mark_applied([*held.values(), *self.behind_masters])
         if optimizers and self._hook is None:
             self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
+
+    @property
+    def has_optimizers(self) -> bool:
+        return self._hook is not None
 
     def on_step(self, call: Callable[[], None]) -> None:
         """Have `call` told of every optimizer's step, if the state has an optimizer."""
@@ -100,11 +108,13 @@ class Tracker:
         for group in groups_of(optimizer):
             parameters += group["params"]
         self._on_step()
+        self.updates += 1
         mark_applied(parameters)
         self.last_step.note(parameters)
         for kind in kinds.in_use(is_tracked=True):
             kind.optimizer_stepped(optimizer)
 
     def close(self) -> None:
+        self.forgotten.close()
         if self._hook:
             self._hook.remove()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Literal
 
@@ -17,6 +18,7 @@ from waypost.run.commit import Announcement, announce, commit, create, delete_re
 from waypost.run.damage import check_shards, find_faults
 from waypost.run.line import Run, read_attempt
 from waypost.run.names import Folder, attempt_key
+from waypost.run.steps import AT_STEP
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
@@ -116,7 +118,7 @@ def _check_dest(target: Target, dest: Run) -> None:
     url = dest.store.url
     if dest.is_lone_checkpoint or Folder.parse(split_location(url)[1]):
         raise ValueError(f"{url} is the name of one checkpoint. Copy into a run, which is the folder above it.")
-    if "@" in url and url.rpartition("@")[2].isdecimal() and not dest.folders:
+    if re.search(f"{AT_STEP}$", url) and not dest.folders:
         raise ValueError(f"{url} names a step, but a copy keeps its own. Give only the run.")
     if target.run and target.run.store.url == url:
         raise ValueError(f"{url} is the source itself. Give another location to copy to.")

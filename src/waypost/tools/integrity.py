@@ -18,6 +18,7 @@ from waypost.parallel import each
 from waypost.run.damage import Fault
 from waypost.run.holding import holding
 from waypost.run.names import SEAL_NAME
+from waypost.run.steps import AT_STEP
 from waypost.run.stored import lone_checkpoint
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
@@ -47,7 +48,7 @@ def seal(
     """Write an `integrity.json` over every file in `folder` and its subfolders, for `verify` to check."""
     store = open_store(folder, storage_options)
     keys = list(_walk(store, "", ()))
-    if not keys and re.search(r"@[0-9]+$", store.url):
+    if not keys and re.search(f"{AT_STEP}$", store.url):
         store = open_store(resolve(folder, storage_options).url, storage_options)
         keys = list(_walk(store, "", ()))
     exists = AlreadyExistsError(f"{store.url} is sealed already. Verify it, or seal it anew with --overwrite.")

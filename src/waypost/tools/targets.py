@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from waypost.errors import NotFoundError
 from waypost.format.record import RECORD_NAME
 from waypost.journal import files as journal
+from waypost.loading.best import split_step
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.parallel import each
 from waypost.run.holding import holding
@@ -17,7 +18,6 @@ from waypost.run.leases import Lease
 from waypost.run.line import Run
 from waypost.run.names import INTENT_NAME, Folder
 from waypost.run.retiring import is_lost
-from waypost.run.steps import split_step
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location

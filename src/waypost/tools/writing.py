@@ -15,6 +15,7 @@ from waypost.run.commit import Announcement, announce, delete_remains, new_recor
 from waypost.run.line import Run
 from waypost.run.names import Folder, shard_name
 from waypost.run.reader import Found, StateReader
+from waypost.run.steps import AT_STEP
 from waypost.run.writer import RunWriter
 from waypost.storage.base import Store
 from waypost.storage.locations import Location, StorageOptions, open_store
@@ -23,7 +24,7 @@ from waypost.tools.progress import Meter
 
 def open_run(run: Location, options: StorageOptions | None) -> Store:
     store = open_store(run, options)
-    if re.search(r"@[0-9]+$", store.url) and not Run(store).folders:
+    if re.search(f"{AT_STEP}$", store.url) and not Run(store).folders:
         raise ValueError(f"{store.url} names a step. Give only the run, and the step with --step.")
     return store
 

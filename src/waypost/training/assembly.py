@@ -19,6 +19,7 @@ from waypost.run.names import check_step
 from waypost.run.retention import Keep
 from waypost.saving.overlap import WhatOverlaps
 from waypost.saving.schedule import Schedule
+from waypost.state.accelerate import with_prepared
 from waypost.state.findings import Globs
 from waypost.state.markers import check_state
 from waypost.storage.locations import Location, StorageOptions, is_open_to_parent
@@ -51,6 +52,7 @@ def assemble(
     stop_on: Iterable[int | str] | int | str,
     prefix_strategy: Callable[[int], str] | None,
     storage_options: StorageOptions | None,
+    allow_unsaved: str | Iterable[str] = (),
     mtbf: str | timedelta | None = None,
     max_failed_saves: int | None = None,
     config: Any = None,
@@ -61,6 +63,7 @@ def assemble(
 ) -> tuple[Core, Loop, Closing]:
     """The keywords are the Checkpointer's. For `owner`, see `Closing`."""
     check_state(state, to_load=True)
+    state = with_prepared(state)
     if not isinstance(guard, Guard | None):
         raise TypeError(f"guard must be a waypost.Guard(...) or None, not {guard!r}.")
     if max_failed_saves is not None and check_step(max_failed_saves, name="max_failed_saves") < 1:
@@ -95,6 +98,7 @@ def assemble(
         prefix_strategy=prefix_strategy,
         overlap=overlap,
         max_failed_saves=max_failed_saves,
+        allow_unsaved=Globs(allow_unsaved, name="allow_unsaved"),
         # `waypost run` sets up a tier with every="auto" by itself.
         is_tier_asked_for=options.local is not None and (local is not None or options.local.every != "auto"),
     )
@@ -109,7 +113,6 @@ def assemble(
         allow_extra=extra,
         to_resume=True,
         caller="resume",
-        own=observer.own_state,
         tracker=core.tracker,
     )
     restoring = Restoring(

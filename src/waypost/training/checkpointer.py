@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from waypost.cluster.groups import Ranks
 from waypost.errors import noted_on
@@ -22,6 +23,7 @@ from waypost.storage.locations import Location, StorageOptions
 from waypost.training.assembly import assemble
 from waypost.training.fork import Fork
 from waypost.training.guard import Guard
+from waypost.training.late_metrics import LateMetrics
 from waypost.training.restoring import RestoreEvent
 from waypost.training.signals import DEFAULT
 from waypost.training.steps import Steps
@@ -29,15 +31,35 @@ from waypost.training.steps import Steps
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from waypost.training.epochs import Epochs
+
+T = TypeVar("T")
+
+
+class Enumerated(Generic[T]):
+    """What `Checkpointer.batches` returns. It has the loader's length, for a progress bar."""
+
+    def __init__(self, begin: Callable[[], Iterator[tuple[int, T]]], loader: Any) -> None:
+        self._begin, self._loader = begin, loader
+
+    def __iter__(self) -> Iterator[tuple[int, T]]:
+        return self._begin()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
 
 class Checkpointer:
     """Keeps `state` in the run at `location`. Make one on every rank, with the same arguments.
 
     `state` is held by reference, read anew at each save, and restored in place. `every` is a number of
-    steps, a duration, None for saves by hand only, or "auto", which works from the cost of a save and from `mtbf`, the
-    mean time between failures, given or observed. SIGTERM saves the next step and exits with 75, unless the script
-    handles it or `stop_on` names other signals. With `overlap`, the optimizers' parameters and state are copied during
-    the next forward and backward. `docs/guide.md` describes that, and the other arguments.
+    steps, a duration, "epoch", None for saves by hand only, or "auto", which works from the cost of a save and from
+    `mtbf`, the mean time between failures, given or observed. SIGTERM saves the next step and exits with 75, unless the
+    script handles it or `stop_on` names other signals. With `overlap`, the optimizers' parameters and state are copied
+    during the next forward and backward. `docs/guide.md` describes that, and the other arguments.
     """
 
     def __init__(
@@ -55,6 +77,7 @@ class Checkpointer:
         init_from: Location | Checkpoint | Fork | Callable[..., object] | None = None,
         allow_missing: str | Iterable[str] = (),
         allow_extra: str | Iterable[str] = (),
+        allow_unsaved: str | Iterable[str] = (),
         on_restore: Callable[[RestoreEvent], object] | None = None,
         on_event: Callable[[Event], object] | None = None,
         stop_on: Iterable[int | str] | int | str = DEFAULT,
@@ -64,12 +87,13 @@ class Checkpointer:
         group: ProcessGroup | None = None,
         timeout: str | timedelta = "10m",
     ) -> None:
+        self._saves_each_epoch = isinstance(every, str) and every == "epoch"
         self._core, self._loop, self._closing = assemble(
             self,
             location,
             state,
             Ranks(group, timeout),
-            every=every,
+            every=DEFAULT_EVERY if self._saves_each_epoch else every,
             mtbf=mtbf,
             max_failed_saves=max_failed_saves,
             keep=keep,
@@ -79,6 +103,7 @@ class Checkpointer:
             init_from=init_from,
             allow_missing=allow_missing,
             allow_extra=allow_extra,
+            allow_unsaved=allow_unsaved,
             on_restore=on_restore,
             on_event=on_event,
             stop_on=stop_on,
@@ -87,6 +112,8 @@ class Checkpointer:
             storage_options=storage_options,
         )
         self._steps = Steps(self._loop, self._closing)
+        self._epochs: Epochs | None = None
+        self._late = LateMetrics(self._loop) if self._core.best else None
 
     def resume(self, *, step: int | None = None) -> int:
         """Load the newest checkpoint that is whole and healthy, or the one of `step`, and return its step.
@@ -104,7 +131,16 @@ class Checkpointer:
         failed and that has not been raised yet, it is raised here, after this one has started.
         """
         self._closing.check_open()
-        return self._loop.save_by_hand(check_step(step), metrics, in_a_step=self._steps.is_under_way)
+        if self._epochs and self._epochs.is_under_way:
+            raise ValueError(
+                "Inside epochs(), a save belongs between two batches, where the loop makes it. Give the Checkpointer "
+                'every="epoch", or a number of batches.'
+            )
+        with self._at_a_boundary(step):
+            return self._loop.save_by_hand(check_step(step), metrics, in_a_step=self._steps.is_under_way)
+
+    def _at_a_boundary(self, step: int) -> AbstractContextManager[None]:
+        return self._late.at_boundary(step) if self._late and not self._steps.is_under_way else nullcontext()
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> PendingSave | None:
         """Save if that is due after `step` updates, and act on the guard and on signals.
@@ -115,7 +151,14 @@ class Checkpointer:
         if self._steps.is_under_way:  # The loop is about to do this itself, and can roll back too.
             self._loop.observe(plain_metrics(metrics))
             return None
-        return self._loop.between_steps(check_step(step), metrics, "script")
+        self._refuse_epochs_unseen()
+        with self._at_a_boundary(step):
+            is_due = self._late is not None and self._late.owes_a_save
+            return self._loop.between_steps(check_step(step), metrics, "script", is_due=is_due)
+
+    def _refuse_epochs_unseen(self) -> None:
+        if self._saves_each_epoch:
+            raise ValueError('every="epoch" needs the loop of epochs(). Here, give a number of steps or a duration.')
 
     def steps(self, total: int | None) -> Iterator[int]:
         """Resume, then yield each step up to `total` (None: without end), saving when due and at the end.
@@ -125,14 +168,49 @@ class Checkpointer:
         checkpoint's.
         """
         self._closing.check_open()
+        self._refuse_epochs_unseen()
         return self._each_step(None if total is None else check_step(total, name="total"))
 
     def _each_step(self, total: int | None) -> Iterator[int]:
         """This generator keeps the Checkpointer alive, for a script that holds only the loop."""
         yield from self._steps.up_to(total)
 
+    def epochs(self, total: int) -> Iterator[int]:
+        """Resume, then yield each epoch from 0 up to `total`, saving when due and at the end.
+
+        Call on every rank. A job that was stopped inside an epoch enters that epoch again. The code at its top gets
+        the random streams that it had the first time, and what it does to the state is undone when `batches` goes on.
+        """
+        from waypost.training.epochs import Epochs
+
+        self._closing.check_open()
+        self._epochs = self._epochs or Epochs(self._loop, self._steps, saves_each=self._saves_each_epoch)
+        return self._each_epoch(self._epochs, check_step(total, name="total"))
+
+    def _each_epoch(self, epochs: Epochs, total: int) -> Iterator[int]:
+        yield from epochs.up_to(total)
+
+    def batches(self, loader: Iterable[T], *, on_change: Literal["error", "restart"] = "error") -> Enumerated[T]:
+        """`enumerate(loader)`, inside `epochs`. Each batch is a step, and a resume goes on with the next batch.
+
+        Call on every rank; all need the same number of batches. Where the loader has changed so that the epoch cannot
+        go on without losing or repeating samples, that is an error, or with `on_change="restart"` begins it anew.
+        """
+        self._closing.check_open()
+        if on_change not in ("error", "restart"):
+            raise ValueError(f'on_change must be "error" or "restart", not {on_change!r}.')
+        if not (hasattr(type(loader), "__iter__") or hasattr(type(loader), "__getitem__")):
+            raise TypeError(f"batches() takes a DataLoader or another iterable, not a {type(loader).__name__}.")
+
+        def begin() -> Iterator[tuple[int, T]]:
+            if not (self._epochs and self._epochs.is_under_way):
+                raise ValueError("batches() goes inside epochs(). For one pass, write: for _ in ckpt.epochs(1):")
+            return self._epochs.through(loader, may_restart=on_change == "restart")
+
+        return Enumerated(begin, loader)
+
     def stop(self) -> None:
-        """End the loop of `steps()` early: all ranks finish the step, save it, and leave the loop.
+        """End the loop of `steps()` or `epochs()` early: all ranks finish the step, save it, and leave the loop.
 
         Any ranks may call this. If another has begun the next step by then, that step is the last.
         """
@@ -148,6 +226,8 @@ class Checkpointer:
         """
         self._closing.check_open()
         self._loop.observe(metrics)
+        if self._late and not self._steps.is_under_way:
+            self._late.observed(metrics)
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not. Any rank may call this alone."""

@@ -32,6 +32,7 @@ from waypost.saving.payload import SaveDetails, SaveRequest
 from waypost.saving.pending import PendingSave, await_writes
 from waypost.saving.save import Saver
 from waypost.saving.staging import Staging
+from waypost.state.findings import Globs
 from waypost.state.tracker import Tracker
 from waypost.training.best import Best
 from waypost.training.journal_store import JournalStore
@@ -94,6 +95,7 @@ class Core:
         overlap: WhatOverlaps,
         max_failed_saves: int | None,
         is_tier_asked_for: bool,
+        allow_unsaved: Globs,
     ) -> None:
         assert options.schedule is not None
         self.ranks, self.state, self.schedule, self.config = ranks, state, options.schedule, config
@@ -112,7 +114,7 @@ class Core:
         )
         self.store, self.journal_store = self.writer.store, JournalStore(self.writer)
         self.events = EventStream(self.store.url, lambda: ranks.rank)
-        self.tracker = Tracker(state, self.store.url)
+        self.tracker = Tracker(state, self.store.url, allow_unsaved)
         self.best = Best(self.store, keep, lambda: ranks.rank == 0) if keep and rankings(keep) else None
         self._staging, self._finiteness, self._began_finite = Staging(overlap=overlap), Finiteness(), False
         self._saver = Saver(

@@ -5,17 +5,19 @@ from __future__ import annotations
 import logging
 import signal
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Literal, NoReturn, TypeAlias
 
 from waypost import events
 from waypost.errors import CheckpointError, Preempted, SpikeError
 from waypost.format.record import Summary
+from waypost.recovery.status import reached_before
 from waypost.recovery.tier.admission import Circumstances
 from waypost.recovery.tier.tier import Due
 from waypost.saving.pending import PendingSave
-from waypost.state.markers import Trainable, trained_names
+from waypost.state.markers import EPOCHS, Trainable, trained_names
 from waypost.state.survey import find
 from waypost.training.core import Core, Occasion
 from waypost.training.decision import Action, Facts, decide
@@ -40,7 +42,7 @@ class Loop:
         self, core: Core, *, position: Position, observer: Observer, restoring: Restoring, signals: StopSignals
     ) -> None:
         self.core, self.position, self.signals = core, position, signals
-        self._observer, self._restoring = observer, restoring
+        self.observer, self._restoring = observer, restoring
         self._meetings, self.among_others = Meetings(core, observer), OpenCheckpointer(core, self._is_due_locally)
         self._size = 0
         """The number of ranks that it has joined."""
@@ -49,6 +51,14 @@ class Loop:
 
     def stalling(self) -> AbstractContextManager[None]:
         return self.core.events.stalling(is_outermost=True)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For work inside a loop that may take longer than any step, and is no hang."""
+        with self.stalling():
+            self.core.emit(events.Waiting())
+            yield
+            self.core.emit(events.WaitDone())
 
     # Starting
 
@@ -77,7 +87,7 @@ class Loop:
             source, report = self._restoring.resume(step, before=before, rngs_since=newer)
             core.count_on_from(source, is_restart=is_first)
             position.set_line_end(source.offer.newest.step if step is not None and source.offer.newest else 0)
-            self._observer.begin_step()
+            self.observer.begin_step()
             done = self._restored(source.stored.record() if source.stored else None)
             core.emit(events.Resumed(report.step, report, total) if report else events.Started(0))
             core.warm()
@@ -111,12 +121,16 @@ class Loop:
         self.core.emit(events.RestoreDone(step))
         return step
 
+    def load_again(self) -> None:
+        self._restoring.load_again()
+        self.core.tracker.look_again()
+
     def will_train(self) -> None:
         """The script is about to train, or has just done so. Only a rescue's loop acts on that."""
 
     def observe(self, metrics: Metrics) -> None:
         """Any ranks may call this."""
-        self._observer.observe(metrics or {})
+        self.observer.observe(metrics or {})
 
     def stops_on(self, number: int) -> bool:
         return number in self.signals.signals
@@ -137,34 +151,51 @@ class Loop:
                 return save
             finally:
                 if not in_a_step:
-                    self._observer.begin_step()
+                    self.observer.begin_step()
 
     def between_steps(
-        self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool = False
+        self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool = False, is_due: bool = False
     ) -> PendingSave | None:
         core, position = self.core, self.position
         with self.stalling():
             is_first = position.step_made(is_own_loop=driver == "script")
-            metrics = self._observer.usable(step, metrics, is_first=is_first)
+            metrics = self.observer.usable(step, metrics, is_first=is_first)
             self._reach(events.StepDone(step), metrics, is_whole=True, in_steps=driver == "steps")
+            if driver != "framework":
+                self._refuse_forgotten()
             if is_first:
                 core.warm(has_trained=True)  # The optimizers have their state now.
             core.tier.catch_up()
-            facts, news = self._agree(step, metrics, driver, is_last=is_last)
+            facts, news = self._agree(step, metrics, driver, is_last=is_last, is_due=is_due)
             try:
                 action = decide(self._with_alarm(facts, news.alarm))
                 if is_first and action in (Action.GO_ON, Action.SAVE_LOCALLY, Action.SAVE_UNASKED):
                     self._rehearse(will_save=(driver != "script" or core.schedule.is_set) and not facts.is_looking_back)
                 save = self._act(action, step, metrics, news)
                 # All ranks have just learned the same of their replicas, and no later step will act on that.
-                if action is Action.FINISH and (alarm := self._observer.alarm(wait=True)) and alarm.is_of_replicas:
+                if action is Action.FINISH and (alarm := self.observer.alarm(wait=True)) and alarm.is_of_replicas:
                     news.alarm = alarm
                     if (action := decide(self._with_alarm(facts, alarm))) is not Action.FINISH:
                         save = self._act(action, step, metrics, news)
             finally:
-                self._observer.begin_step()
+                self.observer.begin_step()
             core.emit(events.StepSettled(step if position.completed is None else position.completed))
         return save
+
+    def _refuse_forgotten(self) -> None:
+        """The search for schedulers goes through all objects of the process, so a restart is spared it."""
+        is_first_start = self.core.tracker.forgotten.is_at_first_step and reached_before(self.core.url) < 2
+        self.core.tracker.forgotten.refuse(is_epochs=EPOCHS in self.observer.own_state, with_schedulers=is_first_start)
+
+    def label_again(self, step: int) -> None:
+        """Metrics have come since the boundary after `step`, and the weights are as they were there."""
+        with self.stalling():
+            self.observer.end_step(step, None)
+            self.report_metrics(wait=False)
+            if self._meetings.has_new_best(step):
+                self.position.set_line_end(0)
+                self.core.save(step, None, Occasion(is_anew=True, is_foreseen=False))
+            self.observer.begin_step()
 
     def _reach(
         self, event: events.StepDone | events.SaveRequested, metrics: Metrics, *, is_whole: bool, in_steps: bool
@@ -186,7 +217,7 @@ class Loop:
         self.signals.take_up()
         self.core.tracker.at_boundary(is_between_steps=in_steps)
         self.among_others.at_boundary(event.step if is_step else None)
-        self._observer.end_step(event.step, metrics)
+        self.observer.end_step(event.step, metrics)
         self.report_metrics(wait=False)
         for trainable in find(self.core.state, Trainable).values():
             trained_names(trainable)  # A parameter may train between two saves only.
@@ -200,8 +231,8 @@ class Loop:
         )
         return self.core.tier.is_due(step, circumstances)
 
-    def _agree(self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool) -> tuple[Facts, News]:
-        is_due, (is_time, local) = self.core.schedule.is_due_at(step), self.among_others.wishes(step)
+    def _agree(self, step: int, metrics: Metrics, driver: Driver, *, is_last: bool, is_due: bool) -> tuple[Facts, News]:
+        is_due, (is_time, local) = is_due or self.core.schedule.is_due_at(step), self.among_others.wishes(step)
         is_looking_back, is_timer_asked_for = self.position.is_looking_back(step), not self.core.schedule.is_default
         own = News(signal=self.signals.received, stop=self.position.wants_stop, is_time=is_time)
         news = self._meetings.agree(step, metrics, own, is_due=is_due or is_last, local=local)
@@ -235,12 +266,12 @@ class Loop:
 
     def _with_alarm(self, facts: Facts, alarm: Alarm | None) -> Facts:
         """Tell of an alarm that the ranks have agreed on, and add it to the facts."""
-        if alarm is None or (guard := self._observer.guard) is None:
+        if alarm is None or (guard := self.observer.guard) is None:
             return facts
         self.report_metrics(wait=True)
         self.core.emit(events.AlarmRaised(alarm.step, alarm.cause, guard.action, alarm.is_of_replicas))
         if guard.action == "warn":
-            self._observer.set_alarm(None)
+            self.observer.set_alarm(None)
         return facts._replace(alarm=guard.action)
 
     def _act(self, action: Action, step: int, metrics: Metrics, news: News) -> PendingSave | None:
@@ -274,20 +305,20 @@ class Loop:
         return None
 
     def _roll_back(self, news: News) -> None:
-        assert news.alarm and self._observer.guard
+        assert news.alarm and self.observer.guard
         self._restoring.disown_suspects(news.alarm)
         self.core.emit(events.RestoreBegan("rollback"))
-        self._restoring.roll_back(news.alarm, self._observer.guard.max_rollbacks)
+        self._restoring.roll_back(news.alarm, self.observer.guard.max_rollbacks)
         step = self._restored(None)
         self.position.set_stopped(False)  # What a stop was decided on has been undone.
         if news.signal:
             self.preempt(step, None, news.signal)
 
     def _raise_alarm(self, news: News) -> None:
-        assert news.alarm and self._observer.guard
+        assert news.alarm and self.observer.guard
         self._restoring.disown_suspects(news.alarm)
         why = "A rollback needs the loop of steps(). Nothing was deleted."
-        if self._observer.guard.action == "stop":
+        if self.observer.guard.action == "stop":
             why = (
                 "The guard stopped training, and nothing was deleted. If it happens again right after a restart, go "
                 "back further with resume(step=...)."
@@ -338,7 +369,7 @@ class Loop:
         self.core.flush(state_is_at=self.position.whole_at)
 
     def report_metrics(self, *, wait: bool) -> None:
-        for observed in self._observer.arrived(wait=wait):
+        for observed in self.observer.arrived(wait=wait):
             self.core.emit(observed)
 
     def warn(self, text: str) -> None:

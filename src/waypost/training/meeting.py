@@ -89,6 +89,12 @@ class Meetings:
         self._gate = Gate(self._ranks.job().channel.values, operation.own_key("gate"))
         return agreed
 
+    def has_new_best(self, step: int) -> bool:
+        """Call on every rank, between two boundaries."""
+        with self._ranks.operation(f"observe() after step {step}") as operation:
+            own = News(metrics=self._observer.metrics(None), alarm=self._observer.alarm(wait=True), has_watched=True)
+            return operation.agree(own, lambda each: self._judged(pool(each)).save, types=(News, bool))
+
     def _judged(self, news: News) -> News:
         """On the first rank, which alone knows the run's best."""
         core = self._core

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from waypost.events import Observed, ReplicasDiffer
-from waypost.state.markers import PerRank
+from waypost.state.markers import EPOCHS, EPOCHS_KEY, PerRank
 from waypost.state.small_values import check_metric, plain_metrics
 from waypost.state.survey import find
 from waypost.training.guard import Alarm, Guard, Reading, Watch, fullest
@@ -21,25 +21,29 @@ log = logging.getLogger("waypost")
 Metrics = Mapping[str, Any] | None
 
 
-def batches_in(state: Mapping[str, Any]) -> dict[str, Any]:
-    """By key, the `waypost.data.Batches` of a state. A script that has one has imported the class."""
-    module = sys.modules.get("waypost.data.batches")
-    return find(state, module.Batches) if module else {}
-
-
 class Observer:
     def __init__(self, state: Mapping[str, Any], guard: Guard | None) -> None:
         self._state, self.guard, self._has_warned = state, guard, False
         self._unreported: dict[str, Reading] = {}
         self._arriving: deque[tuple[int, dict[str, Reading]]] = deque()
         self._watch = Watch(guard) if guard else None
-        self.own_state = {"guard": PerRank(self._watch, on_resize=fullest)} if self._watch else {}
+        self._epochs: dict[str, Any] = {}
+        self.own_state: dict[str, Any] = {"guard": PerRank(self._watch, on_resize=fullest)} if self._watch else {}
         self._refusal: TypeError | None = None
         self._left_out: set[str] = set()
         self._latest: dict[str, Reading] = {}
         self._unwatched: list[Reading] = []
         self._positions: dict[str, int] = {}
         self.begin_step()
+
+    def follow_epochs(self, own: PerRank[Any], epochs: Any) -> None:
+        """From now on, saves have the place in the epochs, and the guard can skip their batches."""
+        self.own_state[EPOCHS], self._epochs = own, {EPOCHS_KEY: epochs}
+
+    def streams(self) -> dict[str, Any]:
+        """By key, whatever has a `position` and can `skip`. A script that has `Batches` has imported the class."""
+        module = sys.modules.get("waypost.data.batches")
+        return (find(self._state, module.Batches) if module else {}) | self._epochs
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
         readings = [Reading(name, value) for name, value in metrics.items()]
@@ -77,7 +81,7 @@ class Observer:
     def begin_step(self) -> None:
         self._latest.clear()
         if self._watch:
-            self._positions = {name: stream.position for name, stream in batches_in(self._state).items()}
+            self._positions = {name: stream.position for name, stream in self.streams().items()}
 
     def end_step(self, step: int, given: Mapping[str, Any] | None) -> None:
         """What has been observed so far belongs to `step`, and so do the metrics that came with it."""
@@ -91,7 +95,7 @@ class Observer:
             self._arriving.append((step, self._unreported))
             self._unreported = {}
         if self._watch and self._unwatched:
-            streams = batches_in(self._state)
+            streams = self.streams()
             skips = {
                 name: (start, streams[name].position) for name, start in self._positions.items() if name in streams
             }
@@ -140,8 +144,11 @@ class Observer:
 
     def restored(self) -> None:
         """The state has been loaded, so what was observed before is of another history."""
-        self._unwatched, self._unreported = [], {}
         self._arriving.clear()
         if self._watch:
             self._watch.restored()
+        self.forget_the_step()
+
+    def forget_the_step(self) -> None:
+        self._unwatched, self._unreported = [], {}
         self.begin_step()

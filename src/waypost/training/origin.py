@@ -14,12 +14,12 @@ import xxhash
 from waypost.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from waypost.format import sealed
 from waypost.format.record import Rollback
+from waypost.loading.best import split_step
 from waypost.loading.checkpoint import Checkpoint, stored_of
 from waypost.run.leases import LeaseTerms
 from waypost.run.line import Run
 from waypost.run.marks import Marks
 from waypost.run.names import MARKS
-from waypost.run.steps import split_step
 from waypost.run.stored import Stored, lone_checkpoint
 from waypost.storage.base import Store
 from waypost.storage.locations import StorageOptions, open_store

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from waypost.errors import AlreadyExistsError, CheckpointError, NotFoundError
 
 
@@ -24,6 +26,10 @@ class Position:
         self.late_signal: str | None = None
         """All ranks heard of it at that last step. The next loop must not begin."""
         self._reported: int | None = None
+        self.stored_place: Any = None
+        """What the last load had of the loop over epochs."""
+        self.is_of_a_fork = self.must_load = False
+        """That load was of another run; and the script has changed the state since its loop was stopped."""
 
     @property
     def whole_at(self) -> int | None:
@@ -62,8 +68,12 @@ class Position:
     def overwriting(self) -> None:
         self.is_torn = True
 
-    def loaded(self, step: int) -> None:
+    def load_before_going_on(self) -> None:
+        self.must_load = True
+
+    def loaded(self, step: int, place: Any, *, is_of_a_fork: bool) -> None:
         self.completed = self._resumed = step
+        self.stored_place, self.is_of_a_fork, self.must_load = place, is_of_a_fork, False
         self.restores += 1
 
     def restored(self) -> None:

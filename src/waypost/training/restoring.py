@@ -6,8 +6,11 @@ import dataclasses
 import inspect
 import logging
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from functools import partial
+from operator import itemgetter
 from typing import Any, Literal, TypeAlias
 
 import yaml
@@ -33,9 +36,11 @@ from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import LoadOptions
 from waypost.loading.sources import RunSource
 from waypost.recovery import environment
+from waypost.recovery.renamed import note_resumed, refuse_another_run
 from waypost.recovery.status import reached_before
 from waypost.run.line import check_job_still_newest
-from waypost.state.markers import Trainable
+from waypost.run.steps import AT_STEP
+from waypost.state.markers import EPOCHS, PerRank, Trainable
 from waypost.state.module_view import as_modules
 from waypost.state.streams import global_streams
 from waypost.state.survey import find
@@ -43,7 +48,7 @@ from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.core import Core
 from waypost.training.fork import Fork
 from waypost.training.guard import Alarm
-from waypost.training.observer import Observer, batches_in
+from waypost.training.observer import Observer
 from waypost.training.origin import Origin, Origins
 from waypost.training.position import Position
 
@@ -84,6 +89,9 @@ class Restoring:
         if not (isinstance(self.init_from, Fork | None) or callable(self.init_from) or _models(self.state)):
             raise ValueError("init_from loads the state's models, but it has none. Give a function instead.")
         _warn_of_mistakes(self.state, self.init_from)
+        self._place: PerRank[Any] = PerRank(None, on_resize=itemgetter(0))
+        own = ChainMap({EPOCHS: self._place}, self.observer.own_state)
+        self.options = dataclasses.replace(self.options, own=own)
         self._ranks, self._writer = self.core.ranks, self.core.writer
         self._rollbacks: list[Rollback] = []
         self._origins, self._has_let_go = None, False
@@ -91,12 +99,27 @@ class Restoring:
             self._origins = Origins(self.init_from, self.core.store, self.storage_options)
             self.core.listen(self._let_go_of_the_origin)
 
-    def loaded(self, step: int) -> None:
+    def loaded(self, step: int, *, is_of_a_fork: bool = False) -> None:
         """As soon as the state is back, before the run or the user's hooks are touched."""
         self.observer.restored()
         if self.core.best:
             self.core.best.forget()
-        self.position.loaded(step)
+        self.position.loaded(step, self._place.obj, is_of_a_fork=is_of_a_fork)
+
+    def load_again(self) -> None:
+        """What was last loaded, as part of that resume or rollback."""
+        position = self.position
+        unfinished = position.unfinished
+        if position.is_of_a_fork:
+            assert isinstance(self.init_from, Fork)
+            self._fork(self.init_from, rewind=True)
+        else:
+            self._load(self.core.source(step=position.completed), rewind=True)
+        self._skip(self._rollbacks)
+        self.observer.restored()
+        position.restored()
+        if unfinished is not None:
+            position.begin_step(unfinished)
 
     def resume(self, step: int | None, *, before: int | None, rngs_since: str) -> tuple[RunSource, LoadReport | None]:
         """There is no report if the job starts from step 0."""
@@ -115,12 +138,15 @@ class Restoring:
         report = self._load(source, rewind=at is not None, rngs_since=rngs_since)
         if report is None and self.position.unfinished is not None:
             raise NotFoundError(f"There is no checkpoint at {self.core.store.url}.")
+        if report is None and at is None and environment.restart_count():
+            self._ranks.from_first("resume()", partial(refuse_another_run, self.core.url))
         fork = self.init_from if isinstance(self.init_from, Fork) and not report else None
         if fork:
             report = self._fork(fork, rewind=at is not None, rngs_since=rngs_since)
+        note_resumed(self.core.url)
         self.position.overwriting()
         self.core.continue_from(source)
-        self.loaded(report.step if report else 0)
+        self.loaded(report.step if report else 0, is_of_a_fork=fork is not None)
         self._rollbacks = source.rollbacks
         if at is None and step is None and self._ranks.rank == 0:
             reached = max(source.reached(), reached_before(self.core.store.url))
@@ -156,7 +182,7 @@ class Restoring:
         assert cut is not None
         self.core.adopt(source)
         self.loaded(cut.step)
-        streams = batches_in(self.state)
+        streams = self.observer.streams()
         skips = {
             name: (min(start, streams[name].position) if again else start, stop)
             for name, (start, stop) in alarm.skips.items()
@@ -186,6 +212,7 @@ class Restoring:
 
     def _load(self, source: RunSource, **changes: Any) -> LoadReport | None:
         options = dataclasses.replace(self.options, on_overwrite=self.position.overwriting, **changes)
+        self._place.obj = None
         return self.core.load(source, options)
 
     def _load_before(self, limits: Sequence[int], what: str) -> tuple[RunSource, LoadReport | None]:
@@ -198,7 +225,7 @@ class Restoring:
         )
 
     def _skip(self, rollbacks: Iterable[Rollback]) -> None:
-        streams = batches_in(self.state)
+        streams = self.observer.streams()
         for rollback in rollbacks:
             for name, (start, stop) in rollback.skips.items():
                 if name in streams:
@@ -221,7 +248,7 @@ class Restoring:
         report = load_from(where, self.state, options, self._ranks, storage_options)
         self.core.emit(WeightsRead())
         origin = origin or self._ranks.from_first("resume()", lambda: origins.note(report.url), Origin | None)
-        for name, stream in batches_in(self.state).items():
+        for name, stream in self.observer.streams().items():
             if not (fork.without.covers(name) or name in report.missing):
                 for rollback in origin.rollbacks if origin else ():
                     for stored_name, skip in rollback.skips.items():
@@ -278,7 +305,7 @@ class Restoring:
 
 def _check_location(where: Any, storage_options: StorageOptions | None) -> None:
     """Without looking at it, since it is needed only at the first start."""
-    open_store(re.sub("@[0-9]+/?$", "", where) if isinstance(where, str) else where, storage_options)
+    open_store(re.sub(f"{AT_STEP}/?$", "", where) if isinstance(where, str) else where, storage_options)
 
 
 def _models(state: MutableMapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import copy
 import logging
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -63,6 +64,7 @@ class Constructed:
                 self._add(key, value, _Built(type(value).__name__, groups))
         owners = {identity_of(optimizer): key for key, optimizer in self.live.items()}
         found = {key: scheduler for key, value in objects.items() if (scheduler := schedulers.as_scheduler(value))}
+        self.per_process = {id(found[key]) for key in found if schedulers.steps_for_each_process(objects[key])}
         parts = {id(part) for each in found.values() for part in schedulers.parts_of(each)}
         for key, scheduler in found.items():
             if id(scheduler) not in parts:
@@ -157,6 +159,11 @@ def _differences(old: _Built, new: _Built) -> Iterator[tuple[str, Any, Any]]:
                 yield f"{name}{where}", one[name], other[name]
 
 
+def _rate(built: _Built) -> float:
+    rates = [each.get("lr") for each in built.groups] or built.settings.get("_last_lr", [])
+    return float(sum(each for each in rates if isinstance(each, int | float)))
+
+
 def _equal(one: Any, other: Any) -> bool:
     return bool(one == other) or repr(one) == repr(other)  # NaN too.
 
@@ -168,6 +175,7 @@ class _Change:
         self, restorer: Restorer, constructed: Constructed, before: dict[str, _Built], family: list[str]
     ) -> None:
         self._restorer, self._live, self._key = restorer, constructed.live, family[0]
+        self._per_process = constructed.per_process
         self._new = {key: constructed.built[key] for key in family}
         self._old = {key: before[key] for key in family if key in before}
         self._is_rescheduled = {key for key, each in before.items() if each.of == self._key} != set(family[1:])
@@ -188,8 +196,8 @@ class _Change:
             return
         if any(old[key].settings.get("last_epoch") != new[key].settings.get("last_epoch") for key in self._schedulers):
             return  # One of the two had been trained or loaded before it was first seen, so they do not compare.
-        if (was := old[self._key].kind) != (now := new[self._key].kind):
-            findings.notes.append(f"The script now constructs {self._key} as a {now}, which takes over {was}'s state.")
+        if (kind := old[self._key].kind) != (now := new[self._key].kind):
+            findings.notes.append(f"The script now constructs {self._key} as a {now}, which takes over {kind}'s state.")
         changes = {key: list(_differences(old[key], new[key])) for key in old}
         if not any(changes.values()) and not self._is_rescheduled:
             return
@@ -206,7 +214,11 @@ class _Change:
         )
         self._replayed = [key for key in self._schedulers if is_scheduled and schedulers.can_replay(self._live[key])]
         try:
-            self._restorer.then(partial(self._apply, self._by_now(old), self._by_now(new)), Finishing.VALUES)
+            outcomes = list[dict[str, _Built]]()
+            for scale in self._scales():
+                with suppress(Exception) if outcomes else nullcontext():
+                    outcomes.append(self._by_now(new, scale))
+            self._restorer.then(partial(self._apply, self._by_now(old), outcomes), Finishing.VALUES)
         except Exception as error:  # A scheduler's own, as for a cycle that would have ended by now.
             findings.problems.append(
                 f"the new settings of {' and '.join(self._replayed)} do not reach the step that the run is at "
@@ -228,17 +240,33 @@ class _Change:
                         f"with init_from=waypost.Fork(..., without=[{self._key!r}])"
                     )
 
-    def _by_now(self, built: dict[str, _Built]) -> dict[str, _Built]:
+    def _scales(self) -> list[float]:
+        """What the schedulers' counts may be multiplied by.
+
+        Accelerate steps a scheduler once for each process, and scripts may or may not stretch their schedules to match.
+        """
+        ranks = len(self._restorer.terms.members) / self._restorer.source.world_size
+        is_per_process = any(id(self._live[key]) in self._per_process for key in self._replayed)
+        return [ranks, 1.0] if is_per_process and ranks != 1 else [1.0]
+
+    def _by_now(self, built: dict[str, _Built], scale: float = 1.0) -> dict[str, _Built]:
         """What the schedulers would have made of these settings by the checkpoint's step."""
         built = copy.deepcopy(built)
         if self._replayed:
             optimizer = self._live[self._replayed[0]].optimizer
             groups = built[self._key].groups or [plain_settings(options_of(each)) for each in optimizer.param_groups]
-            steps = [(self._live[key], built[key].settings, self._old[key].steps or 0) for key in self._replayed]
+            steps = [
+                (self._live[key], built[key].settings, round((self._old[key].steps or 0) * scale))
+                for key in self._replayed
+            ]
             schedulers.replay(optimizer, groups, steps)
         return built
 
-    def _apply(self, old: dict[str, _Built], new: dict[str, _Built]) -> None:
+    def _apply(self, old: dict[str, _Built], outcomes: list[dict[str, _Built]]) -> None:
+        live = self._live[self._key]
+        loaded = _Built("", settings=schedulers.settings_of(live)) if not old[self._key].groups else None
+        rate = _rate(loaded or _Built("", [plain_settings(options_of(each)) for each in live.param_groups]))
+        new = min(outcomes, key=lambda each: abs(_rate(each[self._key]) - rate))
         written: dict[int, Any] = {}
         updates = []
         groups = self._live[self._key].param_groups if new[self._key].groups else ()
