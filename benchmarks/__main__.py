@@ -17,7 +17,7 @@ TABLE = {
     "layers": "core:small_layers",
     "cost": "training:cost",
 }
-OTHERS = ["gil", "replay", "growth", "memory", "loop", "object_store", "scale", "frameworks"]
+OTHERS = ["gil", "replay", "growth", "memory", "loop", "batches", "object_store", "scale", "frameworks"]
 OTHERS += ["snapshots", "restart", "nodes", "command", "status"]
 BENCHMARKS = TABLE | {name: f"{name}:main" for name in OTHERS}
 ACTIONS = {"table": "report:main", "publish": "report:publish"}

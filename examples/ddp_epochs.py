@@ -2,11 +2,11 @@
 
 import argparse
 import logging
-import signal
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import waypost
 
@@ -21,7 +21,9 @@ dist.init_process_group("gloo")
 torch.manual_seed(0)
 inputs = torch.randn(1280, 16)
 labels = (inputs[:, 0] + torch.randn(1280) > 0).long()
-batches = waypost.data.Batches(torch.utils.data.TensorDataset(inputs[:256], labels[:256]), batch_size=16)
+samples = TensorDataset(inputs[:256], labels[:256])
+sampler = DistributedSampler(samples)
+loader = DataLoader(samples, batch_size=16, sampler=sampler)
 net = nn.Sequential(nn.Linear(16, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 2))
 model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
@@ -36,19 +38,18 @@ def validate():
     return loss
 
 
-state = {"model": model, "optim": optimizer, "sched": scheduler, "data": batches}
+state = {"model": model, "optim": optimizer, "sched": scheduler}
 keep = waypost.Keep(last=1, lowest=("val_loss", 2))
-with waypost.Checkpointer(args.run, state, every="5m", keep=keep, stop_on=signal.SIGTERM, config=args) as ckpt:
-    for _ in ckpt.steps(args.epochs * batches.steps_per_epoch):
-        epoch = batches.epoch
-        x, y = next(batches)
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
-        if batches.epoch > epoch:
-            scheduler.step()
-            if dist.get_rank() == 0:
-                ckpt.observe(val_loss=validate())  # A new best is saved at once.
+with waypost.Checkpointer(args.run, state, keep=keep, config=args) as ckpt:
+    for epoch in ckpt.epochs(args.epochs):  # In place of range().
+        sampler.set_epoch(epoch)
+        for _, (x, y) in ckpt.batches(loader):  # In place of enumerate().
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        scheduler.step()
+        if dist.get_rank() == 0:
+            ckpt.observe(val_loss=validate())  # A new best is saved at the epoch's end.
 
 if dist.get_rank() == 0:
     for checkpoint in waypost.checkpoints(args.run):

@@ -13,7 +13,9 @@ import waypost
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/recipes.md", "docs/monitoring.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/recipes.md", "docs/monitoring.md", "docs/epochs.md"]
+)
 def test_a_pages_examples_run_in_their_order(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)

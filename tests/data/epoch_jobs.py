@@ -148,6 +148,7 @@ LOADERS = {
     "workers": kept(lambda: loader(shuffle=True, **WORKERS)),
     "persistent": kept(lambda: loader(shuffle=True, **PERSISTENT)),
     "own generator": kept(lambda: loader(shuffle=True, generator=torch.Generator().manual_seed(3))),
+    "sampler's generator": kept(lambda: loader(sampler=data.RandomSampler(Samples(), generator=torch.Generator()))),
     "weighted": kept(lambda: loader(sampler=data.WeightedRandomSampler(range(1, SAMPLES + 1), SAMPLES))),
     "buckets": kept(lambda: DataLoader(Samples(), batch_sampler=Buckets())),
     "urn": kept(lambda: loader(sampler=Urn())),

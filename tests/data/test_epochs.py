@@ -32,6 +32,12 @@ from waypost import event_stream
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler|worker|set_vital)")
 
 
+@pytest.fixture
+def tmp_path(ram):
+    """These tests start hundreds of jobs, whose time on a disk goes into syncs."""
+    return ram
+
+
 def compare(run, make, hooks=lambda state: {}, **options):
     """The script without Waypost, against one that is stopped after every single batch."""
     plain, seen = build(), []
@@ -52,7 +58,7 @@ def compare(run, make, hooks=lambda state: {}, **options):
 
     got, jobs = stopped_after_each_batch(run, job)
     assert seen == [each[:2] for each in expected] and jobs >= len(seen)
-    assert_same(got, weights(plain))
+    assert got.tolist() == weights(plain).tolist()
     assert noise() == after
 
 
@@ -108,6 +114,7 @@ def test_two_passes_in_an_epoch_and_a_break(tmp_path):
         for _ in epochs:
             for each in (first, second):
                 for index, batch in batches(each):
+                    state["optim"].zero_grad()
                     state["model"](batch).square().mean().backward(), state["optim"].step(), stop()
                     if index == 1:
                         break

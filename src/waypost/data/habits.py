@@ -62,6 +62,8 @@ class _Field(NamedTuple):
     name: str
     stream: Stream | None = None
     """If the holder is a generator."""
+    owner: Any = None
+    """What holds that generator, and may make it only when it is first needed."""
 
     def get(self) -> bytes | None:
         return draws.packed(self.stream.get()) if self.stream else _copy_of(getattr(self.holder, self.name, None))
@@ -90,12 +92,15 @@ class Parts:
 
         objects = reachable({"loader": iterable} if loader is None else {"loader": loader, "wrapper": iterable}, enters)
         self.streams = draws.own_streams(objects)
-        self.fields = {path: _Field(objects[path], "", stream) for path, stream in self.streams.items()}
+        self.fields = {
+            path: _Field(objects[path], "", stream, objects.get(path.rpartition(".")[0]))
+            for path, stream in self.streams.items()
+        }
         data = {id(attributes_of(each).get("dataset")) for each in objects.values()}
         for path, holder in objects.items():
             for name in _names_in(path, holder):
                 if id(value := getattr(holder, name)) not in data and not callable(value):
-                    self.fields[f"{path}.{name}"] = _Field(holder, name)
+                    self.fields.setdefault(f"{path}.{name}", _Field(holder, name))
 
     def values(self) -> dict[str, bytes]:
         return {path: data for path, field in self.fields.items() if (data := field.get()) is not None}
@@ -148,7 +153,7 @@ class Habits:
             }
             for path, value in stored["values"].items():
                 if field := parts.fields.get(path):
-                    is_same_object = self._reset is not None or id(field.holder) in older or path not in stored["first"]
+                    is_same_object = self._reset is not None or id(field.holder) in older or id(field.owner) in older
                     if "holders" not in stored or (path in untouched and is_same_object):
                         field.set(pickle.loads(pickle.dumps(value)))
             now = _Moment(parts)
@@ -188,7 +193,8 @@ class Habits:
         if (moment := self._at_end) is None:
             return None
         paths = moment.changed - (self._reset or set())
-        holders = {type(moment.parts.fields[path].holder).__name__ for path in paths if self._reset is None}
+        unsure = [moment.parts.fields[path] for path in paths if self._reset is None]
+        holders = {type(each).__name__ for field in unsure for each in (field.holder, field.owner) if each is not None}
         return self._stored(moment, paths) | {"holders": sorted(holders)}
 
     def _stored(self, moment: _Moment, paths: set[str]) -> dict[str, Any]:

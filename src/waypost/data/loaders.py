@@ -47,6 +47,12 @@ class Loaders:
         following.release(self._open)
         self.end_pass(goes_on=False)
 
+    def let_go(self) -> None:
+        """No loop will follow. Workers end at once with their loader only if the collector has no part in that."""
+        self.close()
+        self._habits.clear()
+        self._older = {}
+
     def _open(self, loader: Any, original: following.Open) -> Any:
         if type(loader.dataset).__module__.startswith("waypost.data.reader"):  # That of `Batches`.
             return original(loader)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -43,7 +44,8 @@ class Skipping:
     """The route of one pass. It marks where the loader stands after each batch, and can begin at a bookmark."""
 
     def __init__(self, loader: Any, streams: Streams, received: int, start: Bookmark | None) -> None:
-        self._loader, self._start, self._is_stream = loader, start, torch_loaders.is_stream(loader.dataset)
+        self._loader = weakref.proxy(loader)  # In a cycle with its iterator, its workers would be slow to end.
+        self._start, self._is_stream = start, torch_loaders.is_stream(loader.dataset)
         self._wants_state = self._is_stream and not loses_its_buffer(loader.dataset)
         self.follower, self._has_begun = Follower(), False
         self._has_state = start is not None

@@ -53,7 +53,7 @@ class LightningLoaders:
 
     def let_go(self) -> None:
         self._let_go_of_the_loader()
-        self._loaders.close()
+        self._loaders.let_go()
 
     def _let_go_of_the_loader(self) -> None:
         if self._loader is not None:

@@ -105,7 +105,7 @@ class WaypostMixin(SavingMixin):
         with tempfile.TemporaryDirectory(prefix="waypost-") as folder, ExitStack() as patches:
             patches.enter_context(seams.replaced(self, _save_checkpoint=self._ask))
             patches.enter_context(runs_held_back(run.url))
-            patches.callback(self._waypost.feed.loaders.close)
+            patches.callback(self._waypost.feed.loaders.let_go)
             self._waypost.feed.loaders.watch()
             for callback in self._sigterm_callbacks():  # It would save in the middle of a step.
                 hooks = ("on_step_begin", "on_pre_optimizer_step", "on_step_end")

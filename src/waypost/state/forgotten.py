@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from waypost.errors import UnsavableError
 from waypost.state import schedulers
 from waypost.state.findings import Globs
 from waypost.state.markers import LOADER_REMEDY, Trainable, is_stateful
-from waypost.state.optimizer_view import identity_of, is_optimizer_like, parameters_of
+from waypost.state.optimizer_view import groups_of, identity_of, is_optimizer_like, parameters_of
 from waypost.state.reach import reachable
 from waypost.state.survey import Behind, find
 
@@ -92,12 +92,18 @@ class Forgotten:
         for scaler, stepped in list(self._scalers.items()):
             if scaler.is_enabled():
                 yield "scaler", scaler, stepped()
-        kinds = [LRScheduler] if with_schedulers else []
+        kinds = [self._schedulers_to_look_for()] if with_schedulers else []
         for kind in kinds:
             kinds += kind.__subclasses__()
         for each in gc.get_referrers(*kinds) if kinds else ():
             if type(each) in kinds:
                 yield "scheduler", each, schedulers.optimizer_of(each)
+
+    def _schedulers_to_look_for(self) -> type:
+        """The search takes longer with each class. All but one leave their mark on an optimizer."""
+        optimizers = [*self._stepped, *filter(is_optimizer_like, _objects_in(self._state).values())]
+        is_marked = any("initial_lr" in group for each in optimizers for group in groups_of(each))
+        return LRScheduler if is_marked else ReduceLROnPlateau
 
     def _left_out(self, *, with_schedulers: bool) -> list[tuple[str, Any]]:
         new = [each for each in self._suspects(with_schedulers=with_schedulers) if each[1] not in self._judged]

@@ -17,6 +17,7 @@ from waypost.data import draws
 from waypost.data.loaders import Loaders
 from waypost.data.passes import Pass
 from waypost.errors import CorruptError, MismatchError, UnsavableError
+from waypost.events import Closed, Event
 from waypost.state.accelerate import Prepared
 from waypost.state.markers import PerRank
 from waypost.state.survey import find
@@ -53,6 +54,11 @@ class Epochs:
         if isinstance(loop.core.state, Prepared):
             loop.core.state.has_loaders = False
         loop.observer.follow_epochs(PerRank(self), self)
+        loop.core.listen(self._hear)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Closed):
+            self._loaders.let_go()
 
     # As a stream that the guard can skip in, and as Waypost's own part of a checkpoint
 
