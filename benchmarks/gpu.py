@@ -11,7 +11,7 @@ import warnings
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 import waypost
 from benchmarks.harness import aligned_pages, interleaved, read_directly, scratch, show, write_directly
@@ -45,8 +45,8 @@ def stalls(state, folder, turns, pause_s):
     plain, steps = as_state_dict(state), itertools.count(1)
     tensors = [tensor for tensor in leaves(plain) if tensor.is_cuda]
     pinned = [torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=True) for each in tensors]
-    options = {"use_shared_memory": False, "use_async_staging": False}
-    stager = DefaultStager(StagingOptions(use_pinned_memory=True, use_non_blocking_copy=False, **options))
+    # This stager keeps its pinned buffers. torch 2.11's DefaultStager frees its own after one save, and fails the next.
+    stager = BlockingAsyncStager(cache_staged_state_dict=True)
 
     def bare(targets, sources):
         pairs = zip(targets, sources, strict=True)
