@@ -1,5 +1,6 @@
 """A model of a billion parameters on one GPU, beside DCP and a bare copy into pinned memory."""
 
+import copy
 import itertools
 import os
 import shutil
@@ -113,15 +114,18 @@ def steps(state, folder, turns, tokens):
     model, optimizer, numbers = *state.values(), itertools.count(1)
     batch = torch.randn(tokens, model[0].in_features, dtype=torch.bfloat16, device="cuda")
 
+    def step():
+        for _ in range(BATCHES_IN_A_STEP):
+            (loss := model(batch).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
     def train(checkpointer):
         durations = []
         for _ in range(1 + TIMED_STEPS):
             start = time.perf_counter()
-            for _ in range(BATCHES_IN_A_STEP):
-                (loss := model(batch).square().mean()).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            loss.item()
+            step()
             if checkpointer:
                 checkpointer.maybe_save(next(numbers))
             durations.append(time.perf_counter() - start)
@@ -129,13 +133,31 @@ def steps(state, folder, turns, tokens):
             checkpointer.wait()
         return statistics.mean(durations[1:])  # No snapshot was under way during the first.
 
+    def check(checkpointer):
+        """A snapshot that was copied during a step must hold every bit from before that step."""
+        before, loaded = copy.deepcopy(state), copy.deepcopy(state)
+        snapshot = checkpointer.maybe_save(next(numbers))
+        step()
+        torch._foreach_zero_(leaves(as_state_dict(loaded)))
+        waypost.load(snapshot.wait(), loaded)
+        if not have_same_bits(loaded, before) or have_same_bits(state, before):
+            raise RuntimeError("A snapshot does not hold the state as it was before the next step.")
+
     with (
         scratch() as ram,
         waypost.Checkpointer(
             folder / "steps", state, every=None, local=waypost.Local(ram, every=1), overlap=True
         ) as checkpointer,
     ):
-        return interleaved({"step": lambda: train(None), "step and snapshot": lambda: train(checkpointer)}, turns)
+        took = interleaved({"step": lambda: train(None), "step and snapshot": lambda: train(checkpointer)}, turns)
+        for _ in range(turns):
+            check(checkpointer)
+        return took
+
+
+def have_same_bits(*states):
+    one, other = ([tensor.view(-1).view(torch.uint8) for tensor in leaves(as_state_dict(each))] for each in states)
+    return all(torch.equal(*pair) for pair in zip(one, other, strict=True))
 
 
 def evict(folder):
