@@ -171,9 +171,10 @@ def measure(width=4096, layers=60, tokens=16384, turns=3, pause_s=0.5):
     """Rows of a name, the seconds of Waypost, DCP and the bare operation, and the most that Waypost should take."""
     warnings.simplefilter("ignore")
     state = trained(width, layers)
+    with scratch() as folder:  # A stall is over before anything is written, and a disk would only add waiting.
+        took = stalls(state, folder, turns, pause_s)
     with scratch(in_memory=False) as folder:
-        took = stalls(state, folder, turns, pause_s) | loads(state, folder, turns)
-        took |= steps(state, folder, turns, tokens)
+        took |= steps(state, folder, turns, tokens) | loads(state, folder, turns)
     slower = max(took["read"], took["copy in"])
     return [
         ("stall", took["stall"], took["dcp stall"], took["copy out"], 1.15 * took["copy out"]),
