@@ -464,3 +464,17 @@ def test_a_lone_process_saves_no_snapshot_from_after_a_spike(run):
         for step in checkpointer.steps(9):
             checkpointer.observe(loss=float("nan") if step == 3 else 1.0)
     assert steps_of(run) == [2]
+
+
+def test_a_snapshot_that_the_script_was_handed_loads_again_until_it_is_overwritten(run, ram):
+    state, loaded = {"x": torch.ones(3)}, {"x": torch.zeros(3)}
+    with waypost.Checkpointer(run, state, every=None, local=Local(ram, every=1)) as checkpointer:
+        snapshot = checkpointer.maybe_save(1).wait()
+        for _ in range(2):
+            loaded["x"].zero_()
+            waypost.load(snapshot, loaded)
+            assert_same(loaded, state)
+        for step in (2, 3):
+            checkpointer.maybe_save(step).wait()
+        with pytest.raises(waypost.NotFoundError):
+            waypost.load(snapshot, loaded)

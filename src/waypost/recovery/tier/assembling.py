@@ -86,6 +86,8 @@ class LazySnapshot(Stored):
         self._disk, self._token, self._ranks = disk, token, ranks
 
     def fetch(self) -> bytes:
+        if self._first_token:  # It has had its record, and from then on `exists` calls this.
+            return super().fetch()
         deadline = time.monotonic() + _LAG_S
         while not self.exists() and (held := noted_ranks(self._disk.names(self._token, self.place))):
             if len(held) == self._ranks:
