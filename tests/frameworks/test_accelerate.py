@@ -17,7 +17,8 @@ pytest.importorskip("accelerate")
 def prepared(*, batch_size=4, workers=0, **loading):
     from accelerate import Accelerator, DataLoaderConfiguration
 
-    os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
+    rank, size = str(torch.distributed.get_rank()), str(torch.distributed.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
     configuration = DataLoaderConfiguration(**loading)
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, dataloader_config=configuration)
     model = mlp(dropout=0.2)
@@ -25,7 +26,14 @@ def prepared(*, batch_size=4, workers=0, **loading):
     total = 20 * accelerator.num_processes
     sched = torch.optim.lr_scheduler.LambdaLR(optim, lambda step: 1 - step / total)
     samples = torch.arange(40.0)[:, None].expand(-1, 5)
-    loader = DataLoader(samples, batch_size, shuffle=True, num_workers=workers, collate_fn=noisy)
+    loader = DataLoader(
+        samples,
+        batch_size,
+        shuffle=True,
+        num_workers=workers,
+        collate_fn=noisy,
+        multiprocessing_context="fork" if workers else None,
+    )
     accelerator.register_for_checkpointing(box := Box({"seen": 0}))
     return accelerator, box, *accelerator.prepare(model, optim, sched, loader)
 
@@ -97,7 +105,7 @@ def test_a_loader_that_cannot_come_back_is_refused(ram, loading, is_item, why):
     def refused(rank):
         accelerator, *_, loader = prepared(**loading)
         state = {"accelerator": accelerator} | ({"data": loader} if is_item else {})
-        refusal = pytest.raises(waypost.UnsavableError, match=rf"{why}.*ckpt.batches\(loader\)")
+        refusal = pytest.raises(waypost.CheckpointError, match=rf"{why}.*ckpt.batches\(loader\)")
         with refusal, waypost.Checkpointer(ram, state) as ckpt:
             list(zip(ckpt.steps(5), loader, strict=False))
 

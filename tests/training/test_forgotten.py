@@ -34,15 +34,18 @@ def train(run, objects, state, total=4, **options):
     ],
 )
 def test_what_is_left_out_is_refused_by_name_and_both_remedies_work(ram, left_out, kind, name):
-    def without(objects):
-        return {key: each for key, each in objects.items() if key != left_out}
+    def job(total, *, is_complete=False, **options):
+        objects = build(kind)
+        return train(
+            ram, objects, {key: objects[key] for key in objects if is_complete or key != left_out}, total, **options
+        )
 
-    assert train(ram, objects := build(kind), without(objects), allow_unsaved=name) == 4
+    assert job(4, allow_unsaved=name) == 4
     remedies = rf'{name} acts.*state\["{left_out}"\].*allow_missing="{left_out}".*allow_unsaved="{name}"'
-    with pytest.raises(waypost.UnsavableError, match=remedies):
-        train(ram, objects := build(kind), without(objects), 100)
+    with pytest.raises(waypost.CheckpointError, match=remedies):
+        job(100)
     assert waypost.checkpoints(ram)[-1].step <= 5
-    assert train(ram, objects := build(kind), objects, 8, allow_missing=left_out) == 8
+    assert job(8, is_complete=True, allow_missing=left_out) == 8
 
 
 class Trainer:

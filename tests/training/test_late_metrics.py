@@ -37,7 +37,7 @@ def test_a_late_metric_of_one_rank_for_a_step_that_was_not_saved_is_refused(ram)
         late_metrics._WAIT_S = 0.1
         return str(caught(job, ram, None, rank == 0))
 
-    assert "val came after step 3" in run_ranks(2, one_observes, timeout_s=60)[0]
+    assert all("val came after step 3" in each for each in run_ranks(2, one_observes))
 
 
 def test_a_training_loss_belongs_to_its_own_step(ram):

@@ -24,7 +24,6 @@ class LateMetrics:
         self._step: int | None = None
         self._marks = (0, 0, 0)
         self._calls, self._keys = 0, ""
-        self._refusal: str | None = None
         self.owes_a_save = False
         """The script has not said that its state is whole where it observes, so that save must not stay the newest."""
 
@@ -33,8 +32,6 @@ class LateMetrics:
 
     @contextmanager
     def at_boundary(self, step: int) -> Iterator[None]:
-        if refusal := self._refusal:
-            raise CheckpointError(refusal)
         yield
         self._step, self._marks, self._calls, self.owes_a_save = step, self._marks_now(), 0, False
         self._keys = self._keys or self._core.ranks.job().channel.new_key()
@@ -63,9 +60,12 @@ class LateMetrics:
             self._loop.label_again(step)
             self.owes_a_save = self._core.holding(step, at_location=True) is not None
         else:
-            self._refusal = (
-                f"{' and '.join(names)} came after step {step} had been passed over, and not on all ranks, so its "
-                "weights could not be saved for Keep. Give it before maybe_save(), or on every rank."
+            observer.begin_step()
+            observer.refuse_at_the_next_step(
+                CheckpointError(
+                    f"{' and '.join(names)} came after step {step} had been passed over, and not on all ranks, so its "
+                    "weights could not be saved for Keep. Give it before maybe_save(), or on every rank."
+                )
             )
 
     def _all_have_come(self) -> bool:

@@ -29,7 +29,7 @@ class Observer:
         self._watch = Watch(guard) if guard else None
         self._epochs: dict[str, Any] = {}
         self.own_state: dict[str, Any] = {"guard": PerRank(self._watch, on_resize=fullest)} if self._watch else {}
-        self._refusal: TypeError | None = None
+        self._refusal: Exception | None = None
         self._left_out: set[str] = set()
         self._latest: dict[str, Reading] = {}
         self._unwatched: list[Reading] = []
@@ -71,6 +71,9 @@ class Observer:
                     self._left_out.add(str(name))
                     log.warning("%s It is left out, at step %d and from there on.", error, step)
         return kept
+
+    def refuse_at_the_next_step(self, error: Exception) -> None:
+        self._refusal = error
 
     def refuse_bad_metrics(self) -> None:
         """Call where all ranks learn of the error."""
