@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import waypost
-from waypost.state import torch_ddp, torch_features, torch_fsdp, torch_private
+from waypost.state import torch_ddp, torch_features, torch_fsdp, torch_fsdp1, torch_private
 
 HAS_LAYOUT = torch.__version__ >= "2.15"
 
@@ -230,11 +230,20 @@ def test_every_private_name_that_is_used_is_a_features_part_or_has_a_way_round()
     assert all(name in text for name in later)
     checked_in_place = {"_fsdp_param_groups", "_fsdp_param_group", "_unsharded_param"}
     checked_in_place |= {"_lazy_init_ran"}  # Without it, a hook's stored settings win over the script's.
+    checked_in_place |= {*torch_fsdp1._HOOKS, "_flat_param", "_fsdp_flattened"}
+    checked_in_place |= {"_local_shard", "_saved_grad_shard", "_metadata"}  # These are there only at times.
     speed_ups = {"_C", "_dynamo", "_nn", "_foreach_copy_", "_is_param", *torch_private._QUICK_STATE}
     used = set()
-    for module in (torch_private, torch_ddp, torch_fsdp):
+    for module in (torch_private, torch_ddp, torch_fsdp, torch_fsdp1):
         for node in ast.walk(ast.parse(Path(module.__file__).read_text(encoding="utf-8"))):
             name = getattr(node, "attr", node.value if isinstance(node, ast.Constant) else None)
-            if isinstance(name, str) and name.isidentifier() and name[:1] == "_" and name[1:2] not in ("_", ""):
+            is_own = getattr(getattr(node, "value", None), "id", None) == "self"
+            if (
+                not is_own
+                and isinstance(name, str)
+                and name.isidentifier()
+                and name[:1] == "_"
+                and name[1:2] not in ("_", "")
+            ):
                 used.add(name)
     assert len(used) > 30 and used - parts - later - checked_in_place - speed_ups == set()

@@ -103,7 +103,7 @@ class _FittedReader(ForeignReader):
         for view in views:
             model = view.owner("") or view.module
             live = {unescape(view.name(raw)): value for raw, value in view.state.items()}
-            parameters = {unescape(name): parameter for name, (_, parameter) in view.parameters.items()}
+            parameters = {unescape(name): each for name, (_, each) in (view.originals | view.shards).items()}
             fitted = Naming(model, parameters).fit(weights, live)
             made, used = made | fitted.made, used | fitted.used
             self._obsolete.update(keys(fitted.obsolete))

@@ -15,10 +15,11 @@ from torch import nn
 
 from waypost.errors import UnsavableError
 from waypost.format.keys import escape
-from waypost.state import torch_private
+from waypost.state import torch_fsdp1, torch_private
+from waypost.state.fragments import Fragment
 from waypost.state.markers import Piece, Trainable, trained_names
 from waypost.state.module_index import flatten, unusual_metadata
-from waypost.state.torch_features import TorchClass
+from waypost.state.torch_features import FSDP1, TorchClass
 
 EXTRA_STATE = "_extra_state"
 _QUANTIZATION = re.compile(r"((?:.*\.)?)(?:weight\..+|SCB|weight_format)")
@@ -50,7 +51,8 @@ class ModuleView:
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        state = self.module.state_dict()
+        """What FSDP1 has flattened is there under its original name, as a `Fragment`."""
+        state = self._sharded.state if self._sharded else self.module.state_dict()
         self._is_boxed = not (isinstance(state, dict) and set(map(type, state)) <= {str})
         return {EXTRA_STATE: state} if self._is_boxed else state
 
@@ -59,10 +61,28 @@ class ModuleView:
         state = self.state
         for raw in self.quantization:
             del state[raw]
-        if self.quantization:
+        if self._sharded:
+            self._sharded.load(strict=not self.quantization)
+        elif self.quantization:
             self.module.load_state_dict(state, strict=False)
         else:
             self.module.load_state_dict(state[EXTRA_STATE] if self._is_boxed else state)
+
+    @cached_property
+    def units(self) -> list[torch_fsdp1.Unit]:
+        """FSDP1's. Over tensor parallelism, they are left to FSDP1's own `state_dict()`."""
+        is_imported = FSDP1.home in sys.modules and not self._flat
+        units = [torch_fsdp1.Unit(each) for _, each in self.instances(FSDP1)] if is_imported else []
+        return [] if any(unit.is_over_dtensors for unit in units) else units
+
+    @cached_property
+    def _sharded(self) -> torch_fsdp1.ShardedState | None:
+        return torch_fsdp1.ShardedState(self.module, self.units) if self.units else None
+
+    @cached_property
+    def shards(self) -> dict[str, tuple[str, torch_fsdp1.Shard]]:
+        """By stored name, the parameters that FSDP1 has flattened; each with the raw name of what holds it."""
+        return {self.name(raw): each for raw, each in self._sharded.shards.items()} if self._sharded else {}
 
     @cached_property
     def quantization(self) -> dict[str, str]:
@@ -155,13 +175,21 @@ class ModuleView:
         return [(prefix, module) for prefix, module in self.submodules if torch_private.unsaved_buffers(module)]
 
     def refuse_if_partitioned(self, key: str) -> None:
+        held = {id(parameter) for unit in self.units for parameter in unit.parameters}
+        for name, (_, parameter) in self.parameters.items() if self.shards else ():
+            if id(parameter) not in held and torch_fsdp1.is_flattened(parameter):
+                raise UnsavableError(
+                    f"{key}/{name} is sharded by an FSDP1 wrapper around {key}. Put that wrapper in the state, in "
+                    "place of the module inside it."
+                )
         for raw in [raw for raw, value in self.state.items() if type(value) is torch.Tensor and not value.numel()]:
             owner, leaf = self.owner(raw), raw.rpartition(".")[2]
             is_flat_weight = isinstance(owner, _WITH_MATRICES) and leaf == "weight" and self.state[raw].dim() == 1
             if is_flat_weight or getattr(getattr(owner, leaf, None), "ds_numel", 0):
                 raise UnsavableError(
                     f"{key}/{self.name(raw)} is empty, because its values are partitioned out of sight, as by "
-                    "DeepSpeed's ZeRO stage 3. Make the engine an item of the state, in place of its module."
+                    "DeepSpeed's ZeRO stage 3 or by FSDP1. Make the engine or the wrapper an item of the state, in "
+                    "place of its module."
                 )
 
     def name(self, raw: str) -> str:
@@ -196,8 +224,18 @@ class ModuleView:
         named = torch_private.named_parameters(self.module)
         return {self.name(raw): (raw, parameter) for raw, parameter in named}
 
+    @cached_property
+    def originals(self) -> dict[str, tuple[str, nn.Parameter]]:
+        """As `parameters`, but a flat parameter of FSDP1 is there under the name of each parameter in it."""
+        if not self.shards:
+            return self.parameters
+        raws = {id(parameter): raw for raw, parameter in reversed(self.parameters.values())}
+        named = {name: each for name, each in self.parameters.items() if not torch_fsdp1.is_flat_name(name)}
+        held = ((name, shard.parameter) for name, (_, shard) in self.shards.items())
+        return {name: (raws.get(id(parameter), name), parameter) for name, parameter in held} | named
+
     def parameter_names(self) -> Iterable[str]:
-        return self._flat.names.parameters if self._flat else list(self.parameters)
+        return self._flat.names.parameters if self._flat else list(self.originals)
 
     def named_parameters(self) -> tuple[Iterable[str], list[nn.Parameter]]:
         """The stored names, and the parameters."""
@@ -211,20 +249,20 @@ class ModuleView:
         if not isinstance(self.item, Trainable):
             return set()
         trained = trained_names(self.item)
-        names = {name for name, (raw, _) in self.parameters.items() if raw not in trained}
+        names = {name for name, (raw, _) in self.originals.items() if raw not in trained}
         return names | {self.name(raw) for raw, weight in self.quantization.items() if weight in names}
 
     @cached_property
     def frozen(self) -> dict[str, nn.Parameter]:
         """The parameters in `left_out`. peft keeps a head that it has replaced, which is unused, and may be random."""
         left_out = self.left_out
-        named = self.parameters.items() if left_out else ()
+        named = self.originals.items() if left_out else ()
         return {name: each for name, (_, each) in named if name in left_out and ".original_module." not in name}
 
     def keep(self, names: Sequence[str]) -> None:
         """Note that these frozen parameters now hold loaded values, which later saves must not drop."""
         if isinstance(self.item, Trainable):
-            trained_names(self.item).update(self.parameters[name][0] for name in names)
+            trained_names(self.item).update(self.originals[name][0] for name in names)
 
 
 class ParameterNames:
@@ -260,3 +298,13 @@ class ParameterNames:
         for key, tensor, like in sorted(self._loose, key=lambda each: each[0]):
             names.setdefault(id(tensor), (key, like))
         return names
+
+    @cached_property
+    def fragments(self) -> dict[int, list[tuple[str, Fragment]]]:
+        """By the id of a parameter that FSDP1 has sharded: the original parameters in it. Use as `by_id`."""
+        found: dict[int, dict[int, tuple[str, Fragment]]] = {}
+        for key, view in sorted(self.views, key=lambda pair: pair[0]):
+            for name, (_, shard) in view.shards.items():
+                inside = found.setdefault(id(shard.parameter), {})
+                inside.setdefault(shard.index, (f"{key}/{name}", shard.in_parameter))
+        return {at: list(inside.values()) for at, inside in found.items()}

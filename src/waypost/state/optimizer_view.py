@@ -13,10 +13,13 @@ from torch.optim import Optimizer
 from waypost.errors import UnsavableError
 from waypost.format.keys import escape
 from waypost.state import torch_private
+from waypost.state.fragments import Fragment
 from waypost.state.markers import is_stateful
 from waypost.state.module_view import ParameterNames
 
 _NOT_OPTIONS = ("params", "param_names")
+_IN_BLOCKS = ("bitsandbytes.", "torchao.")
+"""Their optimizers quantize the state of a shard in blocks, which cannot be cut up by parameter."""
 
 
 handed_out: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
@@ -29,9 +32,18 @@ class Member(NamedTuple):
     name: str
     parameter: torch.Tensor
     like: Any
-    """What says how its state is placed: the parameter, or its `Piece`."""
+    """What says how its state is placed: the parameter, its `Piece`, or one `Fragment` in it."""
     index: int | None  # type: ignore[assignment]
     """Its number in `state_dict()`; None if another rank holds its state."""
+
+
+def in_fragments(members: Iterable[Member]) -> list[tuple[Member, list[tuple[str, Fragment]]]]:
+    """Of the members that are fragments: the first in each parameter, with the names and fragments of all in it."""
+    found: dict[int, tuple[Member, list[tuple[str, Fragment]]]] = {}
+    for member in members:
+        if type(member.like) is Fragment and member.index is not None:
+            found.setdefault(id(member.parameter), (member, []))[1].append((member.name, member.like))
+    return list(found.values())
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -126,6 +138,8 @@ class OptimizerView:
             raise UnsavableError(f"{key} cannot be saved or loaded: {error}. Turn that off.") from None
         self.packed: dict[str, Any] = self.holder.state_dict()
         self.groups: list[list[Member]] = []
+        self.takes_fragments = not type(self.holder).__module__.startswith(_IN_BLOCKS)
+        """Otherwise the state of FSDP1's shards is each rank's own."""
 
     @property
     def is_standard(self) -> bool:
@@ -145,7 +159,8 @@ class OptimizerView:
     def named(self, names: ParameterNames, numbers: Iterator[int]) -> list[tuple[Sequence[Any], ...]]:
         """For each group, the fields of its members side by side.
 
-        A parameter that is nowhere else in the state is known by its position, from `numbers`.
+        A parameter that is nowhere else in the state is known by its position, from `numbers`. One that FSDP1 has
+        sharded is a member once for each original parameter in it.
         """
         indices: dict[int, int] = {}
         for live, packed in zip(self.holder.param_groups, self.packed["param_groups"], strict=True):
@@ -154,6 +169,10 @@ class OptimizerView:
         for group in self.outer.param_groups:
             parameters, find = group["params"], names.by_id.get
             known = [find(id(each)) or (f"%#{next(numbers)}", each) for each in parameters]
+            if self.takes_fragments and names.fragments:
+                inside = [names.fragments.get(id(each), [one]) for each, one in zip(parameters, known, strict=True)]
+                parameters = [each for each, named in zip(parameters, inside, strict=True) for _ in named]
+                known = [one for named in inside for one in named]
             stored, likes = zip(*known, strict=True) if known else ((), ())
             groups.append((stored, parameters, likes, list(map(indices.get, map(id, parameters)))))
         return groups
@@ -192,7 +211,9 @@ class OptimizerView:
     ) -> None:
         """Load the options of each group, and the state of each parameter exactly as given."""
         for members, group in zip(new_groups, options[len(self.groups) :], strict=True):
-            self.outer.add_param_group({**group, "params": [member.parameter for member in members]})
+            self.outer.add_param_group(
+                {**group, "params": list({id(m.parameter): m.parameter for m in members}.values())}
+            )
         if self.holder is not self.outer:
             written: dict[int, Any] = {}
             for live, group in zip(self.outer.param_groups, options, strict=True):

@@ -248,9 +248,16 @@ class TensorRestorer:
             elif tensor.is_meta or not memory.has_memory(tensor) or memory.overlaps_itself(tensor):
                 self._refuse(f"{key} has no memory of its own to load into", LoadMode())
             elif tensor.numel():
-                self._findings.cast += [key] * (dtype != entry.dtype)
-                self.written.add(key)
-                self.reads += self._planned(found, Box(piece.offset, tuple(tensor.shape)), tensor)
+                box = Box(piece.offset, tuple(tensor.shape))
+                first_key, first, _ = self._ties.first((key, found, True), tensor, box)
+                if first_key is key:
+                    self._findings.cast += [key] * (dtype != entry.dtype)
+                    self.written.add(key)
+                    self.reads += self._planned(found, box, tensor)
+                elif first != found and not self._are_equal(first, found, [(box, tensor)]):
+                    self._refuse(
+                        f"{key} is tied to {first_key} here, but they were saved with different values", LoadMode()
+                    )
         return live
 
     def _array(self, key: str, found: Found, entry: TensorEntry, live: Any, mode: LoadMode) -> Any:

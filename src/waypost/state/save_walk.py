@@ -81,6 +81,8 @@ class SaveWalk(SmallEncoder):
         self.batches: list[Batch] = []
         self.described: dict[str, tuple[Spec, list[tuple[Box, torch.Tensor]]]] = {}
         """Arrays and pieces, which say what they are."""
+        self.ties: dict[str, str] = {}
+        """Those among `described` that are an earlier one."""
         self._own: set[str] = set()
 
     def complete(self, out: Captured) -> Captured:
@@ -94,6 +96,8 @@ class SaveWalk(SmallEncoder):
             out.manifest.tensors[key] = specs[spec]
             out.parts[key] = [Part(box, number) for number, (box, _) in enumerate(parts, len(out.tensors))]
             out.tensors += [tensor for _, tensor in parts]
+        if self.ties:  # A new dict, since the `Describer` keeps the one that it gave.
+            out.manifest.aliases = out.manifest.aliases | self.ties
         out.manifest.values, out.manifest.features = list(out.values), sorted(self.features)
         return out
 

@@ -1,7 +1,7 @@
 """The features of torch whose private parts Waypost relies on, and the refusal when one of those parts has moved.
 
 A feature is checked where a state is found to use it, which is before a save copies or a load overwrites anything.
-So a job is refused only over what it uses. The parts are used in `torch_private`, `torch_ddp` and `torch_fsdp`.
+So a job is refused only over what it uses. The parts are used in the other `torch_*` files.
 """
 
 from __future__ import annotations
@@ -92,6 +92,7 @@ AWAITED_TENSOR = TorchClass(
 
 MODULES = Feature("a module", "_modules _non_persistent_buffers_set _load_state_dict_pre_hooks _load_from_state_dict")
 SCRIPT_MODULE = TorchClass("a TorchScript module", "torch.jit.ScriptModule")
+FSDP1 = TorchClass("FSDP1", "torch.distributed.fsdp.FullyShardedDataParallel", "_fsdp_wrapped_module")
 # Each of these modules only wraps another, and its one part is that child.
 WRAPPERS = (
     TorchClass("DDP", "torch.nn.parallel.DistributedDataParallel", "module"),
@@ -102,7 +103,7 @@ WRAPPERS = (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper",
         "_checkpoint_wrapped_module",
     ),
-    TorchClass("FSDP1", "torch.distributed.fsdp.FullyShardedDataParallel", "_fsdp_wrapped_module"),
+    FSDP1,
 )
 
 ZERO = TorchClass("a ZeroRedundancyOptimizer", "torch.distributed.optim.ZeroRedundancyOptimizer", "_overlap_with_ddp")
@@ -117,6 +118,15 @@ DDP_BUCKETS = Feature(
     "reducer._remove_autograd_hooks reducer._push_all_rebuilt_params",
 )
 DDP_STATIC_GRAPH = Feature("DDP with static_graph=True", "_static_graph_delay_allreduce_enqueued _set_static_graph")
+
+FSDP1_UNIT = Feature("FSDP1", "_handle _buffer_name_to_orig_dtype mixed_precision.buffer_dtype")
+FSDP1_HANDLE = Feature(
+    "FSDP1",
+    "uses_sharded_strategy device reshard _training_state _prefetched _use_sharded_views _use_unsharded_grad_views "
+    "flat_param._params flat_param._param_infos flat_param._shared_param_infos flat_param._shard_param_infos "
+    "flat_param._fqns flat_param._shapes flat_param._strides flat_param._contiguities flat_param._param_extensions "
+    "flat_param._sharded_size flat_param._shared_params",
+)
 
 FSDP = TorchClass("FSDP2", "torch.distributed.fsdp.FSDPModule", "_get_fsdp_state")
 FSDP_GROUP = Feature("FSDP2", "fsdp_params mesh_info.replicate_mesh_dim")

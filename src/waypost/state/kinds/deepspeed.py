@@ -22,8 +22,7 @@ from waypost.format.record import DEFAULT_PART
 from waypost.format.values import ENTRY, tagged
 from waypost.state import torch_private
 from waypost.state.construction import view_of
-from waypost.state.kinds import deepspeed_partitions
-from waypost.state.kinds.fragments import Fragment, restore_optimizer, save_optimizer
+from waypost.state.kinds import deepspeed_partitions, fragments
 from waypost.state.kinds.kind import Kind
 from waypost.state.markers import Trainable, is_engine
 from waypost.state.module_view import EXTRA_STATE, ModuleView, ParameterNames
@@ -119,27 +118,32 @@ class Engine:
         scheduler = {f"{self._optimizer_key}{MARK}lr_scheduler": self._scheduler} if self._scheduler else {}
         return {self._optimizer_key: self._inner, **scheduler}
 
-    def _look(self, names: ParameterNames) -> tuple[ModuleView, dict[str, Any], dict[str, Fragment]]:
-        """By key, the model's entries; and by the first key of each parameter that trains, its fragment."""
+    def _look(self, names: ParameterNames) -> tuple[ModuleView, dict[str, Any], list[fragments.Group]]:
+        """By key, the model's entries; and the optimizer's groups, if it works on flat tensors."""
         deepspeed_partitions.check(self._engine, self._key)
-        view, fragments = ModuleView(self._engine.module), deepspeed_partitions.fragments(self._engine)
+        view, partitions = ModuleView(self._engine.module), deepspeed_partitions.partitions(self._engine)
         masters = deepspeed_partitions.whole_masters(self._engine)
         left_out = ModuleView(self._item).left_out
         if is_engine(getattr(self._item, "model", None)):
             left_out = {name.removeprefix("module.") for name in left_out}
         names.add_module(self._key, view)
-        entries, trained, seen = {}, {}, set()
+        entries, trained, seen = {}, dict[tuple[int, torch.Tensor], list[Any]](), set()
         for raw, value in self._engine.module.state_dict(keep_vars=True).items():
             if (name := view.name(raw)) not in left_out:
-                fragment, key, whole = fragments.get(id(value)), f"{self._key}/{name}", masters.get(id(value), value)
+                fragment, group = partitions.get(id(value), (None, None))
+                key, whole = f"{self._key}/{name}", masters.get(id(value), value)
                 entries[key] = fragment.pieces() if fragment else whole.detach() if torch.is_tensor(whole) else whole
                 if id(value) not in seen:
                     seen.add(id(value))
-                    if fragment and fragment.group is not None:
-                        trained[key] = fragment
+                    if fragment and group is not None:
+                        trained.setdefault((group, fragment.flat), []).append((key, fragment))
                     elif whole is not value:
                         names.add_tensor(key, whole)
-        return view, entries, trained
+        inner = self._inner
+        groups = [fragments.Group(inner, options, []) for options in inner.param_groups]
+        for (group, flat), named in trained.items():
+            groups[group].members.append(fragments.Trained(flat, named, inner.state.get(flat, {})))
+        return view, entries, groups
 
     def save(self, walk: SaveWalk) -> None:
         engine, key = self._engine, self._optimizer_key
@@ -151,7 +155,7 @@ class Engine:
                 f"{self._key} is a DeepSpeed engine in the middle of an accumulation, whose gradients cannot be saved. "
                 "Make all the batches of one update within one step."
             )
-        _, entries, trained = self._look(walk.names)
+        _, entries, groups = self._look(walk.names)
         walk.of_compounds.append((self._key, view_of(self._item)))
         for below, value in entries.items():
             if not (isinstance(value, list) and not value):
@@ -161,7 +165,7 @@ class Engine:
         progress = {"deepspeed": self._progress()}
         walk.within(Within.CONSTRUCTED, [progress], f"{key}/other")
         if deepspeed_partitions.is_flat(engine):
-            save_optimizer(walk, key, self._inner, trained)
+            fragments.save_optimizer(walk, key, groups)
         elif torch_private.takes_load_hooks(self._inner):
             with self._inner.register_state_dict_post_hook(lambda _, packed: packed.update(progress)):
                 walk.entry(self._inner, key)  # With the progress beside whatever else it has in `other`.
@@ -190,7 +194,7 @@ class Engine:
             if self._optimizer_item is not None:
                 restorer.decode(ENTRY, optimizer_key, self._optimizer_item)
             return
-        view, entries, trained = self._look(restorer.names)
+        view, entries, groups = self._look(restorer.names)
         restorer.taken.add(self._key)
         for key, live in entries.items():
             if isinstance(live, list) and not live:
@@ -208,7 +212,11 @@ class Engine:
             f"{optimizer_key}/param_groups" if is_flat else optimizer_key
         ) in stored and not restorer.terms.weights_only:
             if is_flat:
-                restore_optimizer(restorer, optimizer_key, self._inner, trained)
+                restorer.take_all(optimizer_key)
+                for group, loaded in zip(
+                    groups, fragments.restore_optimizer(restorer, optimizer_key, groups), strict=True
+                ):
+                    restorer.then(partial(fragments.install, group, *loaded), Finishing.OPTIMIZERS)
             else:
                 restorer.decode(ENTRY, optimizer_key, self._inner)
             self._restore_progress(restorer)

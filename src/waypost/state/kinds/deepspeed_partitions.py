@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from waypost.errors import UnsavableError
-from waypost.state.kinds.fragments import Fragment
+from waypost.state.fragments import Fragment
+
+
+class Partition(NamedTuple):
+    masters: Fragment
+    group: int | None
+    """None for a parameter that is frozen."""
 
 
 def is_flat(engine: Any) -> bool:
@@ -48,14 +54,16 @@ def whole_masters(engine: Any) -> dict[int, torch.Tensor]:
     return {id(low): high for lows, highs in groups for low, high in zip(lows, highs, strict=True)}
 
 
-def fragments(engine: Any) -> dict[int, Fragment]:
+def partitions(engine: Any) -> dict[int, Partition]:
     """By the id of each parameter that is partitioned."""
-    optimizer, found = engine.optimizer, dict[int, Fragment]()
+    optimizer, found = engine.optimizer, dict[int, Partition]()
     if not engine.zero_optimization():
         for number, flat in enumerate(getattr(optimizer, "fp32_groups_flat", ())):
             at = 0
             for parameter in optimizer.fp16_groups[number]:
-                found[id(parameter)] = Fragment(tuple(parameter.shape), 0, parameter.numel(), flat, at, number)
+                found[id(parameter)] = Partition(
+                    Fragment(tuple(parameter.shape), 0, parameter.numel(), flat, at), number
+                )
                 at += parameter.numel()
         return found
     if not hasattr(optimizer, "fp32_partitioned_groups_flat"):
@@ -66,7 +74,8 @@ def fragments(engine: Any) -> dict[int, Fragment]:
                 if mapping := parameter._hp_mapping:
                     start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
                     at = mapping.hp_fragment_address.start
-                found[id(parameter)] = Fragment(tuple(parameter.shape), start, size, group["params"][0], at, number)
+                masters = Fragment(tuple(parameter.shape), start, size, group["params"][0], at)
+                found[id(parameter)] = Partition(masters, number)
         return found
     trained = {id(parameter) for group in optimizer.fp16_groups for parameter in group}
     for parameter in (each for each in engine.module.parameters() if hasattr(each, "ds_tensor")):
@@ -76,17 +85,17 @@ def fragments(engine: Any) -> dict[int, Fragment]:
             flat, group = optimizer.fp32_partitioned_groups_flat[number], optimizer.sub_group_to_group_id[number]
         start = dist.get_rank(parameter.ds_process_group) * share
         size = max(0, min(share, parameter.ds_numel - start))
-        found[id(parameter)] = Fragment(tuple(parameter.ds_shape), start, size, flat, at, group)
+        found[id(parameter)] = Partition(Fragment(tuple(parameter.ds_shape), start, size, flat, at), group)
     return found
 
 
 def _pairs(engine: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """This rank's stretches of the model's own weights, each with its master weights."""
-    masters, parts = whole_masters(engine), fragments(engine)
+    masters, parts = whole_masters(engine), partitions(engine)
     for parameter in engine.module.parameters():
         if id(parameter) in masters:
             yield parameter.detach(), masters[id(parameter)].detach()
-        elif (part := parts.get(id(parameter))) and part.size and part.group is not None:
+        elif (found := parts.get(id(parameter))) and (part := found.masters).size and found.group is not None:
             low = parameter.ds_tensor if hasattr(parameter, "ds_tensor") else parameter.reshape(-1)[part.start :]
             yield low.detach()[: part.size], part.flat.detach()[part.at : part.at + part.size]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 from waypost.format.layout import Box
 from waypost.state import memory, notes, scaling, torch_private
 from waypost.state.construction import Constructions
+from waypost.state.fragments import Fragment
 from waypost.state.kinds.kind import Kind
 from waypost.state.module_view import ModuleView
 from waypost.state.restorer import Restorer
@@ -67,7 +68,7 @@ def save(walk: SaveWalk) -> None:
         if frozen := view.frozen:
             signature = _signature(frozen)
             if view.item not in _printed or _printed[view.item][0] != signature:
-                prints = _prints(_readable(frozen, walk.locator, key))
+                prints = _prints(_readable(frozen | _fragments(view, frozen), walk.locator, key))
                 _printed[view.item] = signature, {name: prints.get(name) or Print() for name in frozen}
             base.frozen |= notes.by_key(key, _printed[view.item][1])
     for key, base in found.items():
@@ -98,9 +99,16 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and tensor.dtype in memory.DTYPE_NAMES and not tensor.is_complex() and memory.has_memory(tensor)
 
 
-def _readable(frozen: Mapping[str, torch.Tensor], locator: Locator, key: str) -> dict[str, _Frozen]:
+def _fragments(view: ModuleView, names: Container[str]) -> dict[str, Fragment]:
+    return {name: shard.weights for name, (_, shard) in view.shards.items() if name in names}
+
+
+def _readable(frozen: Mapping[str, torch.Tensor | Fragment], locator: Locator, key: str) -> dict[str, _Frozen]:
     found = {}
     for name, tensor in frozen.items():
+        if isinstance(tensor, Fragment):
+            found[name] = _Frozen(memory.DTYPE_NAMES[tensor.flat.dtype], tensor.shape, tensor.parts())
+            continue
         share = locator.share(tensor, f"{key}/{name}") if torch_private.is_dtensor(tensor) else None
         local = torch_private.local_tensor(tensor) if share else tensor
         while not share and (inner := torch_private.inner_tensors(local)) and inner[0]:
@@ -198,9 +206,11 @@ def _check(restorer: Restorer, key: str, views: Sequence[ModuleView]) -> None:
 
 
 def _check_frozen(restorer: Restorer, key: str, views: Sequence[ModuleView], stored: dict[str, Print]) -> None:
-    parameters = {name: each for view in views for name, (_, each) in view.parameters.items()}
+    parameters = {name: each for view in views for name, (_, each) in view.originals.items()}
     unstored = {name: each for name, each in parameters.items() if f"{key}/{name}" not in restorer.source.entries}
-    noted = {name: each for name, each in unstored.items() if name in stored and stored[name].dtype}
+    noted: dict[str, Any] = {name: each for name, each in unstored.items() if name in stored and stored[name].dtype}
+    for view in views:
+        noted |= _fragments(view, noted)
     live, is_resume = _prints(_readable(noted, restorer.locator, key), stored), restorer.constructions is not None
     odd = {name: "differs" for name, each in live.items() if not _agree(stored[name], each, is_resume=is_resume)}
     # Where the ranks had different tensors, as pipeline stages do, no rank can tell that one is new or gone.

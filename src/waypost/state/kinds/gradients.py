@@ -17,7 +17,7 @@ from waypost.format.layout import from_runs
 from waypost.format.record import VariedEntry
 from waypost.format.values import ENTRY
 from waypost.run.reader import follow, variants
-from waypost.state import memory, torch_features, torch_fsdp, torch_private
+from waypost.state import memory, torch_features, torch_fsdp, torch_fsdp1, torch_private
 from waypost.state.kinds.kind import Kind
 from waypost.state.module_view import ModuleView, ParameterNames
 from waypost.state.optimizer_view import parameters_of
@@ -28,6 +28,7 @@ from waypost.state.save_walk import SaveWalk
 from waypost.state.survey import Behind
 
 _KEY = f"{OWN_ITEM}/gradients"
+_FLAT = "flat"
 _APPLIED = "_waypost_applied"
 """On a gradient: how often it had been changed in place when an optimizer last stepped with it."""
 _owners: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
@@ -66,6 +67,8 @@ class _Place(NamedTuple):
     gradient: Any
     holder: torch_fsdp.Holder | None
     """None for the parameter's own `grad`."""
+    layout: str | None
+    """Under FSDP1, whose gradients are each rank's own: a digest of how this rank's shard is made up."""
 
 
 def _places(
@@ -79,18 +82,25 @@ def _places(
         for key, each in optimizers.items()
         for number, parameter in enumerate(parameters_of(each))
     } | {id(parameter): (known[id(parameter)], parameter) for parameter in others if id(parameter) in known}
-    for (name, like), parameter in held.values():
+    units = [unit for _, view in names.views + more.views for unit in view.units]
+    layouts = {at: layout for unit in units for at, layout in unit.layouts().items()}
+    unsynced = {id(parameter) for unit in units if unit.has_whole_gradient for parameter in unit.parameters}
+    for at, ((name, like), parameter) in held.items():
         if parameter.is_leaf:
-            yield f"grad/{name}", _Place(parameter, like, parameter.grad, None)
+            gradient = None if at in unsynced else parameter.grad
+            yield f"grad/{name}", _Place(parameter, like, gradient, None, layouts.get(at))
     for holder in _in_fsdp(names.views + more.views) if held else ():
         if (parameter_name := known.get(id(holder.parameter))) is not None:
-            yield f"{holder.kind}/{parameter_name[0]}", _Place(holder.parameter, None, holder.value, holder)
+            place = _Place(holder.parameter, None, holder.value, holder, layouts.get(id(holder.parameter)))
+            yield f"{holder.kind}/{parameter_name[0]}", place
 
 
 def _in_fsdp(views: list[tuple[str, ModuleView]]) -> Iterator[torch_fsdp.Holder]:
     for _, view in views:
         for _, module in view.instances(torch_features.FSDP):
             yield from torch_fsdp.holders(module)
+        for unit in view.units:
+            yield from unit.holders()
 
 
 def _check(walk: SaveWalk, behind: Behind) -> None:
@@ -131,6 +141,10 @@ def save(walk: SaveWalk) -> None:
         # One rank's shard may be zero by chance. All are if the gradient has changed just once since it was applied.
         if is_zero and not place.holder and (not is_sharded or _since_applied(place.gradient) == 1):
             index[name] = "zero"
+        elif place.layout:
+            index[name] = {_FLAT: place.layout}
+            walk.features.add(_FLAT)
+            walk.own("gradients", name, gradient)
         elif is_sharded and (place.holder or gradient.placements != place.like.placements):
             index[name] = torch_private.describe_dtensor(gradient)
             walk.own("gradients", name, torch_private.local_tensor(gradient))
@@ -153,11 +167,22 @@ def restore(restorer: Restorer) -> None:
                 raise restorer.malformed(_KEY, "it is not a dict")
             index |= {name: how for name, how in listed.items() if index.get(name, "zero") == "zero"}
     stale: list[_Place] = []
+    unplaced = {name for name, how in index.items() if isinstance(how, dict) and _FLAT in how}
+    # One that another layout stored for an original parameter has no place in a flat one.
+    inside = {f"grad/{name}" for named in restorer.names.fragments.values() for name, _ in named} if index else set()
+    unplaced |= {name for name in inside if index.get(name, "zero") != "zero"}
     restorer.then(partial(_drop, stale), Finishing.VALUES)
     for name, place in _places(restorer.optimizers, restorer.names, behind, others):
         how, key, has_gradient = index.get(name), f"{_KEY}/{name}", place.gradient is not None
         place = place._replace(gradient=None)  # The plan must not hold a gradient that stays; see `_put`.
-        if how is None and has_gradient and not place.holder:
+        if name in unplaced or (place.layout and how not in (None, "zero")):
+            unplaced.add(name)
+            # Earlier releases stored it as any other gradient.
+            is_as_before = how == "stored" and getattr(restorer.entry_at(key), "shape", None) == place.parameter.shape
+            if restorer.same_world and place.layout and (how == {_FLAT: place.layout} or is_as_before):
+                unplaced.remove(name)
+                restorer.then(partial(_put_flat, place, _stored(restorer, key, place)), Finishing.VALUES)
+        elif how is None and has_gradient and not place.holder:
             stale.append(place)
         elif how is None or how == "zero":
             if how or has_gradient or name.startswith("order/"):
@@ -171,6 +196,18 @@ def restore(restorer: Restorer) -> None:
                 f"{name.partition('/')[2]} has a gradient that the ranks had not finished adding up; resume on "
                 f"{restorer.source.world_size} ranks, and save after an optimizer step, before changing their number"
             )
+    if unplaced and (restorer.optimizers or behind.optimizers):
+        restorer.findings.problems.append(
+            f"{min(unplaced).partition('/')[2]} has a gradient that waits for an optimizer step, which FSDP1 cannot "
+            "share out anew; resume in the layout that saved it, and save after an optimizer step, before changing that"
+        )
+
+
+def _put_flat(place: _Place, gradient: torch.Tensor) -> None:
+    if place.holder:
+        place.holder.put(gradient)
+    else:
+        torch_fsdp1.put_gradient(place.parameter, gradient)
 
 
 def _stored(restorer: Restorer, key: str, place: _Place) -> Any:

@@ -18,6 +18,7 @@ from waypost.format.keys import escape, unescape
 from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.state import adapters, memory, torch_private, versions
+from waypost.state.fragments import Fragment
 from waypost.state.kinds import structure
 from waypost.state.kinds.kind import Kind
 from waypost.state.markers import Trainable
@@ -32,6 +33,7 @@ _IN_PLACE, _LOOSE = LoadMode(keeps_ties=True), LoadMode(loose=True)
 
 def save(walk: SaveWalk, key: str, given: Any, modules: Sequence[nn.Module | Trainable]) -> Tree:
     seen: dict[str, Any] = {}
+    firsts: dict[int, str] = {}
     saved_metadata: dict[str, Any] = {}
     for view in [ModuleView(each, to_save=len(modules) == 1) for each in modules]:
         walk.names.add_module(key, view)
@@ -52,6 +54,8 @@ def save(walk: SaveWalk, key: str, given: Any, modules: Sequence[nn.Module | Tra
                 seen[name] = value
                 if type(value) is torch.Tensor:
                     walk.add_tensor(value, f"{key}/{name}")
+                elif type(value) is Fragment:
+                    _save_fragment(walk, f"{key}/{name}", value, firsts)
                 else:
                     walk.inside(Within.CONSTRUCTED, walk.entry, value, f"{key}/{name}")
             elif not _same_memory(seen[name], value):
@@ -60,6 +64,14 @@ def save(walk: SaveWalk, key: str, given: Any, modules: Sequence[nn.Module | Tra
                     "name, as pipeline stages are; put unrelated modules in a dict or an nn.ModuleList."
                 )
     return walk.tree(walk.with_metadata(tagged("module", None), saved_metadata), key)
+
+
+def _save_fragment(walk: SaveWalk, key: str, fragment: Fragment, firsts: dict[int, str]) -> None:
+    from waypost.state.kinds import fragments
+
+    fragments.save_tensor(walk, key, [(fragment, fragment.flat)])
+    if (first := firsts.setdefault(id(fragment), key)) != key:
+        walk.ties[key] = first
 
 
 def _same_memory(one: Any, other: Any) -> bool:
@@ -140,10 +152,15 @@ def restore(restorer: Restorer, tree: Tree, key: str, given: Any, modules: Seque
                     dropped.append(raw)
                 elif name not in view.left_out and not is_lazy and (adapter is None or name in adapter.names):
                     findings.missing.append(below)
-                    findings.wanted |= {below: tuple(live.shape)} if isinstance(live, torch.Tensor) else {}
+                    findings.wanted |= {below: tuple(live.shape)} if isinstance(live, torch.Tensor | Fragment) else {}
                 continue
             if name in view.left_out:
                 loaded_frozen.append(name)
+            if type(live) is Fragment:
+                from waypost.state.kinds import fragments
+
+                fragments.restore_tensor(restorer, below, [(live, live.flat)])
+                continue
             is_tensor = isinstance(live, torch.Tensor) and raw.rpartition(".")[2] != EXTRA_STATE
             # What is to be converted gets memory of its own, since a conversion may move it to another's place.
             is_converted = is_tensor and raw.startswith(converting) and type(live) is torch.Tensor and not live.is_meta

@@ -18,17 +18,18 @@ from waypost.format.keys import OWN_ITEM, are_plain, item_of
 from waypost.format.record import DEFAULT_PART, TensorEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.merging import StoredGroup, all_groups, groups_in, plain_optimizer
-from waypost.state import memory, torch_private
+from waypost.state import memory, torch_fsdp1, torch_private
+from waypost.state.fragments import Fragment
 from waypost.state.kinds.kind import DECLINED, Kind
 from waypost.state.kinds.optimizer_owners import Owners
 from waypost.state.markers import Piece
-from waypost.state.module_view import ParameterNames
 from waypost.state.optimizer_view import (
     Member,
     OptimizerView,
     as_optimizers,
     groups_of,
     handed_out,
+    in_fragments,
     inner_optimizers,
     loading_exactly,
     only_forwards,
@@ -84,9 +85,9 @@ def save_rest(walk: SaveWalk) -> None:
     for key, walk.part, views in walk.notes.get("optimizers", ()):  # noqa: B020
         groups, numbers, seen = [], itertools.count(), set[str]()
         for view in views:
-            for number, (names, _, likes, indices) in enumerate(named := view.named(walk.names, numbers)):
-                groups.append({"optimizer": view.kind, "options": view.options(number), "params": list(names)})
-                _save_states(walk, f"{key}/state/", names, likes, indices, view.packed["state"])
+            for number, fields in enumerate(named := view.named(walk.names, numbers)):
+                groups.append({"optimizer": view.kind, "options": view.options(number), "params": list(fields[0])})
+                _save_states(walk, f"{key}/state/", *fields, state=view.packed["state"])
             held = set().union(*(names for names, *_ in named)) if len(views) > 1 else set()
             if shared := seen & held:
                 raise UnsavableError(
@@ -107,11 +108,22 @@ def _save_states(
     walk: SaveWalk,
     prefix: str,
     names: Sequence[str],
+    parameters: Sequence[Any],
     likes: Sequence[Any],
     indices: Sequence[Any],
+    *,
     state: dict[Any, Any],
 ) -> None:
     """Of the parameters of one group. Mostly all have the same tensors, and so are taken at once."""
+    if Fragment in map(type, likes):
+        from waypost.state.kinds import fragments
+
+        members = list(map(Member, names, parameters, likes, indices))
+        cut = [(first.parameter, named, state.get(first.index, {})) for first, named in in_fragments(members)]
+        fragments.save_states(walk, prefix, cut)
+        if not (whole := [member for member in members if type(member.like) is not Fragment]):
+            return
+        names, _, likes, indices = zip(*whole, strict=True)
     keys, states = list(map(prefix.__add__, names)), list[Any](map(state.get, indices))
     if set(map(type, states)) == {dict} and Piece not in map(type, likes) and len(set(indices)) == len(indices):
         fields, *others = set(map(tuple, states))
@@ -237,7 +249,18 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
     # A file that torch.save wrote knows its parameters only by position, and so does its import.
     by_position = bool(stored) and all(g.kind == _IMPORTED and all(n[:2] == "%#" for n in g.params) for g in stored)
     for view in views:
-        view.name_parameters(ParameterNames() if by_position else restorer.names, numbers)
+        # Earlier releases stored the state of FSDP1's flat parameters as each rank's own.
+        view.takes_fragments &= not any(torch_fsdp1.is_flat_name(name) for group in stored for name in group.params)
+        view.name_parameters(restorer.names, numbers)
+    if by_position:
+        numbers, live = itertools.count(), parameters_of([view.outer for view in views])
+        if any(torch_fsdp1.is_flat_name(restorer.names.by_id.get(id(each), [""])[0]) for each in live):
+            restorer.findings.problems.append(
+                f"{key} was imported with parameters known by position, whose order FSDP1's flat parameters do not "
+                "keep; wrap the model with use_orig_params=True"
+            )
+        for members in (members for view in views for members in view.groups):
+            members[:] = [_numbered(member, next(numbers)) for member in members]
     saved_sizes, sizes = [len(group.params) for group in stored], [len(m) for view in views for m in view.groups]
     if by_position and saved_sizes != sizes:
         restorer.findings.problems.append(
@@ -277,9 +300,13 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
                 restorer.then(partial(_follow_casts, restorer, loaded), Finishing.OPTIMIZERS)
             states += loaded
         restorer.then(partial(view.install, options, states, rest, added), Finishing.OPTIMIZERS)
-        owners.remember(states)
+        owners.remember([pair for pair in states if type(pair[0].like) is not Fragment])
     prefix = f"{groups_key}/"
     restorer.taken.update(each for each in restorer.source.entries if each.startswith(prefix))
+
+
+def _numbered(member: Member, number: int) -> Member:
+    return member._replace(name=f"%#{number}", like=member.like if type(member.like) is Fragment else member.parameter)
 
 
 def _other(restorer: Restorer, key: str, views: list[OptimizerView]) -> list[dict[str, Any]]:
@@ -308,14 +335,13 @@ def _added_groups(
     trailing = stored[len(view.groups) :]
     if not trailing or view.holder is not view.outer:
         return []
-    known = dict(restorer.names.by_id.values())
+    known = {name: (getattr(like, "tensor", like), like) for name, like in restorer.names.by_id.values()}
+    for at, inside in restorer.names.fragments.items() if view.takes_fragments else ():
+        known |= {name: (restorer.names.by_id[at][1], fragment) for name, fragment in inside}
     names = [name for group in trailing for name in group.params]
     if not all(name in known and name not in wanted for name in names) or len(set(names)) < len(names):
         return []
-    return [
-        [Member(name, getattr(known[name], "tensor", known[name]), known[name], -1) for name in group.params]
-        for group in trailing
-    ]
+    return [[Member(name, *known[name], -1) for name in group.params] for group in trailing]
 
 
 def _options(
@@ -351,8 +377,14 @@ def _states(
 ) -> list[tuple[Member, Any]]:
     on_device = bool(options.get("fused") or options.get("capturable"))
     states = []
+    for first, named in in_fragments(members):
+        from waypost.state.kinds import fragments
+
+        live = view.packed["state"].get(first.index, {})
+        state = fragments.restore_state(restorer, f"{key}/state/", first.parameter, named, live, on_device=on_device)
+        states.append((first, state))
     for member in members:
-        if member.index is not None:
+        if member.index is not None and type(member.like) is not Fragment:
             below = f"{key}/state/{member.name}"
             mode = LoadMode(loose=True, like=member.like, like_key=member.name, on_device=on_device)
             with restorer.within(mode=mode, as_rank=owners.rank_for(member)):
@@ -372,7 +404,7 @@ def _follow_casts(restorer: Restorer, states: list[tuple[Member, Any]]) -> None:
     """State that had the dtype of its parameter goes on having it, where the load has cast that."""
     cast = set(restorer.findings.cast)
     for member, state in states:
-        key = restorer.names.by_id.get(id(member.parameter), [None])[0]
+        key = member.name if type(member.like) is Fragment else restorer.names.by_id.get(id(member.parameter), [""])[0]
         if key in cast and isinstance(state, dict) and isinstance(entry := restorer.entry_at(key), TensorEntry):
             for name, value in state.items():
                 if (

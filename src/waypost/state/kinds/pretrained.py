@@ -18,6 +18,8 @@ import msgspec
 import torch
 from torch import nn
 
+from waypost.format.keys import unescape
+from waypost.state.fragments import Fragment
 from waypost.state.kinds.kind import Kind
 from waypost.state.module_view import ModuleView
 from waypost.state.save_walk import SaveWalk
@@ -46,18 +48,19 @@ _known: weakref.WeakKeyDictionary[nn.Module, tuple[object, Pretrained | None, st
 
 def save(walk: SaveWalk) -> None:
     for key, view in () if walk.is_early else walk.names.views:
-        if (model := view.unwrapped) is not None and _describe(model):
+        if (model := view.unwrapped) is not None and _describe(view):
             walk.own(FEATURE, key, _known[model][2])
 
 
 def exported_parameters(model: nn.Module) -> list[nn.Parameter]:
     """With PEFT's adapters, that includes frozen embeddings which have been resized."""
-    described, view = _describe(model), ModuleView(model)
+    described = _describe(view := ModuleView(model))
     names = {name for each in (described.weights.values() if described else ()) for name, _ in each.values()}
-    return [parameter for name, (_, parameter) in view.parameters.items() if name in names]
+    return [parameter for name, (_, parameter) in view.originals.items() if name in names]
 
 
-def _describe(model: Any) -> Pretrained | None:
+def _describe(view: ModuleView) -> Pretrained | None:
+    model: Any = view.unwrapped
     if not (hasattr(type(model), "save_pretrained") and hasattr(getattr(model, "config", None), "to_json_string")):
         return None
     configs = [model.config, getattr(model, "generation_config", None), *getattr(model, "peft_config", {}).values()]
@@ -65,7 +68,7 @@ def _describe(model: Any) -> Pretrained | None:
     if model not in _known or _known[model][0] != settings:
         try:
             with warnings.catch_warnings(action="ignore"):
-                described = _ask_libraries(model)
+                described = _ask_libraries(model, view)
         except Exception as error:  # Whatever it is, the checkpoint matters more than the form of its export.
             log.warning(
                 "An export of %s will have no config, and the model's own names: %r", type(model).__name__, error
@@ -75,14 +78,21 @@ def _describe(model: Any) -> Pretrained | None:
     return _known[model][1]
 
 
-def _ask_libraries(model: Any) -> Pretrained:
+def _stand_in(value: torch.Tensor | Fragment) -> torch.Tensor:
+    dtype = value.flat.dtype if isinstance(value, Fragment) else value.dtype
+    return torch.empty(getattr(value, "ds_shape", value.shape), dtype=dtype, device="meta")
+
+
+def _ask_libraries(model: Any, wrapped: ModuleView) -> Pretrained:
     view, stand_ins = ModuleView(model), dict[int, torch.Tensor]()
+    if wrapped.units:  # The model's own `state_dict()` would gather.
+        live = {unescape(wrapped.name(raw)): each for raw, each in wrapped.state.items()}
+    else:
+        live = model.state_dict(keep_vars=True)
     state = {
-        raw: stand_ins.setdefault(
-            id(each), torch.empty(getattr(each, "ds_shape", each.shape), dtype=each.dtype, device="meta")
-        )
-        for raw, each in model.state_dict(keep_vars=True).items()
-        if isinstance(each, torch.Tensor)
+        raw: stand_ins.setdefault(id(each), _stand_in(each))
+        for raw, each in live.items()
+        if isinstance(each, torch.Tensor | Fragment)
     }
     origins = {id(each): view.name(raw) for raw, each in reversed(state.items())}
 
