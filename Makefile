@@ -10,7 +10,7 @@ STAND_IN := tests/gpu/stand_in
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # What `make quick` leaves out: tests with launchers, servers or frameworks, and the longest of the rest.
-SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/test_demo.py drill/test_drill.py recovery/test_hosts.py recovery/test_nodes.py \
+SLOW := test_examples.py frameworks gpu proof sharding checkpoints/test_staging.py drill/test_demo.py drill/test_drill.py recovery/test_hosts.py recovery/test_nodes.py \
 	recovery/test_run.py cli/test_copying.py cli/test_doctor.py journal/test_status.py journal/test_stragglers.py checkpoints/test_replicas.py \
 	cluster/test_exit.py convert/test_hugging_face.py convert/test_direct_loads.py run/test_following.py run/test_thinning.py data/test_workers.py \
 	checkpoints/test_failures.py checkpoints/test_layouts.py state/test_exact_resume.py training/test_interrupts.py \
@@ -18,7 +18,7 @@ SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/
 	relay runs spreading)
 
 # What runs on other versions of torch and Python: the tests of state, checkpoints, training and the launcher.
-ACROSS_VERSIONS := tests/state tests/checkpoints tests/training \
+ACROSS_VERSIONS := tests/state tests/checkpoints tests/sharding tests/training \
 	$(patsubst %,tests/recovery/test_%.py,context run verdict)
 # Libraries that others import if they find them. They get a folder of their own, which only their tests put on the path.
 APART := bitsandbytes tensordict torchrl hoptorch orjson pyvers
@@ -125,6 +125,7 @@ $(GPU)/.installed: $(STAND_IN)/requirements.txt
 $(GPU)/.installed-dev: pyproject.toml $(GPU)/constraints.txt $(GPU)/.installed
 	$(GPU)/bin/pip install --quiet --constraint $(GPU)/constraints.txt --requirement $(STAND_IN)/requirements.txt \
 		--editable '.[dev,lightning,transformers]'
+	$(GPU)/bin/pip install --quiet --no-deps --upgrade --target $(GPU)/apart --constraint $(GPU)/constraints.txt megatron-core
 	$(GPU)/bin/python -m compileall -q src
 	touch $@
 

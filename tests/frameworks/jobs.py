@@ -26,7 +26,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples/frameworks"
 OLDEST = Path(sys.prefix, "oldest")
 """Has the oldest release of Transformers that Waypost allows."""
 APART = Path(sys.prefix, "apart")
-"""Has bitsandbytes and torchrl, which other libraries would import if they found them."""
+"""Has what other libraries would import if they found it: bitsandbytes and torchrl, or for a GPU Megatron-Core."""
 
 
 def require(*packages):
@@ -85,12 +85,13 @@ def jobs_from(module, *first_path):
     server.join()
 
 
-def dying(run, step, *, at="checkpoint.json"):
-    """A location for `run` that kills the process which is about to write the file `at` of `step`."""
+def dying(run, step, *, at="checkpoint.json", others=()):
+    """A location for `run` that kills the process which is about to write the file `at` of `step`, after `others`."""
 
     def script(operation, key):
         if operation in ("write", "create") and key.startswith(f"step_{step:08}") and at in key:
-            os.kill(os.getpid(), signal.SIGKILL)
+            for process in (*others, os.getpid()):
+                os.kill(process, signal.SIGKILL)
 
     return scripted(run, script)
 

@@ -63,7 +63,10 @@ def read_megatron(store: Store, listing: Listing) -> ForeignState:
             rest[name] = value
     step = next(_step_counts(common.get("optimizer")), found.step or 0)
     optimizer = adam_state(moments, step) if moments else None
+    if optimizer and (scalers := list(_scalers(common.get("optimizer")))):
+        optimizer["grad_scaler"] = scalers
     items = {"model": model, "optim": optimizer, "optimizer_tensors": rest, "objects": objects, "common": common}
+    items["sched"] = common.get("opt_param_scheduler")
     found.items = {name: item for name, item in items.items() if item}
     if rest:
         found.notes.append(
@@ -75,6 +78,15 @@ def read_megatron(store: Store, listing: Listing) -> ForeignState:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, ForeignTensor)
+
+
+def _scalers(optimizer: Any) -> Iterator[Any]:
+    """The state of each loss scaler that has one. A chain has its optimizers by number."""
+    for name, child in optimizer.items() if isinstance(optimizer, dict) else ():
+        if name == "grad_scaler" and child:
+            yield child
+        elif type(name) is int:
+            yield from _scalers(child)
 
 
 def _step_counts(value: Any) -> Iterator[int]:

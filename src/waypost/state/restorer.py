@@ -82,6 +82,8 @@ class Restorer(SmallDecoder):
         """The models whose load is up to another object: those behind a trainer, and those of compounds."""
         self.with_objects: set[str] = set()
         """The keys at which a live object takes what is stored."""
+        self.notes: dict[str, Any] = {}
+        """By a kind's name, what it keeps from one of its calls to the next."""
         self.taken: set[str] = set()
         self.locator = Locator(terms.members)
         self.names = ParameterNames()

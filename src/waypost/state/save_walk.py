@@ -87,7 +87,7 @@ class SaveWalk(SmallEncoder):
 
     def complete(self, out: Captured) -> Captured:
         out.personal, out.values, out.optimizers = self.out.personal, self.out.values, self.out.optimizers
-        out.parameters = [(key, view.parameter_names()) for key, view in self.names.views]
+        out.parameters = self.out.parameters + [(key, view.parameter_names()) for key, view in self.names.views]
         specs: dict[Spec, int] = {}
         for key, (spec, parts) in self.described.items():
             if spec not in specs:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from waypost.state.kinds.kind import Compound, Kind
 from waypost.state.markers import PerRank, as_pieces, is_stateful
+from waypost.state.megatron_layout import as_chunks, as_optimizer_or_scheduler
 from waypost.state.module_view import as_modules
 from waypost.state.optimizer_view import as_optimizers
 from waypost.state.streams import stream_of
@@ -52,9 +53,12 @@ KINDS = (
     KindEntry("deepspeed", is_in_use=_if_imported("deepspeed")),
     KindEntry("per_rank", lambda value: isinstance(value, PerRank) and value),
     KindEntry("pieces", as_pieces),
+    KindEntry("megatron", as_chunks),
+    KindEntry("megatron_optimizers", as_optimizer_or_scheduler, is_in_use=_if_imported("megatron.core.optimizer")),
     KindEntry("modules", as_modules, ("module",)),
     KindEntry("optimizers", as_optimizers, ("optimizer",), _always),
     KindEntry("streams", stream_of, ("generator",), _if_tracked),
+    KindEntry("megatron_streams", is_in_use=_if_imported("megatron.core.tensor_parallel.random")),
     KindEntry("loaders", _instance_of("torchdata.stateful_dataloader", "StatefulDataLoader")),
     KindEntry("objects", is_stateful, ("object", "function")),
     KindEntry("subclasses", tags=("subclass", "sparse")),
