@@ -307,11 +307,5 @@ def _newest_folder(output_dir: str) -> str | None:
 
 
 def _check_setup(trainer: Any) -> None:
-    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-    unsupported = {
-        "FSDP1": trainer.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) == 1,
-        "XLA": trainer.args.device.type == "xla",
-    }
-    for name, is_used in unsupported.items():
-        if is_used:
-            raise ValueError(f"Waypost cannot save under {name}. Use one device, DDP, FSDP2 or DeepSpeed.")
+    if trainer.args.device.type == "xla":
+        raise ValueError("Waypost cannot save under XLA. Use one device, DDP, FSDP or DeepSpeed.")

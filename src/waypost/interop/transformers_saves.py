@@ -57,9 +57,9 @@ class SavingMixin(_Base):
         """For PEFT, as in the Trainer's own checkpoints, the adapters without the frozen base."""
         if self._waypost.weights is None:
             model = self.model_wrapped
-            if getattr(inner := self.accelerator.unwrap_model(model, keep_torch_compile=False), "peft_config", None):
+            if getattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "peft_config", None):
+                kept = {id(parameter) for parameter in pretrained.exported_parameters(model)}
                 model = Trainable(model)
-                kept = {id(parameter) for parameter in pretrained.exported_parameters(inner)}
                 named = model.model.named_parameters(remove_duplicate=False)
                 trained_names(model).update(name for name, parameter in named if id(parameter) in kept)
             self._waypost.weights = model

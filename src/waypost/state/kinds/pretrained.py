@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from waypost.format.keys import unescape
+from waypost.state.construction import view_of
 from waypost.state.fragments import Fragment
 from waypost.state.kinds.kind import Kind
 from waypost.state.module_view import ModuleView
@@ -54,7 +55,7 @@ def save(walk: SaveWalk) -> None:
 
 def exported_parameters(model: nn.Module) -> list[nn.Parameter]:
     """With PEFT's adapters, that includes frozen embeddings which have been resized."""
-    described = _describe(view := ModuleView(model))
+    described = _describe(view := view_of(model))
     names = {name for each in (described.weights.values() if described else ()) for name, _ in each.values()}
     return [parameter for name, (_, parameter) in view.originals.items() if name in names]
 
