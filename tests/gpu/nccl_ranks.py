@@ -29,6 +29,14 @@ def swap_gloo_for_nccl():
     join_over_nccl(rank, store=dist.PrefixStore("nccl", store), rank=rank, world_size=size)
 
 
+def other_ranks():
+    """Their process ids. As a launcher would, a test must end them with this rank, or they wait for it for ever."""
+    if not dist.is_initialized():
+        return []
+    dist.all_gather_object(processes := [None] * dist.get_world_size(), os.getpid())
+    return [each for each in processes if each != os.getpid()]
+
+
 def run_over_nccl(world_size, function, *args):
     """As `run_ranks`. It also checks that no rank has touched a GPU other than its own."""
 

@@ -56,3 +56,25 @@ def test_a_trainer_on_two_gpus_that_is_stopped_ends_as_the_stock_one(job, tmp_pa
         assert (stopped["steps"], stopped["end"]) == (list(range(7)), None)
         assert stopped["contexts"] == stock[rank]["contexts"]
     assert_ends_alike(job("run", framework, run, precision, **layout), stock, precision)
+
+
+@pytest.mark.parametrize(
+    ("framework", "precision", "sharded"),
+    [
+        ("transformers", "bf16", "flat"),
+        ("lightning", "bf16", "orig"),
+        ("accelerate", "fp16", "flat"),
+        ("accelerate", "bf16", "orig"),
+    ],
+)
+def test_fsdp1_goes_on_from_a_snapshot_and_from_a_killed_save(job, tmp_path, ram, framework, precision, sharded):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    layout, run = {"world_size": 2, "sharded": sharded}, tmp_path / "run"
+    stock = job("run", framework, tmp_path / "stock", precision, ours=False, **layout)
+    assert stock[0]["end"]["is_sharded"]
+    assert_killed_saving(job("run", framework, run, precision, die_saving=8, may_die=True, **layout), run, 8)
+    stopped = job("run", framework, run, precision, tier=ram, stop_at=7, **layout)
+    assert [(each["steps"][0], each["end"]) for each in stopped] == [(4, None)] * 2
+    for ours, theirs in zip(job("run", framework, run, precision, tier=ram, **layout), stock, strict=True):
+        assert ours["steps"][0] in (5, 6, 7) and ours["end"] == theirs["end"]

@@ -7,7 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 from frameworks.jobs import dying
-from gpu.nccl_ranks import gpus_with_a_context, swap_gloo_for_nccl
+from gpu.nccl_ranks import gpus_with_a_context, other_ranks, swap_gloo_for_nccl
 from kit import bits, mlp, whole
 from torch.distributed.fsdp import fully_shard
 
@@ -18,6 +18,7 @@ from waypost.drill.demo_job import use_deterministic_kernels
 # Each job is a fork of the process that imports this. Transformers imports torchao if it can, and that starts CUDA.
 sys.modules["torchao"] = None
 with drivers_left_alone():
+    import accelerate
     import lightning.pytorch as pl
     import transformers
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -38,7 +39,7 @@ def run(framework, folder, precision, *, ours=True, stop_at=None, die_saving=Non
     """For each rank: the steps that it began, its contexts, and the state it ended with, or None if it was stopped."""
     os.environ["WAYPOST_RECOVERY"] = "0"  # Or an exception would save whichever step a clock had chosen.
     swap_gloo_for_nccl() if dist.is_initialized() else use_deterministic_kernels()
-    location = None if not ours else folder if die_saving is None else dying(folder, die_saving)
+    location = None if not ours else folder if die_saving is None else dying(folder, die_saving, others=other_ranks())
     steps = []
 
     def begin_step(step):
@@ -77,8 +78,8 @@ def _state(model, optimizer, scaler):
         "moments": [
             {name: bits(whole(each).cpu()) for name, each in optimizer.state[key].items()} for key in parameters
         ],
-        "updates": int(optimizer.state[parameters[0]]["step"]),
-        "is_sharded": hasattr(parameters[0], "to_local"),
+        "updates": max(int(each["step"]) for each in optimizer.state.values() if each),
+        "is_sharded": hasattr(parameters[0], "to_local") or hasattr(parameters[0], "_fsdp_flattened"),
         "is_fused": optimizer.param_groups[0]["fused"],
         "scaler": scaler and scaler.state_dict(),
         "generator": bits(torch.cuda.get_rng_state()),
@@ -95,7 +96,8 @@ def _transformers(folder, location, precision, begin_step, *, sharded=False, tie
     arguments |= {"per_device_train_batch_size": 2, "disable_tqdm": True, "report_to": []}
     arguments |= {"gradient_accumulation_steps": 2}
     if sharded:
-        arguments |= {"fsdp": "full_shard auto_wrap", "fsdp_config": {"version": 2}}
+        config = {"version": 2} if sharded is True else {"version": 1, "use_orig_params": sharded == "orig"}
+        arguments |= {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
     args = transformers.TrainingArguments(str(folder), **arguments)
     args._n_gpu = 1  # One process would otherwise take all GPUs, under DataParallel.
     transformers.set_seed(0)
@@ -117,7 +119,7 @@ def _lightning(folder, location, precision, begin_step, *, sharded=False, tier=N
             self.net = mlp(width=32, dropout=0.2)
 
         def configure_model(self):
-            if sharded:
+            if sharded is True:
                 fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch, index):
@@ -133,9 +135,12 @@ def _lightning(folder, location, precision, begin_step, *, sharded=False, tier=N
     size, model = _world_size(), Model()
     loader = torch.utils.data.DataLoader(torch.randn(24 * size, 5), batch_size=4, shuffle=True, pin_memory=True)
     strategy = pl.strategies.ModelParallelStrategy(size, 1) if sharded else "ddp" if size > 1 else "auto"
+    if sharded == "orig":
+        strategy = pl.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})
     options = {"accelerator": "cuda", "devices": size, "strategy": strategy, "max_steps": STEPS}
     options |= {"precision": {"bf16": "bf16-mixed", "fp16": "16-mixed"}[precision], "default_root_dir": folder}
     options |= {"callbacks": [pl.callbacks.ModelCheckpoint(folder / "names", every_n_train_steps=EVERY)]}
+    options |= {"accumulate_grad_batches": 2 if sharded == "orig" else 1}
     options |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = LightningTrainer(**_ours(location, tier), **options) if location else pl.Trainer(**options)
     _seed_each_gpu_apart()
@@ -143,4 +148,31 @@ def _lightning(folder, location, precision, begin_step, *, sharded=False, tier=N
     return model, trainer.optimizers[0], getattr(trainer.precision_plugin, "scaler", None)
 
 
-FRAMEWORKS = {"transformers": _transformers, "lightning": _lightning}
+def _accelerate(folder, location, precision, begin_step, *, sharded, tier=None):
+    policy = {"auto_wrap_policy": "size_based_wrap", "min_num_params": 100, "use_orig_params": sharded == "orig"}
+    plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=1, **policy)
+    accelerator = accelerate.Accelerator(fsdp_plugin=plugin, mixed_precision=precision)
+    model = accelerator.prepare(mlp(width=32, dropout=0.2).to(torch.bfloat16 if precision == "bf16" else None))
+    is_fused = precision != "fp16"  # torch's scaler for FSDP1 does not work with it.
+    optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters(), lr=0.01, fused=is_fused))
+    _seed_each_gpu_apart()
+
+    def train(step):
+        begin_step(step - 1)
+        batch = torch.randn(4, 5, device="cuda")
+        accelerator.backward((model(batch)[:, 0] - batch[:, 0]).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if location is None:
+        for step in range(1, STEPS + 1):
+            train(step)
+    else:
+        state = {"model": model, "optim": optimizer} | ({"scaler": accelerator.scaler} if accelerator.scaler else {})
+        with waypost.Checkpointer(location, state, every=EVERY, local=_ours(location, tier)["local"]) as checkpointer:
+            for step in checkpointer.steps(STEPS):
+                train(step)
+    return model, optimizer, accelerator.scaler
+
+
+FRAMEWORKS = {"transformers": _transformers, "lightning": _lightning, "accelerate": _accelerate}

@@ -130,7 +130,8 @@ def from_items(checkpoint: Checkpoint, *, optimizers: bool) -> dict[str, Any]:
     if versions := dumped.pop(_VERSIONS, None):
         dumped["state_dict"]._metadata = versions
     if optimizers and "optim" in stored_of(checkpoint).record().entries:
-        dumped["optimizer_states"] = [_by_position(each) for each in checkpoint.read("optim", rank=0).values()]
+        stored = checkpoint.read("optim", rank=0)  # DeepSpeed has only one, which is then the item itself.
+        dumped["optimizer_states"] = list(map(_by_position, [stored] if "param_groups" in stored else stored.values()))
     return dumped
 
 

@@ -55,7 +55,10 @@ class SavesMixin:
         self._trainer: Any = None
         self._patches: ExitStack | None = None
         self._feed = LightningLoaders()
-        self._asked: list[bool] = []
+        self._asked: dict[str, bool] = {}
+        """By name, whether only the weights are wanted."""
+        self._must_wait = False
+        """A sharded trainer is in the middle of an update, so what is asked for is saved once that is made."""
         self._weights_only = self._is_accumulating = self._must_requeue = self.has_looked = False
         self._moment: str | None = None
         """"batch" or "epoch" while one has just ended."""
@@ -132,7 +135,7 @@ class SavesMixin:
     def _ask(self, original: Callable[..., None], trainer: Any, filepath: str) -> None:
         def note(filepath: str, weights_only: bool | None = None) -> None:
             self.names[os.fspath(filepath)] = trainer.global_step
-            self._asked.append(bool(weights_only))
+            self._asked[os.fspath(filepath)] = bool(weights_only)
 
         with seams.replaced(trainer, save_checkpoint=note):
             original(trainer, filepath)
@@ -203,18 +206,21 @@ class SavesMixin:
         trainer = self._trainer
         if moment == "epoch" and not trainer.fit_loop.epoch_loop._num_ready_batches_reached() and trainer.fit_loop.done:
             return  # It was cut short by max_steps, and a longer job would go on from its last batch.
+        self._must_wait = lightning_state.has_waiting_gradients(trainer, accumulates=not is_whole)
+        is_whole = not self._must_wait if lightning_state.is_sharded(trainer) else is_whole
         with seams.replaced(self, _moment=moment, _is_accumulating=not is_whole):
             self._flush(trainer)
             if is_whole:
                 self.run.end_step(trainer.global_step, _metrics(trainer))
 
     def _flush(self, trainer: Any) -> None:
-        asked, self._asked = self._asked, []
-        if not asked:
+        if self._must_wait or not self._asked:
             return
-        step = trainer.global_step
+        asked, self._asked, step = self._asked, {}, trainer.global_step
+        if lightning_state.is_sharded(trainer):
+            self.names |= dict.fromkeys(asked.keys() & self.names.keys(), step)
         # Saving a step again replaces it, and must not take the optimizers from a name that had them.
-        weights_only = all(asked) and step != self.whole_step
+        weights_only = all(asked.values()) and step != self.whole_step and not lightning_state.engine_of(trainer)
         if not weights_only:
             self.whole_step = step
         self.run.wait()
@@ -245,8 +251,10 @@ class SavesMixin:
         return items
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._flush(trainer)
-        self.run.end()
+        self._must_wait = False
+        with lightning_state.without_waiting_gradients(trainer):
+            self._flush(trainer)
+            self.run.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         must_requeue = self._must_requeue

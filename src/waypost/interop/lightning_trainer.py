@@ -98,12 +98,12 @@ class TrainerMixin(_Base):
 
 def _check_strategy(strategy: Any, strategies: Any) -> None:
     supported = strategies.SingleDeviceStrategy | strategies.DDPStrategy | strategies.ModelParallelStrategy
-    if not isinstance(strategy, supported) or isinstance(
-        strategy, strategies.DeepSpeedStrategy | strategies.SingleDeviceXLAStrategy | strategies.XLAStrategy
+    if not isinstance(strategy, supported | strategies.FSDPStrategy) or isinstance(
+        strategy, strategies.SingleDeviceXLAStrategy | strategies.XLAStrategy
     ):
         raise ValueError(
-            f"Waypost cannot save under {type(strategy).__name__}. Use one device, DDP, or ModelParallelStrategy, "
-            "which shards with FSDP2 and tensor parallelism."
+            f"Waypost cannot save under {type(strategy).__name__}. Use one device, DDP, FSDPStrategy, "
+            "DeepSpeedStrategy or ModelParallelStrategy."
         )
 
 
@@ -167,7 +167,7 @@ class ConnectorMixin(_Base):
         else:
             timeout = timedelta(seconds=trainer._waypost.run.ranks.timeout_s)
             wanted = trainer.optimizers if optimizers else []
-            dumped = lightning_state.load_sharded(checkpoint, trainer.lightning_module, wanted, timeout)
+            dumped = lightning_state.load_sharded(checkpoint, trainer, wanted, timeout)
         place = (
             own_part(checkpoint, "place", trainer.global_rank, trainer.world_size)[0] if "place" in entries else None
         )
