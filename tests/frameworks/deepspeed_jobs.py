@@ -188,3 +188,27 @@ def saved_as_a_module(run):
 
 def inside_a_dict(run):
     return caught(waypost.Checkpointer, run, {"models": {"actor": _engine(2, None)}})
+
+
+def under_lightning(folder, location, stage, **options):
+    """As `lightning_jobs.fit`. Lightning's own checks for GPUs are left out."""
+    from frameworks import lightning_jobs
+    from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+
+    strategy = DeepSpeedStrategy(stage=stage, process_group_backend="gloo", logging_batch_size_per_gpu=4)
+    strategy.config["zero_optimization"] |= {"overlap_comm": False, "stage3_param_persistence_threshold": 0}
+    options |= {"strategy": strategy, "model": {"normalise": False}}
+
+    def gathered(value):
+        if isinstance(value, dict):  # The weights, which ZeRO has partitioned.
+            return [safe_get_full_fp32_param(each).clone() for each in strategy.model.parameters()]
+        return whole(value)
+
+    with (
+        mock.patch.object(DeepSpeedStrategy, "setup_environment", DDPStrategy.setup_environment),
+        mock.patch("lightning.pytorch.strategies.deepspeed._validate_device_index_selection"),
+        mock.patch.object(deepspeed, "initialize", lambda args, start=deepspeed.initialize, **named: start(**named)),
+        mock.patch.object(lightning_jobs.Model, "configure_model", lightning_jobs.pl.LightningModule.configure_model),
+        mock.patch.object(lightning_jobs, "whole", gathered),
+    ):
+        return lightning_jobs.fit(folder, location, **options)

@@ -56,3 +56,18 @@ def test_an_engine_that_was_saved_as_a_module_goes_on(job, run):
 def test_an_engine_whose_optimizer_would_be_lost_is_refused(job, run):
     kind, text = job("inside_a_dict", run, world_size=2)
     assert kind == "UnsavableError" and "models/actor is a DeepSpeed engine" in text
+
+
+@pytest.mark.parametrize(("stage", "accumulation"), [(2, 4), (3, 1)])
+def test_lightnings_strategy_resumes_exactly(job, tmp_path, run, stage, accumulation):
+    """Six batches in an epoch, so four to an update leave DeepSpeed in the middle of one at the epoch's end."""
+    require("lightning")
+    options = {"world_size": 2, "accumulate_grad_batches": accumulation, "max_epochs": 9 if accumulation > 1 else 2}
+    stock = job("under_lightning", tmp_path / "stock", None, stage, **options)
+    killed = job("under_lightning", tmp_path, run, stage, die={"step": 8}, may_die=True, **options)
+    assert_killed_saving(killed, run, 8)
+    resumed = job("under_lightning", tmp_path, run, stage, ckpt_path="last", **options)
+    assert 4 <= resumed["seen"][0] < 8
+    assert_same([resumed["weights"], resumed["moments"]], [stock["weights"], stock["moments"]])
+    imported = tools.import_checkpoint(tmp_path / "stock/names/last.ckpt", tmp_path / "imported")
+    assert imported.format == "deepspeed" and imported.items == ["model", "optim"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from waypost.convert.foreign import Extent, ForeignState, ForeignTensor, Summed, as_items, assembled
+from waypost.convert.foreign import Extent, ForeignTensor, Summed, assembled
 from waypost.convert.pickles import unpickle
 from waypost.convert.torch_reader import read_saved
 from waypost.convert.torch_writer import Archive
@@ -26,9 +26,9 @@ DATA_NAME = "__0_0.distcp"
 Path = tuple[str | int, ...]
 
 
-def read_dcp(store: Store) -> ForeignState:
-    found = ForeignState("dcp", store.url)
-    flat, paths = read_flat(store, found.sums)
+def read_nested(store: Store, sums: list[Summed], folder: str = "") -> dict[Any, Any]:
+    """The state dict that was saved. `folder` is empty, or a folder in the store with a slash at its end."""
+    flat, paths = read_flat(store, sums, folder)
     nested: dict[Any, Any] = {}
     for name, value in flat.items():
         *above, last = paths.get(name, (name,))
@@ -36,8 +36,7 @@ def read_dcp(store: Store) -> ForeignState:
         for part in above:
             parent = parent.setdefault(part, _Level())
         parent[last] = value
-    found.items = as_items({name: _restored(value) for name, value in nested.items()})
-    return found
+    return {name: _restored(value) for name, value in nested.items()}
 
 
 class _Level(dict[Any, Any]):
@@ -56,13 +55,13 @@ def _restored(value: Any) -> Any:
     return {int(name) if numbered else name: _restored(child) for name, child in value.items()}
 
 
-def read_flat(store: Store, sums: list[Summed]) -> tuple[dict[str, Any], dict[str, Path]]:
+def read_flat(store: Store, sums: list[Summed], folder: str = "") -> tuple[dict[str, Any], dict[str, Path]]:
     """Everything by its flattened name, and the path that each name stands for. No tensor is read."""
-    file = Extent.of_file(store, METADATA_NAME)
+    file = Extent.of_file(store, folder + METADATA_NAME)
     metadata = unpickle(file.read(0, file.size, "the metadata"), file.url)
     try:
         fields = metadata.state
-        places = _places(store, fields["storage_data"])
+        places = _places(store, folder, fields["storage_data"])
         plans = {
             name: _plan(name, entry, places, sums, file.url) for name, entry in fields["state_dict_metadata"].items()
         }
@@ -77,14 +76,14 @@ def read_flat(store: Store, sums: list[Summed]) -> tuple[dict[str, Any], dict[st
     return dict(zip(plans, values, strict=True)), paths
 
 
-def _places(store: Store, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Extent]:
+def _places(store: Store, folder: str, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Extent]:
     """Where each piece lies. A file that is missing or short is found out here, before anything is written."""
     names = sorted({info.state["relative_path"] for info in storage_data.values()})
     if outside := next((name for name in names if not stays_inside(name)), None):
         raise ValueError(f"{outside!r} is not a path inside the folder")
     if any(name.endswith(".safetensors") for name in names):
         raise MismatchError(f"{store.url} holds its pieces as safetensors. Consolidate them with torch first.")
-    extents = each(partial(Extent.of_file, store), names, threads=store.hints.parallel)
+    extents = each(partial(Extent.of_file, store), [folder + name for name in names], threads=store.hints.parallel)
     files, places = dict(zip(names, extents, strict=True)), {}
     for index, info in storage_data.items():
         name, offset, where = index.state["fqn"], index.state.get("offset"), info.state

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from waypost.convert import dcp_files, deepspeed_files, hugging_face, llmq, megatron
+from waypost.convert import dcp_files, deepspeed_files, hugging_face, llmq, megatron, sharded_folders
 from waypost.convert.foreign import Extent, ForeignState, as_items
 from waypost.convert.json_files import read_json
 from waypost.convert.probing import is_file
@@ -90,6 +90,8 @@ def _read_run(
             if "release" not in listing.folders:
                 raise
             steps = {0: "release"}
+    if step is None and not steps and {"latest", "checkpoint"} <= {*listing.files, *listing.folders}:
+        steps = {0: "checkpoint"}  # Lightning's DeepSpeedStrategy has DeepSpeed write into a folder of this name.
     if steps and (name := steps.get(max(steps) if step is None else step)):
         inner = open_store(f"{store.url}/{name}", options)
         if found := read(inner, inner.list("")):
@@ -105,7 +107,7 @@ def _read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only
     if megatron.is_megatron(store, listing):
         return megatron.read_megatron(store, listing)
     if dcp_files.METADATA_NAME in listing.files or any(name.endswith(".distcp") for name in listing.files):
-        return dcp_files.read_dcp(store)
+        return sharded_folders.read_dcp_folder(store, listing)
     if deepspeed_files.is_zero(listing):
         return deepspeed_files.read_zero(store, listing)
     if llmq.is_llmq(listing):

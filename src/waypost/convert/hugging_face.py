@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from waypost.convert import dcp_files
 from waypost.convert.foreign import Extent, ForeignState, ForeignTensor
 from waypost.convert.json_files import read_json
 from waypost.convert.naming import fit_to_skeleton
@@ -40,6 +41,9 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _TRAINER_STATE = "trainer_state.json"
 # Accelerate numbers all but the first of each kind. The Trainer has one of each, in files that end in .pt.
 _FURTHER_MODEL = re.compile(r"(?:model|pytorch_model)(_[0-9]+)\.(?:safetensors|bin)")
+_FSDP_MODEL = re.compile(r"pytorch_model_fsdp(?:_0|(_[0-9]+))?(?:\.bin|/)")
+_FSDP_OPTIMIZER = re.compile(r"optimizer(?:_0|(_[0-9]+))/")
+_FSDP_OTHER = re.compile(r"(scaler)\.pt|(custom_checkpoint_[0-9]+)\.pkl")
 _TRAINING = re.compile(r"(optim|sched)(?:izer|uler)(_[0-9]+)?\.(?:pt|bin)")
 
 
@@ -75,10 +79,29 @@ def read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only:
             raise CorruptError(f"{store.url}/{name} is malformed: it does not hold a state dict.")
         return weights
 
+    def in_folder(name: str, item: str) -> Any:
+        read.add(name)
+        found.format = "dcp"
+        if not isinstance(saved := dcp_files.read_nested(store, found.sums, name).get(item), dict):
+            raise CorruptError(f"{store.url}/{name} is malformed: it has no {item}.")
+        return saved
+
     pickled = (name + end for name in _PICKLED_NAMES for end in ("", INDEX_SUFFIX) if name + end in listing.files)
-    if (first := find_weights(store, listing) or next(pickled, None)) is None:
+    names = [*listing.files, *(f"{each}/" for each in listing.folders)]
+    if first := find_weights(store, listing) or next(pickled, None):
+        found.items = {"model": weights_in(first)}
+    for name in names:  # What Accelerate writes under FSDP.
+        if (model := _FSDP_MODEL.fullmatch(name)) and (item := f"model{model[1] or ''}") not in found.items:
+            found.items[item] = in_folder(name, "model") if name.endswith("/") else weights_in(name)
+        elif (optimizer := _FSDP_OPTIMIZER.fullmatch(name)) and not weights_only:
+            found.items[f"optim{optimizer[1] or ''}"] = in_folder(name, "optimizer")
+    if "model" not in found.items:
         return None
-    found.items = {"model": weights_in(first)}
+    for other in filter(None, map(_FSDP_OTHER.fullmatch, () if first else names)):
+        try:
+            found.items[other[1] or other[2]] = unpickled(other[0])
+        except MismatchError:  # A script's own object may pickle anything.
+            read.remove(other[0])
     for name in listing.files:
         if name not in read and (model := _FURTHER_MODEL.fullmatch(name)) and f"model{model[1]}" not in found.items:
             found.items[f"model{model[1]}"] = weights_in(name)
@@ -88,12 +111,12 @@ def read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only:
         found.config = read_json(store, CONFIG_NAME, dict[str, Any])
         if not for_load:
             found.items["model"] = _as_the_model_names_them(found.items["model"], found.config, found.notes)
-    if _ADAPTER_CONFIG in listing.files and "adapter" in first:
+    if _ADAPTER_CONFIG in listing.files and "adapter" in (first or "adapter"):
         settings = adapters.settings(read_json(store, _ADAPTER_CONFIG, dict[str, Any]))
         found.items["model"] = metadata.carrying(found.items["model"], {"": {adapters.CONFIG: settings}})
     if _TRAINER_STATE in listing.files:
         found.step = read_json(store, _TRAINER_STATE, _TrainerState).global_step
-    if left := [name for name in [*listing.files, *(f"{each}/" for each in listing.folders)] if name not in read]:
+    if left := [name for name in names if name not in read]:
         found.notes.append(f"Not imported: {', '.join(left)}.")
     return found
 
