@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from benchmarks.results import SHRINK
 
 
-def _gpt2_small():
+def gpt2_small():
     def block():
         linears = {"qkv": (768, 2304), "out": (768, 768), "up": (768, 3072), "down": (3072, 768)}
         norms = {name: nn.LayerNorm(768) for name in ("norm1", "norm2")}
@@ -25,7 +25,7 @@ def _gpt2_small():
     return Model()
 
 
-def _with_moments(model):
+def with_moments(model):
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         moments = {name: torch.empty_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -38,10 +38,10 @@ def _with_moments(model):
 def large():
     """GPT-2 small under FSDP2 with AdamW's moments: 444 DTensors, 1.49 GB."""
     with torch.device("meta"):
-        model = fully_shard(_gpt2_small())
+        model = fully_shard(gpt2_small())
     model.to_empty(device="cpu")
     torch.manual_seed(dist.get_rank())
-    return _with_moments(model)
+    return with_moments(model)
 
 
 def flat(count, rows, columns):
@@ -71,7 +71,7 @@ def layers():
 def replicated():
     """GPT-2 small with AdamW's moments, whole and equal on every rank, as under DDP: 1.49 GB a rank."""
     torch.manual_seed(0)
-    return _with_moments(_gpt2_small())
+    return with_moments(gpt2_small())
 
 
 WORKLOADS = {"large": large, "many": many, "replicated": replicated}
