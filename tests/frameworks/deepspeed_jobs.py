@@ -17,7 +17,7 @@ from frameworks import transformers_jobs
 from frameworks.jobs import dying
 from kit import assert_same, caught, mlp, whole
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import waypost
 
@@ -96,6 +96,17 @@ def load_without_deepspeed(run, sharded):
     model(torch.randn(2, 5)).sum().backward()
     optimizer.step()
     return found
+
+
+def through_fsdp1(run, other):
+    """From one engine into FSDP1, and from there into an engine at another stage."""
+    model = _model()
+    optimizer = _optimizer(model)
+    wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    waypost.load(run, state := {"model": wrapped, "optim": optimizer}, cast=True)
+    waypost.save(other, state, step=1)
+    waypost.load(other, {"model": (engine := _engine(2, None))})
+    return {name: _truth(engine)[name] for name in ("weights", "moments")}
 
 
 def save_in_an_accumulation(run):

@@ -22,6 +22,8 @@ def test_zero_resumes_exactly_and_loads_into_any_layout(job, tmp_path, run, stag
         assert_same(job("train", source, stage % 3 + 1, precision, 12, world_size=ranks), unbroken)
     del unbroken["progress"]
     assert_same(job("load_without_deepspeed", run, size == 3, world_size=size - 1), unbroken)
+    if precision is None:
+        assert_same(job("through_fsdp1", run, tmp_path / "fsdp1", world_size=2), unbroken)
 
 
 def test_a_save_in_the_middle_of_an_accumulation_is_refused(job, run):

@@ -279,6 +279,41 @@ def _bound(function):
     return lambda *arguments: function(*arguments)
 
 
+def counts_in_groups(folder):
+    """The step counts, after a load into an optimizer that counts as Transformer Engine's does, and after one back."""
+
+    def fused():
+        (inner := (state := build("", 2))["optim"].optimizer).__class__ = type("FusedAdam", (torch.optim.AdamW,), {})
+        return state, inner
+
+    train(state := build(""), 1)
+    waypost.save(folder / "torch", state, step=1)
+    state, inner = fused()
+    waypost.load(folder / "torch", state)
+    counts = {group["step"] for group in inner.param_groups if group["params"]}, set().union(*inner.state.values())
+    waypost.save(folder / "fused", state, step=1)
+    waypost.load(folder / "fused", state := build("", 2))
+    return *counts, {each["step"].item() for each in state["optim"].optimizer.state.values()}
+
+
+def saves_what_trains(run):
+    def state_of(layout, seed):
+        state = build(layout, seed)
+        return state | {"model": list(map(waypost.Trainable, state["model"]))}
+
+    waypost.save(run, state_of("frozen", 1), step=0)
+    waypost.load(run, state_of("frozen pp2", 1))
+    return caught(waypost.load, run, state_of("frozen", 2))[1]
+
+
+def loads_a_plain_state_dict(run):
+    """As earlier releases stored a model without its wrappers."""
+    saved, loaded = (build("tp2", seed)["model"][0].module for seed in (1, 2))
+    waypost.save(run, {"model": saved.state_dict()}, step=0)
+    waypost.load(run, {"model": loaded})
+    assert_same(*([each.detach().cpu() for each in model.parameters()] for model in (loaded, saved)))
+
+
 def example(*arguments):
     swap_gloo_for_nccl()
     return run_example("megatron_gpt.py", *arguments)["sched"].num_steps

@@ -100,6 +100,20 @@ def test_extra_states_go_with_their_layers(job, run):
     assert job("extra_states", run) == {1: [1], 2: [2, 2]}
 
 
+def test_step_counts_pass_between_torchs_optimizer_and_a_fused_one(job, tmp_path):
+    assert job("counts_in_groups", tmp_path) == ({1}, {"exp_avg", "exp_avg_sq"}, {1})
+
+
+def test_only_what_trains_is_saved_and_another_base_is_refused(job, run):
+    assert "another frozen base" in job("saves_what_trains", run)
+    names = waypost.checkpoints(run)[0].read("model")
+    assert [name.split(".")[2] for name in names if name.endswith("linear_fc2.weight")] == ["1"]
+
+
+def test_a_model_that_was_saved_under_its_own_names_still_loads(job, run):
+    job("loads_a_plain_state_dict", run)
+
+
 def test_what_cannot_be_saved_is_refused_by_name(job, run):
     alone, precise = job("refusals", run)
     assert alone[0] == precise[0] == "UnsavableError"

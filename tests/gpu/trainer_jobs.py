@@ -112,7 +112,7 @@ def _transformers(folder, location, precision, begin_step, *, sharded=False, tie
     return model, trainer.optimizer, trainer.accelerator.scaler
 
 
-def _lightning(folder, location, precision, begin_step, *, sharded=False, tier=None):
+def _lightning(folder, location, precision, begin_step, *, sharded=False, tier=None, accumulation=1):
     class Model(pl.LightningModule):
         def __init__(self):
             super().__init__()
@@ -129,18 +129,18 @@ def _lightning(folder, location, precision, begin_step, *, sharded=False, tier=N
             return loss
 
         def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, fused=True)
+            optimizer = torch.optim.AdamW(self.trainer.model.parameters(), lr=0.01, fused=True)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
     size, model = _world_size(), Model()
     loader = torch.utils.data.DataLoader(torch.randn(24 * size, 5), batch_size=4, shuffle=True, pin_memory=True)
     strategy = pl.strategies.ModelParallelStrategy(size, 1) if sharded else "ddp" if size > 1 else "auto"
-    if sharded == "orig":
-        strategy = pl.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})
+    if sharded in ("orig", "flat"):
+        strategy = pl.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear}, use_orig_params=sharded == "orig")
     options = {"accelerator": "cuda", "devices": size, "strategy": strategy, "max_steps": STEPS}
     options |= {"precision": {"bf16": "bf16-mixed", "fp16": "16-mixed"}[precision], "default_root_dir": folder}
     options |= {"callbacks": [pl.callbacks.ModelCheckpoint(folder / "names", every_n_train_steps=EVERY)]}
-    options |= {"accumulate_grad_batches": 2 if sharded == "orig" else 1}
+    options |= {"accumulate_grad_batches": accumulation}
     options |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = LightningTrainer(**_ours(location, tier), **options) if location else pl.Trainer(**options)
     _seed_each_gpu_apart()

@@ -1,6 +1,7 @@
 """FSDP1 goes into the state as it is, resumes to the bit, and loads into any other layout."""
 
 import json
+import os
 import shutil
 import signal
 from functools import partial
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from frameworks.jobs import dying
 from fsdp1_kit import Net, accumulate, build, local_state, loss_of, train
+from jobs import Command, needs_proc
 from kit import assert_same, caught
 from ranks import run_ranks
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
@@ -22,6 +24,22 @@ import waypost
 from waypost.format import sealed
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+KILLED_ONCE = """
+import os, pathlib, torch, torch.distributed as dist, waypost
+from fsdp1_kit import build, local_state, train
+
+dist.init_process_group("gloo")
+state, losses, mark = build("flat mixed", dropout=0.2), [], pathlib.Path("killed")
+with waypost.Checkpointer("run", state, local=waypost.Local("tier", every=1)) as checkpointer:
+    for step in checkpointer.steps(8):
+        checkpointer.wait()
+        if step == 6 and dist.get_rank() == 1 and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), 9)
+        losses.append(train(state, step))
+torch.save((losses, local_state(state)), f"{dist.get_rank()}.pt")
+dist.destroy_process_group()
+"""
 
 
 def unbroken(layout, steps, step_with=train, **options):
@@ -76,6 +94,20 @@ def test_a_job_that_is_killed_during_a_save_ends_as_the_unbroken_one(run, layout
     assert run_ranks(2, survive, may_die=True)[0].code == -signal.SIGKILL
     assert list(run.glob("step_00000004-*/intent.json")) and not list(run.glob("step_00000004-*/checkpoint.json"))
     run_ranks(2, resumed)
+
+
+@needs_proc
+def test_waypost_run_restarts_a_killed_rank_from_a_snapshot(tmp_path):
+    (script := tmp_path / "job.py").write_text(KILLED_ONCE)
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    options = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    with Command(tmp_path, "run", *options, script, PYTHONPATH=path, WAYPOST_RECOVERY_PATH=tmp_path / "tier") as job:
+        assert job.wait() == 0, job.output
+    assert (tmp_path / "killed").exists()
+    for rank, (losses, end) in enumerate(run_ranks(2, lambda rank: unbroken("flat mixed", 8, dropout=0.2))):
+        got = torch.load(tmp_path / f"{rank}.pt")
+        assert 0 < len(got[0]) < 8, "it has started afresh"
+        assert_same(got, (losses[-len(got[0]) :], end))
 
 
 def test_a_save_and_a_load_use_no_collective_and_leave_the_state_dict_type(run):
@@ -230,11 +262,9 @@ def test_files_of_torch_save_load_into_the_shards(tmp_path):
     expected = [train(plain, step) for step in (2, 3)]
 
     def work(rank):
-        waypost.load(file, state := build("orig", seed=1))
-        assert [train(state, step, by_rank=False) for step in (2, 3)] == pytest.approx(expected, rel=1e-5)
-        waypost.load(file, {"model": (state := build("flat", seed=1))["model"]})
-        assert train(state, 2, by_rank=False) == pytest.approx(expected[0], rel=1e-5)
-        assert "use_orig_params=True" in caught(waypost.load, file, build("flat"))[1]
+        for layout in ("orig", "flat", "flat convs"):
+            waypost.load(file, state := build(layout, seed=1))
+            assert [train(state, step, by_rank=False) for step in (2, 3)] == pytest.approx(expected, rel=1e-5)
 
     run_ranks(2, work)
 

@@ -308,3 +308,13 @@ class ParameterNames:
                 inside = found.setdefault(id(shard.parameter), {})
                 inside.setdefault(shard.index, (f"{key}/{name}", shard.in_parameter))
         return {at: list(inside.values()) for at, inside in found.items()}
+
+    @cached_property
+    def module_order(self) -> dict[str, int]:
+        """By a parameter's key up to its last dot, the place of its module in the models. Use as `by_id`."""
+        starts = (f"{key}/{view.name(prefix)}" for key, view in self.views for prefix, _ in view.submodules)
+        return {start: at for at, start in enumerate(dict.fromkeys(starts))}
+
+    def place_of(self, key: str) -> int:
+        """Sorts parameters as `parameters()` gave them before FSDP1 flattened them, if each module's are in order."""
+        return self.module_order.get(key[: max(key.rfind("."), key.rfind("/")) + 1], len(self.module_order))

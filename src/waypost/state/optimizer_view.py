@@ -16,6 +16,7 @@ from waypost.state import torch_private
 from waypost.state.fragments import Fragment
 from waypost.state.markers import is_stateful
 from waypost.state.module_view import ParameterNames
+from waypost.state.torch_fsdp1 import is_flat_name
 
 _NOT_OPTIONS = ("params", "param_names")
 _IN_BLOCKS = ("bitsandbytes.", "torchao.")
@@ -171,8 +172,10 @@ class OptimizerView:
             known = [find(id(each)) or (f"%#{next(numbers)}", each) for each in parameters]
             if self.takes_fragments and names.fragments:
                 inside = [names.fragments.get(id(each), [one]) for each, one in zip(parameters, known, strict=True)]
-                parameters = [each for each, named in zip(parameters, inside, strict=True) for _ in named]
-                known = [one for named in inside for one in named]
+                pairs = [(each, one) for each, named in zip(parameters, inside, strict=True) for one in named]
+                if any(is_flat_name(name) for name, _ in known):  # For whoever matches them by position.
+                    pairs.sort(key=lambda pair: names.place_of(pair[1][0]))
+                parameters, known = [each for each, _ in pairs], [one for _, one in pairs]
             stored, likes = zip(*known, strict=True) if known else ((), ())
             groups.append((stored, parameters, likes, list(map(indices.get, map(id, parameters)))))
         return groups

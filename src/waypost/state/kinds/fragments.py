@@ -40,7 +40,9 @@ _COUNTS = ("step", "mu_product", "eta", "mu")
 
 def save_tensor(walk: SaveWalk, key: str, held: Sequence[Held]) -> None:
     fragment, first = held[0]
-    refuse_without_bytes(first, key)
+    checked: dict[int, torch.Tensor] = walk.notes.setdefault(__name__, {})
+    if id(first) not in checked:
+        refuse_without_bytes(checked.setdefault(id(first), first), key)
     parts = [part for each, flat in held for part in each.parts(flat)]
     if parts or not all(fragment.shape):
         walk.out.personal.pieces[key] = [box for box, _ in parts]
@@ -97,7 +99,8 @@ def save_states(walk: SaveWalk, start: str, tensors: Sequence[tuple[torch.Tensor
                 if is_cut:
                     held.setdefault(key + end, []).append((fragment, value))
                 else:
-                    others[key + end] = value
+                    # One object under several keys would keep the `Describer` from knowing the state again.
+                    others[key + end] = value.detach() if type(value) is torch.Tensor else value
     for key, each in held.items():
         save_tensor(walk, key, each)
     if others and not walk.add_tensors(list(others), list(others.values())):

@@ -253,12 +253,7 @@ def _restore(restorer: Restorer, key: str, views: list[OptimizerView]) -> None:
         view.takes_fragments &= not any(torch_fsdp1.is_flat_name(name) for group in stored for name in group.params)
         view.name_parameters(restorer.names, numbers)
     if by_position:
-        numbers, held = itertools.count(), parameters_of([view.outer for view in views])
-        if any(torch_fsdp1.is_flat_name(restorer.names.by_id.get(id(each), [""])[0]) for each in held):
-            restorer.findings.problems.append(
-                f"{key} was imported with parameters known by position, whose order FSDP1's flat parameters do not "
-                "keep; wrap the model with use_orig_params=True"
-            )
+        numbers = itertools.count()
         for members in (members for view in views for members in view.groups):
             members[:] = [_numbered(member, next(numbers)) for member in members]
     saved_sizes, sizes = [len(group.params) for group in stored], [len(m) for view in views for m in view.groups]
