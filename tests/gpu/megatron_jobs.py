@@ -13,6 +13,7 @@ import torch.distributed as dist
 from frameworks.jobs import dying, run_example
 from gpu.nccl_ranks import swap_gloo_for_nccl
 from kit import assert_same, caught
+from torch.distributed.fsdp import fully_shard
 
 import waypost
 from waypost.device import drivers_left_alone
@@ -239,6 +240,10 @@ def goes_back_and_takes_weights(folder):
 
 def loads_torch_dist(folder, first, other, metadata):
     """The losses after step 2 in the job that wrote Megatron's own folder, and in one that loaded it."""
+
+    def go_on(state):
+        return [train(state, 3), train(state, 4), state["optim"].get_loss_scale().item()]
+
     state = build(first)
     for step in (1, 2):
         train(state, step)
@@ -250,9 +255,12 @@ def loads_torch_dist(folder, first, other, metadata):
     filesystem_async.FileSystemWriterAsync.preload_tensors = staticmethod(lambda buckets, _: preload(buckets, False))
     filesystem_async._results_queue = queue.Queue()
     dist_checkpointing.save({**saved, "opt_param_scheduler": state["sched"].state_dict(), "iteration": 2}, str(folder))
-    expected, state = [train(state, step) for step in (3, 4)], build(other, 2)
+    expected, state = go_on(state), build(other, 2)
+    if metadata.get("distrib_optim_sharding_type") == "dp_reshardable":
+        assert "optim is wanted, but was not saved" in caught(waypost.load, folder, state)[1]
+        return waypost.load(folder, state, allow_missing="optim").step, expected[:1], go_on(state)[:1]
     report = waypost.load(folder.parent, state)
-    return report.step, expected, [train(state, step) for step in (3, 4)]
+    return report.step, expected, go_on(state)
 
 
 def extra_states(run):
@@ -323,4 +331,6 @@ def refusals(run):
     state = build("")
     alone = caught(waypost.save, run, {"optim": state["optim"]}, step=1)
     state["optim"].config.use_precision_aware_optimizer = True
-    return alone, caught(waypost.save, run, state, step=1)
+    precise = caught(waypost.save, run, state, step=1)
+    fully_shard(model := build("whole")["model"][0].module)
+    return alone, precise, caught(waypost.save, run, {"model": model}, step=1)

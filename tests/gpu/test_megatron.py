@@ -86,14 +86,15 @@ def test_a_load_takes_a_running_job_back_and_loaded_weights_outlast_the_next_ste
     ("first", "other", "metadata"),
     [
         ("tp2 bf16 whole", "tp2 bf16", {}),
-        ("pp2 bf16 whole", "pp2 bf16 whole", {"singleton_local_shards": True}),
+        ("pp2 fp16 whole", "pp2 fp16 whole", {"singleton_local_shards": True}),
         ("", "tp2", {"distrib_optim_sharding_type": "fully_reshardable"}),
+        ("bf16", "bf16", {"distrib_optim_sharding_type": "dp_reshardable"}),
     ],
-    ids=["masters", "singletons", "distributed"],
+    ids=["masters", "singletons", "distributed", "buckets"],
 )
 def test_a_torch_dist_folder_loads_into_a_live_job(job, tmp_path, first, other, metadata):
     step, expected, losses = job("loads_torch_dist", tmp_path, first, other, metadata)
-    assert step == 2 and losses == (expected if "bf16" in first else pytest.approx(expected, rel=1e-4))
+    assert step == 2 and losses == (expected if "16" in first else pytest.approx(expected, rel=1e-4))
 
 
 def test_extra_states_go_with_their_layers(job, run):
@@ -115,8 +116,8 @@ def test_a_model_that_was_saved_under_its_own_names_still_loads(job, run):
 
 
 def test_what_cannot_be_saved_is_refused_by_name(job, run):
-    alone, precise = job("refusals", run)
-    assert alone[0] == precise[0] == "UnsavableError"
+    alone, precise, sharded = job("refusals", run)
+    assert alone[0] == precise[0] == sharded[0] == "UnsavableError" and "DTensor weights" in sharded[1]
     assert "Put all the model chunks" in alone[1] and "use_precision_aware_optimizer" in precise[1]
 
 

@@ -91,6 +91,8 @@ class Chunk:
         self.item, self.module, self._key = item, unwrapped(item), key
         if getattr(getattr(model_of(item), "ddp_config", None), "use_megatron_fsdp", False):
             raise _refusal(key, "FSDP")
+        if odd := set(map(type, self.module.parameters())).difference(memory.PLAIN_TENSORS):
+            raise _refusal(key, f"{odd.pop().__name__} weights, as with fp8_param or FSDP2")
         self.regions: list[Region] = []
         self.extra_states: dict[str, tuple[str, Any]] = {}
         """By stored name, each with its name in the module. Transformer Engine keeps its FP8 scales in them."""
@@ -115,8 +117,6 @@ class Chunk:
     def _regions(self, entry: Any, mapping: Any) -> Iterator[Region]:
         """A factory splits a tensor, as that of a gated layer into its two halves."""
         tensor, key = entry.data, f"{self._key}/{entry.key}"
-        if type(tensor) not in memory.PLAIN_TENSORS:
-            raise _refusal(key, f"{type(tensor).__name__} weights, as with fp8_param or FSDP2")
         built = entry.build() if isinstance(entry, mapping.ShardedTensorFactory) else entry
         parts, covered = [each for each in _leaves(built) if isinstance(each, mapping.ShardedTensor)], 0
         for part in parts:
