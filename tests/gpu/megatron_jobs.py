@@ -238,6 +238,19 @@ def goes_back_and_takes_weights(folder):
     return expected[0], [train(state, step) for step in (2, 3)]
 
 
+def rolls_back(run, tier):
+    """After a step whose loss is said to be NaN. Returns the steps that were made."""
+    expected, made = unbroken(layout := "tp2 bf16 dropout", 4)[1], []
+    options = {"every": 1, "guard": waypost.Guard(), "local": waypost.Local(tier, every=1)}
+    with waypost.Checkpointer(run, state := build(layout), **options) as checkpointer:
+        for step in checkpointer.steps(4):
+            loss = train(state, step)
+            checkpointer.observe(loss=float("nan") if step == 3 and step not in made else loss)
+            made.append(step)
+    assert_same(_local(state), expected)
+    return made
+
+
 def loads_torch_dist(folder, first, other, metadata):
     """The losses after step 2 in the job that wrote Megatron's own folder, and in one that loaded it."""
 

@@ -97,6 +97,10 @@ def test_a_torch_dist_folder_loads_into_a_live_job(job, tmp_path, first, other, 
     assert step == 2 and losses == (expected if "16" in first else pytest.approx(expected, rel=1e-4))
 
 
+def test_a_rollback_ends_as_the_unbroken_job(job, run, ram):
+    assert job("rolls_back", run, ram).count(3) == 2
+
+
 def test_extra_states_go_with_their_layers(job, run):
     assert job("extra_states", run) == {1: [1], 2: [2, 2]}
 
