@@ -18,7 +18,7 @@ SLOW := test_examples.py frameworks gpu proof sharding checkpoints/test_staging.
 	relay runs spreading)
 
 # What runs on other versions of torch and Python: the tests of state, checkpoints, training and the launcher.
-ACROSS_VERSIONS := tests/state tests/checkpoints tests/sharding tests/training \
+ACROSS_VERSIONS := tests/state tests/checkpoints tests/training \
 	$(patsubst %,tests/recovery/test_%.py,context run verdict)
 # Libraries that others import if they find them. They get a folder of their own, which only their tests put on the path.
 APART := bitsandbytes tensordict torchrl hoptorch orjson pyvers
@@ -72,7 +72,7 @@ soak-oldest: $(OLDEST)/.installed
 	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/python -m soak $(SHORT_SOAK)
 
 soak-newest-python: $(PY314)/.installed
-	CUDA_VISIBLE_DEVICES= $(PY314)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+	CUDA_VISIBLE_DEVICES= $(PY314)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS) tests/sharding
 	CUDA_VISIBLE_DEVICES= $(PY314)/bin/python -m soak $(SHORT_SOAK)
 
 # With the torch that $(PYTHON) has, and no network.
