@@ -68,7 +68,7 @@ soak: $(VENV)/.installed-soak
 	$(MAKE) soak-oldest soak-newest-python
 
 soak-oldest: $(OLDEST)/.installed
-	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS) tests/sharding
 	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/python -m soak $(SHORT_SOAK)
 
 soak-newest-python: $(PY314)/.installed
