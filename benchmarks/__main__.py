@@ -18,7 +18,7 @@ TABLE = {
     "cost": "training:cost",
 }
 OTHERS = ["gil", "replay", "growth", "memory", "loop", "object_store", "scale", "frameworks"]
-OTHERS += ["snapshots", "restart", "nodes", "command", "status"]
+OTHERS += ["fsdp1", "snapshots", "restart", "nodes", "command", "status"]
 BENCHMARKS = TABLE | {name: f"{name}:main" for name in OTHERS}
 ACTIONS = {"table": "report:main", "publish": "report:publish"}
 
