@@ -10,7 +10,7 @@ STAND_IN := tests/gpu/stand_in
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # What `make quick` leaves out: tests with launchers, servers or frameworks, and the longest of the rest.
-SLOW := test_examples.py frameworks gpu proof checkpoints/test_staging.py drill/test_demo.py drill/test_drill.py recovery/test_hosts.py recovery/test_nodes.py \
+SLOW := test_examples.py frameworks gpu proof sharding checkpoints/test_staging.py drill/test_demo.py drill/test_drill.py recovery/test_hosts.py recovery/test_nodes.py \
 	recovery/test_run.py cli/test_copying.py cli/test_doctor.py journal/test_status.py journal/test_stragglers.py checkpoints/test_replicas.py \
 	cluster/test_exit.py convert/test_hugging_face.py convert/test_direct_loads.py run/test_following.py run/test_thinning.py data/test_workers.py \
 	checkpoints/test_failures.py checkpoints/test_layouts.py state/test_exact_resume.py training/test_interrupts.py \
@@ -68,11 +68,11 @@ soak: $(VENV)/.installed-soak
 	$(MAKE) soak-oldest soak-newest-python
 
 soak-oldest: $(OLDEST)/.installed
-	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS) tests/sharding
 	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/python -m soak $(SHORT_SOAK)
 
 soak-newest-python: $(PY314)/.installed
-	CUDA_VISIBLE_DEVICES= $(PY314)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+	CUDA_VISIBLE_DEVICES= $(PY314)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS) tests/sharding
 	CUDA_VISIBLE_DEVICES= $(PY314)/bin/python -m soak $(SHORT_SOAK)
 
 # With the torch that $(PYTHON) has, and no network.
@@ -125,6 +125,7 @@ $(GPU)/.installed: $(STAND_IN)/requirements.txt
 $(GPU)/.installed-dev: pyproject.toml $(GPU)/constraints.txt $(GPU)/.installed
 	$(GPU)/bin/pip install --quiet --constraint $(GPU)/constraints.txt --requirement $(STAND_IN)/requirements.txt \
 		--editable '.[dev,lightning,transformers]'
+	$(GPU)/bin/pip install --quiet --no-deps --upgrade --target $(GPU)/apart --constraint $(GPU)/constraints.txt megatron-core
 	$(GPU)/bin/python -m compileall -q src
 	touch $@
 

@@ -15,20 +15,8 @@ from waypost.storage.base import Readable
 VERSION = 1
 FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
-    | {
-        "epochs",
-        "journal",
-        "lease",
-        "packed",
-        "pretrained",
-        "reach",
-        "score",
-        "settings",
-        "shared",
-        "snapshot",
-        "thinned",
-    }
-    | {"base", "fork", "hooks", "metadata", "rules", "structure", "unasked"}
+    | {"journal", "lease", "packed", "pretrained", "reach", "score", "settings", "shared", "snapshot", "thinned"}
+    | {"base", "epochs", "flat", "fork", "hooks", "megatron", "metadata", "rules", "structure", "unasked"}
 )
 """What `requires` may list."""
 MAX_BYTES = 64 << 20
