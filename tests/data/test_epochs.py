@@ -288,6 +288,21 @@ def test_a_metric_labels_the_weights_that_it_was_measured_on(tmp_path, where):
     assert_same(weights(best), validated[1])
 
 
+def test_batches_may_be_taken_by_hand(tmp_path):
+    def script(state, epochs, batches, stop):
+        for _ in epochs:
+            taken = iter(batches(loader(torch.rand(SAMPLES, 4))))
+            while (each := next(taken))[0] < 2:
+                state["model"](each[1]), stop()
+        return weights(state)
+
+    def job(checkpointer, stop):
+        with checkpointer(state := build()) as ckpt:
+            return script(state, ckpt.epochs(2), ckpt.batches, stop)
+
+    assert_same(stopped_after_each_batch(tmp_path, job)[0], script(build(), range(2), enumerate, int))
+
+
 def test_epochs_without_batches_are_steps(tmp_path, caplog):
     seen = []
 

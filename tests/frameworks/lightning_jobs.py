@@ -74,7 +74,20 @@ class Stream(torch.utils.data.IterableDataset):
         return (row + torch.randn(5) for row in self.rows)
 
 
+class Augmented:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index] + torch.randn(5)
+
+
+PERSISTENT = {"shuffle": True, "num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
 LOADERS = {
+    "workers": lambda rows, **options: DataLoader(Augmented(rows), **PERSISTENT, **options),
     "plain": DataLoader,
     "shuffled": partial(DataLoader, shuffle=True),
     "stream": lambda rows, **options: DataLoader(Stream(rows), **options),

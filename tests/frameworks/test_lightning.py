@@ -178,7 +178,7 @@ def test_load_from_checkpoint_gets_classes_and_omegaconf_back(job, tmp_path, run
     assert_same(reloaded, trained)
 
 
-@pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful", "batches"])
+@pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful", "batches", "workers"])
 def test_a_resume_at_any_step_is_exact(job, tmp_path, run, loader):
     options = {"loader": loader, "max_steps": 14, "accumulate_grad_batches": 1 + (loader == "shuffled")}
     options |= {"validate": True, "max_epochs": 6, "savers": [{"every_n_train_steps": 1}]}

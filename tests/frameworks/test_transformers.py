@@ -68,6 +68,12 @@ def test_a_restart_goes_on_from_a_snapshot_though_the_script_asks_for_no_resume(
     assert_same_job(resumed, unbroken | {name: unbroken[name][first:] for name in ("seen", "draws")})
 
 
+def test_what_persistent_workers_draw_comes_back(job, tmp_path, run):
+    for step in (3, 6):
+        assert job("train_on_workers_that_draw", run, signal_at=step) is None and steps(run)[-1] == step + 1
+    assert job("train_on_workers_that_draw", run) == job("train_on_workers_that_draw", tmp_path / "own", ours=False)
+
+
 def test_timed_saves_and_keep_add_to_the_trainers_own(job, run):
     job("train", run, save_steps=5, save_total_limit=2, waypost={"every": 2, "keep": waypost.Keep(last=1, every=4)})
     assert steps(run) == [4, 8, 10, 12]

@@ -288,3 +288,28 @@ def events_heard(folder, **options):
 
 def train_with_a_hook(*args, **options):
     return with_power_sgd(train, *args, **options)
+
+
+def train_on_workers_that_draw(folder, *, ours=True, signal_at=None):
+    class Augmented(torch.utils.data.Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return {"x": torch.rand(1) + index}
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    torch.multiprocessing.set_start_method("fork", force=True)
+    torch.manual_seed(0)
+    workers = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
+    args = TrainingArguments(str(folder), per_device_train_batch_size=3, num_train_epochs=3, **workers, **QUIET)
+    kind = Trainer if ours else transformers.Trainer
+    trainer = kind(Model(1, 1), args, train_dataset=Augmented(), callbacks=[Watch(None, signal_at)])
+    try:
+        trainer.train(resume_from_checkpoint=ours or None)
+    except waypost.Preempted:
+        return None
+    return trainer.model.weight.item()

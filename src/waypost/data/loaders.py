@@ -16,6 +16,7 @@ from waypost.data.habits import Habits
 from waypost.data.passes import Pass, Progress
 from waypost.data.resizing import OtherOrderError
 from waypost.errors import CorruptError
+from waypost.recovery.environment import place
 
 
 class _Stored(msgspec.Struct):
@@ -23,6 +24,7 @@ class _Stored(msgspec.Struct):
 
     crews: list[StoredCrew] = []
     progress: Progress | None = None
+    ranks: int = 0
 
 
 class Loaders:
@@ -131,7 +133,7 @@ class Loaders:
                 bare = {worker: msgspec.structs.replace(each, state=None) for worker, each in mark.reports.items()}
                 mark = msgspec.structs.replace(mark, reports=bare)
             progress = msgspec.structs.replace(progress, bookmark=mark, states=None)
-        text = msgspec.json.encode(_Stored(self._crews.stored(current.opened if current else ()), progress))
+        text = msgspec.json.encode(_Stored(self._crews.stored(current.opened if current else ()), progress, place()[1]))
         return {"text": text.decode(), "states": states, "habits": dict(sorted(habits.items()))}
 
     def load(self, state: Mapping[str, Any], *, keeps_loaders: bool = False) -> None:
@@ -156,6 +158,8 @@ class Loaders:
             each.rewind()
         self._habits.clear()
         self.progress, self._stored_habits = stored.progress, habits
+        if stored.ranks != place()[1]:  # All ranks have got the first's, and their workers must not draw alike.
+            stored.crews = []
         kinds = {kind for each in habits.values() for kind in each.get("holders", ())}
         is_unsure = not keeps_loaders and not all(each.is_reused for each in stored.crews)
         self._older = _alive(kinds, with_loaders=is_unsure) if kinds or is_unsure else {}

@@ -50,7 +50,9 @@ class Epochs:
         self._undo: Undo | None = None
         """While code runs whose effects the state has already, or must not get."""
         self._passes, self._top = 0, draws.Draws()
-        self._is_step_open = self._is_in_a_pass = self.is_under_way = False
+        self._is_step_open = self.is_under_way = False
+        self._pass: object = None
+        """Stands for the loop over batches that is under way. A script may leave one hanging at an epoch's end."""
         if isinstance(loop.core.state, Prepared):
             loop.core.state.has_loaders = False
         loop.observer.follow_epochs(PerRank(self), self)
@@ -123,7 +125,7 @@ class Epochs:
                 self._loaders.close()
 
     def _begin_epoch(self) -> None:
-        self._passes, self._is_step_open = 0, False
+        self._passes, self._is_step_open, self._pass = 0, False, None
         self._begin_step()
         if self._place.tops:
             self._undo = self._undo or Undo(self._loop.core, self._loop.load_again)
@@ -180,7 +182,7 @@ class Epochs:
 
     def through(self, iterable: Any, *, may_restart: bool) -> Iterator[tuple[int, Any]]:
         loop, position = self._loop, self._loop.position
-        if self._is_in_a_pass:
+        if self._pass:
             raise ValueError("Another loop over batches() is under way. To join two loaders, give one iterable.")
         for key, each in find(loop.core.state, DataLoader).items():
             if each is iterable:
@@ -188,8 +190,8 @@ class Epochs:
         number, self._passes = self._passes, self._passes + 1
         if position.has_stopped or self._restores != position.restores:
             return
+        self._pass = this = object()
         try:
-            self._is_in_a_pass = True
             while number + 1 >= len(self._place.tops):
                 yield from self._each_batch(iterable, number, may_restart)
                 if self._restores == position.restores:
@@ -199,9 +201,10 @@ class Epochs:
                     break
                 self._follow_loads()
         finally:
-            self._is_in_a_pass = False
-            if self.is_under_way and self._restores == position.restores:
-                self._before_a_pass()
+            if self._pass is this:
+                self._pass = None
+                if self.is_under_way and self._restores == position.restores:
+                    self._before_a_pass()
 
     def _can_go_on_in(self, number: int) -> bool:
         """After a load: whether its checkpoint lies in the pass that is under way."""
@@ -210,7 +213,7 @@ class Epochs:
         return (place.epoch, len(place.tops)) == (self._place.epoch, number + 1)
 
     def _each_batch(self, iterable: Any, number: int, may_restart: bool) -> Iterator[tuple[int, Any]]:
-        loop, position, place = self._loop, self._loop.position, self._place
+        loop, position, place, this = self._loop, self._loop.position, self._place, self._pass
         if is_resumed := number < len(place.tops):
             self._undo_what_ran()
         else:
@@ -228,6 +231,8 @@ class Epochs:
                 self._begin_step()
                 self._is_step_open = True
                 yield index, batch
+                if self._pass is not this:
+                    raise ValueError("This loop over batches() is of an epoch that has ended. Call batches() in each.")
             del batch
             batch = next(batches, _END) if self._restores == position.restores else _END
         if self._restores != position.restores:
