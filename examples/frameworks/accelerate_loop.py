@@ -39,9 +39,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
 
     accelerator, model, optimizer, scheduler, batches = build()
-    state = {"model": model, "optim": optimizer, "sched": scheduler, "data": batches}
-    if accelerator.scaler:
-        state["scaler"] = accelerator.scaler
+    state = {"accelerator": accelerator, "data": batches}  # The accelerator stands for all that it has prepared.
     with waypost.Checkpointer(args.location, state, every=10, keep=waypost.Keep(last=2)) as ckpt:
         for _ in ckpt.steps(args.steps):
             train_step(accelerator, model, optimizer, scheduler, next(batches))

@@ -29,7 +29,7 @@ def test_a_restart_that_opens_another_run_ends_with_the_reason(ram):
 
 
 def test_the_drill_finds_the_loop_exact(ram):
-    with Command(ram, "drill", "--steps", 6, "--kills", 1, SCRIPT, "run") as job:
+    with Command(ram, "drill", "--steps", 6, SCRIPT, "run") as job:
         assert job.wait() == 0 and "resumes exactly" in job.output.lower(), job.output
 
 

@@ -27,7 +27,7 @@ _CODES = (
     (StorageError | SupersededError | OSError, STORAGE),
 )
 
-_WHERE = "A run, a checkpoint's folder, or RUN@STEP."
+_WHERE = "A run, a checkpoint's folder, RUN@STEP or RUN@best."
 Where = Annotated[str, typer.Argument(metavar="LOCATION", help=_WHERE, show_default=False)]
 SourceArgument = Annotated[str, typer.Argument(metavar="SRC", help=_WHERE, show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
