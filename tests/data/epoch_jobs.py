@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -78,10 +79,14 @@ class Buckets:
 
     def __init__(self):
         self.batches = [[0, 1, 2], [3, 4], [5, 6, 7, 8, 9], [10, 11, 12, 13]]
+        self.by_size, self.turns, self.order = defaultdict(list), np.arange(4), torch.arange(4)
 
     def __iter__(self):
         random.shuffle(self.batches)
-        return iter(self.batches)
+        self.by_size[len(self.batches[0])].append(np.int64(1))
+        self.turns, self.order = np.roll(self.turns, len(self.by_size)), self.order[torch.randperm(4)]
+        self.under_way = iter([self.batches[at] for at in self.order[self.turns]])
+        return self.under_way
 
     def __len__(self):
         return len(self.batches)

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection
 from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 
@@ -22,7 +25,12 @@ from waypost.state.streams import Stream
 _MOST_BYTES = 64 << 20
 _LAYOUT = frozenset({"batch_size", "rank", "num_replicas", "num_samples", "total_size", "num_processes"})
 _OF_WORKERS = ("dataset", "data_source", "collate_fn", "worker_init_fn")
+_MAKERS = ("builtins", "collections", "numpy")
 _NUMBERS = (int, float, bool)
+
+
+def _tensor_of(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array.copy())
 
 
 class _Copier(pickle.Pickler):
@@ -30,12 +38,14 @@ class _Copier(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.nbytes <= _MOST_BYTES:
-            return torch.from_numpy, (value.numpy(),)
-        named = value if callable(value) and hasattr(value, "__qualname__") else type(value)
-        is_plain = str(named.__module__).partition(".")[0] in ("builtins", "collections", "numpy")
-        if value is not torch.from_numpy and not is_plain:
-            raise TypeError
-        if ".random" in str(named.__module__) or (named is not value and getattr(value, "nbytes", 0) > _MOST_BYTES):
+            return _tensor_of, (value.numpy(),)
+        if isinstance(value, np.ndarray | np.generic):
+            is_plain = not value.dtype.hasobject and value.nbytes <= _MOST_BYTES and type(value) is not np.memmap
+        elif isinstance(value, type | BuiltinFunctionType | FunctionType):  # What the others are made with.
+            is_plain = value is _tensor_of or str(value.__module__).partition(".")[0] in _MAKERS
+        else:
+            is_plain = isinstance(value, np.dtype) or type(value) in (deque, defaultdict, OrderedDict, Counter)
+        if not is_plain:
             raise TypeError
         return NotImplemented
 
