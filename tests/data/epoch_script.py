@@ -9,10 +9,13 @@ from epoch_jobs import EPOCHS, LOADERS, build, loop, weights
 import waypost
 
 run, *quirks = sys.argv[1:]
-state, restarts = build(), waypost.recovery.context().restart_count
+done, state, restarts = [], build(), waypost.recovery.context().restart_count
 with waypost.Checkpointer(f"{run}-{time.time()}" if "dated" in quirks else run, state, every=3) as ckpt:
 
     def at_batch(epoch, index, loss):
+        done.append(index)
+        if "counts-outside" in quirks and len(done) == 4:
+            ckpt.stop()
         if "dies" in quirks and (epoch, index) == [(1, 0), (2, 3), None][min(restarts, 2)]:
             ckpt.wait(), os.kill(os.getpid(), 9)
 

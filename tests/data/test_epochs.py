@@ -317,6 +317,12 @@ def test_epochs_without_batches_are_steps(tmp_path, caplog):
     assert seen == [0, 1, 2] and "3 of 3 epochs are done" in caplog.text
 
 
+def test_both_loops_take_a_start_as_range_and_enumerate_do(tmp_path):
+    with waypost.Checkpointer(tmp_path, {"x": torch.zeros(1)}) as ckpt:
+        seen = [(epoch, *each) for epoch in ckpt.epochs(2, 4) for each in ckpt.batches("ab", 1)]
+    assert seen == [(epoch, *each) for epoch in range(2, 4) for each in enumerate("ab", 1)]
+
+
 def test_mistakes_are_refused_with_what_to_write(tmp_path):
     with waypost.Checkpointer(tmp_path, {"x": torch.zeros(1)}) as ckpt:
         with pytest.raises(ValueError, match=r"for _ in ckpt.epochs\(1\)"):

@@ -33,6 +33,11 @@ def test_the_drill_finds_the_loop_exact(ram):
         assert job.wait() == 0 and "resumes exactly" in job.output.lower(), job.output
 
 
+def test_the_drill_fails_a_script_that_trains_longer_after_a_kill(ram):
+    with Command(ram, "drill", SCRIPT, "run", "counts-outside") as job:
+        assert job.wait() != 0 and "and unbroken it ends at step 4" in " ".join(job.output.split()), job.output
+
+
 def test_a_stored_place_goes_on_with_the_next_batch(ram, monkeypatch):
     """The fixture was stopped in the second batch of the second epoch."""
     expected = loop(build(), LOADERS["persistent"](), range(EPOCHS), enumerate)

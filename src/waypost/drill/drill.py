@@ -111,6 +111,8 @@ class Drill:
         history = self._history(saves)
         if missing := self.unbroken.keys() - history.keys():
             return history, f"With kills, {self._script} never saved step {min(missing)}."
+        if (last := max(history)) > (end := max(self.unbroken)):
+            return history, f"With kills, {self._script} trained on to step {last}, and unbroken it ends at step {end}."
         return history, None
 
     def _start_afresh(self) -> None:

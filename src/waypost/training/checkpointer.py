@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -175,8 +176,8 @@ class Checkpointer:
         """This generator keeps the Checkpointer alive, for a script that holds only the loop."""
         yield from self._steps.up_to(total)
 
-    def epochs(self, total: int) -> Iterator[int]:
-        """Resume, then yield each epoch from 0 up to `total`, saving when due and at the end.
+    def epochs(self, start_or_total: int, total: int | None = None, /) -> Iterator[int]:
+        """Resume, then yield each epoch that `range` would, saving when due and at the end.
 
         Call on every rank. A job that was stopped inside an epoch enters that epoch again. The code at its top gets
         the random streams that it had the first time, and what it does to the state is undone when `batches` goes on.
@@ -185,13 +186,16 @@ class Checkpointer:
 
         self._closing.check_open()
         self._epochs = self._epochs or Epochs(self._loop, self._steps, saves_each=self._saves_each_epoch)
-        return self._each_epoch(self._epochs, check_step(total, name="total"))
+        start, total = (0, start_or_total) if total is None else (start_or_total, total)
+        return self._each_epoch(self._epochs, check_step(start, name="start"), check_step(total, name="total"))
 
-    def _each_epoch(self, epochs: Epochs, total: int) -> Iterator[int]:
-        yield from epochs.up_to(total)
+    def _each_epoch(self, epochs: Epochs, start: int, total: int) -> Iterator[int]:
+        yield from epochs.each(start, total)
 
-    def batches(self, loader: Iterable[T], *, on_change: Literal["error", "restart"] = "error") -> Enumerated[T]:
-        """`enumerate(loader)`, inside `epochs`. Each batch is a step, and a resume goes on with the next batch.
+    def batches(
+        self, loader: Iterable[T], start: int = 0, *, on_change: Literal["error", "restart"] = "error"
+    ) -> Enumerated[T]:
+        """`enumerate(loader, start)`, inside `epochs`. Each batch is a step, and a resume goes on with the next batch.
 
         Call on every rank; all need the same number of batches. Where the loader has changed so that the epoch cannot
         go on without losing or repeating samples, that is an error, or with `on_change="restart"` begins it anew.
@@ -199,13 +203,14 @@ class Checkpointer:
         self._closing.check_open()
         if on_change not in ("error", "restart"):
             raise ValueError(f'on_change must be "error" or "restart", not {on_change!r}.')
+        start = operator.index(start)
         if not (hasattr(type(loader), "__iter__") or hasattr(type(loader), "__getitem__")):
             raise TypeError(f"batches() takes a DataLoader or another iterable, not a {type(loader).__name__}.")
 
         def begin() -> Iterator[tuple[int, T]]:
             if not (self._epochs and self._epochs.is_under_way):
                 raise ValueError("batches() goes inside epochs(). For one pass, write: for _ in ckpt.epochs(1):")
-            return self._epochs.through(loader, may_restart=on_change == "restart")
+            return self._epochs.through(loader, start, may_restart=on_change == "restart")
 
         return Enumerated(begin, loader)
 

@@ -102,11 +102,13 @@ class Epochs:
 
     # The epochs
 
-    def up_to(self, total: int) -> Iterator[int]:
+    def each(self, start: int, total: int) -> Iterator[int]:
         loop, position = self._loop, self._loop.position
 
         def has_work(_: int) -> bool:
             self._follow_loads()
+            if self._place.epoch < start:
+                self._place, self._loaders.progress = _Place(start, position=self._place.position), None
             if (done := self._place.epoch) >= total and loop.core.ranks.rank == 0:
                 log.log(logging.WARNING if done > total else logging.INFO, "%d of %d epochs are done.", done, total)
             return done < total
@@ -180,7 +182,7 @@ class Epochs:
 
     # The batches
 
-    def through(self, iterable: Any, *, may_restart: bool) -> Iterator[tuple[int, Any]]:
+    def through(self, iterable: Any, start: int, *, may_restart: bool) -> Iterator[tuple[int, Any]]:
         loop, position = self._loop, self._loop.position
         if self._pass:
             raise ValueError("Another loop over batches() is under way. To join two loaders, give one iterable.")
@@ -193,7 +195,7 @@ class Epochs:
         self._pass = this = object()
         try:
             while number + 1 >= len(self._place.tops):
-                yield from self._each_batch(iterable, number, may_restart)
+                yield from self._each_batch(iterable, start, number, may_restart)
                 if self._restores == position.restores:
                     break
                 if not self._can_go_on_in(number):
@@ -212,7 +214,7 @@ class Epochs:
         place = msgspec.json.decode(stored["place"], type=_Place) if stored else _Place()
         return (place.epoch, len(place.tops)) == (self._place.epoch, number + 1)
 
-    def _each_batch(self, iterable: Any, number: int, may_restart: bool) -> Iterator[tuple[int, Any]]:
+    def _each_batch(self, iterable: Any, start: int, number: int, may_restart: bool) -> Iterator[tuple[int, Any]]:
         loop, position, place, this = self._loop, self._loop.position, self._place, self._pass
         if is_resumed := number < len(place.tops):
             self._undo_what_ran()
@@ -230,7 +232,7 @@ class Epochs:
             if not (self._skips and any(place.position - 1 in each for each in self._skips)):
                 self._begin_step()
                 self._is_step_open = True
-                yield index, batch
+                yield start + index, batch
                 if self._pass is not this:
                     raise ValueError("This loop over batches() is of an epoch that has ended. Call batches() in each.")
             del batch
