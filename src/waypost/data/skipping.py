@@ -49,6 +49,8 @@ class Skipping:
         self._wants_state = self._is_stream and not loses_its_buffer(loader.dataset)
         self.follower, self._has_begun = Follower(), False
         self._has_state = start is not None
+        self._blanks = 0 if start is None else start.next_worker if loader.num_workers else 1
+        """They give the next batch to the worker whose turn it was. Without workers, one has the sampler catch up."""
         self.shuffle: bytes | None = None
         start = start or Bookmark(0)
         self.tape, self._sent = Tape(streams, start.sampler), dict[int, Any]()
@@ -65,8 +67,9 @@ class Skipping:
 
     def tickets(self, indices: Iterator[Any]) -> Iterator[Ticket]:
         start = self._start or Bookmark(0)
-        yield from [Ticket(None, None)] * start.next_worker
         for number in itertools.count():
+            if number == start.batches:
+                yield from [Ticket(None, None)] * self._blanks
             try:
                 batch = self.tape(indices.__next__ if number else lambda: self._first_of(indices))
             except StopIteration:
@@ -85,9 +88,9 @@ class Skipping:
 
     def receive(self, fetch: Callable[[], Answer]) -> Any:
         """After a resume, the first batch is None. So wrappers that fetch ahead are filled, as they were."""
-        if (start := self._start) and not self._has_begun:
+        if self._start and not self._has_begun:
             self._has_begun = True
-            for _ in range(start.next_worker):
+            for _ in range(self._blanks):
                 fetch()
             return None
         while (answer := fetch()).number is None:
