@@ -253,6 +253,18 @@ def test_a_journal_opens_and_goes_on(tmp_path):
     assert [each.mean for each in journal.read(open_store(run)).journal.metrics["loss"].points] == list(range(1, 13))
 
 
+def test_a_journal_with_phases_and_watched_metrics_opens_and_goes_on(tmp_path):
+    """The job raised after step 7. The first step of its restart took a second longer than the others."""
+    run = shutil.copytree(Path(__file__).parent / "fixtures" / "phases-1", tmp_path / "run")
+    stored = journal.read(open_store(run)).journal
+    assert (stored.requires, stored.watched) == (["journal", "phases", "watched"], ["score"])
+    before = tools.status(run).restart_phases
+    assert before.first_step == pytest.approx(1, abs=0.1) and before.load > 0
+    with waypost.Checkpointer(run, {}) as checkpointer:
+        assert list(checkpointer.steps(12)) == [11, 12]
+    assert tools.status(run).restart_phases == before
+
+
 UNASKED = Path(__file__).parent / "fixtures" / "unasked-1"
 """One loop drove both runs. The script saved the first's step 1, and the default timer saved step 2 of both.
 The job died between the timer's two saves of step 3. The first's weight is the step, and the second's its negative.

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -120,6 +121,14 @@ def process_space() -> str | None:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
         return None
+
+
+def process_age_s() -> float:
+    """Since this process was started or forked. 0 where the system does not say."""
+    with suppress(OSError, AttributeError):
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()[19])
+        return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
+    return 0.0
 
 
 def has_exited(pid: int) -> bool:

@@ -77,15 +77,18 @@ def test_the_accounts_agree_with_the_scripts_own_log(tmp_path, run):
         (0, 22, 2, "was killed by SIGKILL"),
     ]
     assert status["repeated_hosts"] == [{"host": socket.gethostname(), "failures": 3}]
-    # The script cannot tell a stall from the step around it, and logs no end of its last save.
-    slack = status["stall_seconds"] + 0.25
+    # The script cannot tell a stall or a warm-up from the step around it, and logs no end of its last save.
+    slack = status["stall_seconds"] + status["restart_phases"]["first_step"] + 0.25
     for kind, logged in seconds.items():
         assert status[f"{kind}_seconds"] == pytest.approx(logged, abs=slack), (kind, status)
     assert status["goodput"] == pytest.approx(status["training_seconds"] / status["wall_seconds"])
     assert status["wall_seconds"] == pytest.approx(log[-1]["time"] - log[0]["time"], abs=slack)
     assert (status["state"], status["alive"], status["step"], status["restarts"]) == ("finished", False, 40, 3)
     said, page = command("status", run).out, tools.report(run)
-    assert f"{status['goodput']:.1%}" in said and "ECC error" in said and "Failures repeat on" in said
+    assert f"{status['goodput']:.1%}" in said and "ECC error" in said and "slow first step" in said
+    assert "Failures repeat on" not in said + page, "one machine has all failures, whatever their cause"
+    assert sum(status["restart_phases"].values()) == pytest.approx(status["restart_seconds"])
+    assert all(status["restart_phases"][name] > 0 for name in ("noticing", "relaunch", "set_up", "load"))
     assert f"{status['goodput']:.1%}" in page and "6 steps after step 10, which were redone" in page
     assert page.split('<polyline points="')[1].partition('"')[0].count(",") == 40, "one checkpoint is left"
 

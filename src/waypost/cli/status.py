@@ -49,9 +49,11 @@ def _print(found: Status, goodput: float) -> None:
     happened = ", ".join(counted(*pair) for pair in events)
     say("")
     paragraph(f"Goodput is {goodput:.1%}, with {happened} and {counted(found.steps_redone, 'step')} redone.")
-    rows = [
-        (name, format_seconds(each), f"{each / (found.wall_seconds or 1):.1%}") for name, each in found.shares.items()
-    ]
+    parts = list(found.shares.items())
+    phases = [(f"  {name}", seconds) for name, seconds in found.restart_phases.by_name().items()]
+    after = list(found.shares).index("restarts") + 1
+    parts[after:after] = phases if found.restart_seconds else []
+    rows = [(name, format_seconds(each), f"{each / (found.wall_seconds or 1):.1%}") for name, each in parts]
     table(["wall time", format_seconds(found.wall_seconds), ""], rows, right=(1, 2))
     if found.failures:
         say("")

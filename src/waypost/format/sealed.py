@@ -16,7 +16,7 @@ VERSION = 1
 FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
     | {"journal", "lease", "packed", "pretrained", "reach", "score", "settings", "shared", "snapshot", "thinned"}
-    | {"base", "fork", "hooks", "metadata", "rules", "structure", "unasked"}
+    | {"base", "fork", "hooks", "metadata", "phases", "rules", "structure", "unasked", "watched"}
 )
 """What `requires` may list."""
 MAX_BYTES = 64 << 20

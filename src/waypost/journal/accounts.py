@@ -14,11 +14,33 @@ import msgspec
 from waypost.events import Failure
 from waypost.host import has_exited, process_space
 from waypost.journal.causes import without_commands
-from waypost.journal.entries import CIRCUMSTANCE, Blame, Process, Span
+from waypost.journal.entries import CIRCUMSTANCE, Blame, Process, Span, Start
 
 SILENCE_S = 90.0
 """A job that its journal has not heard of for this long is taken for dead."""
 UNEXPLAINED = "ended without a word, as after SIGKILL or the loss of a node"
+
+
+class RestartPhases(msgspec.Struct, frozen=True, kw_only=True):
+    """The seconds of restarts, in the order in which they pass."""
+
+    noticing: float = 0.0
+    """From the last finished step until the failure was known."""
+    relaunch: float = 0.0
+    """Until the script began again."""
+    imports: float = 0.0
+    set_up: float = 0.0
+    """The rest of the script, up to its resume."""
+    load: float = 0.0
+    first_step: float = 0.0
+    """What that step took beyond a usual one."""
+
+    def __add__(self, other: RestartPhases) -> RestartPhases:
+        return RestartPhases(**{name: getattr(self, name) + getattr(other, name) for name in self.__struct_fields__})
+
+    def by_name(self) -> dict[str, float]:
+        names = {"set_up": "set-up", "first_step": "slow first step"}
+        return {names.get(name, name): seconds for name, seconds in msgspec.structs.asdict(self).items()}
 
 
 class Totals(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +55,8 @@ class Totals(msgspec.Struct, frozen=True, kw_only=True):
     failures: int = 0
     preemptions: int = 0
     rollbacks: int = 0
+    phases: RestartPhases = RestartPhases()
+    """Of `restart_seconds`. In a journal from before there were phases, they add up to less."""
 
 
 class Accounts(NamedTuple):
@@ -41,6 +65,8 @@ class Accounts(NamedTuple):
     """Oldest first, each with the index of the span that it ended or followed; -1 before the first."""
     idle: set[int]
     """The spans after which nobody was waiting for the job, since it had finished."""
+    restarts: dict[int, RestartPhases]
+    """By the index of the span that each followed."""
 
 
 def is_gone(process: Process) -> bool:
@@ -61,17 +87,19 @@ def account(
 ) -> Accounts:
     """Of all spans, or the `first` so many. A failure with no sequel yet costs the steps after `safe_step`."""
     sums: Any = Counter(msgspec.structs.asdict(earlier))
+    restarts: dict[int, RestartPhases] = {}
     blamed, strays = _assign(spans, blames)
     failures, idle = [each for each in strays if first is None or each[0] < first], set()
     for index, span in enumerate(spans[:first]):
         following = spans[index + 1] if index + 1 < len(spans) else None
         if blame := _blame_for(span, following, blamed.get(index)):
-            step = span.step if following else max(span.step, blame.step or 0)
+            step = max(span.step, blame.step or 0)
             redone = following.lost_steps if following else max(0, step - max(safe_step, span.local_step or 0))
             failures.append((index, _failure(blame, step, redone)))
         sums.update(
             spans=1,
-            training_seconds=span.until - span.began - span.stall_s - span.lost_s,
+            training_seconds=span.until - span.began - span.stall_s - span.warm_up_s - span.lost_s,
+            restart_seconds=span.warm_up_s,
             stall_seconds=span.stall_s,
             redone_seconds=span.lost_s,
             steps_redone=span.lost_steps,
@@ -83,8 +111,31 @@ def account(
         elif following:
             is_restart = following.writer != span.writer
             sums.update(restart_seconds=max(0.0, following.began - span.until), restarts=int(is_restart))
+            restarts[index] = _phases(span, following, blame)
     sums.update(failures=len(failures))
-    return Accounts(Totals(**sums), sorted(failures, key=lambda each: (each[0], each[1].time)), idle)
+    sums["phases"] = sum(restarts.values(), earlier.phases)
+    return Accounts(Totals(**sums), sorted(failures, key=lambda each: (each[0], each[1].time)), idle, restarts)
+
+
+def _phases(span: Span, following: Span, blame: Blame | None) -> RestartPhases:
+    """They add up to the gap between the spans and the warm-up, even where the hosts' clocks disagree."""
+    left = max(0.0, following.began - span.until)
+
+    def take(seconds: float) -> float:
+        nonlocal left
+        taken = min(left, max(0.0, seconds))
+        left -= taken
+        return taken
+
+    start = following.start or Start(load_s=left if following.writer == span.writer else 0.0)
+    return RestartPhases(
+        load=take(start.load_s),
+        imports=take(start.import_s),
+        set_up=take(start.set_up_s),
+        noticing=take(blame.time - span.until if blame else 0.0),
+        relaunch=left,
+        first_step=following.warm_up_s,
+    )
 
 
 def _assign(spans: Sequence[Span], blames: Sequence[Blame]) -> tuple[dict[int, Blame], list[tuple[int, Failure]]]:

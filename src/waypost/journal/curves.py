@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import statistics
+
 import msgspec
 
 MOST_POINTS = 1000
+_RECENT_POINTS = 20
 
 
 class Point(msgspec.Struct, array_like=True, gc=False):
@@ -57,6 +60,10 @@ class Curve(msgspec.Struct):
             self.points[-1].absorb(point)
         else:
             self.points.append(point)
+
+    def usual(self) -> float | None:
+        """The median of its last values."""
+        return statistics.median_low(point.mean for point in self.points[-_RECENT_POINTS:]) if self.points else None
 
     def sum_after(self, step: int) -> float:
         total = 0.0

@@ -21,6 +21,14 @@ class Process(msgspec.Struct, frozen=True):
     pid: int
 
 
+class Start(msgspec.Struct, frozen=True):
+    """What a process spent its time on before it could train."""
+
+    import_s: float = 0.0
+    set_up_s: float = 0.0
+    load_s: float = 0.0
+
+
 class Span(msgspec.Struct, tag="span", kw_only=True, omit_defaults=True):
     """A stretch of training, from a start or a rollback to the next."""
 
@@ -42,6 +50,11 @@ class Span(msgspec.Struct, tag="span", kw_only=True, omit_defaults=True):
     seen: float
     """Its last sign of life."""
     stall_s: float = 0.0
+    start: Start | None = None
+    usual_step_s: float | None = None
+    """Of the spans before it, until it has made its first step after a restart."""
+    warm_up_s: float = 0.0
+    """How much longer that step took."""
     lost_steps: int = 0
     lost_s: float = 0.0
     """These two are what earlier spans had trained past `first_step`."""
@@ -107,6 +120,12 @@ class Measured(msgspec.Struct, tag="measured", array_like=True):
     values: dict[str, float | None]
 
 
+class Watching(msgspec.Struct, tag="watching", array_like=True):
+    """The metrics that the journal keeps however many others there are."""
+
+    names: list[str]
+
+
 class Saved(msgspec.Struct, tag="saved", array_like=True):
     step: int
     values: dict[str, float]
@@ -123,4 +142,4 @@ class Noted(msgspec.Struct, tag="noted", array_like=True):
     note: Blame | Straggler | Divergence
 
 
-Entry: TypeAlias = Began | Confirmed | Stepped | Measured | Saved | Ended | Noted
+Entry: TypeAlias = Began | Confirmed | Stepped | Measured | Watching | Saved | Ended | Noted

@@ -88,6 +88,7 @@ def _continues(journal: Journal, spooled: spool.Spooled, store: Store) -> bool:
 
 
 def write(store: Store, writer: str, turn: int, journal: Journal) -> None:
+    journal.requires = journal.features
     data = sealed.seal(journal)
     try:
         store.write(f"{JOURNAL}/{writer}.{turn % 2}.json", [memoryview(data)], len(data))

@@ -21,9 +21,11 @@ from waypost.journal.entries import (
     Span,
     Stepped,
     Straggler,
+    Watching,
 )
 
 MOST_SPANS, MOST_BLAMES, MOST_FINDINGS, MOST_METRICS = 2000, 2000, 100, 64
+LOSSES = ("loss", "train_loss", "train/loss", "val_loss", "eval_loss")
 
 
 class Journal(sealed.Sealed, kw_only=True):
@@ -34,6 +36,8 @@ class Journal(sealed.Sealed, kw_only=True):
     """Of the spans that have made room for later ones."""
     step_seconds: Curve
     metrics: dict[str, Curve] = {}
+    watched: list[str] = []
+    """The metrics of the last job's `Keep` and guard. Like the losses, they do not count toward `MOST_METRICS`."""
     saves: dict[str, Curve] = {}
     """`stall_seconds`, `write_seconds` and `size_bytes`."""
     restarting: float = 0.0
@@ -60,6 +64,17 @@ class Journal(sealed.Sealed, kw_only=True):
             whole.note([*(blame for blame in each.blames if blame.time >= horizon), *each.findings])
         return whole
 
+    @property
+    def features(self) -> list[str]:
+        """What a reader must know of."""
+        has_phases = any(span.start or span.usual_step_s or span.warm_up_s for span in self.spans)
+        return ["journal", *["phases"] * has_phases, *["watched"] * bool(self.watched)]
+
+    @property
+    def foremost(self) -> list[str]:
+        """The metrics that it always keeps."""
+        return list(dict.fromkeys([*LOSSES, *self.watched]))
+
     def span_of(self, writer: str) -> Span | None:
         return next((span for span in reversed(self.spans) if span.writer == writer), None)
 
@@ -74,8 +89,12 @@ class Journal(sealed.Sealed, kw_only=True):
                     self.note([note])
                 case Measured(step, values):
                     for name, value in values.items():
-                        if name in self.metrics or len(self.metrics) < MOST_METRICS:
+                        if name in self.metrics or name in self.foremost or len(self._others()) < MOST_METRICS:
                             self.metrics.setdefault(name, Curve()).add(step, value)
+                case Watching(names):
+                    self.watched = names
+                    for name in self._others()[MOST_METRICS:]:
+                        del self.metrics[name]
                 case Saved(step, costs):
                     for name, cost in costs.items():
                         self.saves.setdefault(name, Curve()).add(step, cost)
@@ -100,11 +119,19 @@ class Journal(sealed.Sealed, kw_only=True):
         self.blames = sorted(blames, key=attrgetter("time"))[-MOST_BLAMES:]
         self.findings = sorted(findings.values(), key=attrgetter("time"))[-MOST_FINDINGS:]
 
+    def _others(self) -> list[str]:
+        foremost = self.foremost
+        return [name for name in self.metrics if name not in foremost]
+
     def _advance(self, span: Span, time: float, step: int, stall_s: float) -> None:
         passed_s = max(0.0, time - span.until)
         stall_s = min(stall_s, passed_s)
         if (steps := step - span.step) > 0:
-            self.step_seconds.add(step, (passed_s - stall_s) / steps, steps=steps)
+            work_s = passed_s - stall_s
+            if span.usual_step_s is not None:
+                span.warm_up_s = max(0.0, work_s - steps * span.usual_step_s)
+                work_s, span.usual_step_s = work_s - span.warm_up_s, None
+            self.step_seconds.add(step, work_s / steps, steps=steps)
         span.until, span.step, span.stall_s = span.until + passed_s, max(step, span.step), span.stall_s + stall_s
         span.seen = max(span.seen, span.until)
 
@@ -114,6 +141,8 @@ class Journal(sealed.Sealed, kw_only=True):
             self._complete(last := self.spans[-1], began)
             span.lost_steps = max(0, last.step - span.first_step)
             span.lost_s = self.step_seconds.sum_after(span.first_step)
+            if span.writer != last.writer and last.ending != "finished":
+                span.usual_step_s = self.step_seconds.usual() or last.usual_step_s
         for curve in (self.step_seconds, *self.metrics.values(), *self.saves.values()):
             curve.rewind(span.first_step)
         self.spans.append(span)
@@ -123,7 +152,7 @@ class Journal(sealed.Sealed, kw_only=True):
 
     def _complete(self, last: Span, began: Began) -> None:
         """The last entries of a span can be lost with its node. Its checkpoint and its supervisors know more."""
-        if last.ending:
+        if last.ending not in (None, "failed"):
             return
         if began.span.first_step > last.step and began.saved:
             self._advance(last, min(began.saved, began.span.began), began.span.first_step, 0.0)

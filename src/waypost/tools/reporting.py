@@ -32,7 +32,7 @@ from waypost.tools.timeline import split, timeline
 from waypost.units import format_bytes, format_seconds
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_MOST_MARKERS = 50
+_MOST_MARKERS, _LEADING_CHARTS, _MOST_COLUMNS = 50, 2, 8
 _LEGEND = {
     "checkpoint": '<circle class="save" cx="8" cy="8" r="4"/>',
     "off the line, damaged or spiked": '<circle class="aside" cx="8" cy="8" r="4"/>',
@@ -62,6 +62,9 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
     events = _events(attempts, newest)
     names = list(dict.fromkeys(name for listed, _ in whole for name in listed.metrics))
     metrics, costs = _draw(whole, names, [event for event, _ in events], journal, marked)
+    leading = [name for name in journal.foremost if name in metrics] or list(metrics)[:_LEADING_CHARTS]
+    others = [drawn for name, drawn in metrics.items() if name not in leading]
+    columns = sorted(names, key=lambda name: name not in leading)[:_MOST_COLUMNS]
     stored = newest and (Stored(run.store, Folder(newest.step, newest.attempt)) if run else target.one())
     url = run.store.url if run else target.url
     facts = _facts([summary for _, summary in whole], newest, [event for event, _ in events], known and known[0])
@@ -77,11 +80,13 @@ def report(where: Where, *, storage_options: StorageOptions | None = None) -> st
         '<h2>Metrics</h2><p class="legend">',
         *(f'<span><svg viewBox="0 0 16 16">{shape}</svg>{name}</span> ' for name, shape in _LEGEND.items()),
         "</p>",
-        _charts(metrics) if metrics else "<p>None were saved. Pass them to observe(), or to save(metrics=...).</p>",
+        _charts(metrics[name] for name in leading),
+        "" if metrics else "<p>None were saved. Pass them to observe(), or to save(metrics=...).</p>",
         _history(journal, *known) if known else "",
         f"<h2>Cost of saving</h2>{_charts(costs)}" if whole else "",
         _table("Restarts and rollbacks", ["when", "what"], [(when, event.text) for event, when in events]),
-        _saves(saves, names),
+        _saves(saves, columns),
+        f"<h2>Other metrics</h2>{_charts(others)}" if others else "",
         _table("Config", ["setting", "value"], _config(stored) if stored else []),
     ]
     return (
@@ -120,7 +125,7 @@ def _draw(
     events: Sequence[Marker],
     journal: Journal,
     marked: Marks | None,
-) -> tuple[list[str], list[str]]:
+) -> tuple[dict[str, str], list[str]]:
     """The charts of the metrics, and those of what saving costs. Checkpoints are dots on the journal's lines."""
     ends = [curve.points[at].last for curve in journal.metrics.values() if curve.points for at in (0, -1)]
     ends += [curve.points[0].last for curve in journal.saves.values() if curve.points]
@@ -155,7 +160,7 @@ def _draw(
     dots = {name: series(partial(metric, name)) for name in dict.fromkeys([*curves, *names])}
     totals = itertools.accumulate(summary.size_bytes for _, summary in whole)
     used = [ChartPoint(listed.step, total) for (listed, _), total in zip(whole, totals, strict=True)]
-    return [draw(name, points, curves.get(name)) for name, points in dots.items() if points or name in curves], [
+    return {name: draw(name, each, curves.get(name)) for name, each in dots.items() if each or name in curves}, [
         cost("Stall: how long training waited", "stall_seconds", format_seconds),
         cost("Write: how long until it was durable", "write_seconds", format_seconds),
         cost("Size of each checkpoint", "size_bytes", format_bytes),
@@ -170,7 +175,20 @@ def _history(journal: Journal, status: Status, accounts: Accounts) -> str:
         for f in reversed(status.failures)
     ]
     failures = _table("Failures", ["when", "after step", "rank", "host", "steps redone", "cause"], rows)
-    return f"<h2>Where the time went</h2>{drawn}{failures}"
+    return f"<h2>Where the time went</h2>{drawn}{_phases(status, accounts)}{failures}"
+
+
+def _phases(status: Status, accounts: Accounts) -> str:
+    if not status.restart_seconds:
+        return ""
+    shown = {"in all": status.restart_phases}
+    if len(accounts.restarts) > 1:
+        shown["the last"] = accounts.restarts[max(accounts.restarts)]
+    rows = [
+        [title, *map(format_seconds, [*each.by_name().values(), sum(each.by_name().values())])]
+        for title, each in shown.items()
+    ]
+    return _table("Phases of the restarts", ["", *status.restart_phases.by_name(), "together"], rows)
 
 
 def _events(attempts: Sequence[Attempt], newest: Summary | None) -> list[tuple[Marker, str]]:

@@ -12,7 +12,7 @@ import msgspec
 from waypost.errors import CorruptError, NotFoundError
 from waypost.events import Failure
 from waypost.journal import files
-from waypost.journal.accounts import SILENCE_S, Accounts, account, is_alive, when
+from waypost.journal.accounts import SILENCE_S, Accounts, RestartPhases, account, is_alive, when
 from waypost.journal.entries import Divergence, Straggler
 from waypost.journal.journal import Journal
 from waypost.run.line import Run
@@ -54,6 +54,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     stall_seconds: float = 0.0
     restart_seconds: float = 0.0
     redone_seconds: float = 0.0
+    restart_phases: RestartPhases = RestartPhases()
+    """They add up to `restart_seconds`."""
     steps_redone: int = 0
     restarts: int = 0
     preemptions: int = 0
@@ -63,6 +65,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """Those that the journal still has, oldest first."""
     repeated_hosts: list[RepeatedHost] = []
     """Those on which more than one of `failures` happened, worst first."""
+    is_on_one_host: bool = True
+    """Whether all of the run's jobs have run on the same machine."""
     stragglers: list[Straggler] = []
     differing_replicas: list[Divergence] = []
 
@@ -104,6 +108,8 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
     step, training_s = max(last.step, saved or 0), max(0.0, totals.training_seconds)
     wall_s = training_s + totals.stall_seconds + totals.restart_seconds + totals.redone_seconds
     hosts = Counter(failure.host for failure in failures if failure.host).most_common()
+    machines = {span.process.host for span in journal.spans} | {host for host, _ in hosts}
+    unsplit_s = max(0.0, totals.restart_seconds - sum(totals.phases.by_name().values()))
     result = Status(
         url=run.store.url,
         state=state,
@@ -123,6 +129,7 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
         stall_seconds=totals.stall_seconds,
         restart_seconds=totals.restart_seconds,
         redone_seconds=totals.redone_seconds,
+        restart_phases=totals.phases + RestartPhases(relaunch=unsplit_s),
         steps_redone=totals.steps_redone,
         restarts=totals.restarts,
         preemptions=totals.preemptions,
@@ -130,6 +137,7 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
         failure_count=totals.failures,
         failures=failures,
         repeated_hosts=[RepeatedHost(host, count) for host, count in hosts if count > 1],
+        is_on_one_host=len(machines) == 1 and all(span.is_on_one_host for span in journal.spans),
         stragglers=[each for each in journal.findings if isinstance(each, Straggler)],
         differing_replicas=[each for each in journal.findings if isinstance(each, Divergence)],
     )
@@ -138,11 +146,11 @@ def look(run: Run, journal: Journal) -> tuple[Status, Accounts]:
 
 def suspicions(status: Status, *, most: int) -> list[str]:
     """A sentence for each thing that wants a look: the `most` worst or newest of each kind."""
-    known = len(status.failures)
+    known, hosts = len(status.failures), [] if status.is_on_one_host else status.repeated_hosts
     lines = [
         *[f"The weights of step {status.saved_step or 0:,} are not finite: they hold NaN or infinity."]
         * (not status.is_finite),
-        *(f"Failures repeat on {each.host}: {each.failures:,} of {known:,}." for each in status.repeated_hosts[:most]),
+        *(f"Failures repeat on {each.host}: {each.failures:,} of {known:,}." for each in hosts[:most]),
         *(f"At step {each.step:,}, {each.description}." for each in status.stragglers[-most:]),
         *(f"At step {each.step:,}, {each.description}." for each in status.differing_replicas[-most:]),
     ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
-from waypost.journal.accounts import Accounts
+from waypost.journal.accounts import Accounts, RestartPhases
 from waypost.journal.entries import Span
 from waypost.tools.charts import figure, ticks
 from waypost.tools.statuses import Status, account_of
@@ -19,26 +19,32 @@ _CLASSES = {"training": "training", "stalls": "stall", "restarts": "down", "step
 
 
 class _Stretch(NamedTuple):
+    """One span on the axis of time. Each of its parts ends where the next begins."""
+
     span: Span
-    start_s: float
-    end_s: float
     kept_step: int
     """The last of its steps that still stands, or its first step if none does."""
+    warm_up_s: float
+    training_s: float
+    stalls_s: float
+    redone_s: float
+    end_s: float
     next_s: float
 
 
 def _stretches(spans: Sequence[Span], idle: set[int]) -> Iterator[_Stretch]:
     """The time between a job that finished and the next is left out."""
-    kept, lowest = [], max(span.step for span in spans)
-    for span in reversed(spans):
-        kept.append(max(span.first_step, min(span.step, lowest)))
-        lowest = min(lowest, span.first_step)
+    fates, lowest, owed_s = [], max(span.step for span in spans), 0.0
+    for span in reversed(spans):  # What a span gave up is the last work before it that had still stood.
+        lost_s = min(owed_s, max(0.0, span.until - span.began - span.warm_up_s - span.stall_s))
+        fates.append((max(span.first_step, min(span.step, lowest)), lost_s))
+        lowest, owed_s = min(lowest, span.first_step), owed_s - lost_s + span.lost_s
     at = 0.0
-    for index, span in enumerate(spans):
+    for index, (span, (kept, lost_s)) in enumerate(zip(spans, reversed(fates), strict=True)):
         start, end = at, at + span.until - span.began
         is_down = index + 1 < len(spans) and index not in idle
         at = end + (max(0.0, spans[index + 1].began - span.until) if is_down else 0.0)
-        yield _Stretch(span, start, end, kept[-1 - index], at)
+        yield _Stretch(span, kept, start, start + span.warm_up_s, end - lost_s - span.stall_s, end - lost_s, end, at)
 
 
 def timeline(spans: Sequence[Span], accounts: Accounts) -> str:
@@ -55,8 +61,8 @@ def timeline(spans: Sequence[Span], accounts: Accounts) -> str:
     def y(step: float) -> float:
         return round(bottom - (step - rows[0]) / (rows[-1] - rows[0]) * (bottom - _TOP), 1)
 
-    def box(kind: str, start_s: float, end_s: float, tip: str, top: int = band, height: float = _BAND) -> str:
-        place = f'x="{x(start_s)}" y="{top}" width="{x(end_s) - x(start_s):.2f}" height="{height:.1f}"'
+    def box(kind: str, start_s: float, end_s: float, tip: str) -> str:
+        place = f'x="{x(start_s)}" y="{band}" width="{x(end_s) - x(start_s):.2f}" height="{_BAND}"'
         return f'<rect class="{kind}" {place}><title>{escape(tip)}</title></rect>' if end_s > start_s else ""
 
     def line(kind: str, start: tuple[float, int], end: tuple[float, int]) -> str:
@@ -68,26 +74,19 @@ def timeline(spans: Sequence[Span], accounts: Accounts) -> str:
         parts.append(f'<text x="{_LEFT - 8}" y="{y(row) + 4}" text-anchor="end">{row:,.0f}</text>')
     for at in filter(lambda at: at * size <= total_s, ticks(0, total_s / size)):
         parts.append(f'<text x="{x(at * size)}" y="{_HEIGHT - 8}" text-anchor="middle">{at:g} {unit}</text>')
-    for span, start_s, end_s, kept, next_s in stretches:
-        steps, spent_s = span.step - span.first_step, end_s - start_s
-        kept_s = start_s + (spent_s * (kept - span.first_step) / steps if steps else spent_s)
+    for index, (span, kept, warm_up_s, training_s, stalls_s, redone_s, end_s, next_s) in enumerate(stretches):
+        trained = f"Steps {span.first_step:,} to {kept:,}, on {counted(span.ranks, 'rank')}"
+        redone = f"{counted(span.step - kept, 'step')} after step {kept:,}, which were redone"
+        phases = accounts.restarts.get(index, RestartPhases()).by_name()
+        restart = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in phases.items() if seconds)
         parts += [
-            line("training", (start_s, span.first_step), (kept_s, kept)),
-            line("redone", (kept_s, kept), (end_s, span.step)) if kept < span.step else "",
-            box(
-                "training", start_s, kept_s, f"Steps {span.first_step:,} to {kept:,}, on {counted(span.ranks, 'rank')}"
-            ),
-            box("redone", kept_s, end_s, f"{counted(span.step - kept, 'step')} after step {kept:,}, which were redone"),
-            # Stalls are many and short, so they show as their share of the band's height.
-            box(
-                "stall",
-                start_s,
-                end_s,
-                f"Stalls: {format_seconds(span.stall_s)}",
-                band,
-                _BAND * span.stall_s / (spent_s or 1),
-            ),
-            box("down", end_s, next_s, f"{format_seconds(next_s - end_s)} until training went on"),
+            line("training", (training_s, span.first_step), (redone_s, kept)),
+            line("redone", (redone_s, kept), (end_s, span.step)) if kept < span.step else "",
+            box("down", warm_up_s, training_s, f"A slow first step: {format_seconds(span.warm_up_s)} more than usual"),
+            box("training", training_s, stalls_s, trained),
+            box("stall", stalls_s, redone_s, f"All stalls of this stretch: {format_seconds(span.stall_s)}"),
+            box("redone", redone_s, end_s, redone),
+            box("down", end_s, next_s, f"A restart: {restart}"),
         ]
         if span.ending in ("preempted", "rolled back"):
             tip = printable(f"{span.ending.capitalize()} at step {span.step:,}: {span.detail}")

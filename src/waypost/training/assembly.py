@@ -98,7 +98,7 @@ def assemble(
         # `waypost run` sets up a tier with every="auto" by itself.
         is_tier_asked_for=options.local is not None and (local is not None or options.local.every != "auto"),
     )
-    _add_listeners(core, options, on_event)
+    _add_listeners(core, options, guard, on_event)
     kind = Loop
     if environment.is_rescue():
         from waypost.training.rescue import RescueLoop
@@ -129,8 +129,12 @@ def assemble(
     return core, loop, closing
 
 
-def _add_listeners(core: Core, options: RunOptions, on_event: Callable[[Event], object] | None) -> None:
-    folder, recorder = core.tier.folder, Recorder(core.journal_store, core.ranks, core.events)
+def _add_listeners(
+    core: Core, options: RunOptions, guard: Guard | None, on_event: Callable[[Event], object] | None
+) -> None:
+    rules = filter(None, (options.keep.lowest, options.keep.highest)) if options.keep else ()
+    watched = [*(rule if isinstance(rule, str) else rule[0] for rule in rules), *(guard.metrics if guard else ())]
+    folder, recorder = core.tier.folder, Recorder(core.journal_store, core.ranks, core.events, watched)
     core.listen(ContextListener(folder and (folder.path, folder.interval_s)))
     if status := own_status():
         needs_script = bool(options.storage_options) or not is_open_to_parent(core.url)

@@ -18,7 +18,6 @@ from waypost.cluster.board import Board
 from waypost.cluster.groups import Ranks
 from waypost.errors import Preempted
 from waypost.event_stream import EventStream
-from waypost.journal.journal import MOST_METRICS
 from waypost.parallel import Task
 from waypost.training.recorder import Recorder, as_numbers
 from waypost.training.stragglers import Judge, Timer, Work
@@ -145,8 +144,8 @@ class Exchange:
         self._timer, self._mailbox, self._metrics = None, None, []
 
     def _observed(self, mailbox: _Mailbox, step: int, values: dict[str, float | None]) -> None:
-        for name in values.keys() - self._sends.keys():
-            if len(self._sends) < MOST_METRICS:
+        for name in values:
+            if name not in self._sends and self._recorder.keeps(name):
                 self._sends[name] = self._rank == 0 or mailbox.is_mine(name, self._rank)
         if self._rank and (own := {name: value for name, value in values.items() if self._sends.get(name)}):
             self._metrics.append((step, own))

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,11 +17,12 @@ from waypost.errors import CheckpointError, Preempted, SupersededError
 from waypost.event_stream import EventStream
 from waypost.format import sealed
 from waypost.format.secrets import scrubbed
-from waypost.host import has_exited
+from waypost.host import has_exited, process_age_s
 from waypost.journal import entries, files
 from waypost.journal.accounts import when
 from waypost.journal.causes import cause_of, is_echo, is_nobodys_fault
 from waypost.journal.entries import Blame, Ending
+from waypost.journal.journal import LOSSES, MOST_METRICS
 from waypost.journal.keeper import PATIENCE_S, Keeper
 from waypost.parallel import Task
 from waypost.recovery import environment
@@ -46,8 +47,12 @@ def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float | None]:
 class Recorder:
     """On every rank. The first keeps the journal, from its first step on; the others only say why they fail."""
 
-    def __init__(self, store: Store, ranks: Ranks, stream: EventStream) -> None:
+    def __init__(self, store: Store, ranks: Ranks, stream: EventStream, watched: Iterable[str]) -> None:
+        """`watched` names the metrics of the job's `Keep` and guard."""
         self._store, self._ranks, self._stream = store, ranks, stream
+        self._watched = list(dict.fromkeys(name[:_LONGEST_NAME] for name in watched))
+        self._foremost, self._others = {*LOSSES, *self._watched}, set[str]()
+        self._loading_since: float | None = None
         self._job: Job | None = None
         self._keeper: Keeper | None = None
         self._launch = ""
@@ -73,11 +78,11 @@ class Recorder:
                     keeper.add(entries.Stepped(self._now(), step, self._take_stall(), self._local_step))
                 self._has_ended, self._unsaved = False, step if isinstance(event, events.StepDone) else None
             case events.Observed(step, metrics):
-                self.measured(step, as_numbers(metrics))
+                self.measured(step, as_numbers(metrics) if self._keeper else {})
             case events.LoopBegan():
                 self._begin()
             case events.RestoreBegan(_, is_chosen):
-                self._is_chosen = is_chosen
+                self._is_chosen, self._loading_since = is_chosen, self._now()
             case events.CheckpointAdopted(step=step, created=created):
                 self._saved, self._unsaved = sealed.seconds_of(created) if created else None, None
                 self._local_step = None if step == event.step_at_location else step
@@ -96,10 +101,16 @@ class Recorder:
             case _ if self._keeper:
                 self._note(self._keeper, event)
 
+    def keeps(self, metric: str) -> bool:
+        """Whether the journal has room for it. Asking takes up the room."""
+        if metric not in self._foremost and len(self._others) < MOST_METRICS:
+            self._others.add(metric)
+        return metric in self._foremost or metric in self._others
+
     def measured(self, step: int, values: dict[str, float | None]) -> None:
         """On any thread."""
-        if self._keeper and values:
-            self._keeper.add(entries.Measured(step, values))
+        if self._keeper and (kept := {name: value for name, value in values.items() if self.keeps(name)}):
+            self._keeper.add(entries.Measured(step, kept))
 
     def _note(self, keeper: Keeper, event: events.Event) -> None:
         match event:
@@ -150,12 +161,20 @@ class Recorder:
             first_step = self._first_step
             for blame in status.blames(self._store.url) if (status := own_status()) else ():
                 keeper.add(entries.Noted(blame))
-            self._begin_span(keeper)
+            self._begin_span(keeper, self._start())
+            keeper.add(entries.Watching(self._watched))
             self._keeper = keeper
         self._has_begun = True
         return self._keeper
 
-    def _begin_span(self, keeper: Keeper) -> None:
+    def _start(self) -> entries.Start:
+        """Only under `waypost run` are the script's imports told from the rest of its set-up."""
+        loading_since, status = self._loading_since or self._began, own_status()
+        told = status and status.get("script_start", tuple[float, float])
+        began, import_s = told or (self._now() - process_age_s(), 0.0)
+        return entries.Start(import_s, max(0.0, loading_since - began - import_s), self._began - loading_since)
+
+    def _begin_span(self, keeper: Keeper, start: entries.Start | None = None) -> None:
         assert self._job is not None
         span = entries.Span(
             writer=keeper.writer,
@@ -168,6 +187,7 @@ class Recorder:
             until=self._began,
             step=self._first_step,
             seen=self._began,
+            start=start,
         )
         keeper.add(entries.Began(span, self._saved))
         if self._continues_the_run:
