@@ -5,6 +5,7 @@ import math
 import os
 import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -194,6 +195,29 @@ def test_a_ranks_own_work_is_read_from_nccls_flight_recorder(monkeypatch):
 
     monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", "1")
     assert None not in run_over_nccl(most_ranks(), work)
+
+
+def test_the_stage_that_a_pipeline_waits_for_has_the_most_work_of_its_own(monkeypatch):
+    def work(rank):
+        def exchange():
+            batch = [dist.P2POp(op, torch.ones(1, device="cuda"), 1 - rank) for op in (dist.isend, dist.irecv)]
+            for each in dist.batch_isend_irecv(batch):
+                each.wait()
+            torch.cuda.synchronize()
+
+        end = Latch()
+        exchange()
+        with ThreadPoolExecutor(1) as pool:
+            measured = pool.submit(DeviceWork().measure, end, lambda: False)
+            for _ in range(10):
+                time.sleep(0.1 * rank)
+                exchange()
+            end.set()
+            return measured.result()
+
+    monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", "1")
+    waiting, slow = run_over_nccl(2, work)
+    assert 0 <= waiting < slow
 
 
 def test_a_job_on_the_cpu_does_not_start_cuda(run):

@@ -15,6 +15,7 @@ from ranks import run_ranks
 import waypost
 from waypost import escapes, tools
 from waypost.journal import files
+from waypost.journal.causes import is_echo, is_of_hardware
 from waypost.journal.entries import CONFESSED, Blame
 from waypost.storage.locations import open_store
 
@@ -191,3 +192,18 @@ def test_no_escape_in_a_users_text_reaches_the_log_or_a_terminal(tmp_path, caplo
 def test_every_logger_is_filtered():
     source = "".join(path.read_text() for path in Path(waypost.__file__).parent.rglob("*.py"))
     assert set(re.findall(r'getLogger\((__name__|"waypost[^"]*")', source)) == {f'"{n}"' for n in escapes.LOGGERS}
+
+
+@pytest.mark.parametrize(
+    ("text", "is_anothers", "is_the_hardware"),
+    [
+        ("NCCL error in: NCCLUtils.cpp:77, unhandled cuda error\nncclUnhandledCudaError: Call failed.", False, False),
+        ("CUDA error: uncorrectable ECC error encountered", False, True),
+        ("NCCL error: remote process exited or there was a network error\nncclRemoteError: A call failed", True, False),
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)", True, False),
+    ],
+)
+def test_a_ranks_own_nccl_fault_is_told_from_the_loss_of_a_peer(text, is_anothers, is_the_hardware):
+    error = torch.distributed.DistBackendError(text)
+    assert (is_echo(error), is_of_hardware(error)) == (is_anothers, is_the_hardware)
+    assert not is_of_hardware(waypost.RankError(f"rank 1 failed: {text}"))

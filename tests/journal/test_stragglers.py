@@ -1,5 +1,6 @@
 """A rank that is slow in its own work is named, though all ranks' steps take equally long."""
 
+import json
 import socket
 import time
 
@@ -43,6 +44,10 @@ def job(rank, run, kind, slow, where, steps=45):
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            if kind == "pipeline":
+                batch = [dist.P2POp(op, torch.ones(1), 1 - rank) for op in (dist.isend, dist.irecv)]
+                for work in dist.batch_isend_irecv(batch):
+                    work.wait()
             if kind == "by hand":
                 dist.all_reduce(loss.detach())
             delay("end")
@@ -50,7 +55,8 @@ def job(rank, run, kind, slow, where, steps=45):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "kind", "slow", "where"), [(3, "ddp", 2, "data"), (2, "fsdp", 0, "compute"), (3, "by hand", 1, "end")]
+    ("ranks", "kind", "slow", "where"),
+    [(3, "ddp", 2, "data"), (2, "fsdp", 0, "compute"), (3, "by hand", 1, "end"), (2, "pipeline", 1, "data")],
 )
 def test_a_slowed_rank_is_named_once(run, ranks, kind, slow, where):
     assert run_ranks(ranks, job, run, kind, slow, where, 60)[0] == [(slow, socket.gethostname())]
@@ -88,3 +94,18 @@ def test_nccls_timings_are_taken_off_and_untimed_collectives_give_no_verdict(mon
             monkeypatch.setattr(torch._C._distributed_c10d, name, dump, raising=False)
         monkeypatch.setattr(waits.time, "time_ns", iter([10 * 10**9, 14 * 10**9]).__next__)
         assert waits.DeviceWork().measure(end, bool) == expected
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [[(True, None), (True, None), (False, 1000.0)], [(True, 1000.0), (True, 1000.0)]],
+    ids=["before torch 2.15", "later"],
+)
+def test_a_batch_of_sends_and_receives_is_one_wait(monkeypatch, batch):
+    (end := Latch()).set()
+    entries = [{"time_created_ns": 10 * 10**9, "is_p2p": is_p2p, "duration_ms": ms} for is_p2p, ms in batch]
+    trace = json.dumps({"entries": entries}).encode()
+    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda *_: trace, raising=False)
+    monkeypatch.setattr(waits, "_DEVICE_LAG_S", 0)
+    monkeypatch.setattr(waits.time, "time_ns", iter([10 * 10**9, 14 * 10**9]).__next__)
+    assert waits.DeviceWork().measure(end, bool) == 3.0

@@ -118,6 +118,25 @@ def test_by_default_a_failure_costs_one_step_and_a_hang_is_reported(tmp_path, ra
     assert [path for path in ram.rglob("*") if path.is_file() and path.suffix != ".json"] == []
 
 
+def test_a_watchdog_that_aborts_the_waiting_rank_has_the_other_one_blamed(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, resource, threading, time, torch, torch.distributed as dist, waypost\n"
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "dist.init_process_group('gloo')\n"
+        "with waypost.Checkpointer('run', {}) as checkpointer:\n"
+        "    for step in checkpointer.steps(6):\n"
+        "        time.sleep(0.1)\n"
+        "        if step == 5 and not waypost.recovery.context().restart_count:\n"
+        "            time.sleep(600) if dist.get_rank() else threading.Timer(5, os.abort).start()\n"
+        "        dist.all_reduce(torch.ones(1))\n"
+    )
+    with one_node(tmp_path, "--nproc-per-node=2", "train.py") as job:
+        assert job.wait() == 0, job.output
+    assert "Fatal Python error: Aborted" in job.output
+    assert re.search("rank 1 on [^ ]+ made no step until another rank gave up waiting after step 4", job.output)
+    assert [(each.rank, each.step) for each in waypost.tools.status(tmp_path / "run").failures] == [(1, 4)]
+
+
 def test_a_supervisor_that_stands_still_is_replaced(tmp_path):
     write_plan(tmp_path, steps=20, every=5, faults=[{"do": "stop supervisor", "on": 1, "step": 13}])
     with two_ranks(tmp_path, **SHORT_WAITS) as job:

@@ -2,8 +2,10 @@ import signal
 
 import pytest
 
+from waypost.launch.blame import behind
 from waypost.launch.node import LaunchSettings
-from waypost.launch.restart_policy import History, Report, TrainerFailure, behind, following, opening
+from waypost.launch.reports import History, Report, TrainerFailure
+from waypost.launch.restart_policy import following, opening
 from waypost.recovery.status import Progress
 
 SETTINGS = LaunchSettings(max_restarts=50)
@@ -34,6 +36,27 @@ def orders(steps, settings=SETTINGS, **fields):
 )
 def test_the_cause_is_blamed_and_not_its_effects(reports, rank):
     assert following(reports, History(), SETTINGS).message.startswith(f"rank {rank} on host{rank} ")
+
+
+@pytest.mark.parametrize(
+    ("kinds", "entered", "rank"),
+    [
+        (["waited", "hung", "waited"], [8, 7, 8], 1),
+        (["waited", "hung", "hung"], [7, 8, 8], 0),
+        (["waited", "hung", "hung"], [8, 8, 8], None),
+        (["waited", "hung", "failed"], [8, 7, 8], 2),
+    ],
+)
+def test_a_rank_that_gave_up_waiting_is_blamed_only_if_it_is_behind(kinds, entered, rank):
+    reports = [report(n, 5, kind, collectives={"0": entered[n]}) for n, kind in enumerate(kinds)]
+    assert following(reports, History(), SETTINGS).history.incidents[-1].blame.rank == rank
+
+
+def test_the_launcher_names_the_step_that_the_journal_gets():
+    order = following(
+        [report(0, 6, reached={"run": 6}), report(1, 5, "failed", reached={"run": 5})], History(), SETTINGS
+    )
+    assert "after step 6." in order.message and order.history.incidents[-1].blame_in("run").step == 6
 
 
 def test_restarts_wait_longer_while_the_job_gets_no_further():

@@ -3,7 +3,8 @@
 import pytest
 
 from waypost.launch.node import LaunchSettings
-from waypost.launch.restart_policy import History, Report, TrainerFailure, following, opening
+from waypost.launch.reports import History, Report, TrainerFailure
+from waypost.launch.restart_policy import following, opening
 from waypost.recovery.status import Progress
 from waypost.recovery.tier.admission import Circumstances, Finiteness, admits, share_of, slack_bytes
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import linecache
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +29,7 @@ class _Group(msgspec.Struct):
 class _Collective(msgspec.Struct):
     time_created_ns: int
     duration_ms: float | None = None
+    is_p2p: bool = False
 
 
 class _Trace(msgspec.Struct):
@@ -55,7 +59,25 @@ def _nccl_collectives() -> list[_Collective]:
     """From torch 2.15 on, NCCL's backends have a recorder each."""
     traces = [_trace("_dump_fr_trace_json", backend, with_entries=True) for backend in ("nccl2", "nccl-lazy")]
     traces.append(_trace("_dump_nccl_trace_json", with_entries=True))
-    return [entry for trace in traces for entry in trace.entries]
+    return [entry for trace in traces for entry in _one_for_each_batch(trace.entries)]
+
+
+def _one_for_each_batch(entries: list[_Collective]) -> list[_Collective]:
+    """The sends and receives of a `batch_isend_irecv` are one piece of work.
+
+    Up to torch 2.14 they get no duration, and an entry for the whole batch follows. Later, each gets the batch's.
+    """
+    kept: list[_Collective] = []
+    for (is_p2p, duration_ms), group in itertools.groupby(entries, lambda each: (each.is_p2p, each.duration_ms)):
+        alike = list(group)
+        kept += alike if not is_p2p else [] if duration_ms is None else alike[:1]
+    return kept
+
+
+def _is_in_a_transfer(thread_id: int) -> bool:
+    """Up to torch 2.14, gloo records no send or receive. A thread that waits for one stands at a native `wait()`."""
+    frame = sys._current_frames().get(thread_id)
+    return frame is not None and ".wait()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
 def uses_nccl() -> bool:
@@ -67,11 +89,14 @@ class HostWork:
 
     def __init__(self, thread_id: int, native_id: int) -> None:
         self._clock, self._stat = time.pthread_getcpuclockid(thread_id), Path(f"/proc/self/task/{native_id}/stat")
-        self._settled = unfinished_collectives()
+        self._thread_id, self._settled = thread_id, unfinished_collectives()
 
     def between_steps(self) -> None:
         """Collectives can end out of order, and one that looks unfinished now is not what the rank waits for."""
         self._settled = unfinished_collectives()
+
+    def _is_waiting_for_others(self) -> bool:
+        return not unfinished_collectives() <= self._settled or _is_in_a_transfer(self._thread_id)
 
     def measure(self, end: Latch, is_excused: Callable[[], bool]) -> float | None:
         """Until `end`: the seconds in which it computes, or sleeps with no collective under way, as for its data.
@@ -84,7 +109,8 @@ class HostWork:
             while not end.is_set:
                 end.wait(_TICK_S)
                 stat.seek(0)
-                is_idle = stat.read(512).rpartition(b") ")[2][:1] != b"R" and unfinished_collectives() <= self._settled
+                is_asleep = stat.read(512).rpartition(b") ")[2][:1] != b"R"
+                is_idle = is_asleep and not self._is_waiting_for_others()
                 wall_before, cpu_before, wall, cpu = wall, cpu, time.monotonic(), time.clock_gettime(self._clock)
                 if not is_excused():
                     own_s += wall - wall_before if is_idle else cpu - cpu_before

@@ -23,6 +23,13 @@ from waypost.journal import vocabulary
 from waypost.journal.raise_site import Site, sites_of, sites_quoted_in, wording_at
 
 _PEER_IS_GONE = re.compile("Connection (closed|reset) by peer|Broken pipe|gloo/transport|NCCL (error|communicator)")
+# NCCL says so when this rank's own device or call has failed. Its other errors also come from a peer's end.
+_OWN_NCCL_FAULT = re.compile("nccl(UnhandledCudaError|InvalidArgument|InvalidUsage)|unhandled cuda error|CUDA error")
+_HARDWARE = re.compile(
+    r"uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|fallen off the bus"
+    "|GPU (is lost|requires reset)|local catastrophic error",
+    re.IGNORECASE,
+)
 _MOST_CHARACTERS, _MOST_LINKS = 200, 8
 _GAP = "..."
 _AROUND_A_WORD = "\"'`()[]{}<>.,:;!?"
@@ -39,9 +46,25 @@ _ALARM = re.compile(r"At step \d+, .*?\.(?= [A-Z]|$)")
 def is_echo(error: BaseException) -> bool:
     """Whether it only says that another rank has gone."""
     of_torch = getattr(sys.modules.get("torch.distributed"), "DistError", RankError)
-    return isinstance(error, RankError | of_torch) or (
-        isinstance(error, RuntimeError) and _PEER_IS_GONE.search(str(error)) is not None
-    )
+    if isinstance(error, RankError):
+        return True
+    text = _message(error) if isinstance(error, RuntimeError) else ""
+    is_own = _OWN_NCCL_FAULT.search(text) or _HARDWARE.search(text)
+    return not is_own and (isinstance(error, of_torch) or _PEER_IS_GONE.search(text) is not None)
+
+
+def is_of_hardware(error: BaseException) -> bool:
+    """Whether a driver has reported a fault of this node's hardware. A `RankError` may quote another node's."""
+    chain = [error]
+    while len(chain) < _MOST_LINKS and chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    return not isinstance(error, RankError) and any(_HARDWARE.search(_message(each)) for each in chain)
+
+
+def _message(error: BaseException) -> str:
+    with suppress(Exception):  # From its own `__str__`.
+        return str(error)
+    return ""
 
 
 def is_nobodys_fault(error: BaseException) -> bool:

@@ -33,7 +33,7 @@ from waypost.launch.agent import (
 )
 from waypost.launch.node import LaunchSettings, Node, say
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, handled, signal_name
-from waypost.launch.restart_policy import History
+from waypost.launch.reports import History
 from waypost.parallel import Latch, Task
 from waypost.recovery import environment
 from waypost.recovery.identities import check_still_theirs

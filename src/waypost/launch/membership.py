@@ -15,7 +15,7 @@ from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined
 from waypost.cluster.board import Board, name_ranks
 from waypost.cluster.presence import Handshake
 from waypost.launch.connections import expect_answers
-from waypost.launch.restart_policy import Directive, Loss, Report
+from waypost.launch.reports import Directive, Loss, Report
 
 BEAT_S = 0.25
 _SILENT_BEATS = 20
@@ -87,20 +87,23 @@ class Membership:
         with suppress(RuntimeError):
             self._values.set("disbanded", b"1")
 
-    def call_off(self, *, hung: bool = False) -> int:
-        """Have all trainers of this generation killed. Returns 1 to the first caller, 2 to the next, and so on."""
+    def call_off(self, *, hang: str | None = None) -> int:
+        """Have all trainers of this generation killed. Returns 1 to the first caller, 2 to the next, and so on.
+
+        With `hang`, the others take their trainers for hung too, and give that as the cause.
+        """
         with self._connected():
-            if hung:
-                self._values.set(self._key("hung"), b"1")
+            if hang:
+                self._values.set(self._key("hung"), hang)
             return self._values.add(self._key("off"), 1)
 
     def is_called_off(self) -> bool:
         with self._connected():
             return self._board.has(self._key("off"))
 
-    def is_hung(self) -> bool:
+    def hang(self) -> str | None:
         with self._connected():
-            return self._board.has(self._key("hung"))
+            return self._values.get(key).decode() if self._board.has(key := self._key("hung")) else None
 
     def report_stall(self) -> None:
         with self._connected():

@@ -3,153 +3,44 @@
 from __future__ import annotations
 
 import re
-import secrets
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
-from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from waypost.journal.entries import CIRCUMSTANCE, SUPERVISED, Blame
+from waypost.journal.entries import Blame
+from waypost.launch.blame import behind, blame_for_end, blame_for_loss, failure_of, find_blamed, tell
 from waypost.launch.node import LaunchSettings
 from waypost.launch.processes import signal_name
+from waypost.launch.reports import PREEMPTED, Directive, Ending, History, Report
 from waypost.recovery.status import Incident, Progress, launch_name
 
-PREEMPTED = 75
-HUNG = 124
 NOTHING_TO_WATCH = "--hang-timeout has nothing to watch, since the script has no Checkpointer to tell of its steps."
 _NO_ROOM = re.compile(r"No space left|shared memory|SIGBUS|Bus error|allocate memory|raised MemoryError")
 _CANNOT_RESUME = (
     "The script does not use Waypost, and without a Checkpointer a restart would train it again from its start. "
     "--max-restarts has not asked for that"
 )
-_MOST_REPEATS, _MOST_NAMED, _MOST_INCIDENTS = 3, 8, 32
+_MOST_REPEATS, _MOST_INCIDENTS = 3, 32
 _LONGEST_DELAY_S = 30.0
 # A location that has never answered is more likely wrong than down.
 _LONGEST_OUTAGE_S, _LONGEST_FIRST_OUTAGE_S = 6 * 3600.0, 300.0
-
-# In order of blame: an echo only says that another rank has gone, and a hang may be a wait for one that is stopped.
-Kind = Literal["failed", "stopped", "hung", "echo"]
-_BLAME: tuple[Kind, ...] = ("failed", "stopped", "hung", "echo")
-
-
-class TrainerFailure(msgspec.Struct, kw_only=True):
-    kind: Kind
-    cause: str
-    """As in "raised ValueError"."""
-    exit_code: int
-    text: str = ""
-    traceback: str = ""
-    order: int = 0
-    """1 for the first rank to make a failure known."""
-    is_outage: bool = False
-    is_superseded: bool = False
-    for_journal: str = ""
-    """In place of `cause`, with what is safe to store. `text` and `traceback` are for the terminal alone."""
-    is_nobodys_fault: bool = False
-
-
-class Loss(msgspec.Struct):
-    """A supervisor or a node that went missing, as another supervisor saw it."""
-
-    rank: int
-    host: str
-    cause: str
-    doubt: int
-    """Of several accounts, that with the least counts."""
-    time_s: float
-
-
-class Ending(msgspec.Struct):
-    action: Literal["regroup", "end"]
-    exit_code: int
-    message: str
-
-
-class History(msgspec.Struct, kw_only=True):
-    generation: int = 0
-    failures: int = 0
-    """Of trainers. torchrun counts those of supervisors and nodes."""
-    furthest: int = -1
-    stalls: int = 0
-    """Failures since the job last got further than before."""
-    last: tuple[int | None, str] | None = None
-    repeats: int = 0
-    """Of the step and cause `last`."""
-    job: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
-    has_resumed: bool = False
-    uses_waypost: bool = False
-    is_short_of_memory: bool = False
-    fell_back_at: int = -1
-    """The step of the last failure for which the job went back past its local tier."""
-    outage: tuple[float, int] | None = None
-    """Since when the location has been out, and how many starts that has failed."""
-    runs: dict[str, Progress] = {}
-    """Those that have a local tier."""
-    reached: dict[str, int] = {}
-    """For each run, the step at which its trainers last stood."""
-    ending: Ending | None = None
-    """What follows the rescue that is under way."""
-    incidents: list[Incident] = []
-    """The latest failures, for the journal."""
-
-
-class Report(msgspec.Struct, kw_only=True):
-    rank: int
-    host: str
-    node: int = 0
-    step: int | None = None
-    failure: TrainerFailure | None = None
-    preempted: bool = False
-    stop_signal: int | None = None
-    """A signal that told this node or its trainer to end."""
-    obeyed: bool = False
-    """Whether that signal cut the trainer short."""
-    stops_by_default: bool = False
-    is_final: bool = False
-    """Whether the program has asked not to be started again."""
-    uses_waypost: bool = False
-    has_met_the_oom_killer: bool = False
-    runs: dict[str, Progress] = {}
-    reached: dict[str, int] = {}
-    collectives: dict[str, int] | None = None
-    is_stopped: bool = False
-    """These two are of a trainer that stands still."""
-    time_s: float = 0.0
-    cold_restarts: int = 0
-    history: History | None = None
-    loss: Loss | None = None
-    """These two are what a new supervisor found on its status."""
-    opened: list[str] = []
-
-
-class Directive(msgspec.Struct, kw_only=True):
-    action: Literal["train", "rescue", "regroup", "end"]
-    history: History
-    message: str = ""
-    delay_s: float = 0.0
-    falls_back: bool = False
-    """The trainers are to resume from the location, whatever the local tier has."""
-    port: int = 0
-    exit_code: int = 0
-    is_clean: bool = False
-    """Whether every node has finished, unsignalled, so that torchrun can end in its own way."""
 
 
 def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
     """For supervisors that have just met: at the start, or after torchrun has replaced them."""
     earlier = [report.history for report in reports if report.history]
     history = max(earlier, key=lambda each: each.generation, default=History())
-    if blamed := _blame(reports):
-        return _end(history, 1, f"{_tell(blamed)}\n{_failure_of(blamed).traceback}".rstrip())
+    if blamed := find_blamed(reports):
+        return _end(history, 1, f"{tell(blamed, reports)}\n{failure_of(blamed).traceback}".rstrip())
     if not earlier:
         return Directive(action="train", history=history)
     if history.ending and history.ending.action == "end":
         return _end(history, history.ending.exit_code, f"The last copy was cut short. {history.ending.message}")
     if history.ending is None:
-        history = _with_incident(history, reports, _blame_for_loss(reports))
+        history = _with_incident(history, reports, blame_for_loss(reports))
     history = replace(_next(history, reports), runs=_runs(reports) or history.runs, ending=None)
     if not (history.uses_waypost or settings.restarts_any_script):
         return _give_up(history, 1, "a supervisor or a node was lost.", _CANNOT_RESUME, "")
@@ -161,28 +52,30 @@ def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
 
 def following(reports: Sequence[Report], history: History, settings: LaunchSettings) -> Directive:
     """After all trainers have ended."""
-    blamed = _blame(reports)
+    blamed = find_blamed(reports)
     if history.ending:
         return _after_rescue(reports, blamed, history)
-    history = _with_incident(history, reports, _blame_for_end(reports, blamed))
+    history = _with_incident(history, reports, blame_for_end(reports, blamed))
     has_resumed = history.has_resumed or any(report.step is not None for report in reports)
     history = replace(_next(history, reports), runs=_runs(reports), has_resumed=has_resumed)
     if superseded := next((each for each in reports if each.failure and each.failure.is_superseded), None):
-        return _end(history, 1, f"{_tell(superseded)} This job ends, since a restart would take the run back.")
+        return _end(history, 1, f"{tell(superseded, reports)} This job ends, since a restart would take the run back.")
     if ended := _ended_on_request(reports, blamed, history, settings):
         return ended
     if blamed is None:
         return Directive(action="end", history=history, is_clean=not any(report.stop_signal for report in reports))
-    failure, step = _failure_of(blamed), -1 if blamed.step is None else blamed.step
+    failure, step = failure_of(blamed), -1 if blamed.step is None else blamed.step
     if failure.kind == "hung" and blamed in behind(reports):
         failure.text = "the other ranks are waiting for it; see its stacks"
     if any(report.is_final for report in reports):
         is_its_verdict = failure.exit_code == 1 and not failure.traceback
         return _end(
-            history, failure.exit_code, "" if is_its_verdict else f"{_tell(blamed)}\n{failure.traceback}".rstrip()
+            history,
+            failure.exit_code,
+            "" if is_its_verdict else f"{tell(blamed, reports)}\n{failure.traceback}".rstrip(),
         )
     if failure.is_outage:
-        return _await_location(blamed, history, settings)
+        return _await_location(blamed, reports, history, settings)
     repeats = history.repeats + 1 if history.last == (blamed.step, failure.cause) else 1
     history = replace(
         history,
@@ -193,7 +86,7 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
         repeats=repeats,
         outage=None,
     )
-    told, details = _tell(blamed), failure.traceback if repeats == 1 else ""
+    told, details = tell(blamed, reports), failure.traceback if repeats == 1 else ""
     used = history.failures + max(report.cold_restarts for report in reports)
     if not (history.uses_waypost or settings.restarts_any_script):
         return _give_up(history, failure.exit_code, told, _CANNOT_RESUME, details)
@@ -251,31 +144,6 @@ def _with_incident(history: History, reports: Sequence[Report], blame: Blame | N
     return replace(history, incidents=[*history.incidents, incident][-_MOST_INCIDENTS:])
 
 
-def _blame_for_end(reports: Sequence[Report], blamed: Report | None) -> Blame | None:
-    number = next((report.stop_signal for report in reports if report.stop_signal), None)
-    if blamed is None or (number and _failure_of(blamed).kind != "failed"):
-        if number is None:
-            return None
-        cause = f"was stopped by {signal_name(number)}, with no last save"
-        return Blame(launch="", time=reports[0].time_s, certainty=CIRCUMSTANCE, cause=cause)
-    failure = _failure_of(blamed)
-    blame = Blame(launch="", time=blamed.time_s, certainty=SUPERVISED, cause=failure.for_journal or failure.cause)
-    is_one_of_many = failure.kind == "hung" and len(reports) > 1 and blamed not in behind(reports)
-    if failure.kind == "echo" or failure.is_nobodys_fault or is_one_of_many:
-        return blame
-    return replace(blame, rank=blamed.rank, host=blamed.host)
-
-
-def _blame_for_loss(reports: Sequence[Report]) -> Blame:
-    losses = [report.loss for report in reports if report.loss]
-    if loss := min(losses, key=lambda each: (each.doubt, each.time_s), default=None):
-        return Blame(
-            launch="", time=loss.time_s, certainty=SUPERVISED, cause=loss.cause, rank=loss.rank, host=loss.host
-        )
-    cause = "was started anew by torchrun, as when a node joins or leaves"
-    return Blame(launch="", time=reports[0].time_s, certainty=CIRCUMSTANCE, cause=cause)
-
-
 def _repeats_on_host(history: History, reports: Sequence[Report]) -> str:
     hosts = [each.blame.host for each in history.incidents]
     if hosts[-1] is None or (count := hosts.count(hosts[-1])) < 2 or len({report.host for report in reports}) < 2:
@@ -283,17 +151,18 @@ def _repeats_on_host(history: History, reports: Sequence[Report]) -> str:
     return f" {hosts[-1]} has had {count} of the last {len(hosts)} failures."
 
 
-def _await_location(blamed: Report, history: History, settings: LaunchSettings) -> Directive:
+def _await_location(blamed: Report, reports: Sequence[Report], history: History, settings: LaunchSettings) -> Directive:
     """No fault of the job's, so it uses up no restart."""
+    told = tell(blamed, reports)
     since_s, starts = (
         history.outage if history.outage and (blamed.step or 0) <= history.furthest else (blamed.time_s, 0)
     )
     limit_s = _LONGEST_OUTAGE_S if history.has_resumed else _LONGEST_FIRST_OUTAGE_S
     history = replace(history, outage=(since_s, starts + 1), furthest=max(history.furthest, blamed.step or 0))
     if blamed.time_s - since_s > limit_s:
-        return _give_up(history, 1, _tell(blamed), f"That has lasted for {limit_s / 60:g} minutes", "")
+        return _give_up(history, 1, told, f"That has lasted for {limit_s / 60:g} minutes", "")
     delay_s = _delay_s(starts, settings)
-    message = f"{_tell(blamed)} Waiting for the storage, which uses up no restart; the next try is in {delay_s:g} s."
+    message = f"{told} Waiting for the storage, which uses up no restart; the next try is in {delay_s:g} s."
     return Directive(action="train", history=history, delay_s=delay_s, message=message)
 
 
@@ -311,8 +180,8 @@ def _ended_on_request(
     is_asked = any(report.preempted and not report.stops_by_default for report in reports)
     if signalled and number == signal.SIGTERM and len(staying) >= settings.min_nodes and not is_asked:
         ending = Ending("regroup", PREEMPTED if preempted else 128 + number, f"{signalled[0].host} is leaving the job.")
-    elif blamed and (failure := _failure_of(blamed)).kind == "failed":
-        told = f"{_tell(blamed)} The job was being stopped, so that is not retried.\n{failure.traceback}"
+    elif blamed and (failure := failure_of(blamed)).kind == "failed":
+        told = f"{tell(blamed, reports)} The job was being stopped, so that is not retried.\n{failure.traceback}"
         ending = Ending("end", failure.exit_code, told.rstrip())
     elif preempted:
         ending = Ending("end", PREEMPTED, f"the job was preempted, and ends with code {PREEMPTED}.")
@@ -343,7 +212,13 @@ def _after_rescue(reports: Sequence[Report], blamed: Report | None, history: His
             told.append(f"{run} has no checkpoint, and the local tier had none for it.")
         else:
             is_cut = any(report.obeyed for report in reports)
-            why = _tell(blamed) if blamed else "it was interrupted." if is_cut else "the script did not resume it."
+            why = (
+                tell(blamed, reports)
+                if blamed
+                else "it was interrupted."
+                if is_cut
+                else "the script did not resume it."
+            )
             told.append(f"the newest local checkpoint may not have reached {run}, and stays on the nodes: {why}")
     action, exit_code, message = msgspec.structs.astuple(history.ending)
     history = replace(history, runs={run: replace(each, is_rescued=False) for run, each in runs.items()})
@@ -362,51 +237,3 @@ def _runs(reports: Sequence[Report]) -> dict[str, Progress]:
     """Ranks are killed at different moments, so one that knows of a checkpoint to copy counts."""
     found = [pair for report in reports for pair in report.runs.items()]
     return dict(sorted(found, key=lambda pair: (pair[1].is_rescued, pair[1].is_ahead)))
-
-
-def _failure_of(report: Report) -> TrainerFailure:
-    assert report.failure is not None
-    return report.failure
-
-
-def behind(reports: Sequence[Report]) -> list[Report]:
-    """Of trainers that all stand still, those that the others are waiting for. Empty if nothing tells them apart."""
-    most: dict[str, int] = {}
-    for group, count in (pair for report in reports for pair in (report.collectives or {}).items()):
-        most[group] = max(count, most.get(group, 0))
-    furthest = max(report.step or 0 for report in reports)
-    signs: list[Callable[[Report], bool]] = [
-        lambda report: report.is_stopped,
-        lambda report: any(count < most[group] for group, count in (report.collectives or {}).items()),
-        lambda report: (report.step or 0) < furthest,
-        lambda report: report.collectives is None,
-    ]
-    return next((found for sign in signs if 0 < len(found := list(filter(sign, reports))) < len(reports)), [])
-
-
-def tell_of_stall(reports: Sequence[Report]) -> str:
-    last = min((report.step for report in reports if report.step is not None), default=0)
-    named = [f"rank {report.rank} on {report.host}" for report in behind(reports)]
-    more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
-    who = f": {', '.join(named[:_MOST_NAMED])}{more} {'is' if len(named) == 1 else 'are'} behind" if named else ""
-    return (
-        f"the job seems to hang after step {last}{who}. See the stacks above. "
-        "It is left running; with --hang-timeout it would be restarted."
-    )
-
-
-def _blame(reports: Sequence[Report]) -> Report | None:
-    late = {report.rank for report in behind(reports)}
-
-    def weight(report: Report) -> tuple[int, bool, int]:
-        failure = _failure_of(report)
-        return _BLAME.index(failure.kind), failure.kind == "hung" and report.rank not in late, failure.order
-
-    return min((report for report in reports if report.failure), key=weight, default=None)
-
-
-def _tell(report: Report) -> str:
-    failure = _failure_of(report)
-    when = "" if report.step is None else f" after step {report.step}"
-    text = f": {failure.text.rstrip('.')}" if failure.text else ""
-    return f"rank {report.rank} on {report.host} {failure.cause}{when}{text}."

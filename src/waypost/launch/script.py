@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import NoReturn, cast
 
 from waypost.errors import StorageError, SupersededError
-from waypost.journal.causes import cause_of, is_echo, is_nobodys_fault
+from waypost.journal.causes import cause_of, is_echo, is_nobodys_fault, is_of_hardware
 from waypost.loader_workers import silence_broken_handovers
 from waypost.recovery import environment
 from waypost.recovery.status import Raised, TrainerStatus
@@ -99,6 +99,7 @@ def describe(error: BaseException) -> Raised:
         is_superseded=isinstance(error, SupersededError),
         for_journal=cause_of(error),
         is_nobodys_fault=is_nobodys_fault(error),
+        is_of_hardware=is_of_hardware(error),
     )
 
 

@@ -17,11 +17,12 @@ from typing import Any
 
 from waypost.host import oom_kills
 from waypost.launch import restart_policy, script
+from waypost.launch.blame import tell_of_stall
 from waypost.launch.membership import BEAT_S, Membership, Regroup
 from waypost.launch.node import Node, say
 from waypost.launch.preload import preload
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
-from waypost.launch.restart_policy import Directive, History, Loss, Report, TrainerFailure
+from waypost.launch.reports import HUNG, PREEMPTED, Directive, History, Loss, Report, TrainerFailure
 from waypost.launch.sidecar import Sidecar
 from waypost.launch.trainer import FIRST_STEP_ALLOWANCE, Starter, TrainerProcess
 from waypost.recovery import environment
@@ -35,6 +36,7 @@ _DUMP_S = 2.0
 _UNKILLABLE_S = 120.0
 _RESCUE_S = 1800.0
 _WEDGED_S = 120
+_TIMED_OUT, _GIVEN_UP = "made no step within --hang-timeout", "made no step until another rank gave up waiting"
 
 
 class Supervisor:
@@ -154,13 +156,13 @@ class Supervisor:
             self._sidecar.revive()
             self._trainer = self._starter.start(self._environment(order), self._handlers)
             report = self._watch(self._trainer, self._deadline_s(order))
-            report.step = self._status.heartbeat().step
             if self._settings.hang_timeout_s:
                 self._tell_if_unwatched()
             if not self._kill_trainer(self._tick):
                 cause = "survives SIGKILL, as one stuck in a driver does"
                 loss = Loss(self._rank, socket.gethostname(), cause, 0, time.time())
                 raise Regroup(f"rank {self._rank}'s trainer {cause}.", loss)
+            report.step, report.reached = self._status.heartbeat().step, self._status.reached()  # They are final now.
         return self._confer(report, lambda reports: restart_policy.following(reports, order.history, self._settings))
 
     def _environment(self, order: Directive) -> dict[str, str]:
@@ -196,7 +198,7 @@ class Supervisor:
                 return self._report(obeyed=True)
             if trainer.is_hung(timeout_s or trainer.stall_s(self._settings.wait_scale)):
                 if timeout_s:
-                    return self._hung(trainer, None)
+                    return self._hung(trainer, _TIMED_OUT)
                 if not trainer.is_excused:
                     self._membership.report_stall()
             if timeout_s and time.monotonic() - began > timeout_s * FIRST_STEP_ALLOWANCE:
@@ -204,8 +206,8 @@ class Supervisor:
             if self._membership.is_stalled:
                 self._describe_stall(trainer)
             if self._membership.is_called_off():
-                if self._membership.is_hung():
-                    return self._hung(trainer, None)
+                if cause := self._membership.hang():
+                    return self._hung(trainer, cause)
                 # One that was told to stop may be waiting for its last save.
                 if self._stop_signal and self._wait(lambda: trainer.exit_code is not None, _STOP_GRACE_S):
                     continue
@@ -218,7 +220,7 @@ class Supervisor:
 
     def _ended(self, trainer: TrainerProcess, raised: Raised | None) -> Report:
         code = 1 if raised else trainer.exit_code or 0
-        if code in (0, restart_policy.PREEMPTED):
+        if code in (0, PREEMPTED):
             return self._report(preempted=code != 0)
         number = -code if code < 0 else code - 128
         # A scheduler may signal the trainer a moment before the launcher.
@@ -230,24 +232,28 @@ class Supervisor:
             self._membership.call_off()
             return self._report(obeyed=True)
         failure = _failure(code, raised)
-        if failure.kind == "echo":
+        is_echo = failure.kind == "echo"
+        # NCCL's watchdog aborts a rank that waits, and leaves the one that it waits for alone.
+        if (is_echo or number == signal.SIGABRT) and self._size > 1 and trainer.has_stood_still:
+            failure.kind = "waited"
+        if is_echo:
             # Its cause may be a moment from being reported, and must not be killed before that.
             self._wait(self._membership.is_called_off, _ECHO_GRACE_S)
-        failure.order = self._membership.call_off()
-        if failure.kind != "echo":
+        is_first_to_give_up = failure.kind == "waited" and not self._membership.is_called_off()
+        failure.order = self._membership.call_off(hang=_GIVEN_UP if is_first_to_give_up else None)
+        if not is_echo:
             self._wait(lambda: trainer.exit_code is not None, _EXIT_GRACE_S)  # For its logs to be flushed.
-        return self._report(failure=failure)
+        return self._report(failure=failure, collectives=self._status.collectives(however_old=True))
 
-    def _hung(self, trainer: TrainerProcess, cause: str | None) -> Report:
-        order = self._membership.call_off(hung=True)
+    def _hung(self, trainer: TrainerProcess, cause: str) -> Report:
+        order = self._membership.call_off(hang=cause)
         was_stopped, collectives = trainer.is_stopped, self._status.collectives()
         self._print_stacks(trainer, wake=True)
         if was_stopped:
-            failure = TrainerFailure(kind="stopped", cause="was stopped by a signal", exit_code=restart_policy.HUNG)
+            failure = TrainerFailure(kind="stopped", cause="was stopped by a signal", exit_code=HUNG)
         else:
             text = "it may be waiting for another rank; see the stacks" if self._size > 1 else "see its stacks"
-            cause = cause or "made no step within --hang-timeout"
-            failure = TrainerFailure(kind="hung", cause=cause, text=text, exit_code=restart_policy.HUNG, order=order)
+            failure = TrainerFailure(kind="hung", cause=cause, text=text, exit_code=HUNG, order=order)
         return self._report(failure=failure, collectives=collectives, is_stopped=was_stopped)
 
     def _describe_stall(self, trainer: TrainerProcess) -> None:
@@ -256,7 +262,7 @@ class Supervisor:
         trainer.is_excused = True
         report = self._report(step=step, collectives=collectives, is_stopped=trainer.is_stopped)
         if reports := self._membership.describe_stall(report):
-            say(restart_policy.tell_of_stall(reports))
+            say(tell_of_stall(reports))
 
     def _print_stacks(self, trainer: TrainerProcess, *, wake: bool) -> None:
         if self._settings.kind != "program" and (wake or not trainer.is_stopped):
@@ -377,6 +383,7 @@ def _failure(code: int, raised: Raised | None) -> TrainerFailure:
             is_superseded=raised.is_superseded,
             for_journal=raised.for_journal,
             is_nobodys_fault=raised.is_nobodys_fault,
+            is_of_hardware=raised.is_of_hardware,
         )
     if code < 0:
         return TrainerFailure(kind="failed", cause=f"was killed by {signal_name(-code)}", exit_code=128 - code)

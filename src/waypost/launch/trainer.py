@@ -20,6 +20,7 @@ from waypost.recovery.status import Phase, TrainerStatus
 # The first step after a resume may compile the model and fill caches.
 FIRST_STEP_ALLOWANCE = 10
 _STALL_FACTOR, _SHORTEST_STALL_S = 10, 30.0
+_WAIT_FACTOR, _SHORTEST_WAIT_S = 3, 2.0
 
 
 class TrainerProcess:
@@ -36,6 +37,12 @@ class TrainerProcess:
     def stall_s(self, wait_scale: float) -> float:
         """Far longer than any step so far, the first one aside."""
         return max(wait_scale * _SHORTEST_STALL_S, _STALL_FACTOR * self._longest_s)
+
+    @property
+    def has_stood_still(self) -> bool:
+        """For so long that the other ranks would have caught up with it, unless something holds one of them."""
+        allowance = FIRST_STEP_ALLOWANCE if self._status.heartbeat().phase == Phase.FIRST_STEP else 1
+        return self._quiet_s > allowance * max(_SHORTEST_WAIT_S, _WAIT_FACTOR * self._longest_s)
 
     def poll(self) -> None:
         """Reaps adopted processes too."""

@@ -75,6 +75,7 @@ class Raised(msgspec.Struct):
     for_journal: str = ""
     """The cause, without secrets."""
     is_nobodys_fault: bool = False
+    is_of_hardware: bool = False
 
 
 class Incident(msgspec.Struct):
@@ -110,12 +111,16 @@ class TrainerStatus(Mailbox):
         super().__init__(address)
         self._memory = self.map("heartbeat", _LAYOUT.size)
         self._stepped: set[str] = set()
+        self._answering = Task("waypost-stall", self._answer_in_stalls, daemon=True)
+
+    def answer_in_stalls(self) -> None:
+        """From now on, in a trainer."""
+        self._answering.start()
 
     def name_run(self, run: str) -> None:
         """Say whose steps the heartbeat counts."""
         if run not in self._stepped:
-            if not self._stepped:
-                Task("waypost-stall", self._answer_in_stalls, daemon=True).start()
+            self.answer_in_stalls()
             self._stepped.add(run)
             with suppress(OSError):
                 self.put("stepped", self._stepped)
@@ -131,10 +136,10 @@ class TrainerStatus(Mailbox):
                 with suppress(OSError):
                     self.put("collectives", (time.monotonic(), collectives_entered()))
 
-    def collectives(self) -> dict[str, int] | None:
+    def collectives(self, *, however_old: bool = False) -> dict[str, int] | None:
         """For a trainer that stands still: how many it has entered in each group. None if it does not answer."""
         answer = self.get("collectives", tuple[float, dict[str, int]])
-        return answer[1] if answer and time.monotonic() - answer[0] < 4 * _STALL_S else None
+        return answer[1] if answer and (however_old or time.monotonic() - answer[0] < 4 * _STALL_S) else None
 
     def reached(self) -> dict[str, int]:
         """The last step of its run, unless it has made none, or counts for several."""
@@ -238,6 +243,7 @@ class StatusListener:
             case RestoreDone(step):
                 self._name_as_opened(event)
                 self._phase, self._is_looping = Phase.FIRST_STEP, True
+                self._status.answer_in_stalls()
                 self._status.beat(self._phase, step)
             case SaveDone(step, is_at_location=True):
                 self._note(event.run, local=max(step, self._progress.local or 0), stored=step)
