@@ -224,6 +224,17 @@ def bad_fork_checks() -> list[Callable[[], bool]]:
 
 
 @contextmanager
+def drivers_barred(instead: Callable[[], object]) -> Iterator[None]:
+    """In this block, whatever would start an accelerator, and take some of its memory, calls `instead`."""
+    starts = {name: start for name in ("_cuda_init", "_xpu_init") if (start := getattr(torch._C, name, None))}
+    vars(torch._C).update(dict.fromkeys(starts, instead))
+    try:
+        yield
+    finally:
+        vars(torch._C).update(starts)
+
+
+@contextmanager
 def drivers_left_alone() -> Iterator[None]:
     """Many libraries ask on import whether there is a GPU. In this block, that does not start the driver."""
     was_set = _NVML_CHECK in os.environ
