@@ -1,6 +1,6 @@
-"""What a SIGKILL costs: `waypost run` beside `torchrun --max-restarts` with torch.distributed.checkpoint.
+"""What a SIGKILL costs a Transformers job: `waypost run` beside torchrun that is launched again at once, with DCP.
 
-Both train the demo's model on 2 ranks, and save to tmpfs in the background every 50 steps.
+Both train on 2 ranks, save to tmpfs, and find Inductor's cache warm. BENCH_RESTART=eager or compiled runs only that.
 """
 
 import itertools
@@ -10,100 +10,101 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from benchmarks.harness import REPEATS, scratch, show
-from benchmarks.restart_job import EVERY
 from waypost.drill.jobs import loopback_environment
 
-LAUNCHERS = {
-    "waypost": [Path(sys.executable).with_name("waypost"), "run"],
-    "dcp": [sys.executable, "-m", "torch.distributed.run"],
-}
-KILL_EVERY_S, PERIODS = 30, 2
+LAUNCHERS = {"waypost": ["waypost", "run", "--max-restarts=100"], "dcp": ["torch.distributed.run"]}
+MODES = os.environ.get("BENCH_RESTART", "eager,compiled").split(",")
+PHASES = ["until the script begins", "imports", "set-up", "load", "first step"]
+FIRST_KILL_STEP, STEPS_APART = 45, 5
 
 
-class Step(NamedTuple):
+class Mark(NamedTuple):
     time: float
     pid: int
-    number: int
+    what: str
 
 
 class Job:
-    def __init__(self, folder, process):
-        self._folder, self._process = folder, process
+    def __init__(self, saver, mode, folder, cache):
+        self._saver, self._folder = saver, folder
+        options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        script = [Path(__file__).with_name("restart_job.py"), saver, mode, folder]
+        self._command = [sys.executable, "-m", *LAUNCHERS[saver], *options, *script]
+        places = {"WAYPOST_RECOVERY_PATH": str(folder / "tier"), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
+        self._environment = loopback_environment(folder) | places
+        (folder / "marks").touch()
+        self._launch()
 
-    def steps(self):
-        lines = (self._folder / "steps").read_text().split("\n")[:-1]
-        return [Step(float(at), int(pid), int(number)) for at, pid, number in map(str.split, lines)]
+    def _launch(self):
+        with open(self._folder / "output", "ab") as output:
+            self._process = subprocess.Popen(self._command, env=self._environment, stdout=output, stderr=output)
 
-    def first_step(self, wanted):
-        deadline = time.monotonic() + 120
-        while not (step := next(filter(wanted, self.steps()), None)):
+    def marks(self):
+        lines = (self._folder / "marks").read_text().split("\n")[:-1]
+        return [Mark(float(at), int(pid), what) for at, pid, what in map(str.split, lines)]
+
+    def reach(self, wanted):
+        deadline = time.monotonic() + 900
+        while not (mark := next(filter(wanted, self.marks()), None)):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"The job has stopped:\n{(self._folder / 'output').read_text()[-4000:]}")
-            time.sleep(0.25)
-        return step
+            time.sleep(0.1)
+        return mark
 
-    def kill(self):
-        """SIGKILL rank 1, and return the seconds until its successor has finished a step."""
-        victim, killed_at = self.steps()[-1], time.time()
-        os.kill(victim.pid, signal.SIGKILL)
-        step = self.first_step(lambda step: step.time > killed_at and step.pid != victim.pid)
-        if step.number == 1:
+    def restart(self):
+        """SIGKILL rank 1. Returns the seconds of each phase until its successor has finished a step."""
+        victim, killed_at = self.marks()[-1].pid, time.time()
+        if self._saver == "waypost":
+            os.kill(victim, signal.SIGKILL)
+        else:  # No time goes on noticing the failure, or on ending the other rank.
+            self.end()
+            self._launch()
+        step = self.reach(lambda mark: mark.time > killed_at and mark.pid != victim and mark.what.isdigit())
+        if step.what == "1":
             raise RuntimeError("The job started afresh instead of resuming.")
-        return step.time - killed_at
+        times = [killed_at, *(mark.time for mark in self.marks() if mark.pid == step.pid)][: len(PHASES) + 1]
+        return [after - before for before, after in itertools.pairwise(times)]
+
+    def end(self):
+        if self._process.poll() is not None:
+            return
+        for process in [launcher := psutil.Process(self._process.pid), *launcher.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.wait()
 
 
-@contextmanager
-def running(name):
-    """A job that has a checkpoint."""
-    with scratch() as folder, open(folder / "output", "wb") as output:
-        (folder / "steps").touch()
-        command = [*LAUNCHERS[name], "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-        command += ["--max-restarts=100", Path(__file__).with_name("restart_job.py"), name, folder]
-        environment = loopback_environment(folder) | {"WAYPOST_RECOVERY_PATH": str(folder / "tier")}
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+def measure(saver, mode, cache):
+    """The phases of the median restart, and the weights after the last step."""
+    with scratch() as folder:
+        job, restarts = Job(saver, mode, folder, cache), []
         try:
-            job = Job(folder, process)
-            job.first_step(lambda step: step.number > 1.5 * EVERY)
-            yield job
+            for turn in range(REPEATS + 1):
+                last = f"weights:{FIRST_KILL_STEP + STEPS_APART * turn}:"
+                weights = job.reach(lambda mark, last=last: mark.what.startswith(last)).what
+                if turn < REPEATS:
+                    restarts.append(job.restart())
         finally:
-            process.terminate()
-            process.wait()
-
-
-def restart_seconds(name):
-    with running(name) as job:
-        seconds = []
-        for _ in range(REPEATS):
-            furthest = max(step.number for step in job.steps())
-            seconds.append(job.kill())
-            job.first_step(lambda step, furthest=furthest: step.number > furthest)
-        return seconds
-
-
-def goodput(name):
-    """The steps gained, at the median time of a step, as a share of the wall time."""
-    with running(name) as job:
-        first = job.steps()[-1]
-        for period in range(PERIODS):
-            time.sleep(max(0, first.time + (period + 0.5) * KILL_EVERY_S - time.time()))
-            job.kill()
-        time.sleep(max(0, first.time + PERIODS * KILL_EVERY_S - time.time()))
-        steps = job.steps()
-    step_s = statistics.median(after.time - before.time for before, after in itertools.pairwise(steps))
-    return (steps[-1].number - first.number) * step_s / (steps[-1].time - first.time), step_s
+            job.end()
+    median = statistics.median_low(map(sum, restarts))
+    return next(phases for phases in restarts if sum(phases) == median), weights
 
 
 def main():
-    ours, theirs = (statistics.median(restart_seconds(name)) for name in LAUNCHERS)
-    rows = [("seconds from SIGKILL to the next finished step", ours, theirs, f"{theirs / ours:.1f}x")]
-    (ours, our_step_s), (theirs, their_step_s) = map(goodput, LAUNCHERS)
-    rows.append(
-        (f"goodput, with a kill every {KILL_EVERY_S} s", f"{ours:.1%}", f"{theirs:.1%}", f"{ours / theirs:.2f}x")
-    )
-    rows.append(("seconds for a step", our_step_s, their_step_s, ""))
-    show("The demo's model on 2 ranks", ["", "waypost run", "torchrun + DCP", "gain"], rows)
+    for mode in MODES:
+        with scratch(in_memory=False) as cache:
+            (ours, our_weights), (theirs, their_weights) = (measure(saver, mode, cache) for saver in LAUNCHERS)
+        if our_weights != their_weights:
+            raise RuntimeError(f"The two jobs ended differently: {our_weights} and {their_weights}.")
+        rows = [(name, own, other, "") for name, own, other in zip(PHASES, ours, theirs, strict=True)]
+        rows.append(
+            ("from SIGKILL to the next finished step", sum(ours), sum(theirs), f"{sum(theirs) / sum(ours):.1f}x")
+        )
+        show(f"A Llama, {mode}, which ends bit-equal", ["seconds", "waypost run", "torchrun + DCP", "gain"], rows)

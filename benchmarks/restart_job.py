@@ -1,72 +1,92 @@
-"""The demo's model, trained without end: `restart_job.py waypost|dcp FOLDER`. Each step is noted in FOLDER/steps."""
+"""A small Llama from Transformers under DDP: `restart_job.py waypost|dcp eager|compiled FOLDER`.
 
-import itertools
+It trains without end. Rank 1 notes in FOLDER/marks when it reaches each phase and each step.
+"""
+
 import os
-import shutil
 import sys
 import time
-from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
-from waypost.drill.demo_model import build_state, train_step
-
-EVERY = 50
+SAVER, MODE, FOLDER = sys.argv[1:]
+EVERY = 10
 
 
-def with_waypost(folder):
+def mark(what):
+    if os.environ["RANK"] == "1":
+        with open(f"{FOLDER}/marks", "a") as file:
+            file.write(f"{time.time()} {os.getpid()} {what}\n")
+
+
+def build():
+    import torch
+    import torch.distributed as dist
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    mark("imported")
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=6, use_cache=False))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    forward, optimizer = (
+        torch.compile(wrapped) if MODE == "compiled" else wrapped,
+        torch.optim.AdamW(model.parameters()),
+    )
+
+    def train(step):
+        tokens = torch.randint(512, (2, 32), generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
+        forward(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        mark(step)
+
+    return wrapped, optimizer, train
+
+
+def with_waypost(model, optimizer):
     import waypost
 
-    dist.init_process_group("gloo")
-    state = build_state()
-    with waypost.Checkpointer(folder / "run", state, every=EVERY, keep=waypost.Keep(last=2)) as checkpointer:
-        for step in checkpointer.steps(None):
-            train_step(state)
-            yield step
+    state = {"model": model, "optim": optimizer}
+    with waypost.Checkpointer(f"{FOLDER}/run", state, every=EVERY, keep=waypost.Keep(last=2)) as checkpointer:
+        mark("built")
+        checkpointer.resume()
+        mark("loaded")
+        yield from checkpointer.steps(None)
 
 
-def with_dcp(folder):
+def with_dcp(model, optimizer):
+    import glob
+    import itertools
+
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    # torchrun keeps its store across restarts. Without a new prefix, gloo can read the dead ranks' addresses.
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    state, group = build_state(), dist.new_group(backend="gloo")
-
     def state_dict():
-        model, optimizer = get_state_dict(state["model"], state["optim"])
-        small = {name: state[name].state_dict() for name in ("sched", "data")}
-        return {"model": model, "optim": optimizer, **small, f"rng{rank}": torch.get_rng_state()}
+        return dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
 
-    done = max((int(path.parent.name) for path in folder.glob("run/*/.metadata")), default=0)
-    if done:
-        loaded = state_dict()
-        dcp.load(loaded, checkpoint_id=folder / f"run/{done}")
-        set_state_dict(
-            state["model"], state["optim"], model_state_dict=loaded["model"], optim_state_dict=loaded["optim"]
-        )
-        for name in ("sched", "data"):
-            state[name].load_state_dict(loaded[name])
-        torch.set_rng_state(loaded[f"rng{rank}"])
-    saving, planner = None, dcp.DefaultSavePlanner(enable_plan_caching=True)
+    mark("built")
+    if done := max((int(path.split("/")[-2]) for path in glob.glob(f"{FOLDER}/run/*/.metadata")), default=0):
+        dcp.load(loaded := state_dict(), checkpoint_id=f"{FOLDER}/run/{done}")
+        set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optim"])
+    mark("loaded")
     for step in itertools.count(done + 1):
-        train_step(state)
         yield step
         if step % EVERY == 0:
-            if saving:
-                saving.result()
-            if rank == 0:
-                shutil.rmtree(folder / f"run/{step - 3 * EVERY}", ignore_errors=True)
-            path = folder / f"run/{step}"
-            saving = dcp.async_save(state_dict(), checkpoint_id=path, process_group=group, planner=planner)
+            dcp.save(state_dict(), checkpoint_id=f"{FOLDER}/run/{step}")
+
+
+def main():
+    import hashlib
+
+    mark("began")
+    model, optimizer, train = build()
+    steps = {"waypost": with_waypost, "dcp": with_dcp}[SAVER](model, optimizer)
+    for step in steps:
+        train(step)
+        weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
+        mark(f"weights:{step}:{hashlib.sha256(weights).hexdigest()[:16]}")
+        time.sleep(0.25)  # As for a GPU, so that the processors are not the job's alone.
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[2])
-    with open(folder / "steps", "ab", buffering=0) as notes:
-        for step in {"waypost": with_waypost, "dcp": with_dcp}[sys.argv[1]](folder):
-            if dist.get_rank() == 1:
-                notes.write(f"{time.time()} {os.getpid()} {step}\n".encode())
+    main()

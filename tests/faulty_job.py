@@ -56,6 +56,8 @@ class Story:
         if not fault or fault.get("at", "step") != moment or self.step < fault.get("step", 0):
             return
         if fault["on"] in (dist.get_rank(), os.environ.get("TEST_NODE")):
+            while not (self.folder / fault.get("after", ".")).exists():
+                time.sleep(0.02)
             self._fault = None
             self.tell("fault", do=fault["do"], at=moment)
             FAULTS[fault["do"]]()
@@ -73,6 +75,10 @@ class Story:
 
 def raise_an_error():
     raise ValueError("the batch is poisoned")
+
+
+def lose_a_gpu():
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
 
 
 def hang_in_plain_sight():
@@ -94,6 +100,7 @@ FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "exit": lambda: os._exit(3),
+    "lose a GPU": lose_a_gpu,
     "raise": raise_an_error,
     "hang": hang_in_plain_sight,
     "kill supervisor": kill_supervisor,
@@ -141,6 +148,7 @@ def main():
         "start",
         supervisor=os.getppid(),
         node=node_name(),
+        host=os.environ.get("TEST_NODE"),
         restarts=context.restart_count,
         size=context.world_size,
         tier=context.path,

@@ -12,7 +12,8 @@ CONTEXT_SETTINGS = {
 
 
 def run(context: typer.Context) -> None:
-    """Launch a script through torchrun, and restart it within about a second when it fails."""
+    """Launch a script through torchrun, and restart it when it fails, with its imports done."""
+    from waypost.doctor.joining import examine_node
     from waypost.launch.launcher import launch
 
-    raise typer.Exit(launch(context.args))
+    raise typer.Exit(launch(context.args, examine_node))

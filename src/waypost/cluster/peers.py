@@ -52,17 +52,17 @@ class OwnHost(NamedTuple):
         return socket.create_server((self.listening, port), family=family, backlog=_BACKLOG)
 
 
-def own_host(*, one_machine: bool) -> OwnHost:
+def own_host(*, one_machine: bool, master: str | None = None) -> OwnHost:
     """Where the other ranks reach this one: at the address of its route to the job's master."""
     if host := os.environ.get(HOST_VARIABLE) or ("127.0.0.1" if one_machine else None):
         return OwnHost(host, host)
-    name = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    name = master or os.environ.get("MASTER_ADDR") or socket.gethostname()
     with suppress(OSError):
-        family, kind, _, _, master = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, address = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
-            probe.connect(master)  # Sends nothing.
+            probe.connect(address)  # Sends nothing.
             host = str(probe.getsockname()[0])
-        if not ipaddress.ip_address(host).is_loopback or name in ("localhost", master[0]):
+        if not ipaddress.ip_address(host).is_loopback or name in ("localhost", address[0]):
             return OwnHost(host, host)
         # Debian gives a host's own name a loopback address. The others know a better one, having reached the master.
         return OwnHost("", name)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import itertools
-import linecache
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import msgspec
@@ -77,7 +79,13 @@ def _one_for_each_batch(entries: list[_Collective]) -> list[_Collective]:
 def _is_in_a_transfer(thread_id: int) -> bool:
     """Up to torch 2.14, gloo records no send or receive. A thread that waits for one stands at a native `wait()`."""
     frame = sys._current_frames().get(thread_id)
-    return frame is not None and ".wait()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    return frame is not None and _calls_wait(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _calls_wait(code: CodeType, offset: int) -> bool:
+    done = [each for each in dis.get_instructions(code) if each.offset <= offset and "CALL" not in each.opname]
+    return bool(done) and done[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") and done[-1].argval == "wait"
 
 
 def uses_nccl() -> bool:

@@ -36,6 +36,10 @@ class Problem(Exception):
         self.detail, self.remedy = detail, remedy
 
 
+class HardwareProblem(Problem):
+    """No setting mends it."""
+
+
 class _Said(msgspec.Struct, array_like=True):
     host: str
     detail: str

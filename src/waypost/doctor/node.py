@@ -15,7 +15,7 @@ import torch
 
 from waypost.cluster.peers import HOST_VARIABLE, Address, FileServer, PeerStore, own_host
 from waypost.device import Accelerator, Device, awaited
-from waypost.doctor.checks import Clinic, Problem
+from waypost.doctor.checks import Clinic, HardwareProblem, Problem
 from waypost.errors import StorageError
 from waypost.host import available_bytes, filesystem_of
 from waypost.host_memory import HostMemory
@@ -125,12 +125,13 @@ def check_peers(clinic: Clinic) -> None:
             clinic.check("peers", ask, limit_s=10, remedy=_OPEN_THE_PORTS)
 
 
-def check_accelerator() -> str:
+def check_accelerator(local_rank: int | None = None) -> str:
     """Random bytes go to this rank's device, are worked on there, and come back as a save's would."""
     if (accelerator := Accelerator.find(may_start=True)) is None:
         return "there is none"
+    local_rank = environment.whole_number(("LOCAL_RANK",), 0) if local_rank is None else local_rank
     count = accelerator.runtime.device_count()
-    place = torch.device(accelerator.kind, environment.whole_number(("LOCAL_RANK",), 0) % count)
+    place = torch.device(accelerator.kind, local_rank % count)
     sent = torch.frombuffer(bytearray(os.urandom(_TRIP_BYTES)), dtype=torch.uint8)
     there, memory = (~sent).to(place).bitwise_not(), HostMemory()
     back = torch.frombuffer(memory.reserve(_TRIP_BYTES), dtype=torch.uint8, count=_TRIP_BYTES)
@@ -147,7 +148,9 @@ def check_accelerator() -> str:
             back.copy_(there, non_blocking=device is not None)
         rate = format_bytes(_TRIP_BYTES / (time.monotonic() - began))
         if not torch.equal(back, sent):
-            raise Problem(f"Bytes that went to {place} came back changed.", "Drain this node: its hardware is faulty.")
+            raise HardwareProblem(
+                f"Bytes that went to {place} came back changed.", "Drain this node: its hardware is faulty."
+            )
     finally:
         del back
         memory.release()

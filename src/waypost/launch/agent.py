@@ -36,7 +36,7 @@ from waypost.launch.node import Kind
 from waypost.launch.processes import STOP_SIGNALS, end_with_parent, signal_name, uninterrupted
 from waypost.parallel import Task
 
-_C10D_PORT = 29400
+_C10D_PORT, _STATIC_PORT = 29400, 29500
 _SMALL_JOB_NODES = 64
 _LAST_CALL = timedelta(seconds=2)
 BAD_OPTIONS = 2
@@ -133,8 +133,17 @@ def run_agent(options: argparse.Namespace, explain: Callable[[int, ProcessFailur
     return AgentEnd(0)
 
 
-def _endpoint(options: argparse.Namespace) -> tuple[str, int]:
-    return parse_rendezvous_endpoint(torchrun.get_rdzv_endpoint(options), default_port=_C10D_PORT)
+def can_be_joined(options: argparse.Namespace) -> bool:
+    """Whether the job has, or may come to have, another node."""
+    is_lone = options.nnodes.rpartition(":")[2] == "1"
+    has_a_door = options.rdzv_backend != "static" and options.rdzv_endpoint and not options.rdzv_endpoint.endswith(":0")
+    return not options.standalone and bool(has_a_door or not is_lone)
+
+
+def endpoint_of(options: argparse.Namespace) -> tuple[str, int]:
+    """Raises `ValueError` if it is malformed."""
+    given = argparse.Namespace(**vars(options) | {"master_port": options.master_port or _STATIC_PORT})
+    return parse_rendezvous_endpoint(torchrun.get_rdzv_endpoint(given), default_port=_C10D_PORT)
 
 
 def hasten_regrouping(options: argparse.Namespace, has_trained: Callable[[], bool]) -> None:
@@ -159,12 +168,12 @@ def hasten_regrouping(options: argparse.Namespace, has_trained: Callable[[], boo
             expect_answers(port)
 
     with suppress(ValueError):  # torchrun says what is wrong with it.
-        Task("waypost-rendezvous", partial(watch, _endpoint(options)[1]), daemon=True).start()
+        Task("waypost-rendezvous", partial(watch, endpoint_of(options)[1]), daemon=True).start()
 
 
 def await_rendezvous(options: argparse.Namespace, deadline: float) -> bool:
     """Whether its host answers in time, or is this node. torchrun would wait too, but heed no signal meanwhile."""
-    host, port = _endpoint(options)
+    host, port = endpoint_of(options)
     while time.monotonic() < deadline:
         time.sleep(0.5)
         if options.rdzv_backend not in ("static", "c10d") or (options.rdzv_backend, options.node_rank) == ("static", 0):

@@ -20,10 +20,12 @@ from torch.distributed.elastic.utils.api import macros
 
 from waypost.errors import CheckpointError
 from waypost.host import oom_kills
-from waypost.launch import journals
+from waypost.launch import checkup, journals
 from waypost.launch.agent import (
     AgentEnd,
     await_rendezvous,
+    can_be_joined,
+    endpoint_of,
     hasten_regrouping,
     kind_of_target,
     new_parser,
@@ -31,9 +33,11 @@ from waypost.launch.agent import (
     scale_wait_for_replaced_workers,
     set_shutdown_timeout,
 )
+from waypost.launch.courier import Courier
 from waypost.launch.node import LaunchSettings, Node, say
-from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, handled, signal_name
-from waypost.launch.reports import History
+from waypost.launch.node_agent import NodeAgent
+from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, exit_on_signals, handled, signal_name
+from waypost.launch.reports import DRAINED, PREEMPTED, History
 from waypost.parallel import Latch, Task
 from waypost.recovery import environment
 from waypost.recovery.identities import check_still_theirs
@@ -43,16 +47,16 @@ from waypost.storage.locations import open_store
 
 _DEFAULT_MAX_RESTARTS = 10
 _COPY_S = 1800
-_REUNION_S = 900
+_REUNION_S, _HEAD_START_S = 900, 3
 _WAIT_SCALE = "_WAYPOST_WAIT_SCALE"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = new_parser(
         "run",
-        "Launch a training script through torchrun, and replace its processes within about a second when one "
-        f"fails. It takes torchrun's options; --max-restarts defaults to {_DEFAULT_MAX_RESTARTS} for a script that "
-        "uses Waypost.",
+        "Launch a training script through torchrun, and replace its processes when one fails, with their imports "
+        f"done. Nodes beyond --nnodes wait as spares. It takes torchrun's options; --max-restarts defaults to "
+        f"{_DEFAULT_MAX_RESTARTS} for a script that uses Waypost.",
     )
     if "PET_MAX_RESTARTS" not in os.environ:
         parser.set_defaults(max_restarts=None)
@@ -67,7 +71,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MODULE",
         action="append",
         default=[],
-        help="Import this module once, not at every restart. Repeat it, or separate names with commas.",
+        help="Import this module before the script starts, and never again. Installed modules do not need that. "
+        "Repeat it, or separate names with commas.",
+    )
+    ours.add_argument(
+        "--node-check",
+        metavar="COMMAND",
+        help=f"Run this on each node before it joins. If it fails, the node stays out, and exits with {DRAINED}.",
     )
     return parser
 
@@ -122,17 +132,27 @@ def _turn_on_local_tier() -> Path | None:
     return None
 
 
-def launch(arguments: Sequence[str]) -> int:
+def launch(arguments: Sequence[str], doctor: checkup.Doctor | None = None) -> int:
     """Run this node's part of the job, and return its exit code. It takes over the process's signals."""
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
         settings = _settings(options)
+        check = [] if options.node_check is None else checkup.command_of(options.node_check)
+        endpoint = endpoint_of(options) if can_be_joined(options) else None
         default_tier = _turn_on_local_tier()
     except (ValueError, OSError) as error:
         parser.error(str(error))
+    ranks = int(options.nproc_per_node) if options.nproc_per_node.isdecimal() else None
+    with exit_on_signals():
+        unfit = checkup.why_unfit(doctor if endpoint else None, ranks, check)
     with tempfile.TemporaryDirectory(prefix="waypost-run-", ignore_cleanup_errors=True) as folder:
         node, settings.scratch = Node.create(), folder
+        if unfit:
+            node.leave_with(DRAINED, f"this node has failed its check, and stays out of the job: {unfit}")
+        tier = environment.local_settings()
+        courier = endpoint and Courier(node, tier and tier[0], endpoint[0])
+        agent = NodeAgent(node, courier, endpoint[1] if endpoint else 0)
         _aim_at_supervisors(options, node, folder)
         scale_wait_for_replaced_workers(settings.wait_scale)
         hasten_regrouping(options, lambda: node.status(0).get("history", History) is not None)
@@ -140,10 +160,16 @@ def launch(arguments: Sequence[str]) -> int:
             marking = Task("waypost-journal", partial(journals.mark_restarts, node, end := Latch()), daemon=True)
             with _nothing_left():
                 marking.start()
-                code, why, _ = _run_agents(options, node, settings)
+                code, why, _ = _run_agents(options, node, settings, agent)
                 end.set()
+            if courier:
+                courier.close()
+            if agent.is_spare and code == 128 + signal.SIGTERM:  # As the nodes that train, for the scheduler's sake.
+                code, why = PREEMPTED, f"this spare was preempted, and ends with code {PREEMPTED}."
             agreed = node.ending()
-            has_spoken = _hand_in(node)
+            # What a node without a seat holds, the job has gone on from.
+            is_out = agent.is_spare or (node.is_leaving() and agreed is not None and agreed[0] == DRAINED)
+            has_spoken = is_out or _hand_in(node)
             journals.complete(node, marking)
     if default_tier:
         with suppress(OSError):
@@ -181,12 +207,12 @@ def _hand_in(node: Node) -> bool:
     return has_spoken
 
 
-def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSettings) -> AgentEnd:
+def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSettings, agent: NodeAgent) -> AgentEnd:
     """torchrun ends when it loses its rendezvous. A node that has trained holds checkpoints, so it starts it again."""
     generation, deadline, losses = None, 0.0, 0
     while True:
         end = run_agent(copy.deepcopy(options), _explain_supervisor)
-        history = node.status(0).get("history", History)
+        history = node.status(0).get("history", History) or (History() if agent.is_spare else None)
         if not end.has_lost_the_others or history is None or node.ending():
             return end
         if history.generation != generation:
@@ -197,13 +223,14 @@ def _run_agents(options: argparse.Namespace, node: Node, settings: LaunchSetting
         try:
             if losses > settings.max_restarts or not await_rendezvous(options, deadline):
                 return end
+            time.sleep(_HEAD_START_S * agent.is_spare)  # A new rendezvous does not know who had the seats.
         except SignalException as stop:
             return AgentEnd.by_signal(stop.sigval)
 
 
 def _aim_at_supervisors(options: argparse.Namespace, node: Node, folder: str) -> None:
     command = [options.training_script, *options.training_script_args]
-    options.training_script = "waypost.launch.supervisor"
+    options.training_script = "waypost.launch.worker"
     options.training_script_args = [node.address, macros.local_rank, *command]
     options.module, options.no_python, options.run_path = True, False, False
     options.max_restarts += 1  # The supervisors keep count, and need one more turn to copy the local tier.

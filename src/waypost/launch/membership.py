@@ -14,7 +14,7 @@ from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined
 
 from waypost.cluster.board import Board, name_ranks
 from waypost.cluster.presence import Handshake
-from waypost.launch.connections import expect_answers
+from waypost.launch.connections import await_listener, expect_answers
 from waypost.launch.reports import Directive, Loss, Report
 
 BEAT_S = 0.25
@@ -40,6 +40,7 @@ class Membership:
         self._hosts: dict[int, str] = {}
         """Of the first rank and of the next, to be named if they go missing."""
         with self._connected():
+            await_listener(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), every_s=0.02 + size * 1e-3)
             client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_MEETING)
             expect_answers(int(os.environ["MASTER_PORT"]))
             # With a static rendezvous the store outlives the supervisors, and holds their predecessors' keys.

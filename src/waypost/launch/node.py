@@ -38,6 +38,16 @@ class LaunchSettings(msgspec.Struct, kw_only=True):
     """
 
 
+class Turn(msgspec.Struct):
+    """A supervisor's part in one round of the rendezvous."""
+
+    number: int
+    changes: dict[str, str | None]
+    """To its environment."""
+    streams: list[str | None]
+    """The files for its output and its errors, if torchrun redirects them."""
+
+
 class Node(Mailbox):
     def set_up(self, settings: LaunchSettings) -> int:
         """Returns the descriptor to which the launcher appends each signal that it gets, as a byte."""
@@ -65,6 +75,14 @@ class Node(Mailbox):
 
     def end_with(self, exit_code: int, why: str = "") -> None:
         self.put("ending", (exit_code, why))
+
+    def leave_with(self, exit_code: int, why: str = "") -> None:
+        """The job goes on without this node."""
+        self.put("is_leaving", True)
+        self.end_with(exit_code, why)
+
+    def is_leaving(self) -> bool:
+        return bool(self.get("is_leaving", bool))
 
     def ending(self) -> tuple[int, str] | None:
         """The exit code on which the supervisors have agreed, and why."""

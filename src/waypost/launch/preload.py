@@ -5,10 +5,13 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import stat
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from waypost.device import bad_fork_checks, drivers_left_alone
+from waypost.launch.processes import children
 from waypost.parallel import thread_files, without_collector
 
 # Any optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -36,6 +39,31 @@ def preload(modules: Sequence[str]) -> str | None:
     if threading.active_count() > 1 or _lasting_threads() - threads:
         return "has started threads"
     return None
+
+
+class Footprint:
+    """What this process has that its forks would lack, or would have to share."""
+
+    def __init__(self) -> None:
+        self._threads, self._files = _lasting_threads(), _open_files()
+
+    def has_grown(self) -> bool:
+        if _open_files() - self._files:
+            gc.collect()
+        if _open_files() - self._files or children() or threading.active_count() > 1:
+            return True
+        may_be_unsafe = _lasting_threads() - self._threads
+        return bool(may_be_unsafe and (_fork_loses_accelerator() or _lasting_threads() - self._threads))
+
+
+def _open_files() -> set[tuple[int, int]]:
+    """Without devices, such as /dev/urandom, which have no position to share."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if not stat.S_ISCHR((status := os.fstat(fd)).st_mode):
+                found.add((fd, status.st_ino))
+    return found
 
 
 @without_collector

@@ -30,13 +30,13 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def end_with_parent() -> None:
-    """For an agent, which then ends its ranks even if the process that would have done so gets SIGKILL."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+def end_with_parent(number: int = signal.SIGTERM) -> None:
+    """This process gets the signal even if the one that would have ended it gets SIGKILL."""
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
-def _children() -> set[int]:
-    return {int(pid) for children in thread_files("children").values() for pid in children.split()}
+def children() -> set[int]:
+    return {int(pid) for listed in thread_files("children").values() for pid in listed.split()}
 
 
 class Reaper:
@@ -44,16 +44,16 @@ class Reaper:
 
     def __init__(self) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        self._spared = _children()
+        self._spared = children()
 
-    def clear(self, *, but: Callable[[int], bool] = lambda pid: False) -> bool:
+    def clear(self, *, but: Callable[[int], bool] = lambda pid: False, spared: int | None = None) -> bool:
         """Kill the other children, and say whether none is left. Their own children come next, so repeat it."""
-        children = _children() - self._spared
-        for pid in [pid for pid in children if not but(pid)]:
+        left = children() - self._spared - {spared}
+        for pid in [pid for pid in left if not but(pid)]:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, os.WNOHANG)
-        return not children
+        return not left
 
     def end_all(self) -> None:
         """With SIGKILL: on SIGTERM, a script's handlers would act as they do when its job is preempted."""

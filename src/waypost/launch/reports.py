@@ -9,6 +9,7 @@ import msgspec
 
 from waypost.recovery.status import Incident, Progress
 
+DRAINED = 69
 PREEMPTED = 75
 HUNG = 124
 
@@ -43,12 +44,24 @@ class Loss(msgspec.Struct):
     doubt: int
     """Of several accounts, that with the least counts."""
     time_s: float
+    is_of_hardware: bool = False
 
 
 class Ending(msgspec.Struct):
     action: Literal["regroup", "end"]
     exit_code: int
     message: str
+    unseated: int | None = None
+    """The node that gives up its seat."""
+
+
+class NodeFault(msgspec.Struct):
+    """A failure that was one node's own."""
+
+    node_name: str
+    cause: str
+    time_s: float
+    used_a_restart: bool
 
 
 class History(msgspec.Struct, kw_only=True):
@@ -74,7 +87,8 @@ class History(msgspec.Struct, kw_only=True):
     reached: dict[str, int] = {}
     """For each run, the step at which its trainers last stood."""
     ending: Ending | None = None
-    """What follows the rescue that is under way."""
+    """What follows the rescue that is under way, or why the nodes regroup."""
+    faults: list[NodeFault] = []
     incidents: list[Incident] = []
     """The latest failures, for the journal."""
 
@@ -83,9 +97,15 @@ class Report(msgspec.Struct, kw_only=True):
     rank: int
     host: str
     node: int = 0
+    node_name: str = ""
+    spares: int | None = None
+    """None if the rendezvous has fixed places, which no node can give up."""
+    has_replicas: bool = False
     step: int | None = None
     failure: TrainerFailure | None = None
     preempted: bool = False
+    is_stale: bool = False
+    """Whether the trainer ended as it started, since its modules had been imported in other conditions."""
     stop_signal: int | None = None
     """A signal that told this node or its trainer to end."""
     obeyed: bool = False

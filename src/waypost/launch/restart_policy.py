@@ -7,13 +7,13 @@ import signal
 from collections.abc import Sequence
 from operator import itemgetter
 
-import msgspec
 from msgspec.structs import replace
 
 from waypost.journal.entries import Blame
-from waypost.launch.blame import behind, blame_for_end, blame_for_loss, failure_of, find_blamed, tell
+from waypost.launch.blame import behind, blame_for_end, blame_for_loss, failure_of, find_blamed, is_at_fault, tell
 from waypost.launch.node import LaunchSettings
 from waypost.launch.processes import signal_name
+from waypost.launch.replacing import unseating, with_fault
 from waypost.launch.reports import PREEMPTED, Directive, Ending, History, Report
 from waypost.recovery.status import Incident, Progress, launch_name
 
@@ -40,10 +40,16 @@ def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
     if history.ending and history.ending.action == "end":
         return _end(history, history.ending.exit_code, f"The last copy was cut short. {history.ending.message}")
     if history.ending is None:
-        history = _with_incident(history, reports, blame_for_loss(reports))
-    history = replace(_next(history, reports), runs=_runs(reports) or history.runs, ending=None)
+        history = _next(_with_incident(history, reports, blame_for_loss(reports)), reports)
+    history = replace(history, runs=_runs(reports) or history.runs, ending=None)
     if not (history.uses_waypost or settings.restarts_any_script):
         return _give_up(history, 1, "a supervisor or a node was lost.", _CANNOT_RESUME, "")
+    for report in reports:
+        if (loss := report.loss) and not loss.doubt:  # The node has seen that in itself.
+            history = with_fault(history, report, loss.cause, used_a_restart=False)
+            if order := unseating(report, reports, history, settings, is_of_hardware=loss.is_of_hardware):
+                return order
+            break
     if history.failures + max(report.cold_restarts for report in reports) > settings.max_restarts:
         return _give_up(history, 1, "a supervisor or a node was lost.", _spent(settings), "")
     ranks = f"{len(reports)} rank{'s' * (len(reports) > 1)}"
@@ -53,6 +59,9 @@ def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
 def following(reports: Sequence[Report], history: History, settings: LaunchSettings) -> Directive:
     """After all trainers have ended."""
     blamed = find_blamed(reports)
+    if any(report.is_stale for report in reports) and not any(report.stop_signal for report in reports):
+        message = "the script's imports meet other conditions than at its first start, so it starts again without them."
+        return Directive(action="rescue" if history.ending else "train", history=history, message=message)
     if history.ending:
         return _after_rescue(reports, blamed, history)
     history = _with_incident(history, reports, blame_for_end(reports, blamed))
@@ -90,6 +99,11 @@ def following(reports: Sequence[Report], history: History, settings: LaunchSetti
     used = history.failures + max(report.cold_restarts for report in reports)
     if not (history.uses_waypost or settings.restarts_any_script):
         return _give_up(history, failure.exit_code, told, _CANNOT_RESUME, details)
+    # Another node would have no more memory, and fewer nodes would have less.
+    if is_at_fault(blamed, reports) and not _lacked_room(blamed) and "OutOfMemory" not in failure.cause:
+        history = with_fault(history, blamed, failure.cause, used_a_restart=True)
+        if order := unseating(blamed, reports, history, settings, is_of_hardware=failure.is_of_hardware):
+            return replace(order, message=f"{told} {order.message}\n{details}".rstrip())
     # A snapshot may hold the cause, which the checkpoint before it need not.
     is_last_chance = repeats >= _MOST_REPEATS or (repeats > 1 and used == settings.max_restarts)
     may_fall_back = step > history.fell_back_at and any(each.is_ahead for each in history.runs.values())
@@ -178,7 +192,8 @@ def _ended_on_request(
     number = (signalled[0].stop_signal if signalled else None) or signal.SIGTERM
     # A script that names its signals asks for the whole job to stop.
     is_asked = any(report.preempted and not report.stops_by_default for report in reports)
-    if signalled and number == signal.SIGTERM and len(staying) >= settings.min_nodes and not is_asked:
+    is_enough = staying and len(staying) + max(report.spares or 0 for report in reports) >= settings.min_nodes
+    if signalled and number == signal.SIGTERM and is_enough and not is_asked:
         ending = Ending("regroup", PREEMPTED if preempted else 128 + number, f"{signalled[0].host} is leaving the job.")
     elif blamed and (failure := failure_of(blamed)).kind == "failed":
         told = f"{tell(blamed, reports)} The job was being stopped, so that is not retried.\n{failure.traceback}"
@@ -220,8 +235,10 @@ def _after_rescue(reports: Sequence[Report], blamed: Report | None, history: His
                 else "the script did not resume it."
             )
             told.append(f"the newest local checkpoint may not have reached {run}, and stays on the nodes: {why}")
-    action, exit_code, message = msgspec.structs.astuple(history.ending)
-    history = replace(history, runs={run: replace(each, is_rescued=False) for run, each in runs.items()})
+    action, exit_code, message = history.ending.action, history.ending.exit_code, history.ending.message
+    history = replace(
+        _next(history, reports), runs={run: replace(each, is_rescued=False) for run, each in runs.items()}
+    )
     return Directive(action=action, history=history, exit_code=exit_code, message=" ".join([*told, message]))
 
 

@@ -7,13 +7,15 @@ import os
 import runpy
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import NoReturn, cast
+from typing import NoReturn, Protocol, cast
 
+from waypost import event_stream, events
 from waypost.errors import StorageError, SupersededError
 from waypost.journal.causes import cause_of, is_echo, is_nobodys_fault, is_of_hardware
 from waypost.loader_workers import silence_broken_handovers
@@ -59,13 +61,38 @@ class _ImportWatch:
             sys.meta_path.remove(self)
 
 
-def run(kind: str, command: Sequence[str]) -> NoReturn:
+class Imports(Protocol):
+    """Follows the script's imports up to the end of its first step."""
+
+    import_s: float
+
+    def end(self) -> None: ...
+
+
+def _follow_start(status: TrainerStatus, imports: Imports | None) -> None:
+    began, trainer, is_starting = time.time(), os.getpid(), True
+    status.put("script_start", (began, 0.0))
+
+    def listen(event: events.Event) -> None:
+        nonlocal is_starting
+        if is_starting and imports and os.getpid() == trainer:
+            if isinstance(event, events.RestoreBegan):
+                status.put("script_start", (began, imports.import_s))
+            elif isinstance(event, events.StepDone | events.SaveRequested):
+                is_starting = False
+                imports.end()
+
+    event_stream.subscribe(listen)
+
+
+def run(kind: str, command: Sequence[str], follow: Callable[[], Imports] | None = None) -> NoReturn:
     """Ends in `SystemExit`, so that threads are joined, `atexit` runs and files are flushed as usual."""
     status = TrainerStatus(os.environ[environment.STATUS])
     faulthandler.register(DUMP_STACKS, status.open_stream())
     faulthandler.enable()
     silence_broken_handovers()
     sys.argv = list(command)
+    _follow_start(status, follow() if follow else None)
     trainer, watch = os.getpid(), _ImportWatch(status)
     try:
         # Kept, because a save in the background may still need the script's objects.

@@ -54,10 +54,12 @@ class Sidecar:
         self._line.send((name, port))
         return int(self._line.recv())
 
-    def guard_me(self) -> None:
-        """Call in a new trainer, which must not keep the line open, or the supervisor's death would not show."""
+    def guard(self, trainer: int) -> None:
         with suppress(OSError):
-            self._line.send(os.getpid())
+            self._line.send(trainer)
+
+    def let_go(self) -> None:
+        """Call in a fork, which must not keep the line open, or the supervisor's death would not show."""
         self._line.close()
 
     def stand_down(self) -> None:

@@ -1,28 +1,28 @@
-"""torchrun's worker: it starts one trainer after another, in step with the supervisors of the other ranks.
+"""One turn of a supervisor: it starts one trainer after another, in step with the supervisors of the other ranks.
 
 It starts no thread and touches no accelerator, because the trainers are forks of it.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import signal
 import socket
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from waypost.host import oom_kills
 from waypost.launch import restart_policy, script
 from waypost.launch.blame import tell_of_stall
+from waypost.launch.import_plan import ImportPlan
 from waypost.launch.membership import BEAT_S, Membership, Regroup
 from waypost.launch.node import Node, say
-from waypost.launch.preload import preload
 from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, Reaper, signal_name
-from waypost.launch.reports import HUNG, PREEMPTED, Directive, History, Loss, Report, TrainerFailure
+from waypost.launch.reports import DRAINED, HUNG, PREEMPTED, Directive, History, Loss, Report, TrainerFailure
 from waypost.launch.sidecar import Sidecar
 from waypost.launch.trainer import FIRST_STEP_ALLOWANCE, Starter, TrainerProcess
 from waypost.recovery import environment
@@ -40,8 +40,8 @@ _TIMED_OUT, _GIVEN_UP = "made no step within --hang-timeout", "made no step unti
 
 
 class Supervisor:
-    def __init__(self, node: Node, local_rank: int, command: Sequence[str]) -> None:
-        self._node, self._local_rank = node, local_rank
+    def __init__(self, node: Node, local_rank: int, starter: Starter, start_failure: TrainerFailure | None) -> None:
+        self._node, self._local_rank, self._starter, self._start_failure = node, local_rank, starter, start_failure
         self._settings, self._status = node.settings(), node.status(local_rank)
         self._rank, self._size = environment.place()
         self._launcher = os.getppid()
@@ -56,10 +56,9 @@ class Supervisor:
         self._sidecar = Sidecar(self._note_own_death)
         if self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             self._sidecar.serve("supervisors", int(os.environ["MASTER_PORT"]))
-        self._start_failure, cold = self._preload(command)
-        self._starter = Starter(self._settings.kind, command, self._sidecar, self._status, cold=cold)
+        self._starter.sidecar = self._sidecar
+        self._may_be_warm = True
         self._orphans = Reaper()
-        self._handlers: dict[int, Any] = {}
 
     def _note_own_death(self) -> None:
         """In the sidecar."""
@@ -71,29 +70,13 @@ class Supervisor:
             if loss:
                 self._status.put("loss", loss)
 
-    def _preload(self, command: Sequence[str]) -> tuple[TrainerFailure | None, bool]:
-        if self._settings.kind == "program":
-            return None, True
-        script.set_search_path(self._settings.kind, command[0])
-        try:
-            unsafe = preload(self._settings.preload)
-        except Exception as error:
-            raised = script.describe(error)
-            cause = f"could not import what --preload names: {raised.kind}"
-            return TrainerFailure(
-                kind="failed", cause=cause, exit_code=1, text=raised.text, traceback=raised.traceback
-            ), True
-        if unsafe and self._local_rank == 0:
-            say(f"a preloaded module {unsafe}, so forking is unsafe: trainers start cold, which takes longer.")
-        return None, unsafe is not None
-
-    def run(self) -> int:
-        """The code to exit with. In a trainer, this ends in `SystemExit`, which nothing here may act on."""
+    def run(self) -> int | None:
+        """The code to exit with, or None to stay for another turn. In a trainer, this ends in `SystemExit`."""
         try:
             self._membership = Membership(self._rank, self._size)
         except Regroup as regroup:
             return self._leave(regroup)
-        self._take_signals()
+        self._starter.catch_signals(self._note_signal)
         try:
             code = self._supervise()
         except Regroup as regroup:
@@ -102,16 +85,14 @@ class Supervisor:
         self._sidecar.dismiss()
         return code
 
-    def _supervise(self) -> int:
+    def _supervise(self) -> int | None:
         history, loss = self._status.get("history", History), self._status.get("loss", Loss)
         arrival = self._report(failure=self._start_failure, history=history, loss=loss)
         order = self._confer(arrival, lambda reports: restart_policy.opening(reports, self._settings))
         while order.action in ("train", "rescue"):
             order = self._generation(order)
         if order.action == "regroup":
-            if self._stop_signal:
-                self._node.end_with(order.exit_code)
-            raise Regroup
+            return self._regroup(order)
         self._node.end_with(order.exit_code, order.message.partition("\n")[0])
         if order.message and self._local_rank == 0 and self._rank != 0:
             say(order.message.partition("\n")[0])  # Each node may have a log of its own.
@@ -121,6 +102,18 @@ class Supervisor:
             with suppress(ProcessLookupError):
                 os.kill(self._launcher, signal.SIGTERM)
         return 0
+
+    def _regroup(self, order: Directive) -> int | None:
+        """As all have agreed, so it uses up no restart."""
+        ending = order.history.ending
+        if ending and ending.unseated == environment.whole_number(("GROUP_RANK",), 0):
+            self._node.leave_with(order.exit_code, ending.message)
+        elif self._stop_signal:
+            self._node.leave_with(order.exit_code if order.exit_code != DRAINED else 128 + self._stop_signal)
+        self._node.put("regroups_by_plan", True)
+        self._status.delete("loss")
+        self._membership.part(timeout_s=2)
+        return 1 if self._node.is_leaving() else None
 
     def _confer(self, report: Report, decide: Callable[[list[Report]], Directive]) -> Directive:
         membership, began = self._membership, time.monotonic()
@@ -142,7 +135,12 @@ class Supervisor:
         return order
 
     def _generation(self, order: Directive) -> Directive:
+        template = self._starter.template
+        if order.history.is_short_of_memory:
+            template.prepare(ImportPlan())
+        self._starter.review()
         self._wait(lambda: self._stop_signal is not None, order.delay_s)
+        self._wait(lambda: self._stop_signal is not None or not template.is_worth_waiting_for, math.inf)
         is_rescue = order.action == "rescue"
         if is_rescue:  # It is what a stop calls for, so only a further signal ends it.
             self._signals_seen, self._stopping_since = len(self._node.signals()), None
@@ -154,16 +152,26 @@ class Supervisor:
             signal.alarm(0)
             self._forwarded.clear()
             self._sidecar.revive()
-            self._trainer = self._starter.start(self._environment(order), self._handlers)
-            report = self._watch(self._trainer, self._deadline_s(order))
+            trainer = self._trainer = self._starter.start(self._environment(order), may_be_warm=self._may_be_warm)
+            report = self._watch(trainer, self._deadline_s(order))
             if self._settings.hang_timeout_s:
                 self._tell_if_unwatched()
             if not self._kill_trainer(self._tick):
                 cause = "survives SIGKILL, as one stuck in a driver does"
-                loss = Loss(self._rank, socket.gethostname(), cause, 0, time.time())
+                loss = Loss(self._rank, socket.gethostname(), cause, 0, time.time(), is_of_hardware=True)
                 raise Regroup(f"rank {self._rank}'s trainer {cause}.", loss)
             report.step, report.reached = self._status.heartbeat().step, self._status.reached()  # They are final now.
+            self._judge_template(trainer, report)
         return self._confer(report, lambda reports: restart_policy.following(reports, order.history, self._settings))
+
+    def _judge_template(self, trainer: TrainerProcess, report: Report) -> None:
+        template, stale = self._starter.template, self._status.get("stale_import", int)
+        if stale is not None and template.plan:
+            report.is_stale, report.failure = True, None
+            template.prepare(template.plan.up_to(stale))
+        # In case the template was the cause, the job does not end without a try with plain imports.
+        has_raised = report.failure is not None and report.failure.kind == "failed" and report.failure.exit_code == 1
+        self._may_be_warm = not (trainer.is_warm and has_raised and not report.reached)
 
     def _environment(self, order: Directive) -> dict[str, str]:
         return {
@@ -279,6 +287,9 @@ class Supervisor:
             rank=self._rank,
             host=socket.gethostname(),
             node=environment.whole_number(("GROUP_RANK",), 0),
+            node_name=environment.node_name(),
+            spares=self._node.get("spares", int),
+            has_replicas=bool(self._status.get("has_replicas", bool)),
             stop_signal=self._stop_signal,
             stops_by_default=bool(self._status.get("stops_by_default", bool)),
             is_final=bool(self._status.get("is_final", bool)),
@@ -297,7 +308,7 @@ class Supervisor:
         trainer, began = self._trainer, time.monotonic()
         if trainer:
             trainer.kill()
-            while trainer.exit_code is None or not self._orphans.clear():
+            while trainer.exit_code is None or not self._orphans.clear(spared=self._starter.template.pid):
                 if time.monotonic() - began > _UNKILLABLE_S:
                     return False
                 pause(0.002)
@@ -306,17 +317,17 @@ class Supervisor:
             self._trainer = None
         return True
 
-    def _leave(self, regroup: Regroup) -> int:
+    def _leave(self, regroup: Regroup) -> int | None:
         self._note_loss(regroup.loss)
         if str(regroup):
             say(f"{regroup} torchrun starts all ranks anew.")
-        self._kill_trainer(time.sleep)
+        is_clear = self._kill_trainer(time.sleep)
         # Time for the others to hear of it while the store stands, and for torchrun to notice a new node.
         time.sleep(2 * BEAT_S)
         self._sidecar.dismiss()
         if os.getppid() != self._launcher:
             shutil.rmtree(self._settings.scratch, ignore_errors=True)
-        return 1
+        return None if is_clear else 1
 
     def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -333,24 +344,19 @@ class Supervisor:
             self._trainer.poll()
         if os.getppid() != self._launcher:
             raise Regroup
+        self._starter.tend()
         self._forward_signals()
         if self._terminated_at and not self._stop_signal and time.monotonic() - self._terminated_at > BEAT_S:
             raise Regroup
         self._membership.beat()
 
-    def _take_signals(self) -> None:
+    def _note_signal(self, number: int, _: object) -> None:
         """Only those that the launcher got are for the trainer. Any other SIGTERM is torchrun's, to regroup.
 
         Passed on, that one would look like a preemption, and end the whole job.
         """
-
-        def note(number: int, _: object) -> None:
-            if number == signal.SIGTERM:
-                self._terminated_at = self._terminated_at or time.monotonic()
-
-        for number in {*STOP_SIGNALS, *USER_SIGNALS, *self._settings.stop_signals}:
-            self._handlers[number] = signal.signal(number, note)
-        self._handlers[signal.SIGALRM] = signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        if number == signal.SIGTERM:
+            self._terminated_at = self._terminated_at or time.monotonic()
 
     def _forward_signals(self) -> None:
         """One that comes between two trainers waits for the next, unless it ends the job."""
@@ -388,8 +394,3 @@ def _failure(code: int, raised: Raised | None) -> TrainerFailure:
     if code < 0:
         return TrainerFailure(kind="failed", cause=f"was killed by {signal_name(-code)}", exit_code=128 - code)
     return TrainerFailure(kind="failed", cause=f"exited with code {code}", exit_code=code)
-
-
-if __name__ == "__main__":
-    # Nothing is left to flush, and taking torch apart would delay the end of the job by a second.
-    os._exit(Supervisor(Node(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]).run())

@@ -23,7 +23,8 @@ T = TypeVar("T")
 _NAMES = (
     *("settings", "ending", "heartbeat", "history", "reached", "incidents", "loss", "signals_seen", "runs", "opened"),
     *("raised", "stepped", "collectives", "stops_by_default", "is_final", "trainer", "identities", "checkpoint_path"),
-    *("uses_waypost", "script_start"),
+    *("uses_waypost", "script_start", "imports", "stale_import", "compile_caches", "has_replicas"),
+    *("turn", "turn_ended", "preload_read", "spares", "regroups_by_plan", "is_leaving"),
     "stream",  # Last, since it has all the room that is left.
 )
 _VALUE_BYTES, _BOX_BYTES = 512 << 10, 32 << 20  # Pages that are never written take no memory.

@@ -160,7 +160,7 @@ class TrainerStatus(Mailbox):
         """Forget what the last trainer did. What is known about the job stays."""
         self.beat(Phase.UNTIMED, -1)
         self.clear_stream()
-        for name in ("raised", "stops_by_default", "stepped", "collectives", "loss", "is_final"):
+        for name in ("raised", "stops_by_default", "stepped", "collectives", "loss", "is_final", "stale_import"):
             self.delete(name)
 
     def runs(self) -> dict[str, Progress]:

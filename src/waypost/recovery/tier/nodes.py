@@ -11,6 +11,7 @@ import msgspec
 
 from waypost.cluster.channel import Operation
 from waypost.cluster.peers import Address, FileServer
+from waypost.recovery.status import own_status
 from waypost.recovery.tier.disk import Disk
 
 log = logging.getLogger("waypost")
@@ -76,6 +77,8 @@ class Nodes:
 
         duties, answer = operation.agree(node, decide, types=(_Node, GenericAlias(tuple, (Duties | None, kind))))
         self.duties = duties or self.duties
+        if duties and (status := own_status()):
+            status.put("has_replicas", bool(duties.replicas))
         return answer
 
     def _decide(self, nodes: list[_Node]) -> Duties:
