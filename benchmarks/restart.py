@@ -31,6 +31,11 @@ class Mark(NamedTuple):
     what: str
 
 
+def marks_in(folder):
+    lines = (folder / "marks").read_text().split("\n")[:-1]
+    return [Mark(float(at), int(pid), what) for at, pid, what in map(str.split, lines)]
+
+
 class Job:
     def __init__(self, saver, mode, folder, cache):
         self._saver, self._folder = saver, folder
@@ -47,8 +52,7 @@ class Job:
             self._process = subprocess.Popen(self._command, env=self._environment, stdout=output, stderr=output)
 
     def marks(self):
-        lines = (self._folder / "marks").read_text().split("\n")[:-1]
-        return [Mark(float(at), int(pid), what) for at, pid, what in map(str.split, lines)]
+        return marks_in(self._folder)
 
     def reach(self, wanted):
         deadline = time.monotonic() + 900

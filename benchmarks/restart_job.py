@@ -1,6 +1,7 @@
 """A small Llama from Transformers under DDP: `restart_job.py waypost|dcp eager|compiled FOLDER`.
 
-It trains without end. Rank 1 notes in FOLDER/marks when it reaches each phase and each step.
+It trains without end. Rank 1 notes in FOLDER/marks when it reaches each phase and each step, and meets a fault of its
+hardware if FOLDER/fault appears.
 """
 
 import os
@@ -85,6 +86,10 @@ def main():
         train(step)
         weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
         mark(f"weights:{step}:{hashlib.sha256(weights).hexdigest()[:16]}")
+        if os.environ["RANK"] == "1" and os.path.exists(f"{FOLDER}/fault"):
+            os.remove(f"{FOLDER}/fault")
+            mark("fault")
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
         time.sleep(0.25)  # As for a GPU, so that the processors are not the job's alone.
 
 

@@ -38,15 +38,13 @@ class ImportStep(msgspec.Struct, kw_only=True, omit_defaults=True):
     reads: list[str] = []
     may_read_any: bool = False
     """It goes through all variables, or has native code, which reads them unseen."""
-    conditions: str = ""
-    """A digest of the variables that matter to it."""
     outcomes: dict[str, str] = {}
     """By module, a digest of its plain globals."""
 
-    def conditions_in(self, environment: Mapping[str, str], start: Mapping[str, str]) -> str:
-        """`start` is the environment in which the script began."""
-        names = {*self.reads, *(changes_to(start, environment) if self.may_read_any else ())}
-        return _digest([(name, environment.get(name)) for name in sorted(names)])
+    def would_see_the_same(self, changes: Mapping[str, str | None]) -> bool:
+        """If the script had made those changes to the environment instead."""
+        names = {*self.changes, *changes} if self.may_read_any else self.reads
+        return all(changes.get(name, ...) == self.changes.get(name, ...) for name in names)
 
 
 class ImportPlan(msgspec.Struct, kw_only=True):
@@ -141,7 +139,7 @@ def are_installed(names: Iterable[str]) -> bool:
 def outcome_of(name: str) -> str:
     """What a module made of the process that imported it shows in its globals.
 
-    Long texts and large floats are left out, since times, paths and random names differ between any two imports.
+    Long texts, paths and large floats are left out, since random names and times differ between any two imports.
     """
     plain: list[tuple[str, object]] = []
     for key, value in list(globals_of(sys.modules.get(name)).items()):
@@ -153,7 +151,7 @@ def outcome_of(name: str) -> str:
         elif (
             value is None
             or kind in (bool, int, torch.dtype, torch.device)
-            or (kind is str and len(value) <= _SHORT_TEXT)
+            or (kind is str and len(value) <= _SHORT_TEXT and os.sep not in value)
             or (kind is float and abs(value) < _SMALL_NUMBER)
         ):
             plain.append((key, value))

@@ -32,6 +32,9 @@ from waypost.launch.import_plan import (
 )
 from waypost.recovery.status import TrainerStatus
 
+_OF_A_SEAT = frozenset({"RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_ADDR"})
+"""Variables that a spare does not have yet."""
+
 
 @dataclass
 class _Result:
@@ -57,7 +60,7 @@ class Rehearsal:
         set_environment(self._start)
         change_environment(step.changes)
         environment, search_path = dict(os.environ), step.search_path or self._search_path
-        if step.conditions_in(environment, self._start) != step.conditions:
+        if _OF_A_SEAT.intersection(step.reads) and "RANK" not in self._start:
             return False
         sys.path[:] = search_path
         known = {name: len(globals_of(module)) for name, module in list(sys.modules.items())}
@@ -188,7 +191,7 @@ class Handover:
 
     def _is_as_before(self, result: _Result) -> bool:
         step, package = result.step, package_of(result.step.name)
-        if step.conditions_in(dict(os.environ), self._start) != step.conditions or result.modules.keys() & sys.modules:
+        if not step.would_see_the_same(changes_to(self._start, os.environ)) or result.modules.keys() & sys.modules:
             return False
         found = importlib.machinery.PathFinder.find_spec(package) if package in result.modules else None
         return found is None or found.origin == globals_of(result.modules[package]).get("__file__", found.origin)
