@@ -53,6 +53,12 @@ def slurm(options: argparse.Namespace) -> Iterator[str]:
     yield slurm.run()
 
 
+def spares(options: argparse.Namespace) -> Iterator[str]:
+    from soak import spares
+
+    yield spares.run()
+
+
 def partition(options: argparse.Namespace) -> Iterator[str]:
     from soak import partition
 
@@ -101,7 +107,7 @@ def fuzz(options: argparse.Namespace) -> Iterator[str]:
 
 PARTS = {
     part.__name__: part
-    for part in (tests, optimizers, fuzz, flips, folder, minio, steps, differential, partition, slurm)
+    for part in (tests, optimizers, fuzz, flips, folder, minio, steps, differential, spares, partition, slurm)
 }
 
 

@@ -208,6 +208,8 @@ def test_nothing_outlives_a_killed_launcher(tmp_path):
         (["--hang-timeout", "soon", __file__], {}, "--hang-timeout='soon'"),
         (["--hang-timeout", "0", __file__], {}, "--hang-timeout='0'"),
         (["--max-restarts=-1", __file__], {}, "--max-restarts=-1"),
+        (["--node-check", "missing --quick", __file__], {}, "--node-check='missing --quick' must begin with a program"),
+        (["--node-check", "true 'open", __file__], {}, "cannot be split into words"),
         (["--nnodes", "3:2", __file__], {}, "--nnodes=3:2"),
         (["--nproc-per-nod3", "2", __file__], {}, "--nproc-per-nod3"),
         ([__file__], {"WAYPOST_RECOVERY": "yes"}, "WAYPOST_RECOVERY='yes'"),
@@ -401,7 +403,7 @@ def test_a_script_sees_the_search_path_that_python_gives_it(tmp_path, start, saf
 
 def test_the_options_of_the_recipes_for_slurm_and_kubernetes_are_taken():
     page = (Path(__file__).parents[2] / "docs" / "recovery.md").read_text(encoding="utf-8")
-    recipes = re.findall(r"(?:srun waypost run|\[waypost, run,)(.*?train\.py)", page, re.DOTALL)
+    recipes = re.findall(r"(?:waypost run(?= --nnodes)|\[waypost, run,)(.*?train\.py)", page, re.DOTALL)
     assert len(recipes) == 2
     for recipe in recipes:
         options = _parser().parse_args(re.findall(r'[^\s,"\\]+', re.sub(r"\$\(?\w+\)?", "1", recipe)))

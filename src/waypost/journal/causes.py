@@ -54,11 +54,11 @@ def is_echo(error: BaseException) -> bool:
 
 
 def is_of_hardware(error: BaseException) -> bool:
-    """Whether a driver has reported a fault of this node's hardware. A `RankError` may quote another node's."""
+    """Whether a driver has reported a fault of this node's hardware. Waypost's own errors may quote another node's."""
     chain = [error]
     while len(chain) < _MOST_LINKS and chain[-1].__cause__:
         chain.append(chain[-1].__cause__)
-    return not isinstance(error, RankError) and any(_HARDWARE.search(_message(each)) for each in chain)
+    return any(_HARDWARE.search(_message(each)) for each in chain if not isinstance(each, CheckpointError))
 
 
 def _message(error: BaseException) -> str:
@@ -69,7 +69,7 @@ def _message(error: BaseException) -> str:
 
 def is_nobodys_fault(error: BaseException) -> bool:
     """Whether all ranks raise it together, so that no host is to blame."""
-    return isinstance(error, CheckpointError) and not isinstance(error, RankError)
+    return isinstance(error, CheckpointError) and not isinstance(error, RankError) and not is_of_hardware(error)
 
 
 def cause_of(error: BaseException) -> str:

@@ -25,6 +25,7 @@ from waypost.journal.entries import (
 )
 
 MOST_SPANS, MOST_BLAMES, MOST_FINDINGS, MOST_METRICS = 2000, 2000, 100, 64
+_MOST_WATCHED = 16
 LOSSES = ("loss", "train_loss", "train/loss", "val_loss", "eval_loss")
 
 
@@ -37,7 +38,7 @@ class Journal(sealed.Sealed, kw_only=True):
     step_seconds: Curve
     metrics: dict[str, Curve] = {}
     watched: list[str] = []
-    """The metrics of the last job's `Keep` and guard. Like the losses, they do not count toward `MOST_METRICS`."""
+    """The metrics of the last jobs' `Keep` and guard. Like the losses, they do not count toward `MOST_METRICS`."""
     saves: dict[str, Curve] = {}
     """`stall_seconds`, `write_seconds` and `size_bytes`."""
     restarting: float = 0.0
@@ -92,7 +93,7 @@ class Journal(sealed.Sealed, kw_only=True):
                         if name in self.metrics or name in self.foremost or len(self._others()) < MOST_METRICS:
                             self.metrics.setdefault(name, Curve()).add(step, value)
                 case Watching(names):
-                    self.watched = names
+                    self.watched = list(dict.fromkeys([*names, *self.watched]))[: max(len(names), _MOST_WATCHED)]
                     for name in self._others()[MOST_METRICS:]:
                         del self.metrics[name]
                 case Saved(step, costs):

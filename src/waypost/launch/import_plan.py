@@ -95,7 +95,11 @@ def variables_read() -> Iterator[set[str]]:
     """The names that Python code looks up in `os.environ` during the block, with `ALL` if it goes through all."""
     names: set[str] = set()
     listed: set[str] = set()
-    usual: Any = type(os.environ)
+    environment = os.environ
+    usual: Any = type(environment)
+    if usual is dict:  # A script has put that in its place.
+        yield {ALL}
+        return
 
     def get(self: object, name: str) -> str:
         if name in listed:
@@ -109,11 +113,11 @@ def variables_read() -> Iterator[set[str]]:
         listed.update(found := list(usual.__iter__(self)))
         return iter(found)
 
-    os.environ.__class__ = type(usual.__name__, (usual,), {"__getitem__": get, "__iter__": go_through})
+    environment.__class__ = type(usual.__name__, (usual,), {"__getitem__": get, "__iter__": go_through})
     try:
         yield names
     finally:
-        os.environ.__class__ = usual
+        environment.__class__ = usual
 
 
 def globals_of(module: object) -> dict[str, Any]:

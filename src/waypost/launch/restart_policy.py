@@ -56,12 +56,17 @@ def opening(reports: Sequence[Report], settings: LaunchSettings) -> Directive:
     return Directive(action="train", history=history, message=f"starting again with new supervisors, on {ranks}.")
 
 
+def repeating(order: Directive, reports: Sequence[Report]) -> Directive | None:
+    """The same order again, if a trainer has found that it cannot use the imports that were made for it."""
+    if not any(report.is_stale for report in reports) or any(report.obeyed for report in reports):
+        return None
+    message = "the script's imports meet other conditions than at its first start, so it starts again without them."
+    return replace(order, message=message, delay_s=0.0)
+
+
 def following(reports: Sequence[Report], history: History, settings: LaunchSettings) -> Directive:
     """After all trainers have ended."""
     blamed = find_blamed(reports)
-    if any(report.is_stale for report in reports) and not any(report.stop_signal for report in reports):
-        message = "the script's imports meet other conditions than at its first start, so it starts again without them."
-        return Directive(action="rescue" if history.ending else "train", history=history, message=message)
     if history.ending:
         return _after_rescue(reports, blamed, history)
     history = _with_incident(history, reports, blame_for_end(reports, blamed))

@@ -47,9 +47,10 @@ class Seating:
         self._handler.num_nodes_waiting = self._joiners
         self.legacy: bytes | None = None
         """What a node that gave up its seat has left for the one that takes it."""
-        if self.most <= _SMALL_JOB_NODES:  # torch looks once a second, at a state that may be a second old.
+        self._is_quick = self.most <= _SMALL_JOB_NODES
+        if self._is_quick:  # torch looks once a second, at a state that may be a second old.
             vars(torchs)["_delay"] = lambda seconds: time.sleep(_QUICK_POLL_S)
-            self._handler._state_holder._cache_duration, self._grace_s = _QUICK_POLL_S / 2, self._grace_s / 2
+            self._grace_s /= 2
 
     @property
     def _state(self) -> Any:
@@ -95,7 +96,15 @@ class Seating:
                 return _Action.KEEP_ALIVE if torchs._should_keep_alive(context) else _Action.SYNC
             return action
 
-        self._run(decide if isinstance(operation, torchs._RendezvousJoinOp) else operation, *arguments, **options)
+        if not isinstance(operation, torchs._RendezvousJoinOp):
+            self._run(operation, *arguments, **options)
+            return
+        holder = self._handler._state_holder
+        usual_s, holder._cache_duration = holder._cache_duration, 0 if self._is_quick else holder._cache_duration
+        try:
+            self._run(decide, *arguments, **options)
+        finally:
+            holder._cache_duration = usual_s
 
     def _has_a_seat_for_me(self, state: Any) -> bool:
         if not self.store.check(["seats"]):

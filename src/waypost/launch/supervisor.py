@@ -162,7 +162,13 @@ class Supervisor:
                 raise Regroup(f"rank {self._rank}'s trainer {cause}.", loss)
             report.step, report.reached = self._status.heartbeat().step, self._status.reached()  # They are final now.
             self._judge_template(trainer, report)
-        return self._confer(report, lambda reports: restart_policy.following(reports, order.history, self._settings))
+
+        def decide(reports: list[Report]) -> Directive:
+            return restart_policy.repeating(order, reports) or restart_policy.following(
+                reports, order.history, self._settings
+            )
+
+        return self._confer(report, decide)
 
     def _judge_template(self, trainer: TrainerProcess, report: Report) -> None:
         template, stale = self._starter.template, self._status.get("stale_import", int)

@@ -29,7 +29,7 @@ from waypost.launch.processes import STOP_SIGNALS, USER_SIGNALS, end_with_parent
 from waypost.launch.rehearsal import Rehearsal, held_output
 
 _LEAST_FREE_BYTES = 1 << 30
-_PATIENCE_FACTOR, _PATIENCE_S, _FORK_S = 3, 5.0, 10.0
+_PATIENCE_FACTOR, _PATIENCE_S, _FORK_S = 3, 5.0, 3.0
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 
