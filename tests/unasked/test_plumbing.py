@@ -120,9 +120,11 @@ def test_a_job_outlives_the_sidecar_of_any_rank(tmp_path, ram):
     with launch(tmp_path, ram, 2) as job:
         for step, rank in ((3, 1), (6, 0)):
             trainer = trainer_at(job, tmp_path, step, rank)
-            (sidecar,) = [each for each in trainer.parent().children() if each != trainer]
-            sidecar.kill()
-            until(lambda sidecar=sidecar: has_exited(sidecar.pid), "the sidecar's death")
+            helpers = [each for each in trainer.parent().children() if each != trainer]  # With any template.
+            assert helpers
+            for helper in helpers:
+                helper.kill()
+                until(lambda helper=helper: has_exited(helper.pid), "the helper's death")
             go_on(tmp_path, step)
         trainer_at(job, tmp_path, 9, 1).kill()
         go_on(tmp_path, 9, 12)

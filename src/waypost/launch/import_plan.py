@@ -22,6 +22,7 @@ _STANDARD_LIBRARY = os.path.dirname(sysconfig.__file__) + os.sep
 ALL = "="
 """It is no variable's name."""
 _SHORT_TEXT, _SMALL_NUMBER = 16, 1000
+_WORTHWHILE_S = 0.5
 _machinery: Any = importlib.import_module("importlib._bootstrap")
 
 
@@ -53,6 +54,12 @@ class ImportPlan(msgspec.Struct, kw_only=True):
     """A digest of each of the script's own files that was running during one of the steps."""
     seconds: float = 0.0
     warm_up: WarmUp | None = None
+
+    @property
+    def is_worth_a_process(self) -> bool:
+        """Not for the few small modules that torch and Waypost load as they go."""
+        has_libraries = any(step.is_gated and package_of(step.name) != "waypost" for step in self.steps)
+        return has_libraries or self.warm_up is not None or (bool(self.steps) and self.seconds > _WORTHWHILE_S)
 
     def up_to(self, count: int) -> ImportPlan:
         """The compiler's warm-up would import what has been left out."""

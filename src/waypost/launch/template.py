@@ -51,7 +51,7 @@ class Template:
         """It does not wait. In a trainer, this ends in `SystemExit`."""
         self.dismiss()
         self.plan, self._environment = plan, dict(os.environ)
-        if not (plan.steps or plan.warm_up) or available_bytes() < _LEAST_FREE_BYTES * ranks_on_node():
+        if not plan.is_worth_a_process or available_bytes() < _LEAST_FREE_BYTES * ranks_on_node():
             return
         self._patient_until = time.monotonic() + _PATIENCE_S + _PATIENCE_FACTOR * plan.seconds
         ours, theirs = socket.socketpair()
