@@ -69,6 +69,12 @@ CASES = {
         "seen += [first.mode, second.mode, os.environ.get('SET')]",
         BOTH,
     ),
+    "a variable that the template sets too": (
+        "os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'",
+        "",
+        "import first, second; seen = os.environ.get('PYTORCH_NVML_BASED_CUDA_CHECK')",
+        BOTH,
+    ),
     "order": (
         "late = 'second' in sys.modules",
         "late = 'first' in sys.modules",

@@ -34,6 +34,8 @@ class ImportStep(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Whether its modules stay hidden until the script asks. Those that torch or Python loads for itself do not."""
     changes: dict[str, str | None] = {}
     """What had been done to the environment by then."""
+    effects: dict[str, str | None] = {}
+    """What the import itself did to the environment."""
     search_path: list[str] | None = None
     """None if it was as at the script's start."""
     reads: list[str] = []

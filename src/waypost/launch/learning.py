@@ -113,6 +113,7 @@ class Learner:
                 if new and not self._is_cut_short:
                     step = self._step(name, new, sorted(reads))
                     step.changes = changes_to(self._start, environment)
+                    step.effects = changes_to(environment, os.environ)
                     step.search_path = None if search_path == self._search_path else search_path
                     self._plan.steps.append(step)
 

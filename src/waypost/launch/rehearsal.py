@@ -67,6 +67,8 @@ class Rehearsal:
         # The script may have caught an error here. The outcomes tell whether it met the same.
         with drivers_left_alone(), held_output() as output, suppress(Exception):
             importlib.import_module(step.name)
+        # Lightning sets the very variable that `drivers_left_alone` has just taken back.
+        change_environment({name: value for name, value in step.effects.items() if name not in os.environ})
         new = {name: module for name, module in list(sys.modules.items()) if name not in known}
         hidden = {name: module for name, module in new.items() if step.is_gated and package_of(name) not in self._base}
         added = [each for each in sys.path if each not in search_path]
