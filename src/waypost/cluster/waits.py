@@ -77,7 +77,7 @@ def _one_for_each_batch(entries: list[_Collective]) -> list[_Collective]:
 
 
 def _is_in_a_transfer(thread_id: int) -> bool:
-    """Up to torch 2.14, gloo records no send or receive. A thread that waits for one stands at a native `wait()`."""
+    """In torch 2.13, gloo records no send or receive. A thread that waits for one stands at a native `wait()`."""
     frame = sys._current_frames().get(thread_id)
     return frame is not None and _calls_wait(frame.f_code, frame.f_lasti)
 
