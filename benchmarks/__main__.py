@@ -19,7 +19,7 @@ TABLE = {
 }
 OTHERS = ["gil", "replay", "growth", "memory", "loop", "object_store", "scale", "frameworks"]
 OTHERS += ["snapshots", "restart", "nodes", "command", "status"]
-BENCHMARKS = TABLE | {name: f"{name}:main" for name in OTHERS}
+BENCHMARKS = TABLE | {name: f"{name}:main" for name in OTHERS} | {"spares": "nodes:spares"}
 ACTIONS = {"table": "report:main", "publish": "report:publish"}
 
 
