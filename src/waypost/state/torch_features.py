@@ -73,6 +73,7 @@ def _might_be(kind: type, home: str, name: str) -> bool:
 
 
 TENSORS = Feature("tensors", "_version _base")
+AUTOGRAD = Feature("the weights that a late metric was measured on", "_C._autograd._get_sequence_nr")
 EMPTY_TENSORS = Feature("a tensor without elements", "_cdata")
 SPARSE_TENSORS = Feature("a sparse tensor", "_indices _values")
 DTENSOR = TorchClass(
