@@ -1,10 +1,12 @@
 """What `ckpt.batches` adds to iterating a loader of cheap samples."""
 
+import timeit
+
 import torch
 from torch.utils.data import DataLoader
 
 import waypost
-from benchmarks.harness import interleaved, scratch, show, timed
+from benchmarks.harness import interleaved, scratch, show
 
 BATCHES = 2000
 
@@ -31,7 +33,7 @@ def measure(folder, make):
         epochs = checkpointer.epochs(1000)
 
         def per_batch(batches):
-            return timed(lambda: sum(1 for _ in batches))[0] / BATCHES * 1000
+            return timeit.timeit(lambda: sum(1 for _ in batches), "gc.enable()", number=1) / BATCHES * 1000
 
         def with_waypost():
             next(epochs)

@@ -11,7 +11,7 @@ import msgspec
 
 from waypost.data import torch_loaders
 from waypost.data.following import Follower, Open, worth_keeping
-from waypost.data.tickets import Report
+from waypost.data.tickets import WorkerReport
 
 
 class StoredCrew(msgspec.Struct):
@@ -19,7 +19,7 @@ class StoredCrew(msgspec.Struct):
 
     loader: str
     birth: bytes | None
-    reports: dict[int, Report]
+    reports: dict[int, WorkerReport]
     is_reused: bool
     """They have served two passes, so the script does not build their loader anew for each."""
 
@@ -64,7 +64,7 @@ class Crews:
         if loader._iterator is None:
             return None
         kept = worth_keeping(crew.follower.reports, loader)
-        reports = {worker: Report(worker, each.draws, each.counts) for worker, each in kept.items()}
+        reports = {worker: WorkerReport(worker, each.draws, each.counts) for worker, each in kept.items()}
         return StoredCrew(_name_of(loader), crew.follower.birth, reports, crew.passes > 1)
 
     def stored(self, in_a_pass: Iterable[tuple[Any, StoredCrew | None]]) -> list[StoredCrew]:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from waypost.data import draws, torch_loaders
-from waypost.data.tickets import Answer, Desk, Report, Ticket, counts_of
+from waypost.data.tickets import Answer, Desk, Ticket, WorkerReport, counts_of
 from waypost.state.streams import Stream, stream_of
 
 Open = Callable[[Any], Any]
@@ -46,7 +46,7 @@ def _intercepted(original: Open) -> Open:
     return opening
 
 
-class Route(Protocol):
+class Itinerary(Protocol):
     """What one pass over a loader does otherwise than handing out every index."""
 
     def tickets(self, indices: Iterator[Any]) -> Iterator[Ticket]: ...
@@ -58,17 +58,17 @@ class Follower:
     """Of one loader. It must not hold the loader or its iterator, whose workers end when those are dropped."""
 
     def __init__(self) -> None:
-        self.route: Route | None = None
-        self.reports: dict[int, Report] = {}
+        self.route: Itinerary | None = None
+        self.reports: dict[int, WorkerReport] = {}
         """By worker, as of the last batch that was received."""
         self.birth: bytes | None = None
         """The generator that gave the workers their seeds, as it was before that."""
         self.is_silent = False
         """The sampler seems to have run out."""
-        self._to_send: dict[int, Report] = {}
+        self._to_send: dict[int, WorkerReport] = {}
         self._seeder: Stream | None = None
 
-    def send_back_to(self, reports: dict[int, Report]) -> None:
+    def send_back_to(self, reports: dict[int, WorkerReport]) -> None:
         """With the first tickets of the next pass."""
         self.reports, self._to_send = self.reports | reports, self._to_send | reports
 
@@ -126,11 +126,11 @@ class Follower:
         return answer
 
 
-def worth_keeping(reports: dict[int, Report], loader: Any) -> dict[int, Report]:
+def worth_keeping(reports: dict[int, WorkerReport], loader: Any) -> dict[int, WorkerReport]:
     """Without the counts that are as in the script's own data set, which may be given other settings later."""
     own = counts_of(loader.dataset).items()
     return {
-        worker: Report(worker, each.draws, dict(each.counts.items() - own), each.has_ended, each.state)
+        worker: WorkerReport(worker, each.draws, dict(each.counts.items() - own), each.has_ended, each.state)
         for worker, each in reports.items()
     }
 

@@ -90,7 +90,7 @@ class _Field(NamedTuple):
             vars(self.holder)[self.name] = value
 
 
-class Parts:
+class LoaderParts:
     """The generators and the attributes that decide what an iterable serves."""
 
     def __init__(self, iterable: Any, loader: Any) -> None:
@@ -127,7 +127,7 @@ def _names_in(path: str, holder: Any) -> Collection[str]:
 
 
 class _Moment:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LoaderParts) -> None:
         self.parts, self.values = parts, parts.values()
         self.changed: set[str] = set()
         self._thawed: dict[str, Any] = {}
@@ -147,11 +147,11 @@ class Habits:
         """Of each value at the run's first pass."""
         self._at_start: _Moment | None = None
         self._at_end: _Moment | None = None
-        self._parts: Parts | None = None
+        self._parts: LoaderParts | None = None
         self._reset: set[str] | None = None
         """What the script sets itself before each pass. That is not known before the second."""
 
-    def begin(self, parts: Parts, stored: dict[str, Any] | None, older: Collection[int]) -> None:
+    def begin(self, parts: LoaderParts, stored: dict[str, Any] | None, older: Collection[int]) -> None:
         """A pass begins. `stored` is from `at_start` or `at_end`, and `older` the ids of what was there at the load."""
         now = _Moment(parts)
         self._first_seen = self._first_seen or now
@@ -175,7 +175,7 @@ class Habits:
         moment.changed = {path for path, each in _digests(moment.values).items() if each != self._digests.get(path)}
         return moment
 
-    def go_on_with(self, parts: Parts) -> None:
+    def go_on_with(self, parts: LoaderParts) -> None:
         """The pass is over. It may have made more generators than it began with."""
         self._parts = parts
 

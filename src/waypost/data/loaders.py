@@ -13,7 +13,7 @@ import msgspec
 from waypost.data import draws, following, torch_loaders
 from waypost.data.crews import Crews, StoredCrew
 from waypost.data.habits import Habits
-from waypost.data.passes import Pass, Progress
+from waypost.data.passes import Pass, PassProgress
 from waypost.data.resizing import OtherOrderError
 from waypost.errors import CorruptError
 from waypost.recovery.environment import place
@@ -23,7 +23,7 @@ class _Stored(msgspec.Struct):
     """It is stored as one text, so that the layout of a save stays the same from batch to batch."""
 
     crews: list[StoredCrew] = []
-    progress: Progress | None = None
+    progress: PassProgress | None = None
     ranks: int = 0
 
 
@@ -38,7 +38,7 @@ class Loaders:
         self._older: dict[int, Any] = {}
         self._number = 0
         self.current: Pass | None = None
-        self.progress: Progress | None = None
+        self.progress: PassProgress | None = None
         """What was loaded, until its pass is taken up."""
 
     def watch(self) -> None:

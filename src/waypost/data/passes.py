@@ -23,8 +23,8 @@ from waypost.data import draws, resizing, torch_loaders
 from waypost.data.crews import Crews, StoredCrew
 from waypost.data.draws import Draws, Recording, Tape
 from waypost.data.following import Follower, Open, is_persistent
-from waypost.data.habits import Parts
-from waypost.data.resizing import Cut, Sharing
+from waypost.data.habits import LoaderParts
+from waypost.data.resizing import Prefix, Sharing
 from waypost.data.skipping import Bookmark, Skipping
 from waypost.errors import MismatchError
 from waypost.state.markers import is_stateful
@@ -32,14 +32,14 @@ from waypost.state.markers import is_stateful
 log = logging.getLogger("waypost")
 
 
-class Progress(msgspec.Struct):
+class PassProgress(msgspec.Struct):
     """How far one rank has come in a pass."""
 
     batches: int
     """Those that it has consumed, since the cut if there is one."""
     sharing: Sharing | None = None
     workers: int | None = None
-    cut: Cut | None = None
+    cut: Prefix | None = None
     shuffle: bytes | None = None
     fetches: Recording = msgspec.field(default_factory=Recording)
     """Call 0 is `iter()`."""
@@ -54,16 +54,16 @@ class Progress(msgspec.Struct):
 class Pass:
     """An iterator over `iterable`. With `progress`, it goes on from there; see `Loaders.replaying`."""
 
-    def __init__(self, iterable: Any, crews: Crews, ranks: int, progress: Progress | None, *, remedy: str) -> None:
+    def __init__(self, iterable: Any, crews: Crews, ranks: int, progress: PassProgress | None, *, remedy: str) -> None:
         self._iterable, self._crews, self._remedy = iterable, crews, remedy
         self.loader, self._is_one_for_one = torch_loaders.inside(iterable)
         self._sharing = resizing.sharing_of(iterable, self.loader, ranks)
         self._workers = self.loader.num_workers if self.loader is not None else None
         self.is_resumed = progress is not None
-        self._from = self._fitted(progress) if progress else Progress(0)
+        self._from = self._fitted(progress) if progress else PassProgress(0)
         self._had_iterator = False
         self._streams = draws.shared_streams()
-        self.parts = Parts(iterable, self.loader)
+        self.parts = LoaderParts(iterable, self.loader)
         self._own = [] if self.loader is not None and self._from.states is None else _with_states(iterable)
         self._own_states: deque[list[Any]] = deque(maxlen=1)
         self._tape = Tape(self._streams, self._from.fetches)
@@ -79,7 +79,7 @@ class Pass:
     def refusal(self, why: str) -> MismatchError:
         return MismatchError(f"The epoch cannot go on where it was: {why}. Nothing was deleted. {self._remedy}".strip())
 
-    def _fitted(self, progress: Progress) -> Progress:
+    def _fitted(self, progress: PassProgress) -> PassProgress:
         """`progress`, for the ranks, the batch size and the workers that there are now."""
         before, now = progress.sharing or self._sharing, self._sharing
         is_stream = self.loader is not None and torch_loaders.is_stream(self.loader.dataset)
@@ -95,12 +95,12 @@ class Pass:
             return msgspec.structs.replace(progress, bookmark=mark)
         return progress
 
-    def _resized(self, progress: Progress, before: Sharing) -> Progress:
-        now, cut = self._sharing, progress.cut or Cut(0, progress.shuffle)
+    def _resized(self, progress: PassProgress, before: Sharing) -> PassProgress:
+        now, cut = self._sharing, progress.cut or Prefix(0, progress.shuffle)
         if progress.states is not None:  # Such a loader knows best.
             return progress
         if not (progress.batches or progress.cut):
-            return Progress(0)
+            return PassProgress(0)
         if not (before.is_one_order and now.is_one_order and before.batch_size):
             raise self.refusal(
                 f"it had {_described(before)}, and now has {_described(now)}, and this loader cannot begin at a given "
@@ -108,9 +108,9 @@ class Pass:
                 "stream at most one worker"
             )
         last = progress.bookmark.last if progress.bookmark else None
-        cut = Cut(cut.samples + progress.batches * before.batch_size, cut.shuffle, last[1] if last else cut.sign)
+        cut = Prefix(cut.samples + progress.batches * before.batch_size, cut.shuffle, last[1] if last else cut.sign)
         first = {} if cut.shuffle else {call: each for call, each in progress.fetches.draws.items() if call < 2}
-        return Progress(0, cut=cut, fetches=Recording(2 * bool(first), first))
+        return PassProgress(0, cut=cut, fetches=Recording(2 * bool(first), first))
 
     @property
     def is_cut(self) -> bool:
@@ -131,7 +131,7 @@ class Pass:
         if self.loader is not None and any(".dataset." in name and name not in self.parts.fields for name in names):
             with draws.undrawn(self._streams):
                 torch_loaders.load_a_sample(self.loader.dataset)
-            self.parts = Parts(self._iterable, self.loader)
+            self.parts = LoaderParts(self._iterable, self.loader)
 
     # Iterating
 
@@ -166,7 +166,7 @@ class Pass:
             self._fetch_again(start)
         return self
 
-    def _fetch_again(self, start: Progress) -> None:
+    def _fetch_again(self, start: PassProgress) -> None:
         if start.fetches.has_gaps:
             log.warning(
                 "The loader draws from the same random streams as training, and too often to keep all those draws. "
@@ -204,7 +204,7 @@ class Pass:
         batch = self._taped(self._iterator.__next__)
         self._has_run_out, self.fetched = False, self.fetched + 1
         if self.fetched == 1:  # A generator may have been made for the first batch.
-            self.parts = Parts(self._iterable, self.loader)
+            self.parts = LoaderParts(self._iterable, self.loader)
             self._streams |= self.parts.streams
         return batch
 
@@ -225,7 +225,7 @@ class Pass:
     def _states_now(self) -> list[Any]:
         return copy.deepcopy([each.state_dict() for each in self._own])
 
-    def progress(self, *, ahead: int) -> Progress:
+    def progress(self, *, ahead: int) -> PassProgress:
         """`ahead` is 1 if the last fetch has not been consumed, and will be made again."""
         consumed, fetches, states = self.fetched - (ahead and not self._has_run_out), self._tape.recording(), None
         if self._own:
@@ -233,7 +233,7 @@ class Pass:
             again = self._tape.recording(whole_from=self._tape.calls - ahead).draws.get(self._tape.calls - 1)
             first = {call: each for call, each in fetches.draws.items() if call == 0}
             fetches = Recording(1 + ahead, first | ({1: again} if ahead and again else {}))
-        return Progress(
+        return PassProgress(
             consumed,
             self._sharing,
             self._workers,

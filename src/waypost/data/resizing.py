@@ -91,7 +91,7 @@ def shuffle_of(loader: Any) -> bytes | None:
     return bytes(generator.get_state().numpy().tobytes())
 
 
-class Cut(msgspec.Struct):
+class Prefix(msgspec.Struct):
     """What was consumed under other sharings."""
 
     samples: int
@@ -107,7 +107,7 @@ class OtherOrderError(Exception):
 class _Rest:
     """This rank's share of the samples after a cut."""
 
-    def __init__(self, sampler: Any, cut: Cut, samples: int) -> None:
+    def __init__(self, sampler: Any, cut: Prefix, samples: int) -> None:
         self._whole, self._cut, self._samples = sampler, cut, samples
         self._part, self._parts, self._drops = 0, 1, False
         if _is_distributed(sampler):
@@ -145,7 +145,7 @@ class _RestOfStream(IterableDataset[Any]):
         return max(0, len(self._whole) - self._consumed)
 
 
-def after(cut: Cut | None, loader: Any) -> dict[str, Any]:
+def after(cut: Prefix | None, loader: Any) -> dict[str, Any]:
     """The attributes with which `loader` serves only what comes after `cut`."""
     if cut is None:
         return {}

@@ -14,7 +14,7 @@ import numpy as np
 from waypost.data import resizing, torch_loaders
 from waypost.data.draws import MOST_AHEAD, Recording, Streams, Tape
 from waypost.data.following import Follower, worth_keeping
-from waypost.data.tickets import Answer, Report, Ticket
+from waypost.data.tickets import Answer, Ticket, WorkerReport
 from waypost.state.kinds.loaders import loses_its_buffer
 
 
@@ -27,7 +27,7 @@ class Bookmark(msgspec.Struct):
     last: tuple[int, list[int]] | None = None
     """The number and the indices of the last batch, which show whether the sampler draws the same order again."""
     next_worker: int = 0
-    reports: dict[int, Report] = {}
+    reports: dict[int, WorkerReport] = {}
     sampler: Recording = msgspec.field(default_factory=Recording)
 
 
@@ -37,7 +37,7 @@ class _Mark(NamedTuple):
     early: frozenset[int]
     last: tuple[int, Any] | None
     next_worker: int
-    reports: dict[int, Report]
+    reports: dict[int, WorkerReport]
 
 
 class Skipping:
@@ -60,7 +60,7 @@ class Skipping:
     def take_over(self, follower: Follower) -> None:
         self.follower, follower.route = follower, self
         follower.reports = {
-            worker: Report(worker, each.draws, each.counts) for worker, each in follower.reports.items()
+            worker: WorkerReport(worker, each.draws, each.counts) for worker, each in follower.reports.items()
         }
         if self._start:
             follower.send_back_to(self._start.reports)

@@ -22,7 +22,7 @@ from waypost.state.reach import attributes_of, reachable
 _LOOK_EVERY = 256
 
 
-class Report(msgspec.Struct):
+class WorkerReport(msgspec.Struct):
     """Where one worker stood after a batch. A loader without workers counts as having one."""
 
     worker: int
@@ -39,7 +39,7 @@ class Ticket(NamedTuple):
     number: int | None
     """None for a blank, which loads nothing and only takes a worker's turn."""
     wants_state: bool = False
-    go_back_to: Report | None = None
+    go_back_to: WorkerReport | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, tuple(self)
@@ -48,7 +48,7 @@ class Ticket(NamedTuple):
 class Answer(NamedTuple):
     batch: Any
     number: int | None
-    report: Report | None
+    report: WorkerReport | None
 
 
 def _arrive(*fields: Any) -> Ticket:
@@ -100,10 +100,10 @@ class Desk:
             return Answer(None, None, self._report(fetcher, ticket, is_stream=True))
         return Answer(batch, number, self._report(fetcher, ticket, is_stream=is_stream))
 
-    def _report(self, fetcher: Any, ticket: Ticket, *, is_stream: bool) -> Report | None:
+    def _report(self, fetcher: Any, ticket: Ticket, *, is_stream: bool) -> WorkerReport | None:
         if not (self._is_worker or is_stream):
             return None
-        report = Report(self._worker, has_ended=is_stream and fetcher.ended)
+        report = WorkerReport(self._worker, has_ended=is_stream and fetcher.ended)
         if self._is_worker:
             if self._answered % _LOOK_EVERY == 0:
                 self._look(fetcher)
@@ -119,7 +119,7 @@ class Desk:
         roots = {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn}
         self._streams |= draws.own_streams(reachable(roots, torch_loaders.may_draw))
 
-    def _go_back(self, fetcher: Any, report: Report, *, is_stream: bool) -> None:
+    def _go_back(self, fetcher: Any, report: WorkerReport, *, is_stream: bool) -> None:
         dataset = fetcher.dataset
         if self._is_worker:
             self._look(fetcher)

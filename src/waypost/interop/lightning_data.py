@@ -6,9 +6,9 @@ import logging
 from typing import Any
 
 from waypost.data import Batches
-from waypost.data.habits import Parts
+from waypost.data.habits import LoaderParts
 from waypost.data.loaders import Loaders
-from waypost.data.passes import Progress
+from waypost.data.passes import PassProgress
 from waypost.data.torch_loaders import inside
 from waypost.errors import MismatchError
 from waypost.interop import released_data
@@ -92,7 +92,7 @@ class LightningLoaders:
             except MismatchError as error:  # Lightning itself goes by the count of batches, whatever has changed.
                 log.warning("%s So the loader only skips %d batches, and may repeat samples.", error, batches)
                 self._loaders.end_pass(goes_on=False)
-                self._loaders.progress = Progress(batches)
+                self._loaders.progress = PassProgress(batches)
                 self._take_up(fetcher)
 
     def _take_up(self, fetcher: Any) -> None:
@@ -102,7 +102,7 @@ class LightningLoaders:
     def _go_on_as_released(self, stored: dict[str, Any], batches: int | None) -> None:
         self._loaders.forget(keeps_loaders=True)
         if batches is not None:
-            parts = Parts(self._loader, inside(self._loader)[0])
+            parts = LoaderParts(self._loader, inside(self._loader)[0])
             paths = {id(parts.fields[path].holder): path for path in parts.streams}
             self._loaders.progress = released_data.of_lightning(stored, self._loader, batches, paths)
             return

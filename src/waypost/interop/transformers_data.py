@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from waypost.data.loaders import Loaders
-from waypost.data.passes import Progress
+from waypost.data.passes import PassProgress
 from waypost.data.torch_loaders import is_stream
 from waypost.interop import released_data
 
@@ -37,7 +37,7 @@ class TrainerBatches:
 
     def skip(self, batches: int, accumulation: int) -> None:
         """For a checkpoint that knows only its step."""
-        self.loaders.progress, self.updates = Progress(batches) if batches else None, batches // accumulation
+        self.loaders.progress, self.updates = PassProgress(batches) if batches else None, batches // accumulation
 
     def batches_left(self, loader: Any) -> int | None:
         """In this epoch; None for a stream."""

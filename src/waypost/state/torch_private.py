@@ -363,5 +363,5 @@ def described_dtensor(local: torch.Tensor, parameter: Any, described: dict[str, 
 
 def graph_nodes_made() -> int:
     """It grows with each operation that autograd records on this thread."""
-    torch_features.AUTOGRAD.require(torch)
+    features.AUTOGRAD.require(torch)
     return int(torch._C._autograd._get_sequence_nr())
