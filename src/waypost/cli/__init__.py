@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from waypost.cli import (
+    adopt,
     average,
     copy,
     demo,
@@ -45,6 +46,7 @@ app.command()(reporting(doctor.doctor))
 app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT_SETTINGS)(reporting(drill.drill))
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
+app.command(context_settings=adopt.CONTEXT_SETTINGS)(reporting(adopt.adopt))
 
 
 def _tell_version(is_asked: bool) -> None:

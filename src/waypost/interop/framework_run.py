@@ -6,16 +6,22 @@ before the objects for the rest exist.
 
 from __future__ import annotations
 
+import logging
 import os
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+import yaml
 
 from waypost.cluster.groups import Ranks
-from waypost.errors import NotFoundError, noted_on
+from waypost.errors import CheckpointError, NotFoundError, noted_on
 from waypost.event_stream import Listener
 from waypost.events import Event, StepDone, WaitDone
+from waypost.format.config import as_plain, to_yaml
 from waypost.format.record import RECORD_NAME
 from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.load import read_first_whole
@@ -23,17 +29,19 @@ from waypost.loading.sources import RunSource
 from waypost.recovery import environment
 from waypost.recovery.status import reached_before
 from waypost.recovery.tier.settings import Local
+from waypost.run.line import Run, start_anew
 from waypost.run.names import Folder
 from waypost.run.retention import Keep
 from waypost.saving.schedule import DEFAULT_EVERY, Schedule
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
+from waypost.tools.statuses import status
 from waypost.training.assembly import assemble
 from waypost.training.callback import check_callback
 from waypost.training.core import Framework
 from waypost.training.guard import Guard
 from waypost.training.signals import DEFAULT
 
-T = TypeVar("T")
+log = logging.getLogger("waypost")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +58,21 @@ class Settings:
     prefix_strategy: Callable[[int], str] | None = None
     storage_options: StorageOptions | None = None
     timeout: str | timedelta = "10m"
+    config: Any = None
+    """It is recorded together with the trainer's own arguments."""
 
     @classmethod
-    def take_from(cls, arguments: dict[str, Any]) -> Settings:
-        return cls(**{name: arguments.pop(name) for name in cls.__dataclass_fields__.keys() & arguments.keys()})
+    def take_from(cls, arguments: dict[str, Any], *, but: Collection[str] = ()) -> Settings:
+        names = {each.name for each in fields(cls)}.intersection(arguments).difference(but)
+        return cls(**{name: arguments.pop(name) for name in names})
 
     def check(self, location: Location) -> None:
         """Raise now what training would raise once it has been set up."""
         open_store(location, self.storage_options)
         Schedule(self.every)
         check_callback(self.on_event)
+        if self.config is not None:
+            to_yaml(self.config)
         for name, kind in (("keep", Keep), ("local", Local), ("guard", Guard)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise TypeError(f"{name} must be a waypost.{kind.__name__}(...) or None, not {value!r}.")
@@ -78,6 +91,33 @@ class FoundCheckpoint(NamedTuple):
     is_newest: bool
 
 
+@dataclass
+class _Call:
+    folder: str
+    has_ended: bool = False
+
+
+_calls: defaultdict[str, list[_Call]] = defaultdict(list)
+"""By location, this process's calls of a trainer's loop."""
+
+
+def place_call(
+    location: Location, settings: Settings, *, asks_to_resume: bool, folder: str = ""
+) -> tuple[Location, Callable[[], None]]:
+    """The run for one call of a trainer's loop, and what to call once that loop has ended well.
+
+    A later call counts from step 0 again, so it gets the run `train-2` below the location, and so on. A restarted
+    script makes its calls in the same order. `folder` tells trainers apart whose script has not chosen the location.
+    """
+    calls = _calls[url := open_store(location, settings.storage_options).url]
+    at = max((at for at, call in enumerate(calls) if call.folder == folder), default=None)
+    if at is None or (calls[at].has_ended and not asks_to_resume):
+        at = len(calls)
+        calls.append(_Call(folder))
+    calls[at].has_ended = False
+    return f"{url}/train-{at + 1}" if at else location, lambda: setattr(calls[at], "has_ended", True)
+
+
 class FrameworkRun:
     """One call of a trainer's loop. Call its methods on every rank, unless they say otherwise."""
 
@@ -90,16 +130,21 @@ class FrameworkRun:
         wanted: Callable[[list[int]], Collection[int]],
         read_apart: Collection[str],
         saves_unasked: bool,
+        arguments: Mapping[str, Any] | None = None,
+        is_adopted: bool = False,
     ) -> None:
         """`collect` gives the items of a save, and `wanted` those of the run's steps that the framework keeps.
 
         `read_apart` are the items that the adapter reads itself. Without `saves_unasked`, only `save` saves.
+        `arguments` are the trainer's own. `is_adopted` says that the script was written without Waypost in mind.
         """
         self.live: dict[str, Any] = {}
         """The objects that a resume loads in place."""
-        arguments: dict[str, Any] = vars(settings) | {"keep": settings.keep or Keep(last=1)}
-        arguments["stop_on"] = () if not saves_unasked else DEFAULT if settings.stop_on is None else settings.stop_on
-        self.ranks, self.storage_options = Ranks(None, arguments.pop("timeout")), settings.storage_options
+        self._given, self._is_adopted = settings.config, is_adopted
+        options: dict[str, Any] = vars(settings) | {"keep": settings.keep or Keep(last=1)}
+        options["config"] = self._config(arguments or {})
+        options["stop_on"] = () if not saves_unasked else DEFAULT if settings.stop_on is None else settings.stop_on
+        self.ranks, self.storage_options = Ranks(None, options.pop("timeout")), settings.storage_options
         self._core, self._loop, self._closing = assemble(
             self,
             location,
@@ -107,11 +152,19 @@ class FrameworkRun:
             self.ranks,
             allow_extra=read_apart,
             framework=Framework(collect, wanted),
-            **arguments,
+            **options,
         )
         self.url, self._saves_unasked, self._step = self._core.url, saves_unasked, 0
         if saves_unasked:
             self._closing.expect()
+
+    def _config(self, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+        command = {"command": sys.argv} if self._is_adopted else {}
+        return {**arguments, **command, **(as_plain(self._given) or {})} or None
+
+    def record(self, arguments: Mapping[str, Any]) -> None:
+        """The trainer's arguments have changed since this was made, as in a search."""
+        self._core.config = to_yaml(self._config(arguments))
 
     def listen(self, listener: Listener) -> None:
         self._core.listen(listener)
@@ -133,15 +186,48 @@ class FrameworkRun:
         """At the location."""
         return self.ranks.from_first("resume()", lambda: any(self._core.checkpoint_folders()), bool)
 
-    def begin(self, found: FoundCheckpoint | None, remedy: str) -> None:
-        """Once `live` is filled: resume `found` into it if that is this run's, and otherwise start the run."""
+    def resumes_unasked(self) -> bool:
+        """Whether a script that asks for no resume is to get the newest checkpoint all the same, if there is one."""
+        if self.must_resume:
+            return True
+        # With nothing at the location, the local tier may still have the job's last steps.
+        if not (self._saves_unasked and self.has_checkpoints()):
+            return self._saves_unasked
+        return self._is_adopted and self.ranks.from_first("resume()", self._is_the_same_job_again, bool)
+
+    def _is_the_same_job_again(self) -> bool:
+        """An adopted script looks for the trainer's own files, which may be far behind, or not there yet."""
+        if status(self.url, storage_options=self.storage_options).state in ("finished", "unknown"):
+            return False
+        stored = next(Run(self._core.store).line(), None)
+        return stored is not None and Checkpoint(stored).config == yaml.safe_load(self._core.config or "")
+
+    def begin(self, found: FoundCheckpoint | None, remedy: str, *, may_start_over: bool = False) -> None:
+        """Once `live` is filled: resume `found` into it if that is this run's, and otherwise start the run.
+
+        A run that has checkpoints is then refused with the `remedy`, unless the job is adopted or `may_start_over`.
+        """
         if found and found.is_ours:
             step = self._step = found.checkpoint.step
             self._loop.resume(None, before=step + 1) if found.is_newest else self._loop.resume(step)
-        else:
-            if self._saves_unasked:
-                self._core.refuse_to_start_over(remedy)
-            self._loop.start_afresh()
+            return
+        if self._saves_unasked and (may_start_over or self._is_adopted):
+            self.ranks.from_first("train()", self._start_over)
+        elif self._saves_unasked:
+            self._core.refuse_to_start_over(remedy)
+        self._loop.start_afresh()
+
+    def _start_over(self) -> None:
+        if start_anew(self._core.store):
+            log.warning("Training starts over in %s. Its earlier checkpoints go once a new one is saved.", self.url)
+
+    def why_unsavable(self) -> str | None:
+        """After the first update: what a save would refuse in the state, if anything."""
+        try:
+            self._core.rehearse(has_trained=True)
+        except CheckpointError as error:
+            return str(error)
+        return None
 
     def go_on(self) -> None:
         """In place of `begin`, where the live state is that of the run's newest checkpoint, or further."""
@@ -157,12 +243,12 @@ class FrameworkRun:
         """For a save that the framework asks for. It replaces an earlier one of that step."""
         self._loop.save_by_hand(step, metrics, in_a_step=True, anew=True)
 
-    def end_step(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+    def end_step(self, step: int, metrics: Mapping[str, Any] | None = None, *, is_due: bool = False) -> None:
         """The state stands between two steps: save if that is due, and act on the guard and on signals."""
         if step > self._step:
             self._step = step
             if self._saves_unasked:
-                self._loop.between_steps(step, metrics, "framework")
+                self._loop.between_steps(step, metrics, "framework", is_due=is_due)
             else:
                 self._core.emit(StepDone(step))
 

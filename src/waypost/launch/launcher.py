@@ -18,6 +18,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.utils.api import macros
 
+from waypost.adoption import launching
 from waypost.errors import CheckpointError
 from waypost.host import oom_kills
 from waypost.launch import checkup, journals
@@ -80,7 +81,26 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COMMAND",
         help=f"Run this on each node before it joins. If it fails, the node stays out, and exits with {DRAINED}.",
     )
+    ours.add_argument(
+        "--adopt",
+        action="store_true",
+        help="Have the script's Transformers or Lightning trainer save with Waypost too, with no line edited.",
+    )
+    for flag, name, variable in (
+        ("--location", "RUN", launching.LOCATION),
+        ("--every", "INTERVAL", launching.EVERY),
+        ("--keep-last", "N", launching.KEEP_LAST),
+    ):
+        ours.add_argument(flag, metavar=name, help=f"With --adopt. {launching.HELP[variable]}")
     return parser
+
+
+def _adopt(options: argparse.Namespace) -> None:
+    given = {name: getattr(options, name) for name in ("location", "every", "keep_last")}
+    if options.adopt:
+        launching.turn_on(**given)
+    elif named := [name for name, value in given.items() if value is not None]:
+        raise ValueError(f"--{named[0].replace('_', '-')} needs --adopt. Otherwise the script says how it saves.")
 
 
 def _settings(options: argparse.Namespace) -> LaunchSettings:
@@ -139,6 +159,7 @@ def launch(arguments: Sequence[str], doctor: checkup.Doctor | None = None) -> in
     options = parser.parse_args(arguments)
     try:
         settings = _settings(options)
+        _adopt(options)
         check = [] if options.node_check is None else checkup.command_of(options.node_check)
         endpoint = endpoint_of(options) if can_be_joined(options) else None
         default_tier = _turn_on_local_tier()

@@ -33,7 +33,8 @@ class Attempt(sealed.Sealed, kw_only=True):
     parent: Cut | None
     created: str
     reason: str
-    """Why it began: "start", "resume", "retry" after a failed save, "rollback", or "append" for a lone save."""
+    """Why it began: "start", "resume", "retry" after a failed save, "rollback", "append" for a lone save, or "anew"
+    for a job that has ended the line to start over."""
     rollbacks: list[Rollback] = []
     """All of the run's, so far."""
     local_only: bool = False
@@ -81,6 +82,14 @@ def claim_attempt(store: Store, attempt: Attempt) -> None:
     # Read back, because some stores overwrite where they should refuse.
     if not won or read_attempt(store, attempt.attempt) != attempt:
         raise superseded(store, f"it claimed attempt {attempt.attempt} first")
+
+
+def start_anew(store: Store) -> bool:
+    """End the line, if it has checkpoints, so that nothing resumes from them. The next commit's sweep deletes them."""
+    run = Run(store)
+    if has_checkpoints := next(run.line(), None) is not None:
+        claim_attempt(store, new_attempt(run.next_attempt, None, "anew"))
+    return has_checkpoints
 
 
 def check_none_later(store: Store, attempt: Attempt) -> None:
@@ -252,12 +261,18 @@ class Run:
                 return newest
             before, self.folders = passed, _folders_in(self.store.list(""))
 
+    def _has_started_anew_since(self, folder: Folder) -> bool:
+        claims = (read_attempt(self.store, number) for number in self.claimed if number > folder.attempt)
+        return any(claim and claim.reason == "anew" for claim in claims)
+
     def check_never_committed(self) -> None:
         """Given an empty line, raise unless the run is truly new."""
         remedy = "Nothing was deleted. To start afresh, use a new location or empty this one."
         newest = read_attempt(self.store, self.claimed[-1]) if self.claimed else None
         for folder in reversed(self.folders):
             if (stored := Stored(self.store, folder)).exists():
+                if self._has_started_anew_since(folder):
+                    continue
                 if newest and newest.reason == "rollback" and not stored.summary().healthy:
                     raise CorruptError(
                         f"The guard has left {self.store.url} no healthy checkpoint to go on from. To go on from "

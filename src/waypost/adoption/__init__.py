@@ -1,0 +1,1 @@
+"""Reaching the trainers of a program that never names Waypost."""
