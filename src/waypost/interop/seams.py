@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -53,12 +54,27 @@ def replaced(instance: Any, **attributes: Any) -> Iterator[None]:
         vars(instance).update(before)
 
 
+def wrapped(instance: Any, **wrappers: Callable[..., Any]) -> AbstractContextManager[None]:
+    """For a while, have each wrapper called in place of one object's method, with that method before its arguments.
+
+    An override would miss the calls that end in a subclass which does not call `super()`.
+    """
+
+    def of_the_class(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(instance), name)(instance, *args, **kwargs)  # Looked up late, so that `skipped` counts.
+
+    methods = {name: vars(instance).get(name) or partial(of_the_class, name) for name in wrappers}
+    return replaced(instance, **{name: partial(each, methods[name]) for name, each in wrappers.items()})
+
+
 @contextmanager
-def skipped(owner: type, name: str) -> Iterator[None]:
-    """Have a base class's method do nothing for a while, so that only what its subclasses add is done."""
-    method = vars(owner)[name]
-    setattr(owner, name, lambda *_, **__: None)
+def skipped(owner: type, *names: str) -> Iterator[None]:
+    """Have a base class's methods do nothing for a while, so that only what its subclasses add is done."""
+    methods = {name: vars(owner)[name] for name in names}
+    for name in names:
+        setattr(owner, name, lambda *_, **__: None)
     try:
         yield
     finally:
-        setattr(owner, name, method)
+        for name, method in methods.items():
+            setattr(owner, name, method)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import glob
 import os
 import shutil
@@ -59,15 +58,6 @@ def _patterns(folder: Path, location: str) -> Iterator[str]:
         if (real := parent.resolve()).is_relative_to(folder.resolve()):
             prefix = "".join(f"{glob.escape(part)}/" for part in real.relative_to(folder.resolve()).parts)
             yield from (prefix + pattern for pattern in patterns)
-
-
-def push_checkpoint(trainer: Any, trial: Any, best: Path) -> None:
-    """Whoever downloads it resumes with the stock Trainer, so the stock save writes it, pushes it and rotates it."""
-    state = trainer.state
-    best_folder = str(best) if best.is_dir() else None
-    callbacks = copy.deepcopy(state.stateful_callbacks)
-    with seams.replaced(state, best_model_checkpoint=best_folder, stateful_callbacks=callbacks):
-        type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, trial)
 
 
 def push_model(trainer: Any) -> None:
