@@ -24,6 +24,9 @@ import waypost
 from waypost import tools
 from waypost.interop.transformers import Trainer, WaypostMixin
 
+if accelerate.utils.is_deepspeed_available():
+    import deepspeed  # noqa: F401  Once, before the forks. Accelerate would import it in each, which takes seconds.
+
 transformers.logging.set_verbosity_error()
 QUIET = {"use_cpu": True, "disable_tqdm": True, "report_to": []}
 SCORES = {2: 5.0, 4: 1.0, 6: 4.0, 8: 3.0, 10: 6.0, 12: 7.0}

@@ -197,7 +197,7 @@ def test_a_ranks_own_work_is_read_from_nccls_flight_recorder(monkeypatch):
     assert None not in run_over_nccl(most_ranks(), work)
 
 
-def test_the_stage_that_a_pipeline_waits_for_has_the_most_work_of_its_own(monkeypatch):
+def test_the_stage_that_a_pipeline_waits_for_has_the_most_work_of_its_own(monkeypatch, two_gpus):
     def work(rank):
         def exchange():
             batch = [dist.P2POp(op, torch.ones(1, device="cuda"), 1 - rank) for op in (dist.isend, dist.irecv)]

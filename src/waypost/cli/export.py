@@ -19,7 +19,9 @@ def export(
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A folder, a .safetensors file, or a .pt file.")],
     format: Annotated[
         str | None,
-        typer.Option("--format", metavar="FORMAT", help="safetensors, dcp or torch. By default, as DEST ends."),
+        typer.Option(
+            "--format", metavar="FORMAT", help="safetensors, dcp, torch or trainer. By default, as DEST ends."
+        ),
     ] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="ITEM", help="Only this item. Repeatable.")] = None,
     dtype: Annotated[
@@ -32,7 +34,7 @@ def export(
     option: Options = None,
     dest_option: DestOptions = None,
 ) -> None:
-    """Write a checkpoint's whole tensors as Hugging Face safetensors, DCP or a torch.save file."""
+    """Write a checkpoint's whole tensors as Hugging Face safetensors, DCP, a torch.save file or a Trainer's folder."""
     with terminal.progress_bar("Exporting") as progress:
         result = tools.export(
             source,

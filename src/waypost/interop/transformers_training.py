@@ -69,6 +69,8 @@ class Training:
             self._warn(why)
             newest = transformers_folders.newest(trainer._get_output_dir(self._trial))
             return stock((newest and str(newest)) if wanted is True else wanted, self._trial, *args, **kwargs)
+        if (inexact := _why_inexact(trainer.args)) and trainer.args.process_index == 0:
+            log.warning("A resume of this job will not be exact, with or without Waypost: %s.", "; ".join(inexact))
         self._location, ended = place_call(
             options.location_of(trainer, self._trial),
             options.settings,
@@ -190,6 +192,17 @@ def _why_stock(trainer: Any) -> str | None:
     if trainer.args.device.type == "xla":
         return "Waypost cannot save under XLA."
     return "Waypost cannot save under SageMaker's model parallelism." if is_sagemaker_mp_enabled() else None
+
+
+def _why_inexact(args: Any) -> list[str]:
+    optimizer = getattr(args.optim, "value", args.optim)
+    reasons = {
+        "ignore_data_skip begins the epoch anew": args.ignore_data_skip,
+        "with dataloader_in_order=False, timing decides the order of the batches": args.dataloader_num_workers
+        and not getattr(args, "dataloader_in_order", True),
+        f"{optimizer} keeps its state where the Trainer cannot save it": optimizer.endswith(("_layerwise", "adalomo")),
+    }
+    return [reason for reason, holds in reasons.items() if holds and args.save_strategy != "no"]
 
 
 def _arguments(trainer: Any) -> dict[str, Any]:

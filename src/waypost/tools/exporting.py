@@ -22,8 +22,10 @@ _DTYPES = {
     **dict.fromkeys(["float64", "fp64", "f64", "double"], "float64"),
 }
 # What an earlier export may have left. A loader would mix it with the new files, or prefer it.
+_WEIGHTS = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 _EARLIER = {
-    "safetensors": re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"),
+    "safetensors": re.compile(_WEIGHTS),
+    "trainer": re.compile(_WEIGHTS + r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json"),
     "dcp": re.compile(r"\.metadata|__\d+_\d+\.distcp"),
 }
 
@@ -51,19 +53,22 @@ def export(
     dest_storage_options: StorageOptions | None = None,
     progress: Progress | None = None,
 ) -> Exported:
-    """Write a checkpoint, or the newest of a run, as "safetensors", "dcp" or "torch", a slice at a time.
+    """Write a checkpoint, or the newest of a run, as "safetensors", "dcp", "torch" or "trainer", a slice at a time.
 
     `dest` is a file if it ends in `.safetensors` or is for torch, and otherwise a folder. `format` defaults
     to what its ending says, or safetensors. `only` chooses items, and `dtype` casts floating-point tensors.
     A Hugging Face model's folder is what `save_pretrained` would have written; `merge` folds its adapters into their
-    base. A `.ckpt` of a Lightning checkpoint is Lightning's file.
+    base. A `.ckpt` of a Lightning checkpoint is Lightning's file. "trainer" is the `checkpoint-N` folder from which the
+    stock Transformers Trainer trains on.
     An export that fails removes the files that it wrote, and leaves an earlier export as it was.
     """
     above, name = split_location(dest)
     implied = next((kind for suffix, kind in _SUFFIXES.items() if name.lower().endswith(suffix)), None)
     format = format or implied or "safetensors"
-    if format not in ("safetensors", "dcp", "torch"):
-        raise ValueError(f"There is no format {format!r}. Give safetensors, dcp or torch.")
+    if format not in ("safetensors", "dcp", "torch", "trainer"):
+        raise ValueError(f"There is no format {format!r}. Give safetensors, dcp, torch or trainer.")
+    if format == "trainer" and (only or dtype is not None or merge):
+        raise ValueError("A trainer's folder holds the whole state as it was. Leave out --only, --dtype and --merge.")
     if implied not in (None, format):
         raise ValueError(f"{name} is the name of a {implied} file, but the format is {format}. Change one of them.")
     cast = None if dtype is None else _DTYPES.get(str(dtype).lower().removeprefix("torch."))
@@ -89,11 +94,14 @@ def export(
 
     from waypost.tools.framework_outputs import framework_outputs
     from waypost.tools.outputs import ExportPlan
+    from waypost.tools.trainer_folder import trainer_outputs
 
     with held_one(target) as stored:
         try:
             chosen, file_name = [only] if isinstance(only, str) else list(only), name if is_file else None
-            if planned := framework_outputs(stored, chosen, cast, format, file_name, max_shard_bytes, merge=merge):
+            if format == "trainer":
+                outputs, notes = trainer_outputs(stored, max_shard_bytes, split_location(store.url)[0])
+            elif planned := framework_outputs(stored, chosen, cast, format, file_name, max_shard_bytes, merge=merge):
                 outputs, notes = planned
             else:
                 plan = ExportPlan(stored, chosen, cast, format)
@@ -108,7 +116,7 @@ def export(
             replace_files(
                 store,
                 [output._replace(chunks=meter.counting(output.chunks)) for output in outputs],
-                sorted(earlier, key=lambda name: name.endswith((".safetensors", ".distcp"))),
+                sorted(earlier, key=lambda name: name.endswith((".safetensors", ".distcp", ".pt", ".pth"))),
             )
         except CorruptError as error:
             raise stored.explain(error) from None
