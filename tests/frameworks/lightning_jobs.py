@@ -25,8 +25,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import waypost
 from waypost import tools
-from waypost.interop.lightning import Trainer, read
-from waypost.interop.lightning_trainer import as_file
+from waypost.interop.lightning import Trainer, as_file, read
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 EVERY_4 = {"every_n_train_steps": 4, "save_top_k": -1, "save_last": True}

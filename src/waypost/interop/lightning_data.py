@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import logging
+import sys
 from typing import Any
 
 from waypost.data import Batches
 from waypost.data.habits import LoaderParts
 from waypost.data.loaders import Loaders
 from waypost.data.passes import PassProgress
-from waypost.data.torch_loaders import inside
+from waypost.data.torch_loaders import inside, is_called
 from waypost.errors import MismatchError
 from waypost.interop import released_data
 from waypost.state.kinds import loaders
@@ -26,6 +28,10 @@ class LightningLoaders:
         self._loader: Any = None
         self._kind: Any = None
         self._ranks, self._fetches_ahead = 1, False
+        self._own_at_start: list[Any] = []
+        """Where only some loaders keep their place, a resume reads them all again from the pass's start."""
+        self.is_muted = False
+        """Lightning opens a pass as it sets a loader up. Before a resume, that pass would be one too many."""
 
     def watch(self) -> None:
         """From before the first validation, whose workers may be persistent."""
@@ -35,13 +41,20 @@ class LightningLoaders:
         self._let_go_of_the_loader()
         self._loader, self._kind, self._ranks, feed = loader, type(loader), ranks, self
         self._fetches_ahead = not all(map(_has_length, loader.flattened))
+        home = next(each.__module__ for each in self._kind.__mro__[::-1] if each.__name__ == "CombinedLoader")
 
         class Followed(self._kind):  # type: ignore[name-defined]
             def __iter__(self) -> Any:
-                feed._begin_pass(super().__iter__, super().__next__)
+                if feed.is_muted:
+                    modes = sys.modules[home]._SUPPORTED_MODES
+                    self._iterator = modes[self._mode]["iterator"](self.flattened, self._limits)  # For its length.
+                else:
+                    feed._begin_pass(super().__iter__, super().__next__)
                 return self
 
             def __next__(self) -> Any:
+                if feed.is_muted:
+                    raise StopIteration
                 current = feed._loaders.current
                 return next(current) if current else super().__next__()
 
@@ -65,6 +78,8 @@ class LightningLoaders:
             return _Calls(fetch)
 
         self.end_epoch()
+        is_mixed = not all(map(is_stateful, self._loader.flattened))
+        self._own_at_start = copy.deepcopy(self._own_states()) if is_mixed else []
         self._loaders.begin(self._loader, self._ranks).open(iterator)
 
     def end_epoch(self) -> None:
@@ -72,32 +87,44 @@ class LightningLoaders:
             current.take_back(lambda loader: isinstance(loader, Batches))
         if current:
             self._loaders.end_epoch()
+            self._end_restores()
 
     def state(self) -> dict[str, Any]:
-        current = self._loaders.current
-        own = [] if current else [each.state_dict() for each in self._loader.flattened if _keeps_its_place(each)]
+        own = self._own_at_start if self._loaders.current else self._own_states()
         return self._loaders.state(ahead=self._fetches_ahead) | {"own": own}
 
-    def go_on(self, stored: dict[str, Any], fetcher: Any, batches: int | None, *, keeps_loaders: bool) -> None:
+    def _own_states(self) -> list[Any]:
+        return [each.state_dict() for each in self._loader.flattened if _keeps_its_place(each)]
+
+    def load(self, stored: dict[str, Any], batches: int | None, *, keeps_loaders: bool) -> None:
         """After `batches` of the epoch, or with None between two epochs."""
+        self.is_muted = False
         if "moments" in stored:
             self._go_on_as_released(stored, batches)
         else:
             self._loaders.load(stored, keeps_loaders=keeps_loaders)
             for loader, state in zip(filter(_keeps_its_place, self._loader.flattened), stored["own"], strict=False):
                 loader.load_state_dict(state)
-        if batches is not None:
-            try:
-                self._take_up(fetcher)
-            except MismatchError as error:  # Lightning itself goes by the count of batches, whatever has changed.
-                log.warning("%s So the loader only skips %d batches, and may repeat samples.", error, batches)
-                self._loaders.end_pass(goes_on=False)
-                self._loaders.progress = PassProgress(batches)
-                self._take_up(fetcher)
+        if batches is None:
+            self._end_restores()
 
-    def _take_up(self, fetcher: Any) -> None:
-        with self._loaders.replaying():
-            iter(fetcher)
+    def take_up(self, fetcher: Any, batches: int) -> None:
+        """Open the pass that was loaded."""
+        try:
+            with self._loaders.replaying():
+                iter(fetcher)
+        except MismatchError as error:  # Lightning itself goes by the count of batches, whatever has changed.
+            log.warning("%s So the loader only skips %d batches, and may repeat samples.", error, batches)
+            self._loaders.end_pass(goes_on=False)
+            self._loaders.progress = PassProgress(batches)
+            with self._loaders.replaying():
+                iter(fetcher)
+
+    def _end_restores(self) -> None:
+        """litdata's loader goes back to its loaded state until it has run out, and Lightning never asks that far."""
+        for loader in self._loader.flattened:
+            if is_called(loader, "StreamingDataLoader") and hasattr(loader, "restore"):
+                loader.restore = False
 
     def _go_on_as_released(self, stored: dict[str, Any], batches: int | None) -> None:
         self._loaders.forget(keeps_loaders=True)

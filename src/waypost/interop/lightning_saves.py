@@ -1,32 +1,58 @@
-"""The callback through which a Lightning `Trainer` saves, and goes on in the middle of an epoch."""
+"""The callback through which a Lightning `Trainer` saves."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import signal
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 
+from waypost.errors import Preempted, UnsavableError
 from waypost.events import Event, Stopping
-from waypost.interop import lightning_state, seams
+from waypost.format.config import as_plain
+from waypost.interop import (
+    lightning_callbacks,
+    lightning_limits,
+    lightning_loads,
+    lightning_logged,
+    lightning_state,
+    seams,
+)
 from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun, Settings
-from waypost.interop.lightning_data import LightningLoaders
+from waypost.interop.lightning_names import Names
+from waypost.interop.lightning_place import Place, around
 from waypost.loading.checkpoint import stored_of
 from waypost.storage.locations import Location
 
 _READ_APART = ("model", "optim", "trainer", "names", "epoch", "place", "wrapper")
+_fits: Counter[str] = Counter()
+"""By location, this process's calls of `fit` that have ended well."""
+
+
+@dataclasses.dataclass
+class Options:
+    location: Location
+    settings: Settings
+    arguments: dict[str, Any]
+    """The trainer's own, as plain data."""
+    files: bool
+    is_adopted: bool
+    """The script was written without Waypost in mind."""
+    is_announced: bool = False
 
 
 class _Wrapper:
-    """Has no state of its own, but a save looks behind it: for DDP's buckets, and each rank's running metrics."""
+    """Has no state of its own, but a save looks behind it: for DDP's buckets, running metrics and frozen layers."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, trainer: Any) -> None:
+        self.model = None if lightning_state.is_sharded(trainer) else trainer.strategy.model
+        self.metrics = lightning_callbacks.metrics(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -42,50 +68,73 @@ class SavesMixin:
     such as a validation or a scheduler's step.
     """
 
-    def __init__(self, location: Location, settings: Settings) -> None:
-        self._location, self._settings = location, settings
-        self.names: dict[str, int] = {}
-        self.whole_step: int | None = None
+    _KEPT = ("options", "location", "fit_number", "may_be_behind", "_has_fitted", "_names", "_whole_step")
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.location = options, options.location
+        self.fit_number = 0
+        """Among the script's calls of `fit` on this run."""
+        self.may_be_behind = True
+        """The run may have later steps than the trainer."""
+        self._has_fitted, self._names = False, Names()
+        self._whole_step: int | None = None
         """The newest step that was saved with its optimizers."""
         self._reset()
 
     def _reset(self) -> None:
         self.run: Any = None
-        self.found: FoundCheckpoint | None = None
+        self._found: FoundCheckpoint | None = None
         self._trainer: Any = None
         self._patches: ExitStack | None = None
-        self._feed = LightningLoaders()
-        self._asked: dict[str, bool] = {}
-        """By name, whether only the weights are wanted."""
+        self._place: Any = None
         self._must_wait = False
         """A sharded trainer is in the middle of an update, so what is asked for is saved once that is made."""
-        self._weights_only = self._is_accumulating = self._must_requeue = self.has_looked = False
+        self._weights_only = self._is_accumulating = self._must_requeue = False
+        self.has_loaded_a_file = self.is_file_newer = False
+        """Lightning has loaded one of its own; and that one has gone on from the run's last checkpoint."""
         self._moment: str | None = None
         """"batch" or "epoch" while one has just ended."""
+        self._has_ended = self._has_looked_at_groups = False
+        self._wanted: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         """Launchers that spawn their ranks pickle the trainer."""
-        return {name: vars(self)[name] for name in ("_location", "_settings", "names", "whole_step")}
+        return {name: vars(self)[name] for name in self._KEPT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._reset()
 
+    @contextmanager
+    def counting_a_fit(self) -> Iterator[None]:
+        self.fit_number = _fits[location := os.fspath(self.location)] + 1
+        yield
+        _fits[location] += 1
+
+    def is_used(self, trainer: Any) -> bool:
+        return bool(trainer.checkpoint_callbacks) and not (trainer.fast_dev_run or lightning_limits.is_tuning(trainer))
+
+    # Starting
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # The module's own callbacks have been added since.
         trainer.callbacks = [*(each for each in trainer.callbacks if each is not self), self]
         self._close(None)
-        settings, requeue = self._settings, self._requeue_signal(trainer) if stage == "fit" else None
+        if lightning_limits.is_tuning(trainer):
+            return
+        settings, requeue = self.options.settings, self._requeue_signal(trainer) if stage == "fit" else None
         if requeue and settings.stop_on is None:
             settings = dataclasses.replace(settings, stop_on=(signal.SIGTERM, requeue))
         self._trainer, self._patches = trainer, ExitStack()
         self.run = FrameworkRun(
-            self._location,
+            self.location,
             settings,
             collect=self._collect,
-            wanted=lambda steps: self._named_steps,
+            wanted=lambda steps: self._wanted,
             read_apart=_READ_APART,
             saves_unasked=stage == "fit" and self.is_used(trainer),
+            arguments=_config(trainer, self.options.arguments),
+            is_adopted=self.options.is_adopted,
         )
         self._handler = signal.getsignal(signal.SIGTERM)
         if stage == "fit":
@@ -100,171 +149,152 @@ class SavesMixin:
     def _hear(self, requeue: signal.Signals | None, event: Event) -> None:
         self._must_requeue |= isinstance(event, Stopping) and requeue is not None and event.signal == requeue.name
 
-    def is_used(self, trainer: Any) -> bool:
-        """The tuner takes the callbacks away for its trials."""
-        return bool(trainer.checkpoint_callbacks) and not trainer.fast_dev_run and not _is_tuning(trainer)
-
     def _patch(self, trainer: Any, patches: ExitStack) -> None:
-        def after(owner: Any, name: str, more: Callable[..., None]) -> None:
-            call = getattr(owner, name)
+        def is_trial() -> bool:
+            """A finder takes the callbacks away."""
+            return self not in trainer.callbacks
 
-            def both(*arguments: Any) -> None:
-                call(*arguments)
-                if self in trainer.callbacks:
-                    more(*arguments)
+        self._place = Place(trainer, is_trial, self._begin)
+        self._place.watch(patches)
+        self._names.watch(trainer, patches, files=self.options.files)
+        around(patches, is_trial, trainer.fit_loop, "on_advance_end", self._end_epoch)
+        around(patches, is_trial, trainer.fit_loop.epoch_loop, "on_advance_end", self._end_batch)
+        lightning_callbacks.mend(trainer, is_restart=self.run.must_resume)
 
-            patches.enter_context(seams.replaced(owner, **{name: both}))
-
-        fit_loop = trainer.fit_loop
-        after(
-            fit_loop,
-            "_load_combined_loader_states",
-            lambda: self._feed.follow(fit_loop._combined_loader, trainer.world_size),
-        )
-        after(fit_loop, "on_advance_end", partial(self._reach, "epoch"))
-        after(fit_loop.epoch_loop, "on_advance_end", self._end_batch)
-        after(fit_loop.epoch_loop, "on_run_start", self._go_on_in_epoch)
-        patches.callback(self._feed.let_go)
-        self._feed.watch()
-        for each in trainer.callbacks:
-            if isinstance(each, trainer._package.callbacks.ModelCheckpoint):
-                patch = seams.replaced(
-                    each,
-                    _save_checkpoint=partial(self._ask, each._save_checkpoint),
-                    _remove_checkpoint=partial(self._forget, each._remove_checkpoint),
-                    file_exists=partial(self._exists, each.file_exists),
-                    save_last=bool(each.save_last),  # A second name costs nothing, so "link" needs no link.
-                )
-                patches.enter_context(patch)
-
-    def _ask(self, original: Callable[..., None], trainer: Any, filepath: str) -> None:
-        def note(filepath: str, weights_only: bool | None = None) -> None:
-            self.names[os.fspath(filepath)] = trainer.global_step
-            self._asked[os.fspath(filepath)] = bool(weights_only)
-
-        with seams.replaced(trainer, save_checkpoint=note):
-            original(trainer, filepath)
-
-    def _forget(self, original: Callable[..., None], trainer: Any, filepath: str) -> None:
-        if self.names.pop(os.fspath(filepath), None) is None:
-            original(trainer, filepath)  # A file from before the job moved to Waypost.
-
-    def _exists(self, original: Callable[..., bool], filepath: str, trainer: Any) -> bool:
-        return os.fspath(filepath) in self.names or original(filepath, trainer)
+    def take(self, found: FoundCheckpoint) -> None:
+        """`fit` is about to go on from this checkpoint."""
+        self._found, checkpoint, place = found, found.checkpoint, found.result.place
+        lightning_callbacks.mend(self._trainer, is_restart=found.is_ours)
+        if place:
+            self._place.take(checkpoint, place, is_restart=self.run.must_resume)
+        if found.is_ours:
+            lost_since = lightning_loads.saved_at(checkpoint) if found.is_newest else None
+            self._names.resumed(found.result.names, (place or {}).get("files", []), lost_since=lost_since)
+            self._whole_step = checkpoint.step
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        run, found, fit_loop = self.run, self.found, trainer.fit_loop
-        self._named_steps = set(self.names.values())
-        if run.stops_on(signal.SIGTERM):  # Lightning's handler would end the job without a save.
+        if self.run and self.run.stops_on(signal.SIGTERM):  # Lightning's handler would end the job without a save.
             signal.signal(signal.SIGTERM, self._handler)
-        if not self._feed.is_following:  # It is left from an earlier fit.
-            self._feed.follow(fit_loop._combined_loader, trainer.world_size)
-        place = found.result[2] if found else None
-        wrapper = {} if lightning_state.is_sharded(trainer) else {"wrapper": _Wrapper(trainer.strategy.model)}
-        run.live.update(wrapper if found and "wrapper" in stored_of(found.checkpoint).record().entries else {})
-        if found is None and trainer.ckpt_path is None and trainer.global_step:  # A second fit of this trainer.
+
+    def _begin(self) -> None:
+        run, found, trainer = self.run, self._found, self._trainer
+        if self.fit_number > 1 and self._whole_step is not None:
+            self._names.note_end_of_fit(self.fit_number - 1, self._whole_step)
+        self._wanted = self._names.wanted_steps()
+        wrapper = {"wrapper": _Wrapper(trainer)}
+        if not (found and found.is_ours) or "wrapper" in stored_of(found.checkpoint).record().entries:
+            run.live.update(wrapper)
+        if found is None and self._has_fitted and not self.has_loaded_a_file:
             run.go_on()
         else:
-            run.begin(found, 'Call fit(..., ckpt_path="last")')
+            run.begin(found, 'Call fit(..., ckpt_path="last")', may_start_over=self.is_file_newer)
         run.live.update(wrapper)
+        self._has_fitted, self.may_be_behind = True, bool(found and found.is_ours and not found.is_newest)
         if lightning_state.is_sharded(trainer) or trainer.is_global_zero:
-            run.warm({"model": pl_module, "optim": list(trainer.optimizers)})
-        if place:  # A scheduler or a callback may watch a metric that is not logged again in this epoch.
-            trainer.callback_metrics.update({n: each.to(pl_module.device) for n, each in place["logged"].items()})
-            for name, gradient in place["gradients"].items() if wrapper else ():
-                parameter = pl_module.get_parameter(name)
-                parameter.grad = gradient.to(parameter.device)
-        if place and place["moment"]:
-            batches = fit_loop.epoch_loop.batch_progress.current.completed if place["moment"] == "batch" else None
-            for loader in fit_loop._combined_loader.flattened:
-                for sampler in (
-                    getattr(loader, "sampler", None),
-                    getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-                ):
-                    getattr(sampler, "set_epoch", int)(trainer.current_epoch)
-            keeps_loaders = not trainer.reload_dataloaders_every_n_epochs
-            self._feed.go_on(place["data"], fit_loop._data_fetcher, batches, keeps_loaders=keeps_loaders)
-            if place["moment"] == "epoch":
-                _forget_restart(fit_loop)
+            run.warm({"model": trainer.lightning_module, "optim": list(trainer.optimizers)})
+        if self.is_used(trainer):
+            lightning_limits.tell_what_is_inexact(trainer, writes_files=self._names.writes_files)
 
-    def _go_on_in_epoch(self, fetcher: Any) -> None:
-        found, self.found = self.found, None
-        if found and found.result[2] and found.result[2]["moment"]:
-            _forget_restart(self._trainer.fit_loop)
+    # Between two steps
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
-        if guard := self._settings.guard:
+        if self.run and (guard := self.options.settings.guard):
             loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
             watched = {name: trainer.callback_metrics.get(name) for name in guard.metrics} | (
                 {} if loss is None else {"loss": loss}
             )
             self.run.observe(**{name: value for name, value in watched.items() if value is not None})
 
-    def _end_batch(self, fetcher: Any) -> None:
-        epoch_loop = self._trainer.fit_loop.epoch_loop
+    def _end_batch(self, validate: Callable[[Any], None], fetcher: Any) -> None:
+        validate(fetcher)
+        trainer = self._trainer
+        if not self._has_looked_at_groups and lightning_logged.has_own_group(trainer):
+            lightning_limits.tell(trainer, "After a resume, an epoch's mean over a sync_dist_group will not be exact.")
+        self._has_looked_at_groups, epoch_loop = True, trainer.fit_loop.epoch_loop
         if not epoch_loop._num_ready_batches_reached() and not fetcher.done:  # Otherwise the epoch's end is at hand.
             self._reach("batch", is_whole=not epoch_loop._should_accumulate())
 
-    def _reach(self, moment: str, *, is_whole: bool = True) -> None:
+    def _end_epoch(self, call_hooks: Callable[[], None]) -> None:
+        call_hooks()
+        fit_loop = self._trainer.fit_loop
+        self._has_ended = True
+        if not fit_loop.epoch_loop._num_ready_batches_reached() and fit_loop.done:
+            # It was cut short, as by max_steps, and a longer job would go on from its last batch.
+            self._reach("batch", is_whole=not fit_loop.epoch_loop._should_accumulate())
+        else:
+            self._place.feed.end_epoch()
+            self._reach("epoch", is_whole=True)
+        self._has_ended = False
+
+    def _reach(self, moment: str, *, is_whole: bool) -> None:
         trainer = self._trainer
-        if moment == "epoch" and not trainer.fit_loop.epoch_loop._num_ready_batches_reached() and trainer.fit_loop.done:
-            return  # It was cut short by max_steps, and a longer job would go on from its last batch.
-        if moment == "epoch":
-            self._feed.end_epoch()
         self._must_wait = lightning_state.has_waiting_gradients(trainer, accumulates=not is_whole)
         is_whole = not self._must_wait if lightning_state.is_sharded(trainer) else is_whole
-        with seams.replaced(self, _moment=moment, _is_accumulating=not is_whole):
-            self._flush(trainer)
-            if is_whole:
-                self.run.end_step(trainer.global_step, _metrics(trainer))
+        asked = dict(self._names.asked)
+        try:
+            with seams.replaced(self, _moment=moment, _is_accumulating=not is_whole):
+                self._flush(trainer)
+                if is_whole:
+                    self.run.end_step(trainer.global_step, _metrics(trainer))
+        except UnsavableError as error:
+            self._leave_to_lightning(str(error), asked)
+
+    def _leave_to_lightning(self, why: str, asked: dict[str, bool]) -> None:
+        trainer = self._trainer
+        lightning_limits.warn_left_to_lightning(trainer, why)
+        self._close(None)
+        trainer._signal_connector.register_signal_handlers()
+        for path, weights_only in self._names.give_up(asked).items():
+            trainer.save_checkpoint(path, weights_only)
 
     def _flush(self, trainer: Any) -> None:
-        if self._must_wait or not self._asked:
+        names = self._names
+        if self._must_wait or not names.asked:
             return
-        asked, self._asked, step = self._asked, {}, trainer.global_step
+        asked, names.asked, step = names.asked, {}, trainer.global_step
+        if self._moment is None and names.with_files.issuperset(asked):
+            return  # The files have it, and the run's checkpoints stay exact.
         if lightning_state.is_sharded(trainer):
-            self.names |= dict.fromkeys(asked.keys() & self.names.keys(), step)
+            names.steps |= dict.fromkeys(asked.keys() & names.steps.keys(), step)
         # Saving a step again replaces it, and must not take the optimizers from a name that had them.
-        weights_only = all(asked.values()) and step != self.whole_step and not lightning_state.engine_of(trainer)
+        weights_only = all(asked.values()) and step != self._whole_step and not lightning_state.engine_of(trainer)
         if not weights_only:
-            self.whole_step = step
+            self._whole_step = step
         self.run.wait()
-        self._named_steps = set(self.names.values())
+        self._wanted = names.wanted_steps()
         with seams.replaced(self, _weights_only=weights_only):
             self.run.save(step, _metrics(trainer))
 
-    def _place(self) -> dict[str, Any]:
-        """What this rank needs to go on, beyond Lightning's own checkpoint."""
-        trainer, gradients = self._trainer, {}
-        if self._is_accumulating and not lightning_state.is_sharded(trainer):
-            gradients = {n: p.grad for n, p in trainer.lightning_module.named_parameters() if p.grad is not None}
-        logged = {name: each for name, each in trainer.callback_metrics.items() if type(each) is torch.Tensor}
-        return {"moment": self._moment, "data": self._feed.state(), "logged": logged, "gradients": gradients}
-
     def _collect(self) -> dict[str, Any]:
-        trainer = self._trainer
-        items = lightning_state.items_of(trainer, self._weights_only)
+        trainer, epochs = self._trainer, self._trainer.fit_loop.epoch_progress
+        progress = epochs.state_dict()
+        # Lightning saves an epoch before it has counted it, and the hooks and the names go by that.
+        with seams.replaced(epochs.current, completed=epochs.current.completed - self._has_ended):
+            items = lightning_state.items_of(trainer, self._weights_only)
         if not self._weights_only:
-            items |= {**self.run.live, "place": self._place()}
+            place = self._place.state(self._moment, has_ended=self._has_ended, is_accumulating=self._is_accumulating)
+            items |= {**self.run.live, "place": place | {"files": sorted(self._names.with_files)}}
         if trainer.is_global_zero:
-            best = next(iter(trainer.checkpoint_callbacks), None)
-            best_step = self.names.get(getattr(best, "best_model_path", ""))
-            items["names"] = self.names | ({} if best_step is None else {"best": best_step})
-            if self._moment == "epoch":  # Or Lightning itself would take the next epoch for done.
-                progress = items["trainer"]["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-                progress |= {"current": dict.fromkeys(progress["current"], 0), "is_last_batch": False}
+            items["names"] = self._names.stored(trainer)
+            if self._has_ended and (loops := items["trainer"].get("loops")):
+                _count_epoch(loops["fit_loop"], progress, is_whole=self._moment == "epoch")
         return items
 
+    # Ending
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._must_wait = False
-        with lightning_state.without_waiting_gradients(trainer):
-            self._flush(trainer)
-            self.run.end()
+        if self.run:
+            self._must_wait = False
+            with lightning_state.without_waiting_gradients(trainer):
+                self._flush(trainer)
+                self.run.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         must_requeue = self._must_requeue
         try:
-            if self.run:
+            if isinstance(exception, Preempted):  # save_on_exception must not replace the save that was just made.
+                self._names.give_up(self._names.asked)
+            elif self.run:
                 self._flush(trainer)
         finally:
             self._close(exception)
@@ -285,14 +315,22 @@ class SavesMixin:
                 self._reset()
 
 
-def _is_tuning(trainer: Any) -> bool:
-    return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+def _count_epoch(fit_loop: dict[str, Any], progress: dict[str, Any], *, is_whole: bool) -> None:
+    """Have the stored loop stand before the next epoch, or still inside one that was cut short."""
+    fit_loop["epoch_progress"] = progress
+    if is_whole:  # Or Lightning itself would take the next epoch for done.
+        batches = fit_loop["epoch_loop.batch_progress"]
+        batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
+    for counts in () if is_whole else progress.values():
+        counts |= {name: counts[name] - 1 for name in ("processed", "completed")}
 
 
-def _forget_restart(fit_loop: Any) -> None:
-    """Nothing was left half done, so Lightning has nothing to make up for or to skip."""
-    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
-        loop.on_iteration_done()
+def _config(trainer: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    config = {"trainer": arguments}
+    for name, holder in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
+        with suppress(Exception):  # No hyperparameter must stop the job, whatever its repr() does.
+            config |= {name: as_plain(holder.hparams)} if holder is not None and holder.hparams else {}
+    return config
 
 
 def _metrics(trainer: Any) -> dict[str, Any]:

@@ -2,173 +2,167 @@
 
 from __future__ import annotations
 
-import io
+import importlib
+import inspect
 import os
-from contextlib import suppress
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import partial
+from functools import cache, wraps
 from typing import Any
 
-import torch
+from waypost.events import Event
+from waypost.format.config import as_plain
+from waypost.interop import adopting, lightning_limits, seams
+from waypost.interop.framework_run import Settings, place_call
+from waypost.interop.lightning_loads import ConnectorMixin
+from waypost.interop.lightning_saves import Options, SavesMixin
+from waypost.recovery.tier.settings import Local
+from waypost.run.retention import Keep
+from waypost.saving.schedule import DEFAULT_EVERY
+from waypost.storage.locations import Location
+from waypost.training.guard import Guard
 
-from waypost.convert import lightning_files
-from waypost.errors import CorruptError, NotFoundError
-from waypost.interop import lightning_state, seams
-from waypost.interop.framework_run import FrameworkRun, Settings, own_part
-from waypost.interop.lightning_saves import SavesMixin
-from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
-from waypost.storage.locations import Location, StorageOptions
-
-_CONNECTOR_SEAMS = {
-    "_parse_ckpt_path": ("state_fn", "ckpt_path", "model_provided", "model_connected"),
-    "dump_checkpoint": ("weights_only",),
-    "resume_start": ("checkpoint_path", "weights_only"),
+_SEAMS = {
+    "trainer.connectors.checkpoint_connector._CheckpointConnector": {
+        "_parse_ckpt_path": ("state_fn", "ckpt_path", "model_provided", "model_connected"),
+        "_restore_modules_and_callbacks": ("checkpoint_path", "weights_only"),
+        "dump_checkpoint": ("weights_only",),
+        "resume_start": ("checkpoint_path", "weights_only"),
+    },
+    "callbacks.ModelCheckpoint": {
+        "_remove_checkpoint": ("trainer", "filepath"),
+        "_save_checkpoint": ("trainer", "filepath"),
+        "file_exists": ("filepath", "trainer"),
+    },
+    "loops._FitLoop": dict.fromkeys(
+        ("_load_combined_loader_states", "on_advance_end", "on_advance_start", "on_iteration_done", "setup_data"), ()
+    ),
+    "loops._TrainingEpochLoop": {
+        "_should_accumulate": (),
+        "on_advance_end": ("data_fetcher",),
+        "on_run_start": ("data_fetcher",),
+        "reset": (),
+    },
+    "trainer.trainer.Trainer": {"_run_sanity_check": ()},
 }
-_CALLBACK_SEAMS = {
-    "_remove_checkpoint": ("trainer", "filepath"),
-    "_save_checkpoint": ("trainer", "filepath"),
-    "file_exists": ("filepath", "trainer"),
-}
-_FIT_SEAMS = {"_load_combined_loader_states": (), "on_advance_end": (), "on_iteration_done": ()}
-_EPOCH_SEAMS = {"_should_accumulate": (), "on_advance_end": ("data_fetcher",), "on_run_start": ("data_fetcher",)}
 _Base: Any = object
 
 
-def read(
-    location: Location, ckpt_path: str = "last", *, storage_options: StorageOptions | None = None
-) -> dict[str, Any]:
-    """The dict that Lightning's own file would hold, with whole tensors on the CPU. Needs no process group.
-
-    `ckpt_path` is "last", "best", or a name such as a `ModelCheckpoint`'s `best_model_path`.
-    """
-    line = checkpoints(location, storage_options=storage_options)
-    step = line[-1].step if line and ckpt_path == "last" else _step_named(os.fspath(ckpt_path), line)
-    for checkpoint in line:
-        if checkpoint.step == step:
-            return lightning_files.from_items(checkpoint, optimizers=True)
-    raise NotFoundError(f"{os.fspath(location)} has no checkpoint called {ckpt_path!r}.")
-
-
-def as_file(
-    location: Location, ckpt_path: str = "last", *, storage_options: StorageOptions | None = None
-) -> io.BytesIO:
-    """What `read` gives, as Lightning's file in memory, for `load_from_checkpoint`."""
-    torch.save(read(location, ckpt_path, storage_options=storage_options), file := io.BytesIO())
-    file.seek(0)
-    return file
-
-
-def _step_named(name: str, line: list[Checkpoint]) -> int | None:
-    """By the names that the newest checkpoint knows: in full, or else by the file name alone."""
-    for checkpoint in reversed(line):
-        with suppress(CorruptError):
-            if not lightning_files.is_lightning(checkpoint):
-                return None
-            names: dict[str, int] = checkpoint.read("names", rank=0)
-            alike = [step for each, step in names.items() if os.path.basename(each) == name]
-            return names.get(name, names.get(os.path.realpath(name), max(alike, default=None)))
-    return None
-
-
 class TrainerMixin(_Base):
-    _package: Any
-    _connector_class: Any
-    _saves_class: Any
+    _package_name: str
 
-    def __init__(self, *, location: Location, **kwargs: Any) -> None:
-        pl, settings = self._package, Settings.take_from(kwargs)
-        for owner, methods in (
-            (self._connector_class.__bases__[1], _CONNECTOR_SEAMS),
-            (pl.callbacks.ModelCheckpoint, _CALLBACK_SEAMS),
-            (pl.loops._FitLoop, _FIT_SEAMS),
-            (pl.loops._TrainingEpochLoop, _EPOCH_SEAMS),
-        ):
-            seams.check(pl.__name__.partition(".")[0], owner, methods)
-        settings.check(location)
-        self._waypost = self._saves_class(location, settings)
+    def __init__(
+        self,
+        *,
+        location: Location | None = None,
+        files: bool | None = None,
+        every: int | str | timedelta | None = DEFAULT_EVERY,
+        keep: Keep | None = None,
+        local: Local | None = None,
+        guard: Guard | None = None,
+        on_event: Callable[[Event], Any] | None = None,
+        stop_on: int | str | signal.Signals | list[int | str] | tuple[int | str, ...] | None = None,
+        allow_missing: str | list[str] | tuple[str, ...] = (),
+        prefix_strategy: Callable[[int], str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        timeout: str | timedelta = "10m",
+        config: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Takes Lightning's own arguments too.
+
+        Args:
+            location: The run's folder or bucket. By default, the folder `waypost` in `default_root_dir`.
+            files: Whether each `ModelCheckpoint` also writes Lightning's own files. By default, without a `location`.
+            every: How often to save besides the `ModelCheckpoint`s: a number of steps, or a duration.
+            keep: The checkpoints to keep besides those that a `ModelCheckpoint` wants.
+            local: The node-local tier.
+            guard: Watches the loss and the logged metrics for spikes.
+            on_event: Is called with each of the run's events.
+            stop_on: The signals on which to save and exit. By default, SIGTERM.
+            allow_missing: Keys that a checkpoint may lack.
+            prefix_strategy: Spreads the shards over a bucket's prefixes.
+            storage_options: The bucket's settings.
+            timeout: How long a rank waits for the others.
+            config: Is recorded with the run, beside the trainer's arguments and the hyperparameters.
+        """
+        settings = Settings.take_from(dict(locals()))
+        for path, methods in _SEAMS.items():
+            seams.check(self._package_name.partition(".")[0], self._lightning(path), methods)
+        stock = self._lightning("trainer.trainer.Trainer")
+        if type(self).__name__ == stock.__name__:  # Lightning reads PL_TRAINER_* by the signature, which is now ours.
+            kwargs = vars(self._lightning("utilities.argparse._parse_env_variables")(stock)) | kwargs
+        declared = inspect.signature(stock.__init__).parameters.values()
+        arguments = as_plain({each.name: each.default for each in declared if each.kind is each.KEYWORD_ONLY} | kwargs)
         super().__init__(**kwargs)
-        _check_strategy(self.strategy, pl.strategies)
-        self._checkpoint_connector = self._connector_class(self)
+        base = os.path.join(self.default_root_dir, "waypost") if location is None else location
+        options = Options(base, settings, arguments, location is None if files is None else files, location is None)
+        self._waypost = _mixed(self._package_name, SavesMixin, "callbacks.Checkpoint")(options)
+        if why := lightning_limits.why_not_taken_over(self, base if location is None else None):
+            lightning_limits.warn_left_to_lightning(self, why)
+            return
+        settings.check(base)
+        connector = "trainer.connectors.checkpoint_connector._CheckpointConnector"
+        self._checkpoint_connector = _mixed(self._package_name, ConnectorMixin, connector)(self)
         self.callbacks.append(self._waypost)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_package_name" in vars(cls):
+            stock = cls._lightning("trainer.trainer.Trainer").fit
+
+            @wraps(stock)  # LightningCLI reads its signature.
+            def fit(self: TrainerMixin, *args: Any, **kwargs: Any) -> None:
+                ckpt_path = inspect.signature(stock).bind(self, *args, **kwargs).arguments.get("ckpt_path")
+                with self._in_its_run(ckpt_path or self.ckpt_path):
+                    super(cls, self).fit(*args, **kwargs)
+
+            cls.fit = fit
+
+    @contextmanager
+    def _in_its_run(self, ckpt_path: Any) -> Iterator[None]:
+        """The run is chosen here, since a launcher may start new processes for each call of `fit`."""
+        saves = getattr(self, "_waypost", None)
+        with ExitStack() as stack:
+            if saves is not None and saves in self.callbacks and not lightning_limits.is_tuning(self):
+                if not saves.fit_number:
+                    options = saves.options
+                    # An adopted script goes on from its own files, and a file may as well be another run's.
+                    asks = bool(ckpt_path) and not (options.is_adopted or os.path.isfile(ckpt_path))
+                    saves.location, ended = place_call(options.location, options.settings, asks_to_resume=asks)
+                    stack.callback(ended)
+                    if options.is_announced:
+                        adopting.announce(self, os.fspath(saves.location))
+                stack.enter_context(saves.counting_a_fit())
+            yield
+
+    @classmethod
+    def _lightning(cls, path: str) -> Any:
+        return _look_up(cls._package_name, path)
 
     @property
     def checkpoint_callbacks(self) -> list[Any]:
-        return [each for each in super().checkpoint_callbacks if each is not self._waypost]
+        return [each for each in super().checkpoint_callbacks if not isinstance(each, SavesMixin)]
 
 
-def _check_strategy(strategy: Any, strategies: Any) -> None:
-    supported = strategies.SingleDeviceStrategy | strategies.DDPStrategy | strategies.ModelParallelStrategy
-    if not isinstance(strategy, supported | strategies.FSDPStrategy) or isinstance(
-        strategy, strategies.SingleDeviceXLAStrategy | strategies.XLAStrategy
-    ):
-        raise ValueError(
-            f"Waypost cannot save under {type(strategy).__name__}. Use one device, DDP, FSDPStrategy, "
-            "DeepSpeedStrategy or ModelParallelStrategy."
-        )
+def _look_up(package: str, path: str) -> Any:
+    module, _, name = f"{package}.{path}".rpartition(".")
+    with seams.importing(package.partition(".")[0]):
+        if (found := getattr(importlib.import_module(module), name, None)) is None:
+            raise ImportError(f"{module}.{name} is gone")
+    return found
 
 
-def _keep_default_folder(callback: Any, stored: dict[str, Any]) -> None:
-    """Each start has a new logger's folder, and a `ModelCheckpoint` forgets its best ones when its folder changes."""
-    folders = getattr(callback, "dirpath", None), stored.get("dirpath")
-    if all(each and os.path.basename(each) == "checkpoints" for each in folders):
-        callback.dirpath = stored["dirpath"]
+@cache
+def _mixed(package: str, mixin: type, base: str) -> type:
+    def reduce(self: object, _: int) -> tuple[Any, ...]:
+        return _blank, (package, mixin, base), self.__getstate__()
+
+    name = f"Waypost{mixin.__name__.removesuffix('Mixin')}"
+    return type(name, (mixin, _look_up(package, base)), {"__reduce_ex__": reduce, "__module__": mixin.__module__})
 
 
-class ConnectorMixin(_Base):
-    def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
-        if ckpt_path == "last":
-            return ckpt_path  # Looked for in resume_start, where the ranks can agree.
-        return super()._parse_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
-
-    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        trainer, found = self.trainer, None
-        saves: SavesMixin = trainer._waypost
-        run, fitting = saves.run, trainer.state.fn == "fit"
-        is_first_call = fitting and saves in trainer.callbacks and not trainer.global_step and not saves.has_looked
-        saves.has_looked = True
-        # With nothing at the location, the local tier may still have the job's last steps.
-        is_unasked = is_first_call and saves.is_used(trainer) and (run.must_resume or not run.has_checkpoints())
-        if checkpoint_path == "last" or is_unasked:
-            found = run.read_newest(partial(self._read, must_resume=fitting))
-        if found is None and checkpoint_path == "last":
-            checkpoint_path = super()._parse_ckpt_path(trainer.state.fn, "last", True, True)
-        elif found is None and checkpoint_path and run:
-            path = os.fspath(checkpoint_path)
-            step, is_ours = run.ranks.from_first("resume()", partial(self._look_up, path), tuple[int | None, bool])
-            if is_ours:
-                found = run.read_newest(self._read, path=path if step is None else None, step=step)
-        if found is None:
-            super().resume_start(checkpoint_path, weights_only)
-            return
-        self._loaded_checkpoint, names, _ = found.result
-        self._ckpt_path = found.checkpoint.url
-        saves.found = found if fitting else None
-        if fitting and found.is_ours:
-            saves.names = {name: step for name, step in names.items() if name != "best"}
-            saves.whole_step = found.checkpoint.step
-            for callback in trainer.checkpoint_callbacks:
-                _keep_default_folder(callback, self._loaded_checkpoint.get("callbacks", {}).get(callback.state_key, {}))
-
-    def _look_up(self, path: str) -> tuple[int | None, bool]:
-        run: FrameworkRun = self.trainer._waypost.run
-        if os.path.isfile(path):
-            return None, False
-        step = _step_named(path, checkpoints(run.url, storage_options=run.storage_options))
-        is_file_url = "://" in path and path.endswith(".ckpt")
-        return step, step is not None or (not is_file_url and run.recognises(path))
-
-    def _read(self, checkpoint: Checkpoint, *, must_resume: bool = False) -> tuple[dict[str, Any], Any, Any] | None:
-        trainer, entries = self.trainer, stored_of(checkpoint).record().entries
-        if must_resume and "optim" not in entries and "names" in entries:
-            return None
-        optimizers = "optim" in entries and trainer.state.fn == "fit"
-        if not lightning_state.is_sharded(trainer):
-            dumped = lightning_files.from_items(checkpoint, optimizers=optimizers)
-        else:
-            timeout = timedelta(seconds=trainer._waypost.run.ranks.timeout_s)
-            wanted = trainer.optimizers if optimizers else []
-            dumped = lightning_state.load_sharded(checkpoint, trainer, wanted, timeout)
-        place = (
-            own_part(checkpoint, "place", trainer.global_rank, trainer.world_size)[0] if "place" in entries else None
-        )
-        return dumped, checkpoint.read("names", rank=0), place
+def _blank(package: str, mixin: type, base: str) -> Any:
+    return object.__new__(_mixed(package, mixin, base))

@@ -105,6 +105,8 @@ WRAPPERS = (
         "_checkpoint_wrapped_module",
     ),
     FSDP1,
+    TorchClass("Fabric's module", "lightning.fabric.wrappers._FabricModule", "_forward_module"),
+    TorchClass("Fabric's module", "lightning_fabric.wrappers._FabricModule", "_forward_module"),
 )
 
 ZERO = TorchClass("a ZeroRedundancyOptimizer", "torch.distributed.optim.ZeroRedundancyOptimizer", "_overlap_with_ddp")
