@@ -3,18 +3,23 @@
 import argparse
 import logging
 import os
+import pickle
 import signal
+import sys
 import warnings
 from functools import partial
+from inspect import signature
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
+import lightning
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from frameworks.jobs import dying, run_example, with_power_sgd
 from kit import caught, mlp, whole
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
@@ -25,6 +30,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import waypost
 from waypost import tools
+from waypost.interop import lightning_adoption
 from waypost.interop.lightning import Trainer, as_file, read
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -216,3 +222,219 @@ def events_heard(folder, location, **options):
 
 def fit_with_a_hook(*args, **options):
     return with_power_sgd(fit, *args, **options)
+
+
+def warnings_logged(folder, location, **options):
+    logging.getLogger("waypost").addHandler(handler := BufferingHandler(99))
+    fit(folder, location, **options)
+    return [each.getMessage() for each in handler.buffer if each.levelno >= logging.WARNING]
+
+
+class Marking(pl.plugins.TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        super().save_checkpoint(checkpoint | {"is_marked": True}, path)
+
+
+class Saving(SingleDeviceStrategy):
+    def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+        super().save_checkpoint(checkpoint | {"is_marked": True}, filepath)
+
+
+class Homemade(Strategy):
+    root_device, is_global_zero, global_rank, local_rank, world_size = torch.device("cpu"), True, 0, 0, 1
+
+    def reduce(self, value, *_, **__):
+        return value
+
+    model_to_device = barrier = lambda *_: None
+    all_gather = broadcast = reduce
+
+
+def fit_left_to_lightning(folder, location, setup):
+    options = {"plugins": [Marking()]} if setup == "plugin" else {}
+    options |= {"strategy": {"strategy": Homemade, "saving strategy": Saving}[setup]()} if "strategy" in setup else {}
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        trainer = _trainer(folder, location, [{"every_n_train_steps": 1, "save_top_k": -1}], max_steps=3, **options)
+        trainer.fit(Model(extra={"hook": len} if setup == "pickle" else None), _data())
+    files = [torch.load(path, weights_only=False) for path in folder.glob("names/*")]
+    texts = [str(each.message) for each in warned if "Waypost" in str(each.message)]
+    return texts, {each["global_step"]: sorted(each) for each in files}
+
+
+def fit_with_a_reader(folder, location, who):
+    read_steps = []
+
+    class Uploading(pl.loggers.CSVLogger):
+        _log_model = who == "logger"
+
+        def after_save_checkpoint(self, saver):
+            if self._log_model:
+                read_steps.append(torch.load(saver.best_model_path)["global_step"])
+
+    class Copying(ModelCheckpoint):
+        def _save_checkpoint(self, trainer, filepath):
+            super()._save_checkpoint(trainer, filepath)
+            read_steps.append(torch.load(filepath)["global_step"])
+
+    saver = (Copying if who == "subclass" else ModelCheckpoint)(every_n_train_steps=4)
+    trainer = _trainer(folder, location, callbacks=[saver], max_steps=8)
+    trainer.loggers = [Uploading(folder)]
+    trainer.fit(Model(), _data())
+    return read_steps
+
+
+def fit_in_stages(folder, location, script, *, kill=False):
+    """Each stage is an epoch, after which the average replaces the weights. The kill is two steps before the end."""
+
+    def kill_in_time(trainer, *_):
+        if kill and len(module.seen) == 6 * count - 2:
+            trainer._waypost.run.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.environ["WAYPOST_RECOVERY"] = "0"
+    module, trainer, stages, count = Model(), None, [], 5 if script == "a loop of fits" else 2
+    for stage in range(count):
+        if trainer is None or script == "two trainers":
+            killer, saver = pl.callbacks.LambdaCallback(on_train_batch_start=kill_in_time), {"every_n_train_steps": 2}
+            callbacks = [killer, pl.callbacks.EMAWeightAveraging(decay=0.5), ModelCheckpoint(folder / "names", **saver)]
+            trainer = _trainer(folder, location, callbacks=callbacks, max_epochs=1)
+        else:
+            trainer.fit_loop.max_epochs = stage + 1
+        trainer.fit(module, _data("shuffled"))
+        stages.append({name: each.clone() for name, each in module.state_dict().items()})
+    return {"stages": stages, "seen": module.seen}
+
+
+def fit_a_slice(folder, location):
+    def stop_in_time(trainer, module, *_):
+        trainer.should_stop = len(module.seen) == 4
+
+    callbacks = [pl.callbacks.LambdaCallback(on_train_batch_end=stop_in_time), ModelCheckpoint(folder)]
+    _trainer(folder, location, callbacks=callbacks).fit(module := Model(), _data(), ckpt_path="last")
+    return module.seen
+
+
+class Boring(Model):
+    def __init__(self):
+        super().__init__()
+
+    def train_dataloader(self):
+        return _data()
+
+
+def _command_line(folder, flags, **options):
+    from lightning.pytorch.cli import LightningCLI
+
+    del sys.argv[1:]
+    quiet = [f"--trainer.default_root_dir={folder}", "--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
+    return LightningCLI(Boring, args=["fit", *quiet, *flags], **options)
+
+
+def fit_from_the_command_line(folder, flags):
+    """Returns the arguments that the command line lacks."""
+    taken = _command_line(folder, flags, trainer_class=Trainer).config.fit.trainer
+    wanted = {*signature(Trainer).parameters, *signature(pl.Trainer).parameters} - {"kwargs"}
+    return sorted(name for name in wanted if name not in taken)
+
+
+def _adopt():
+    lightning_adoption.adopt(sys.modules[pl.Trainer.__module__])
+
+
+def adopted_from_the_command_line(folder):
+    _adopt()
+    os.environ["PL_TRAINER_LIMIT_TRAIN_BATCHES"] = "1"
+    again = pickle.loads(pickle.dumps(pl.Trainer(default_root_dir=folder)))
+    assert again.limit_train_batches == 1
+    trainer = _command_line(folder, ["--trainer.max_steps=2"]).trainer
+    return trainer.global_step, type(again.callbacks[-1]).__name__, type(again._checkpoint_connector).__name__
+
+
+def stock_script(folder, how, *, epochs=3, stop_at=None, kill_after=None):
+    """It has its own logic for resuming, and exports its best checkpoint."""
+
+    class Faults(pl.callbacks.Checkpoint):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        def on_train_epoch_end(self, trainer, *_):
+            if trainer.global_step == kill_after:
+                trainer._waypost.run.wait()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    class Own(pl.Trainer):
+        def __init__(self, epochs, **options):
+            super().__init__(max_epochs=epochs, **options)
+
+    os.environ["WAYPOST_RECOVERY"] = "0"
+    if how == "assigned":
+        pl.Trainer = Trainer
+    elif how:
+        _adopt()
+    saver, last = ModelCheckpoint(folder / "files", monitor="val_loss", save_last=True), folder / "files/last.ckpt"
+    options = {"callbacks": [saver, Faults()], "default_root_dir": folder, "accelerator": "cpu", "logger": False}
+    options["callbacks"].append(ModelCheckpoint(folder / "files", "each"))
+    options |= {"enable_progress_bar": False, "enable_model_summary": False}
+    trainer, module = Own(epochs, **options) if how == "subclass" else pl.Trainer(max_epochs=epochs, **options), Model()
+    try:
+        trainer.fit(module, _data("shuffled"), _data(), ckpt_path=folder / "files/each.ckpt" if last.exists() else None)
+    except waypost.Preempted as stopped:
+        return stopped.step
+    return {
+        "seen": module.seen,
+        "weights": dict(module.state_dict()),
+        "best": dict(Model.load_from_checkpoint(saver.best_model_path).state_dict()),
+        "files": sorted(path.name for path in (folder / "files").iterdir()),
+    }
+
+
+def _plain_model():
+    model = mlp(dropout=0.2)
+    model[0].requires_grad_(False)
+    return model, torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+
+
+def fabric_loop(location, stop_at=None):
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    fabric = lightning.Fabric(accelerator="cpu", devices=size, strategy="ddp" if size > 1 else "auto")
+    fabric.launch()
+    torch.manual_seed(0)
+    model, optim = fabric.setup(*_plain_model())
+    loader = fabric.setup_dataloaders(_data("shuffled"))
+
+    def loop(epochs, batches):
+        for epoch in epochs:
+            for index, batch in batches(loader):
+                fabric.backward(model(batch).square().mean())
+                optim.step(), optim.zero_grad()
+                if (epoch, index) == stop_at:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        if location is None:
+            loop(range(3), enumerate)
+        else:
+            with waypost.Checkpointer(location, {"model": waypost.Trainable(model), "optim": optim}) as ckpt:
+                loop(ckpt.epochs(3), ckpt.batches)
+    except waypost.Preempted as stopped:
+        return stopped.step
+    return dict(model.state_dict()), optim.state_dict()["state"]
+
+
+def load_without_fabric(location):
+    torch.manual_seed(0)
+    model, optim = _plain_model()
+    waypost.load(location, {"model": waypost.Trainable(model), "optim": optim})
+    assert "model/0.weight" not in set(waypost.checkpoints(location)[-1].keys())
+    return dict(model.state_dict()), optim.state_dict()["state"]
+
+
+def default_locations(folder, commands):
+    found = []
+    for command in commands:
+        sys.argv = ["train.py", *command.split()]
+        found.append(Trainer(default_root_dir=folder, logger=pl.loggers.CSVLogger(folder)))
+    found += [Trainer(default_root_dir=folder, callbacks=[ModelCheckpoint(folder / each / "files")]) for each in "ab"]
+    return [each._waypost.location for each in found]

@@ -66,10 +66,10 @@ class Model(pl.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)]
 
     def train_dataloader(self):
-        return DataLoader(rows_of(), self.batch_size, shuffle=True)
+        return DataLoader(rows_of(), batch_size=self.batch_size, shuffle=True)
 
     def val_dataloader(self):
-        return DataLoader(rows_of(8, seed=1), 4)
+        return DataLoader(rows_of(8, seed=1), batch_size=4)
 
     test_dataloader = predict_dataloader = val_dataloader
 
@@ -109,6 +109,9 @@ class Hooked(Model):
     def on_train_start(self):
         torch.rand(1)
 
+    def on_train_end(self):
+        self.noise = 0.0
+
     def on_train_epoch_start(self):
         self.noise = torch.rand(()).item() + self.global_step / 100
         self.head.bias.data.mul_(0.5)
@@ -123,10 +126,10 @@ class Hooked(Model):
 class Staged(Model):
     def train_dataloader(self):
         rows = rows_of(30, seed=self.current_epoch + self.global_step)
-        return DataLoader(Subset(rows, torch.randperm(30)[:20].tolist()), 4, shuffle=True)
+        return DataLoader(Subset(rows, torch.randperm(30)[:20].tolist()), batch_size=4, shuffle=True)
 
     def val_dataloader(self):
-        return DataLoader(rows_of(8, seed=self.current_epoch), 4)
+        return DataLoader(rows_of(8, seed=self.current_epoch), batch_size=4)
 
 
 class Shards(pl.LightningDataModule):
@@ -135,7 +138,7 @@ class Shards(pl.LightningDataModule):
         self.left = [5, 6, 7, 8]
 
     def train_dataloader(self):
-        return DataLoader(rows_of(seed=self.left.pop()), 4)
+        return DataLoader(rows_of(seed=self.left.pop()), batch_size=4)
 
     val_dataloader = test_dataloader = predict_dataloader = Model.val_dataloader
 
@@ -214,7 +217,7 @@ class Diary(pl.loggers.Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics, step):
-        with (self._folder / "diary").open("a") as file:
+        with (self._folder / "logged").open("a") as file:
             print(json.dumps([step, metrics], sort_keys=True), file=file)
 
 
@@ -249,7 +252,7 @@ NEVER_BETTER = {"monitor": "val_loss", "min_delta": 9.0}
 
 # A row's name begins with the argument or the callback that it judges. Its keys are the Trainer's arguments, or:
 # model, data (a data module), saver (the ModelCheckpoint's arguments), ranks, before (what the script does first),
-# unsteady (the prefixes of logged names that depend on the machine), and stops (how many the job must see at least).
+# and unsteady (the prefixes of logged names that depend on the machine).
 ROWS = {
     "defaults": {},
     "accelerator, devices, strategy, num_nodes": {"ranks": 2, "num_nodes": 1},
@@ -337,14 +340,21 @@ ROWS = {
     "module: manual optimization": {"model": Manual},
     "module: a scheduler that watches a mean": {"model": Plateau},
     "module: estimated_stepping_batches": {"model": OneCycle},
-    "loader: a stream that counts its passes": {"model": loading(lambda: DataLoader(Counting(), 4))},
-    "loader: workers": {"model": loading(lambda: DataLoader(Noisy(), 4, shuffle=True, **FORKED))},
-    "loader: persistent workers": {"model": loading(lambda: DataLoader(Noisy(), 4, persistent_workers=True, **FORKED))},
-    "loader: torchdata": {"model": loading(lambda: StatefulDataLoader(rows_of(), 4, shuffle=True))},
-    "loader: two that cycle": {"model": loading(lambda: [DataLoader(rows_of(n), 4, shuffle=True) for n in (20, 8)])},
+    "loader: a stream that counts its passes": {"model": loading(lambda: DataLoader(Counting(), batch_size=4))},
+    "loader: workers": {"model": loading(lambda: DataLoader(Noisy(), batch_size=4, shuffle=True, **FORKED))},
+    "loader: persistent workers": {
+        "model": loading(lambda: DataLoader(Noisy(), batch_size=4, persistent_workers=True, **FORKED))
+    },
+    "loader: torchdata": {"model": loading(lambda: StatefulDataLoader(rows_of(), batch_size=4, shuffle=True))},
+    "loader: two that cycle": {
+        "model": loading(lambda: [DataLoader(rows_of(n), batch_size=4, shuffle=True) for n in (20, 8)])
+    },
     "loader: one of two with a state": {
         "model": loading(
-            lambda: CombinedLoader([waypost.data.Batches(rows_of(), 4), DataLoader(rows_of(), 4, True)], "min_size")
+            lambda: CombinedLoader(
+                [waypost.data.Batches(rows_of(), batch_size=4), DataLoader(rows_of(), batch_size=4, shuffle=True)],
+                "min_size",
+            )
         )
     },
 }
@@ -374,7 +384,8 @@ def train(name, folder, *, is_stock=False, stop_at=None, seed=0):
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
     row = {"model": Model, "data": lambda: None, "callbacks": list, "plugins": list, "ranks": 1} | ROWS[name]
-    pl.seed_everything(0 if "before" in row else seed)
+    pl.seed_everything(0)
+    torch.manual_seed(0 if "before" in row else seed)
     module, data, before, unsteady = (
         row.pop("model")(),
         row.pop("data")(),
@@ -385,7 +396,7 @@ def train(name, folder, *, is_stock=False, stop_at=None, seed=0):
     ranks, files, more = row.pop("ranks"), row.pop("files", False), row.pop("callbacks")()
     options = {"accelerator": "cpu", "devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", "max_epochs": 4}
     options |= {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
-    options |= {"logger": Diary(folder), "default_root_dir": folder, "callbacks": [*more, Preempt(stop_at), best]}
+    options |= {"logger": Diary(folder), "default_root_dir": folder, "callbacks": [best, *more, Preempt(stop_at)]}
     options |= row | {"plugins": row["plugins"]()}
     trainer = pl.Trainer(**options) if is_stock else Trainer(location="run", files=files, **options)
     if before:
@@ -397,6 +408,8 @@ def train(name, folder, *, is_stock=False, stop_at=None, seed=0):
     if ranks > 1:
         dist.barrier()
     saved = torch.load(best.best_model_path, weights_only=False) if is_stock or files else read("run", "best")
+    # Lightning itself cannot load these rows' checkpoints.
+    tested = None if name in ("ModelPruning: with masks in the file", "SpikeDetection") else "best"
     seen = {
         "weights": {key: each.clone() for key, each in module.state_dict().items()},
         "counts": (trainer.global_step, trainer.current_epoch, trainer.should_stop, module.lr, module.batch_size),
@@ -407,8 +420,8 @@ def train(name, folder, *, is_stock=False, stop_at=None, seed=0):
         "files": sorted(path.name for path in folder.rglob("*.ckpt")) if "files" in ROWS[name] else None,
         "spikes": [each.running_mean.compute() for each in more if isinstance(each, built_in.SpikeDetection)],
         "validate": trainer.validate(module, datamodule=data, verbose=False),
-        "test": trainer.test(module, datamodule=data, ckpt_path=None if "masks" in name else "best", verbose=False),
+        "test": trainer.test(module, datamodule=data, ckpt_path=tested, verbose=False),
         "predict": trainer.predict(module, datamodule=data),
     }
-    lines = map(json.loads, (folder / "diary").read_text().splitlines()) if trainer.logger else ()
+    lines = map(json.loads, (folder / "logged").read_text().splitlines()) if trainer.logger else ()
     return seen | {"logged": [each for each in lines if not any(key.startswith(unsteady) for key in each[1])]}

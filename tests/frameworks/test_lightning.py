@@ -1,4 +1,6 @@
 import os
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +21,11 @@ EVERY_3 = {"every_n_train_steps": 3, "save_last": True}
 def job():
     require("lightning")
     yield from jobs_from("frameworks.lightning_jobs")
+
+
+def default_run(folder):
+    (run,) = folder.glob("waypost_runs/*")
+    return run
 
 
 def own_file(folder, step):
@@ -163,9 +170,117 @@ def test_save_on_exception_is_durable_before_the_error_leaves(job, tmp_path, run
     assert steps(run) == [3, 5]
 
 
-def test_state_that_needs_pickle_is_refused_by_key(job, tmp_path, run):
-    kind, text = job("fit", tmp_path, run, model={"extra": {"hook": len}})
-    assert kind == "UnsavableError" and "trainer/extra/hook" in text
+@pytest.mark.parametrize(
+    ("setup", "why", "ranks"),
+    [
+        ("pickle", "trainer/extra/hook", 1),
+        ("pickle", "trainer/extra/hook", 2),
+        ("plugin", "The CheckpointIO plugin Marking", 1),
+        ("strategy", "cannot save under Homemade", 1),
+        ("saving strategy", "Saving has a save_checkpoint() of its own", 1),
+    ],
+)
+def test_what_waypost_cannot_save_is_left_to_lightning_with_one_warning(job, tmp_path, run, setup, why, ranks):
+    (warning,), saved = job("fit_left_to_lightning", tmp_path, run, setup, world_size=ranks)
+    assert why in warning and "no save on SIGTERM" in warning
+    assert sorted(saved) == [1, 2, 3] and not list(run.glob("step_*/checkpoint.json"))
+    assert all(("is_marked" in each) == (setup in ("plugin", "saving strategy")) for each in saved.values())
+
+
+@pytest.mark.parametrize("who", ["logger", "subclass"])
+def test_what_uses_a_checkpoints_file_at_once_gets_that_file(job, tmp_path, run, who):
+    assert job("fit_with_a_reader", tmp_path, run, who) == [4, 8]
+    assert steps(run) == [8]
+
+
+@pytest.mark.parametrize("script", ["two trainers", "one trainer", "a loop of fits"])
+def test_a_restart_in_a_scripts_last_fit_repeats_no_step_and_ends_as_unbroken(job, tmp_path, run, script, monkeypatch):
+    unbroken = job("fit_in_stages", tmp_path / "own", None, script)
+    assert job("fit_in_stages", tmp_path, run, script, kill=True, may_die=True).code == -signal.SIGKILL
+    monkeypatch.setenv("WAYPOST_RESUME", "1")
+    resumed = job("fit_in_stages", tmp_path, run, script)
+    assert resumed["seen"] == unbroken["seen"][-2:]
+    kept = slice(-3, None)  # The ends of earlier calls are not kept.
+    assert_same(resumed["stages"][kept], unbroken["stages"][kept])
+    assert len(steps(run)) <= 3
+
+
+def test_a_script_that_stops_itself_trains_on_when_it_is_launched_again(job, tmp_path, run):
+    assert [job("fit_a_slice", tmp_path, run) for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_the_run_records_the_arguments_the_hyperparameters_and_the_config(job, tmp_path, run, monkeypatch):
+    monkeypatch.setenv("PL_TRAINER_GRADIENT_CLIP_VAL", "0.5")
+    job("fit", tmp_path, run, max_steps=4, model={"lr": 0.25}, config={"data_version": 3})
+    config = waypost.checkpoints(run)[-1].config
+    assert (config["model"]["lr"], config["data_version"]) == (0.25, 3)
+    assert {"max_steps": 4, "gradient_clip_val": 0.5, "min_epochs": None}.items() <= config["trainer"].items()
+
+
+def test_lightning_cli_takes_every_argument(job, tmp_path, run):
+    require("jsonargparse")
+    flags = [f"location={run}", "every=2", "keep=waypost.Keep", "keep.last=3", "max_steps=6", "config={'a': 1}"]
+    missing = job("fit_from_the_command_line", tmp_path, [f"--trainer.{each}" for each in flags])
+    assert missing == [] and steps(run) == [2, 4, 6]
+    assert waypost.checkpoints(run)[-1].config["a"] == 1
+
+
+def test_what_cannot_be_exact_is_said_at_the_start(job, tmp_path, run):
+    assert job("warnings_logged", tmp_path, run, max_steps=1) == []
+    (text,) = job("warnings_logged", tmp_path, tmp_path / "other", max_steps=1, savers=[{"save_on_exception": True}])
+    assert "will not be exact: save_on_exception" in text
+
+
+@pytest.mark.parametrize("how", ["adopted", "subclass", "assigned"])
+def test_a_script_that_never_names_waypost_keeps_its_files_and_resumes_exactly(job, tmp_path, how):
+    alone = job("stock_script", tmp_path / "alone", None)
+    assert job("stock_script", tmp_path, how, stop_at=2) == 3  # Before its first file.
+    assert job("stock_script", tmp_path, how, stop_at=8) == 9
+    resumed = job("stock_script", tmp_path, how)
+    assert (resumed.pop("seen"), alone.pop("seen")[0]) == (list(range(9, 18)), 0)
+    assert_same(resumed, alone)
+    assert steps(default_run(tmp_path)) == [18]
+
+
+def test_an_adopted_script_goes_on_from_the_stock_trainers_files_and_may_start_over(job, tmp_path):
+    job("stock_script", tmp_path, None, epochs=1)
+    assert job("stock_script", tmp_path, "adopted", epochs=2)["seen"][0] == 6
+    job("stock_script", tmp_path, None, epochs=3)
+    assert job("stock_script", tmp_path, "adopted", epochs=4)["seen"][0] == 18
+    shutil.rmtree(tmp_path / "files")
+    assert job("stock_script", tmp_path, "adopted", epochs=1)["seen"][0] == 0
+    assert steps(default_run(tmp_path)) == [6]
+
+
+def test_an_adopted_job_that_is_killed_between_a_file_and_its_save_writes_that_file_again(job, tmp_path, monkeypatch):
+    alone = job("stock_script", tmp_path / "alone", None)
+    assert job("stock_script", tmp_path, "adopted", kill_after=12, may_die=True).code == -signal.SIGKILL
+    assert (tmp_path / "files/epoch=1-step=12.ckpt").exists() and steps(default_run(tmp_path)) == [6]
+    monkeypatch.setenv("WAYPOST_RESUME", "1")
+    resumed = job("stock_script", tmp_path, "adopted")
+    assert (resumed.pop("seen")[0], alone.pop("seen")[0]) == (6, 0)
+    assert_same(resumed, alone)
+
+
+def test_an_adopted_trainer_can_be_pickled_and_keeps_its_signature(job, tmp_path):
+    require("jsonargparse")
+    assert job("adopted_from_the_command_line", tmp_path) == (2, "WaypostSaves", "WaypostConnector")
+    assert steps(default_run(tmp_path)) == [2]
+
+
+def test_the_jobs_of_a_sweep_get_a_run_each_and_a_resume_gets_its_own_back(job, tmp_path):
+    commands = ["--lr 1", "--lr 1 --resume logs/last.ckpt", "--lr 2"]
+    first, again, other, *by_folder = job("default_locations", tmp_path, commands)
+    assert first == again != other and Path(first).parent == tmp_path / "waypost_runs"
+    assert len(set(by_folder)) == 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fabrics_module_optimizer_and_loader_resume_exactly(job, run, ranks):
+    unbroken = job("fabric_loop", None, world_size=ranks)
+    assert job("fabric_loop", run, stop_at=(1, 1), world_size=ranks) == 8
+    assert_same(job("fabric_loop", run, world_size=ranks), unbroken)
+    assert_same(job("load_without_fabric", run), unbroken)
 
 
 @pytest.mark.parametrize("how", ["export", "best", "path"])

@@ -120,6 +120,8 @@ def _names_in(path: str, holder: Any) -> Collection[str]:
     kind, names = type(holder), attributes_of(holder).keys()
     if torch_loaders.is_called(holder, "DataLoaderAdapter"):
         return names & {"iteration"}
+    if kind.__name__ == "_FabricDataLoader":
+        return names & {"_num_iter_calls"}
     is_sampler = path.endswith("sampler") and hasattr(kind, "__iter__")
     if (is_sampler or torch_loaders.is_stream(holder)) and not kind.__module__.startswith("datasets."):
         return names - _LAYOUT - {"process_index", "data_source", "dataset"}

@@ -189,7 +189,9 @@ class Pass:
             self._crews.opened(loader)
         if route and follower:
             route.take_over(follower)
-        with self._after_the_cut(loader):
+        # A loader whose `__iter__` is a generator draws its seed at the first batch. The unbroken run is past that.
+        is_late = self._calls == 2 and self._from.batches and any(each is loader for each in self._own)
+        with self._after_the_cut(loader), draws.undrawn(self._streams) if is_late else nullcontext():
             is_followed = follower and not torch_loaders.has_iterator_in_hand(loader)
             return follower.open(loader, original) if follower and is_followed else original(loader)
 

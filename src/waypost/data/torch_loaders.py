@@ -1,4 +1,4 @@
-"""What Waypost knows of the insides of loaders: torch's, torchdata's, Accelerate's and those of `datasets`."""
+"""The insides of loaders: torch's, torchdata's, Accelerate's, Fabric's and those of `datasets`."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ def inside(iterable: Any) -> tuple[Any, bool]:
         fields, name = attributes_of(iterable), type(iterable).__name__
         if name in ("DataLoaderShard", "DataLoaderDispatcher") and not fields.get("skip_batches"):
             iterable, is_one_for_one = fields.get("base_dataloader"), is_one_for_one and name == "DataLoaderShard"
+        elif name == "_FabricDataLoader":
+            iterable = fields.get("_dataloader")
         elif is_called(iterable, "tqdm"):
             iterable = fields.get("iterable")
         elif is_called(iterable, "CombinedLoader") and len(iterable.flattened) == 1 and iterable._mode != "sequential":

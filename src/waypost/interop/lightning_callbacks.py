@@ -32,10 +32,6 @@ def _unsaved(trainer: Any) -> Iterator[tuple[str, Any, str]]:
     for kind, names in _UNSAVED.items():
         for callback in of_kind(trainer, kind):
             yield from ((f"{callback.state_key}.{name}", callback, name) for name in names)
-    if of_kind(trainer, "BaseFinetuning"):
-        for path, module in trainer.lightning_module.named_modules():
-            if is_called(module, "_BatchNorm"):
-                yield f"{path}.track_running_stats", module, "track_running_stats"
 
 
 def state(trainer: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def why_not_taken_over(trainer: Any, default_location: Location | None) -> str |
     if not strategy.save_checkpoint.__module__.startswith(f"{package}."):
         return f"{name} has a save_checkpoint() of its own"
     if type(io) is trainer._lightning("plugins.AsyncCheckpointIO"):
-        io = io._base_checkpoint_io
+        io = io.checkpoint_io
     if io is not None and type(io) is not trainer._lightning("plugins.TorchCheckpointIO"):
         return f"The CheckpointIO plugin {type(io).__name__} decides what is stored"
     try:

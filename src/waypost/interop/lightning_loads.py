@@ -123,6 +123,8 @@ class ConnectorMixin(_Base):
             return
         self._loaded_checkpoint, self._ckpt_path = found.result.dumped, found.checkpoint.url
         if fitting:
+            if is_called(trainer.precision_plugin, "DoublePrecision"):  # Lightning converts only after the load.
+                trainer.precision_plugin.convert_module(trainer.lightning_module)
             for callback in trainer.checkpoint_callbacks if found.is_ours else ():
                 _keep_default_folder(callback, self._loaded_checkpoint.get("callbacks", {}).get(callback.state_key, {}))
             saves.take(found._replace(result=found.result._replace(dumped={})))

@@ -42,6 +42,7 @@ class Place:
         }
         self._top: Occasion | None = None
         """When the hooks at this epoch's top ran."""
+        self._first_switches: dict[str, bool] = {}
         self._stored: dict[str, Any] = {}
         """What was loaded, until the loop goes on from it."""
         self._checkpoint: Checkpoint | None = None
@@ -80,11 +81,16 @@ class Place:
             "gradients": gradients,
             "should_stop": bool(trainer.should_stop),
             "has_validated": self._epoch_loop.val_loop._has_run,
+            "switches": {key: on for key, on in self._switches().items() if on != self._first_switches.get(key, on)},
             "callbacks": lightning_callbacks.state(trainer),
             "found": lightning_callbacks.found(trainer),
             "pruning": lightning_pruning.state(trainer),
             **lightning_logged.state(trainer),
         }
+
+    def _switches(self) -> dict[str, bool]:
+        found = lightning_state.switches(self._trainer.lightning_module)
+        return {key: getattr(owner, name) for key, owner, name in found}
 
     def take(self, checkpoint: Checkpoint, stored: dict[str, Any], *, is_restart: bool) -> None:
         """Before Lightning loads its own part. `is_restart` says that the script has not chosen to train on."""
@@ -117,7 +123,8 @@ class Place:
     def _run(self, run: Callable[[], None]) -> None:
         trainer, fit_loop, stored = self._trainer, self._fit_loop, self._stored
         if not stored.get("moment"):
-            return run()
+            run()
+            return
         fit_loop._combined_loader_states_to_load = []
         for loop in (fit_loop, self._epoch_loop, self._epoch_loop.val_loop):
             loop.on_iteration_done()
@@ -128,7 +135,8 @@ class Place:
             trainer.training = True
         trainer.should_stop |= stored.get("should_stop", False) and self._stays_stopped()
         if not (fit_loop.max_batches and fit_loop.done):
-            return run()
+            run()
+            return
         fit_loop.on_run_start()  # Lightning would return at once, and leave out what its callbacks do at the end.
         if stored["moment"] == "batch" and stored.get("has_ended"):
             fit_loop.epoch_progress.increment_processed()
@@ -148,14 +156,19 @@ class Place:
         call_hooks()
         if not self.feed.is_following:  # It is left from an earlier fit.
             self.feed.follow(self._fit_loop._combined_loader, trainer.world_size)
+        self._first_switches = self._switches()
         if not stored:
-            return self._begin()
+            self._begin()
+            return
         if stored["moment"]:
             self.feed.load(stored["data"], self._batches(), keeps_loaders=not trainer.reload_dataloaders_every_n_epochs)
         if stored["moment"] == "batch":
             self._enter_epoch()
         lightning_pruning.put(trainer, stored.get("pruning", {}))
         self._begin()
+        for key, owner, name in lightning_state.switches(trainer.lightning_module):
+            if key in stored.get("switches", ()):
+                setattr(owner, name, stored["switches"][key])
         lightning_callbacks.put(trainer, stored.get("callbacks", {}))
         lightning_logged.put(trainer, stored)
         for name, gradient in () if lightning_state.is_sharded(trainer) else stored["gradients"].items():

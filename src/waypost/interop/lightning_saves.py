@@ -96,6 +96,8 @@ class SavesMixin:
         """"batch" or "epoch" while one has just ended."""
         self._has_ended = self._has_looked_at_groups = False
         self._wanted: set[int] = set()
+        self._without_optimizers: set[int] = set()
+        self._collected_at: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Launchers that spawn their ranks pickle the trainer."""
@@ -126,11 +128,13 @@ class SavesMixin:
         if requeue and settings.stop_on is None:
             settings = dataclasses.replace(settings, stop_on=(signal.SIGTERM, requeue))
         self._trainer, self._patches = trainer, ExitStack()
+        if self.options.is_adopted:  # A launcher may give the other ranks another command.
+            self.location = trainer.strategy.broadcast(self.location)
         self.run = FrameworkRun(
             self.location,
             settings,
             collect=self._collect,
-            wanted=lambda steps: self._wanted,
+            wanted=self._wanted_among,
             read_apart=_READ_APART,
             saves_unasked=stage == "fit" and self.is_used(trainer),
             arguments=_config(trainer, self.options.arguments),
@@ -140,6 +144,10 @@ class SavesMixin:
         if stage == "fit":
             self.run.listen(partial(self._hear, requeue))
             self._patch(trainer, self._patches)
+
+    def _wanted_among(self, steps: list[int]) -> set[int]:
+        """With the newest that training can go on from."""
+        return self._wanted.union(sorted(set(steps) - self._without_optimizers)[-1:])
 
     @staticmethod
     def _requeue_signal(trainer: Any) -> signal.Signals | None:
@@ -187,7 +195,8 @@ class SavesMixin:
         if found is None and self._has_fitted and not self.has_loaded_a_file:
             run.go_on()
         else:
-            run.begin(found, 'Call fit(..., ckpt_path="last")', may_start_over=self.is_file_newer)
+            # A restarted job that has found nothing to resume has saved only weights.
+            run.begin(found, 'Call fit(..., ckpt_path="last")', may_start_over=self.is_file_newer or run.must_resume)
         run.live.update(wrapper)
         self._has_fitted, self.may_be_behind = True, bool(found and found.is_ours and not found.is_newest)
         if lightning_state.is_sharded(trainer) or trainer.is_global_zero:
@@ -233,9 +242,13 @@ class SavesMixin:
         asked = dict(self._names.asked)
         try:
             with seams.replaced(self, _moment=moment, _is_accumulating=not is_whole):
-                self._flush(trainer)
+                # A save of the weights alone would pass for this step's save on a signal or a timer, so those go first.
+                if not (is_whole and all(asked.values())):
+                    self._flush(trainer)
                 if is_whole:
+                    self._wanted |= {trainer.global_step} if self._names.asked else set()
                     self.run.end_step(trainer.global_step, _metrics(trainer))
+                    self._flush(trainer)
         except UnsavableError as error:
             self._leave_to_lightning(str(error), asked)
 
@@ -257,8 +270,10 @@ class SavesMixin:
         if lightning_state.is_sharded(trainer):
             names.steps |= dict.fromkeys(asked.keys() & names.steps.keys(), step)
         # Saving a step again replaces it, and must not take the optimizers from a name that had them.
-        weights_only = all(asked.values()) and step != self._whole_step and not lightning_state.engine_of(trainer)
-        if not weights_only:
+        is_taken = step in (self._whole_step, self._collected_at)
+        if weights_only := all(asked.values()) and not is_taken and not lightning_state.engine_of(trainer):
+            self._without_optimizers.add(step)
+        else:
             self._whole_step = step
         self.run.wait()
         self._wanted = names.wanted_steps()
@@ -272,6 +287,8 @@ class SavesMixin:
         with seams.replaced(epochs.current, completed=epochs.current.completed - self._has_ended):
             items = lightning_state.items_of(trainer, self._weights_only)
         if not self._weights_only:
+            self._collected_at = trainer.global_step
+            self._without_optimizers.discard(trainer.global_step)
             place = self._place.state(self._moment, has_ended=self._has_ended, is_accumulating=self._is_accumulating)
             items |= {**self.run.live, "place": place | {"files": sorted(self._names.with_files)}}
         if trainer.is_global_zero:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -52,6 +52,15 @@ def without_waiting_gradients(trainer: Any) -> AbstractContextManager[Any]:
     if not (engine := engine_of(trainer)):
         return nullcontext()
     return seams.replaced(engine, micro_steps=engine.global_steps * engine.gradient_accumulation_steps())
+
+
+def switches(module: torch.nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """The flags by which fine-tuning freezes and thaws: each one's key, its owner, and its name there."""
+    for path, each in module.named_modules():
+        yield from (
+            (f"{path}.{name}", each, name) for name in ("training", "track_running_stats") if name in vars(each)
+        )
+    yield from ((f"{path}.requires_grad", each, "requires_grad") for path, each in module.named_parameters())
 
 
 def items_of(trainer: Any, weights_only: bool) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from waypost.format.config import as_plain
 from waypost.interop import adopting, lightning_limits, seams
 from waypost.interop.framework_run import Settings, place_call
 from waypost.interop.lightning_loads import ConnectorMixin
+from waypost.interop.lightning_locations import default_location
 from waypost.interop.lightning_saves import Options, SavesMixin
 from waypost.recovery.tier.settings import Local
 from waypost.run.retention import Keep
@@ -74,7 +75,7 @@ class TrainerMixin(_Base):
         """Takes Lightning's own arguments too.
 
         Args:
-            location: The run's folder or bucket. By default, the folder `waypost` in `default_root_dir`.
+            location: The run's folder or bucket. By default, a folder under `waypost_runs` in `default_root_dir`.
             files: Whether each `ModelCheckpoint` also writes Lightning's own files. By default, without a `location`.
             every: How often to save besides the `ModelCheckpoint`s: a number of steps, or a duration.
             keep: The checkpoints to keep besides those that a `ModelCheckpoint` wants.
@@ -97,7 +98,7 @@ class TrainerMixin(_Base):
         declared = inspect.signature(stock.__init__).parameters.values()
         arguments = as_plain({each.name: each.default for each in declared if each.kind is each.KEYWORD_ONLY} | kwargs)
         super().__init__(**kwargs)
-        base = os.path.join(self.default_root_dir, "waypost") if location is None else location
+        base = default_location(self) if location is None else location
         options = Options(base, settings, arguments, location is None if files is None else files, location is None)
         self._waypost = _mixed(self._package_name, SavesMixin, "callbacks.Checkpoint")(options)
         if why := lightning_limits.why_not_taken_over(self, base if location is None else None):
