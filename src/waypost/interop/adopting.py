@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -37,6 +38,8 @@ def mix_into(stock: type, get_mixed: Callable[[], type]) -> None:
     def new(kind: type, *_: Any, **__: Any) -> Any:
         return object.__new__(_with_base(kind, get_mixed()))
 
+    # Command lines and PL_TRAINER_* go by the class's signature, which must stay that of its `__init__`.
+    vars(new).update(__wrapped__=object.__new__, __signature__=inspect.signature(vars(stock)["__init__"]))
     stock.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
 
 
