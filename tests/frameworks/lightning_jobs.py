@@ -316,8 +316,8 @@ def fit_a_slice(folder, location):
 
 
 class Boring(Model):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, lr: float = 0.01):
+        super().__init__(lr=lr)
 
     def train_dataloader(self):
         return _data()
@@ -348,6 +348,7 @@ def adopted_from_the_command_line(folder):
     again = pickle.loads(pickle.dumps(pl.Trainer(default_root_dir=folder)))
     assert again.limit_train_batches == 1
     trainer = _command_line(folder, ["--trainer.max_steps=2"]).trainer
+    fit(folder, folder / "named", max_steps=4, limit_train_batches=6)
     return trainer.global_step, type(again.callbacks[-1]).__name__, type(again._checkpoint_connector).__name__
 
 

@@ -89,6 +89,13 @@ class Manual(Model):
         return [torch.optim.Adam(each.parameters(), self.lr) for each in (self.backbone, self.head)]
 
 
+class Fetching(Model):
+    def training_step(self, dataloader_iter):
+        batch = next(dataloader_iter)[0]
+        self.log("loss", loss := (self(batch) - batch).square().mean(), on_epoch=True, batch_size=4)
+        return loss
+
+
 class Plateau(Model):
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), self.lr)
@@ -338,9 +345,18 @@ ROWS = {
     "TQDMProgressBar": {**callback(built_in.TQDMProgressBar), "enable_progress_bar": True},
     "Tuner": {"before": _tune},
     "module: manual optimization": {"model": Manual},
+    "module: dataloader_iter": {"model": Fetching},
     "module: a scheduler that watches a mean": {"model": Plateau},
     "module: estimated_stepping_batches": {"model": OneCycle},
     "loader: a stream that counts its passes": {"model": loading(lambda: DataLoader(Counting(), batch_size=4))},
+    "loader: a stream with a limit": {
+        "model": loading(lambda: DataLoader(Counting(), batch_size=3)),
+        "limit_train_batches": 5,
+    },
+    "loader: Batches with a limit": {
+        "model": loading(lambda: waypost.data.Batches(rows_of(), batch_size=3)),
+        "limit_train_batches": 5,
+    },
     "loader: workers": {"model": loading(lambda: DataLoader(Noisy(), batch_size=4, shuffle=True, **FORKED))},
     "loader: persistent workers": {
         "model": loading(lambda: DataLoader(Noisy(), batch_size=4, persistent_workers=True, **FORKED))

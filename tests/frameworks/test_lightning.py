@@ -266,6 +266,7 @@ def test_an_adopted_trainer_can_be_pickled_and_keeps_its_signature(job, tmp_path
     require("jsonargparse")
     assert job("adopted_from_the_command_line", tmp_path) == (2, "WaypostSaves", "WaypostConnector")
     assert steps(default_run(tmp_path)) == [2]
+    assert steps(tmp_path / "named") == [4] and not (tmp_path / "names").exists()  # Waypost's own class is left alone.
 
 
 def test_the_jobs_of_a_sweep_get_a_run_each_and_a_resume_gets_its_own_back(job, tmp_path):

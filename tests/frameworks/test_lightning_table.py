@@ -14,6 +14,7 @@ SAMPLE = (
     "reload_dataloaders_every_n_epochs: 2",
     "EarlyStopping",
     "LearningRateFinder",
+    "loader: a stream with a limit",
     "ModelPruning",
     "StochasticWeightAveraging",
 )

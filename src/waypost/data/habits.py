@@ -124,7 +124,10 @@ def _names_in(path: str, holder: Any) -> Collection[str]:
         return names & {"_num_iter_calls"}
     is_sampler = path.endswith("sampler") and hasattr(kind, "__iter__")
     if (is_sampler or torch_loaders.is_stream(holder)) and not kind.__module__.startswith("datasets."):
-        return names - _LAYOUT - {"process_index", "data_source", "dataset"}
+        # A count may start as its class's, and become the object's own with the first pass.
+        counts = {name for each in kind.__mro__ for name, value in vars(each).items() if type(value) in (int, float)}
+        counts = {name for name in counts if not name.startswith("__")}
+        return (names | counts) - _LAYOUT - {"process_index", "data_source", "dataset"}
     return ()
 
 

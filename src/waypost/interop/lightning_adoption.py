@@ -24,6 +24,9 @@ def _adopted(package: str) -> type:
         _package_name = package
 
         def __init__(self, **kwargs: Any) -> None:
+            if self._first_of_ours() is not Trainer:  # The script names Waypost after all.
+                super().__init__(**kwargs)
+                return
             super().__init__(location=adopting.location(), files=True, **vars(adopting.settings()), **kwargs)
             self._waypost.options.is_adopted = self._waypost.options.is_announced = True
 

@@ -23,11 +23,11 @@ log = logging.getLogger("waypost")
 class LightningLoaders:
     """Has the passes of the trainer's `CombinedLoader` go through `Loaders`."""
 
-    def __init__(self) -> None:
+    def __init__(self, fit_loop: Any) -> None:
+        self._fit_loop, self._ranks = fit_loop, 1
         self._loaders = Loaders(remedy="")
         self._loader: Any = None
         self._kind: Any = None
-        self._ranks, self._fetches_ahead = 1, False
         self._own_at_start: list[Any] = []
         """Where only some loaders keep their place, a resume reads them all again from the pass's start."""
         self.is_muted = False
@@ -40,7 +40,6 @@ class LightningLoaders:
     def follow(self, loader: Any, ranks: int) -> None:
         self._let_go_of_the_loader()
         self._loader, self._kind, self._ranks, feed = loader, type(loader), ranks, self
-        self._fetches_ahead = not all(map(_has_length, loader.flattened))
         home = next(each.__module__ for each in self._kind.__mro__[::-1] if each.__name__ == "CombinedLoader")
 
         class Followed(self._kind):  # type: ignore[name-defined]
@@ -59,6 +58,12 @@ class LightningLoaders:
                 return next(current) if current else super().__next__()
 
         loader.__class__ = Followed
+
+    @property
+    def _fetches_ahead(self) -> bool:
+        """`limit_train_batches`, or a second loader, can give a stream a length."""
+        fetcher = self._fit_loop._data_fetcher
+        return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
 
     @property
     def is_following(self) -> bool:
@@ -108,17 +113,17 @@ class LightningLoaders:
         if batches is None:
             self._end_restores()
 
-    def take_up(self, fetcher: Any, batches: int) -> None:
+    def take_up(self, batches: int) -> None:
         """Open the pass that was loaded."""
         try:
             with self._loaders.replaying():
-                iter(fetcher)
+                iter(self._fit_loop._data_fetcher)
         except MismatchError as error:  # Lightning itself goes by the count of batches, whatever has changed.
             log.warning("%s So the loader only skips %d batches, and may repeat samples.", error, batches)
             self._loaders.end_pass(goes_on=False)
             self._loaders.progress = PassProgress(batches)
             with self._loaders.replaying():
-                iter(fetcher)
+                iter(self._fit_loop._data_fetcher)
 
     def _end_restores(self) -> None:
         """litdata's loader goes back to its loaded state until it has run out, and Lightning never asks that far."""
@@ -152,11 +157,3 @@ class _Calls:
 def _keeps_its_place(loader: Any) -> bool:
     """From one epoch to the next. torchdata's is followed as any torch loader is."""
     return is_stateful(loader) and not loaders.is_stateful_loader(loader)
-
-
-def _has_length(loader: Any) -> bool:
-    try:
-        len(loader)
-    except (TypeError, NotImplementedError):
-        return False
-    return True

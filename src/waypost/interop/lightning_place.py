@@ -35,7 +35,7 @@ class Place:
         """`is_trial` says that a finder is running the loop. `begin` starts the run, or resumes what Waypost loads."""
         self._trainer, self._is_trial, self._begin = trainer, is_trial, begin
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self.feed = LightningLoaders()
+        self.feed = LightningLoaders(trainer.fit_loop)
         self._builds = {
             "train": Builds(trainer, self._fit_loop, "_last_train_dl_reload_epoch"),
             "val": Builds(trainer, self._epoch_loop.val_loop, "_last_val_dl_reload_epoch"),
@@ -164,6 +164,8 @@ class Place:
             self.feed.load(stored["data"], self._batches(), keeps_loaders=not trainer.reload_dataloaders_every_n_epochs)
         if stored["moment"] == "batch":
             self._enter_epoch()
+        elif stored["moment"] == "epoch":  # A finder in the next epoch's hooks would find the last pass at its end.
+            self._fit_loop._data_fetcher.done = True
         lightning_pruning.put(trainer, stored.get("pruning", {}))
         self._begin()
         for key, owner, name in lightning_state.switches(trainer.lightning_module):
@@ -190,7 +192,7 @@ class Place:
         for loader in loaders:
             trainer._lightning("loops.fit_loop._set_sampler_epoch")(loader, trainer.current_epoch)
         # Only in the first epoch does Lightning start the workers before it calls the hooks.
-        steps = [self._run_top_again, partial(self.feed.take_up, fit_loop._data_fetcher, batches)]
+        steps = [self._run_top_again, partial(self.feed.take_up, batches)]
         is_early = trainer.current_epoch == 0 and any(getattr(each, "num_workers", 0) for each in loaders)
         for step in steps[:1] if fit_loop.done else reversed(steps) if is_early else steps:
             step()

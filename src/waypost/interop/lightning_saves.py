@@ -94,7 +94,7 @@ class SavesMixin:
         """Lightning has loaded one of its own; and that one has gone on from the run's last checkpoint."""
         self._moment: str | None = None
         """"batch" or "epoch" while one has just ended."""
-        self._has_ended = self._has_looked_at_groups = False
+        self._has_ended = self._has_rehearsed = False
         self._wanted: set[int] = set()
         self._without_optimizers: set[int] = set()
         self._collected_at: int | None = None
@@ -216,10 +216,7 @@ class SavesMixin:
 
     def _end_batch(self, validate: Callable[[Any], None], fetcher: Any) -> None:
         validate(fetcher)
-        trainer = self._trainer
-        if not self._has_looked_at_groups and lightning_logged.has_own_group(trainer):
-            lightning_limits.tell(trainer, "After a resume, an epoch's mean over a sync_dist_group will not be exact.")
-        self._has_looked_at_groups, epoch_loop = True, trainer.fit_loop.epoch_loop
+        epoch_loop = self._trainer.fit_loop.epoch_loop
         if not epoch_loop._num_ready_batches_reached() and not fetcher.done:  # Otherwise the epoch's end is at hand.
             self._reach("batch", is_whole=not epoch_loop._should_accumulate())
 
@@ -242,6 +239,9 @@ class SavesMixin:
         asked = dict(self._names.asked)
         try:
             with seams.replaced(self, _moment=moment, _is_accumulating=not is_whole):
+                if why := self._rehearse():
+                    self._leave_to_lightning(why, asked)
+                    return
                 # A save of the weights alone would pass for this step's save on a signal or a timer, so those go first.
                 if not (is_whole and all(asked.values())):
                     self._flush(trainer)
@@ -250,7 +250,20 @@ class SavesMixin:
                     self.run.end_step(trainer.global_step, _metrics(trainer))
                     self._flush(trainer)
         except UnsavableError as error:
+            if trainer.world_size > 1:  # The other ranks hear of it only later, and would train on.
+                raise
             self._leave_to_lightning(str(error), asked)
+
+    def _rehearse(self) -> str | None:
+        """At the first point at which a save could fall: what that save would refuse. All ranks get one answer."""
+        trainer = self._trainer
+        if self._has_rehearsed or self._must_wait or not self.is_used(trainer):
+            return None
+        self._has_rehearsed = True
+        if lightning_logged.has_own_group(trainer):
+            lightning_limits.tell(trainer, "After a resume, an epoch's mean over a sync_dist_group will not be exact.")
+        with seams.replaced(self, _collected_at=None):
+            return self.run.why_unsavable()  # type: ignore[no-any-return]
 
     def _leave_to_lightning(self, why: str, asked: dict[str, bool]) -> None:
         trainer = self._trainer

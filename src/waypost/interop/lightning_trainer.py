@@ -7,7 +7,7 @@ import inspect
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, wraps
 from typing import Any
@@ -117,7 +117,7 @@ class TrainerMixin(_Base):
             @wraps(stock)  # LightningCLI reads its signature.
             def fit(self: TrainerMixin, *args: Any, **kwargs: Any) -> None:
                 ckpt_path = inspect.signature(stock).bind(self, *args, **kwargs).arguments.get("ckpt_path")
-                with self._in_its_run(ckpt_path or self.ckpt_path):
+                with self._in_its_run(ckpt_path or self.ckpt_path) if self._first_of_ours() is cls else nullcontext():
                     super(cls, self).fit(*args, **kwargs)
 
             cls.fit = fit
@@ -138,6 +138,11 @@ class TrainerMixin(_Base):
                         adopting.announce(self, os.fspath(saves.location))
                 stack.enter_context(saves.counting_a_fit())
             yield
+
+    @classmethod
+    def _first_of_ours(cls) -> type:
+        """Under `waypost adopt`, a script's own Waypost `Trainer` has the adopted class behind it."""
+        return next(each for each in cls.__mro__ if "_package_name" in vars(each))
 
     @classmethod
     def _lightning(cls, path: str) -> Any:
