@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import pickle
+import runpy
 import signal
 import sys
 import warnings
@@ -212,6 +213,11 @@ def construct_with_moved_seam(folder):
 
 def example(*args):
     return run_example("lightning_trainer.py", *args)["trainer"].ckpt_path
+
+
+def run_script(*line):
+    sys.argv = list(map(str, line))
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def events_heard(folder, location, **options):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from frameworks.jobs import assert_journal_tells, assert_killed_saving, damage, jobs_from, require, steps
 from kit import assert_same, files_under
 
@@ -267,6 +268,17 @@ def test_an_adopted_trainer_can_be_pickled_and_keeps_its_signature(job, tmp_path
     assert job("adopted_from_the_command_line", tmp_path) == (2, "WaypostSaves", "WaypostConnector")
     assert steps(default_run(tmp_path)) == [2]
     assert steps(tmp_path / "named") == [4] and not (tmp_path / "names").exists()  # Waypost's own class is left alone.
+
+
+def test_waypost_run_adopts_a_pytorch_lightning_script_and_restarts_it_after_a_kill(job, tmp_path):
+    require("pytorch_lightning")
+    script = Path(__file__).with_name("stock_lightning.py")
+    job("run_script", script, "lightning.pytorch", tmp_path / "alone", "auto")
+    line = [sys.executable, "-m", "waypost", "run", "--adopt", script, "pytorch_lightning", tmp_path, "auto", "13"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and (tmp_path / "killed").exists(), done.stderr
+    assert "waypost: adopted" in done.stderr and (tmp_path / "steps").read_text().split().count("0") == 1
+    assert_same(torch.load(tmp_path / "export.pt"), torch.load(tmp_path / "alone/export.pt"))
 
 
 def test_the_jobs_of_a_sweep_get_a_run_each_and_a_resume_gets_its_own_back(job, tmp_path):

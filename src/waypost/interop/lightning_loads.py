@@ -203,14 +203,13 @@ class ConnectorMixin(_Base):
         if not written_at(self.trainer, path) or not (line := self._line()):
             return False
         with suppress(CorruptError):
-            names = line[-1].read("names", rank=0) if lightning_files.is_lightning(line[-1]) else {}
-            return names.get(path, names.get(os.path.realpath(path), -1)) == max(names.values(), default=0)  # type: ignore[no-any-return]
+            names: dict[str, int] = line[-1].read("names", rank=0) if lightning_files.is_lightning(line[-1]) else {}
+            return names.get(path, names.get(os.path.realpath(path), -1)) == max(names.values(), default=0)
         return False
 
     def _look_up(self, path: str) -> tuple[int | None, bool]:
-        if os.path.isfile(path) or (
-            self.trainer._waypost.options.files and path.endswith(".ckpt") and written_at(self.trainer, path)
-        ):
+        may_be_a_file = self.trainer._waypost.options.files and path.endswith(".ckpt")
+        if os.path.isfile(path) or (may_be_a_file and written_at(self.trainer, path)):
             return None, False
         step = _step_named(path, self._line())
         is_file_url = "://" in path and path.endswith(".ckpt")

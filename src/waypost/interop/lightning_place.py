@@ -192,7 +192,7 @@ class Place:
         for loader in loaders:
             trainer._lightning("loops.fit_loop._set_sampler_epoch")(loader, trainer.current_epoch)
         # Only in the first epoch does Lightning start the workers before it calls the hooks.
-        steps = [self._run_top_again, partial(self.feed.take_up, batches)]
+        steps: list[Callable[[], None]] = [self._run_top_again, partial(self.feed.take_up, batches)]
         is_early = trainer.current_epoch == 0 and any(getattr(each, "num_workers", 0) for each in loaders)
         for step in steps[:1] if fit_loop.done else reversed(steps) if is_early else steps:
             step()

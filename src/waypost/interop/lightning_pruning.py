@@ -53,6 +53,6 @@ def put(trainer: Any, stored: dict[str, Any]) -> None:
         own, parameter = stored.get(key, {}), getattr(module, name)
         if "mask" in own:
             parameter.copy_(own["orig"])
-            prune.custom_from_mask(module, name, own["mask"].to(parameter.device))  # type: ignore[no-untyped-call]
+            prune.custom_from_mask(module, name, own["mask"].to(parameter.device))
         if first is not None and "first" in own:
             first.data = parameter.data if own["first"] is None else own["first"].to(first.device)

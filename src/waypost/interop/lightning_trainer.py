@@ -25,7 +25,7 @@ from waypost.saving.schedule import DEFAULT_EVERY
 from waypost.storage.locations import Location
 from waypost.training.guard import Guard
 
-_SEAMS = {
+_SEAMS: dict[str, dict[str, tuple[str, ...]]] = {
     "trainer.connectors.checkpoint_connector._CheckpointConnector": {
         "_parse_ckpt_path": ("state_fn", "ckpt_path", "model_provided", "model_connected"),
         "_restore_modules_and_callbacks": ("checkpoint_path", "weights_only"),
