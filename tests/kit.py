@@ -149,3 +149,13 @@ def scripted(folder, script, *, with_journal=False):
     """A location for `folder` whose operations go through `script` first."""
     register_store("scripted", lambda url: ScriptedStore(url, script, with_journal))
     return f"scripted://{folder}"
+
+
+MOST_READS = 50
+"""Of one save, resume, load or pin, however long the run is."""
+
+
+def counting_reads(folder):
+    """A location for `folder`, and the list of the files that are read there. Listings do not count."""
+    reads = []
+    return scripted(folder, lambda operation, key: operation in ("read", "open") and reads.append(key)), reads

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import shutil
 from collections import deque, namedtuple
 from datetime import date
@@ -13,7 +14,7 @@ import safetensors.torch
 import torch
 import torchmetrics
 import xxhash
-from kit import Box, assert_same
+from kit import Box, assert_same, counting_reads
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -23,6 +24,7 @@ from waypost import tools
 from waypost.format import sealed
 from waypost.journal import files as journal
 from waypost.recovery.tier.disk import Disk
+from waypost.run.catalog import Catalog
 from waypost.storage.locations import open_store
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
@@ -166,6 +168,19 @@ def test_a_claims_reach_stands_for_the_claims_before_it(tmp_path):
         assert checkpointer.resume() == state["n"] == 111
         checkpointer.save(112)
     assert [each.step for each in waypost.checkpoints(run)] == [100, 112]
+
+
+def test_an_index_stands_for_the_records_claims_and_scores_that_it_has(tmp_path):
+    run = shutil.copytree(VERSION_1.with_name("index-1"), tmp_path / "run")
+    location, reads = counting_reads(run)
+    line = {folder.step: each.metrics for folder, each in Catalog(open_store(location, None)).current().items()}
+    assert [line[3], line[4], line[7]] == [{"loss": loss, "note": None} for loss in (1.0, 2, 6.0)]
+    assert math.isnan(line[2]["loss"]) and line[2]["accuracy"] == 0.5
+    assert [key for key in reads if not key.startswith("marks/index.")] == [
+        "attempts/0006.json",
+        "attempts/0007.json",
+        "step_00000007-a0007/checkpoint.json",
+    ]
 
 
 def test_a_pretrained_model_is_exported_without_its_library(tmp_path):

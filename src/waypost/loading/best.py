@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,9 +10,9 @@ from waypost.errors import CorruptError, NotFoundError
 from waypost.format.values import ENTRY
 from waypost.loading.contents import PlainDecoder
 from waypost.run import rules
+from waypost.run.catalog import Catalog
 from waypost.run.marks import Marks
 from waypost.run.names import Folder
-from waypost.run.pruning import LineReader
 from waypost.run.retention import Candidate, Ranking, best_by, usable
 from waypost.run.steps import split_name
 from waypost.run.stored import RecordReader, Stored
@@ -27,13 +27,12 @@ def best_of(
 
     `line` has one save of each step, and spares reading the records again. `rankings` replace the run's own.
     """
-    line = LineReader(run).current() if line is None else line
-    if rankings is None:
-        rankings = stored_rankings(run, Marks(run))
+    rankings = stored_rankings(run, Marks(run)) if rankings is None else list(rankings)
+    line = Catalog(run).current(rankings) if line is None else line
     folders = {candidate.step: folder for folder, candidate in line.items()}
     candidates = usable(line.values())
     found = [(each.step, ranking.as_the_runs) for ranking in rankings for each in best_by(ranking, candidates)]
-    whole = [Stored(run, folders[each.step]) for each in candidates if not each.thinned]
+    whole = (Stored(run, folders[each.step]) for each in candidates if not each.thinned)
     found += [(step, "the trainer's best") for step in _trainers_best(whole) if step in folders]
     best: dict[Folder, str] = {}
     for step, why in found:
@@ -61,7 +60,7 @@ def stored_rankings(run: Store, marked: Marks) -> list[Ranking]:
     return []
 
 
-def _trainers_best(newest_first: Sequence[Stored]) -> list[int]:
+def _trainers_best(newest_first: Iterable[Stored]) -> list[int]:
     """A trainer stores which step is its best in every checkpoint, so a rollback or a copy needs nothing more."""
     for stored in newest_first:
         with suppress(CorruptError, NotFoundError):

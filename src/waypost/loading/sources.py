@@ -19,6 +19,7 @@ from waypost.journal import files as journal
 from waypost.loading.tensors import CheckpointReader
 from waypost.run.holding import holding
 from waypost.run.identity import Identity
+from waypost.run.index import LAG
 from waypost.run.line import Run
 from waypost.run.names import Folder
 from waypost.run.reader import StateReader
@@ -259,6 +260,8 @@ class RunSource:
                 newer.append((sys.maxsize if count is None else count, stored))
                 if count == 0 or (count is not None and stored.record().nonfinite_parameters is None):
                     break
+                if len(newer) % LAG == 0 and min(count for count, _ in newer) <= self._fewest_before(stored.place):
+                    break
         best = min(range(len(newer)), key=lambda at: newer[at][0], default=0)
         if best:
             self.offer.passed_over = self.offer.passed_over or newer[0][1].place.step
@@ -267,6 +270,14 @@ class RunSource:
         yield from (stored for _, stored in newer[best:])
         yield from self._finite_first(line) if newer else ()
         yield from (stored for _, stored in newer[:best])
+
+    def _fewest_before(self, folder: Folder) -> int:
+        """By the run's index, no earlier checkpoint has fewer parameters with a NaN or an infinity than this."""
+        if self._run is None or self._run.index is None:
+            return 0
+        counts = {Folder(each.step, each.attempt): each.nonfinite_parameters for each in self._run.index.checkpoints}
+        earlier = (each for each in self._run.line_folders() if each < folder)
+        return min((counts.get(each) or 0 for each in earlier), default=0)
 
     def _has_newer(self, stored: Stored) -> bool:
         return stored.folder is not None and next(Run(stored.store).line(), stored).folder != stored.folder
@@ -289,7 +300,7 @@ class RunSource:
         if self._to_resume:
             self.offer.rollbacks, self.offer.identity = run.rollbacks(), Identity.of_run(run)
             self._check()  # After the look, which is then known to have been of that run.
-        newest = list(itertools.islice(line := run.line(replaced=True), 1))
+        newest = list(itertools.islice(line := run.line(replaced=True, wanted=self._wants), 1))
         self.offer.newest = newest[0].place if newest else None
         return (each for each in itertools.chain(newest, line) if each.folder and self._wants(each.folder.step))
 
@@ -320,7 +331,7 @@ class RunSource:
                 f'{"" if step is None else f"@{step}"}".'
             )
         assert self._run is not None
-        steps = [each.folder.step for each in self._run.line() if each.folder]
+        steps = self._run.newest_steps()
         if not steps and self._before is None:
             self._run.check_never_committed()
             _check_no_record_was_removed(self._run)
@@ -328,8 +339,7 @@ class RunSource:
             return
         if not steps or self._before is not None:
             raise NotFoundError(f"There is no checkpoint at {url}. Check the location.")
-        have = ", ".join(map(str, reversed(steps[:10])))
-        raise NotFoundError(f"{url} has no step {step}. It has {'..., ' * (len(steps) > 10)}{have}.")
+        raise NotFoundError(f"{url} has no step {step}. It has {steps}.")
 
 
 def _nonfinite_parameters(stored: Stored, newest: Stored | None) -> int | None:

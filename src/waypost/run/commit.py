@@ -191,12 +191,15 @@ def delete_own(store: Store, folder: Folder, keys: list[str]) -> None:
     each(store.delete, [key for key in keys if stays_inside(key) and folder.owns(key)], threads=store.hints.parallel)
 
 
-def sweep(store: Store, *, up_to: Cut, check: Callable[[], None] = lambda: None) -> list[Folder]:
+def sweep(
+    store: Store, *, up_to: Cut, check: Callable[[], None] = lambda: None, among: Iterable[Folder] | None = None
+) -> list[Folder]:
     """Delete what unfinished saves and deletions left before the commit `up_to`. Later ones may be running.
 
-    `check` raises if the run is no longer the caller's.
+    `check` raises if the run is no longer the caller's. By default, all of the run's folders are looked at.
     """
-    folders = [f for f in Run(store).folders if (f.attempt, f.step) < (up_to.attempt, up_to.step)]
+    among = Run(store).folders if among is None else among
+    folders = [f for f in among if (f.attempt, f.step) < (up_to.attempt, up_to.step)]
     committed = each(lambda folder: Stored(store, folder).exists(), folders, threads=store.hints.parallel)
     swept = []
     for folder, has_record in zip(folders, committed, strict=True):

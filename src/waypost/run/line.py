@@ -7,8 +7,9 @@ import itertools
 import math
 import os
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +18,8 @@ from waypost.errors import CorruptError, NotFoundError, SupersededError
 from waypost.format import sealed
 from waypost.format.layout import Count
 from waypost.format.record import RECORD_NAME, Cut, Rollback
-from waypost.run.names import ATTEMPTS, Folder, attempt_key, attempt_number
+from waypost.run.index import LAG, Index, read_index
+from waypost.run.names import ATTEMPTS, MARKS, Folder, attempt_key, attempt_number
 from waypost.run.stored import Stored
 from waypost.storage.base import Listing, Store
 
@@ -142,10 +144,12 @@ class Run:
         self.store, self._lasting_links = store, {} if links is None else links
         listing = store.list("")
         self.is_lone_checkpoint = RECORD_NAME in listing.files
+        self.has_marks = MARKS in listing.folders
         self.folders = _folders_in(listing)
         # Listed second: a writer claims before it makes a folder, so no folder's claim is missed.
         self.claimed = claimed_numbers(store) if ATTEMPTS in listing.folders else []
         self._links: dict[int, Link | None] = {}
+        self._links_read = 0
 
     @property
     def next_attempt(self) -> int:
@@ -154,8 +158,26 @@ class Run:
     def _link_of(self, number: int) -> Link | None:
         """None if nothing readable says what the attempt continued from."""
         if number not in self._links:
+            if number not in self._lasting_links:
+                self._links_read += 1
+                if self._links_read == LAG and self.index:
+                    self.take_links(self.index)
             self._links[number] = self._lasting_links.get(number) or self._read_link(number)
         return self._links[number]
+
+    @cached_property
+    def index(self) -> Index | None:
+        return read_index(self.store) if self.has_marks else None
+
+    def take_links(self, stored: Index) -> None:
+        for number, parent in stored.parents.items():
+            self._lasting_links.setdefault(number, Link(parent))
+
+    def parents(self) -> dict[int, Cut | None]:
+        """For an index: what the claims along the line say. A claim with a reach is left out, as it says more."""
+        walked = [number for number, _ in self._walk({folder.attempt for folder in self.folders})]
+        links = {number: self._lasting_links.get(number) for number in walked}
+        return {number: link.parent for number, link in links.items() if link and not link.reach}
 
     def _read_link(self, number: int) -> Link | None:
         if attempt := read_attempt(self.store, number):
@@ -226,10 +248,11 @@ class Run:
         for number, last_step in self._walk(by_attempt):
             yield from (folder for folder in by_attempt.get(number, ()) if folder.step <= last_step)
 
-    def line(self, *, replaced: bool = False) -> Iterator[Stored]:
+    def line(self, *, replaced: bool = False, wanted: Callable[[int], bool] = lambda step: True) -> Iterator[Stored]:
         """The committed checkpoints on the line, newest first, damaged ones included.
 
-        With `replaced`, also the earlier saves of a step that was saved again.
+        With `replaced`, also the earlier saves of a step that was saved again. After the newest checkpoint, only the
+        steps that are `wanted` are looked for.
         """
         if (newest := self._newest()) is None:
             return
@@ -238,11 +261,21 @@ class Run:
         for folder in itertools.dropwhile(lambda folder: folder != newest, self.line_folders()):
             if (
                 folder != newest
+                and wanted(folder.step)
                 and (replaced or folder.step not in seen)
                 and (stored := Stored(self.store, folder)).exists()
             ):
                 seen.add(folder.step)
                 yield stored
+
+    def at(self, step: int) -> Stored | None:
+        """The line's checkpoint of `step`."""
+        return next((each for each in self.line(wanted=step.__eq__) if each.place.step == step), None)
+
+    def newest_steps(self) -> str:
+        """For an error's message; empty if the line is."""
+        steps = [str(each.place.step) for each in itertools.islice(self.line(), 11)]
+        return ", ".join(reversed(steps[:10] + ["..."] * (len(steps) > 10)))
 
     def _newest(self) -> Folder | None:
         """A folder without a record may have been pruned after a commit that this look has missed.

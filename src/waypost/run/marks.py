@@ -12,9 +12,8 @@ from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
 from waypost.format.record import Summary
 from waypost.format.values import Decoder, Encoder
-from waypost.run import rules
 from waypost.run.leases import LeaseTerms
-from waypost.run.names import MARKS, Folder
+from waypost.run.names import MARKS, Folder, numbered_keys
 from waypost.storage.base import Store
 
 PIN = "pin"
@@ -47,13 +46,24 @@ def put_score(run: Store, folder: Folder, metrics: Mapping[str, Any]) -> str:
     """Returns the kind of the new mark. It is numbered, since the clocks of those who score may differ."""
     earlier = scores_among(read_all(run).get(folder, ()))
     kind = f"score-{int(earlier[-1].split('-')[1]) + 1 if earlier else 1}-{secrets.token_hex(4)}"
-    encoded = {name: Encoder().encode(value, None) for name, value in metrics.items()}
+    encoded = encoded_numbers(metrics)
     run.create(folder.mark_key(kind), sealed.seal(Score(**sealed.current(["score"]), metrics=encoded)))
     return kind
 
 
+def encoded_numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Any other value becomes None."""
+    return {
+        name: Encoder().encode(value, None) if type(value) in (int, float) else None for name, value in metrics.items()
+    }
+
+
+def decoded(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tree if type(tree) is float else Decoder().decode(tree, None) for name, tree in metrics.items()}
+
+
 def metrics_of(stored: Summary | Score) -> dict[str, Any]:
-    return {name: Decoder().decode(tree, None) for name, tree in stored.metrics.items()}
+    return decoded(stored.metrics)
 
 
 class Marks:
@@ -65,7 +75,7 @@ class Marks:
         self.kinds: dict[Folder, set[str]] = {}
         self.leases: list[LeaseTerms] = []
         names = run.list(MARKS).files
-        self.rules = rules.keys_among(names)
+        self.rules = numbered_keys("rules", names)
         for name in names:
             stem, _, kind = name.removesuffix(".json").partition(".")
             if folder := Folder.parse(stem):
@@ -77,11 +87,15 @@ class Marks:
         return kind in self.kinds.get(folder, ())
 
     def scores(self, folder: Folder) -> dict[str, Any]:
-        """Of two under one name, the later counts. One that is torn was never reported as stored."""
-        found: dict[str, Any] = {}
-        for key in map(folder.mark_key, scores_among(self.kinds.get(folder, ()))):
+        """Of two under one name, the later counts."""
+        return {name: value for metrics in self.scores_by_key(folder).values() for name, value in metrics.items()}
+
+    def scores_by_key(self, folder: Folder) -> dict[str, dict[str, Any]]:
+        """Oldest first. One that is torn was never reported as stored."""
+        found = {}
+        for key in map(folder.mark_key, scores_among(self.kinds[folder]) if folder in self.kinds else ()):
             with suppress(NotFoundError, CorruptError):
                 if key not in self._scores:
                     self._scores[key] = metrics_of(sealed.read(self._run, key, Score))
-                found |= self._scores[key]
+                found[key] = self._scores[key]
         return found

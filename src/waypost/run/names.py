@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import re
+import secrets
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from waypost.format.record import RECORD_NAME
@@ -67,6 +69,18 @@ def attempt_key(number: int) -> str:
 def attempt_number(name: str) -> int | None:
     match = _ATTEMPT.fullmatch(name)
     return int(match[1]) if match and attempt_key(int(match[1])) == f"{ATTEMPTS}/{name}" else None
+
+
+def numbered_keys(kind: str, names: Iterable[str]) -> list[str]:
+    """Of the files in `marks/`, the successive versions of the run's `kind`, oldest first."""
+    pattern = re.compile(kind + r"\.([0-9]{1,18})\.[0-9a-f]{8}\.json")
+    found = sorted((int(match[1]), match[0]) for match in map(pattern.fullmatch, names) if match)
+    return [f"{MARKS}/{name}" for _, name in found]
+
+
+def next_numbered_key(kind: str, earlier: Sequence[str]) -> str:
+    number = int(earlier[-1].split(".")[1]) + 1 if earlier else 1
+    return f"{MARKS}/{kind}.{number}.{secrets.token_hex(4)}.json"
 
 
 def shard_name(part: str, rank: int, world_size: int) -> str:

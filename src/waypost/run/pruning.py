@@ -7,17 +7,17 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+
+import msgspec
 
 from waypost.errors import CorruptError, NotFoundError, StorageError
 from waypost.format.record import Cut
-from waypost.parallel import each
 from waypost.run import leases, marks, retention, rules
+from waypost.run.catalog import Catalog, Decision, by_step
 from waypost.run.damage import verify
-from waypost.run.line import Link, Run
-from waypost.run.marks import metrics_of
+from waypost.run.index import Facts
 from waypost.run.names import Folder
-from waypost.run.retention import LAST_FINITE, UNRANKED, Candidate, Keep, Ranking, keeps_weights_only, reasons_to_keep
+from waypost.run.retention import LAST_FINITE, UNRANKED, Candidate, Keep, Ranking, reasons_to_keep
 from waypost.run.retiring import NOT_THINNED, retire
 from waypost.run.stored import Stored
 from waypost.run.thinning import finish_thinning
@@ -26,21 +26,7 @@ from waypost.units import format_bytes
 
 log = logging.getLogger("waypost")
 
-
-class Decision(NamedTuple):
-    folder: Folder
-    candidate: Candidate
-    size_bytes: int
-    reasons: list[str]
-    """Why it stays; empty if it is to go."""
-
-    @property
-    def is_to_thin(self) -> bool:
-        return keeps_weights_only(self.reasons) and not self.candidate.thinned
-
-    @property
-    def loses_files(self) -> bool:
-        return not self.reasons or self.is_to_thin
+_NEWEST_CONFIRMED = 8
 
 
 def count_nonfinite(line: Sequence[Candidate], count: Callable[[int], int]) -> list[Candidate]:
@@ -55,67 +41,7 @@ def count_nonfinite(line: Sequence[Candidate], count: Callable[[int], int]) -> l
     return list(known.values())
 
 
-def _current(line: Sequence[Decision]) -> dict[int, Decision]:
-    """By step. Of the saves of one step, the last whole one counts."""
-    return {each.folder.step: each for each in sorted(line, key=lambda d: (not d.candidate.damaged, d.folder))}
-
-
-class LineReader:
-    """Remembers the records and claims that it has read, since they never change."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._known: dict[Folder, tuple[Candidate, int]] = {}
-        self._links: dict[int, Link] = {}
-        self._scores: dict[str, dict[str, Any]] = {}
-        self._marks: marks.Marks | None = None
-
-    def look(self) -> Run:
-        return Run(self._store, self._links)
-
-    def _look_at(self, folder: Folder) -> tuple[Candidate, int] | None:
-        if folder not in self._known:
-            try:
-                summary = Stored(self._store, folder).summary()
-                candidate = Candidate(
-                    folder.step,
-                    metrics_of(summary),
-                    healthy=summary.healthy,
-                    nonfinite=summary.nonfinite,
-                    thinned=summary.is_thinned,
-                    unasked=summary.unasked,
-                    has_mates=bool(summary.mates),
-                )
-                self._known[folder] = candidate, summary.size_bytes
-            except NotFoundError:
-                return None
-            except CorruptError:
-                return Candidate(folder.step, {}, damaged=True), 0
-        return self._known[folder]
-
-    def line(self) -> list[Decision]:
-        """The checkpoints on the line, newest first and undecided. Of a step that was saved again, all are there."""
-        folders = list(self.look().line_folders())
-        self._known = {folder: self._known[folder] for folder in folders if folder in self._known}
-        seen = each(self._look_at, folders, threads=self._store.hints.parallel)
-        marked = self._marks = marks.Marks(self._store, self._scores)
-        line = []
-        for folder, found in zip(folders, seen, strict=True):
-            if found is not None:
-                candidate = found[0]._replace(
-                    metrics={**found[0].metrics, **marked.scores(folder)},
-                    pinned=marked.has(folder, marks.PIN),
-                    damaged=found[0].damaged or marked.has(folder, marks.DAMAGED),
-                )
-                line.append(Decision(folder, candidate, found[1], []))
-        return line
-
-    def current(self) -> dict[Folder, Candidate]:
-        """The line, with one save of each step."""
-        return {each.folder: each.candidate for each in _current(self.line()).values()}
-
-
-class Pruner(LineReader):
+class Pruner(Catalog):
     def __init__(
         self,
         store: Store,
@@ -155,21 +81,41 @@ class Pruner(LineReader):
     def _store_rules(self, check: Callable[[], None]) -> None:
         """So that a prune from outside, and a later job, know which checkpoint is the best."""
         assert self._marks is not None
-        own = rules.Rules.of(self._keep, [*retention.rankings(self._keep), *self._taken_over], guarded=self._spare)
+        own = rules.Rules.of(self._keep, self._rankings, guarded=self._spare)
         if own != self._rules_of_the_run():
             check()
             with suppress(StorageError):  # A full disk needs the deletions most. The next commit tries again.
                 rules.put(self._store, self._marks.rules, own)
 
     def _decide(self, coming: int | None) -> list[Decision]:
-        """A decision for each checkpoint on the line, oldest first."""
+        """A decision for each checkpoint on the line, oldest first.
+
+        The index may be out of date, so nothing goes until its own record has been read, and so have the records of
+        the checkpoints that take its place: the newest, the best, and the last with finite weights.
+        """
+        while True:
+            decisions = self._judge(coming)
+            if not any(each.loses_files for each in decisions):
+                return decisions
+            current = by_step(decisions)
+            whole = [each for each in retention.usable(d.candidate for d in current.values()) if not each.thinned]
+            vital = [each.folder for each in decisions if each.loses_files or LAST_FINITE in each.reasons]
+            vital += [current[each.step].folder for each in whole[:_NEWEST_CONFIRMED]]
+            if self._confirm(vital + self._best_among(current, self._rankings)):
+                return decisions
+
+    @property
+    def _rankings(self) -> list[Ranking]:
+        return [*retention.rankings(self._keep), *self._taken_over]
+
+    def _judge(self, coming: int | None) -> list[Decision]:
         line = self.line()
-        current = _current(line)
+        current = by_step(line)
 
         def count(step: int) -> int:
-            candidate, size_bytes = self._known[folder := current[step].folder]
+            facts = self._known[folder := current[step].folder]
             number = Stored(self._store, folder).count_nonfinite()
-            self._known[folder] = candidate._replace(nonfinite=number), size_bytes
+            self._known[folder] = msgspec.structs.replace(facts, nonfinite=number)
             return number
 
         candidates = [each.candidate for each in current.values()]
@@ -232,7 +178,7 @@ class Pruner(LineReader):
             if LAST_FINITE in decision.reasons and self._warned_of != folder:
                 self._warned_of = folder
                 log.warning("The weights hold NaN or infinity after step %d, so that checkpoint stays.", folder.step)
-            if decision.candidate.thinned and folder not in self._settled:
+            if decision.candidate.thinned and not (folder in self._settled or self._is_indexed_as_thinned(folder)):
                 finish_thinning(self._store, folder)
                 self._settled.add(folder)
             if not decision.loses_files or (decision.is_to_thin and folder in self._settled):
@@ -260,9 +206,10 @@ class Pruner(LineReader):
                 self._settled.add(folder)
             self._known |= {folder: known} if known else {}
             return False
-        left = self._look_at(folder) if decision.is_to_thin else None
+        if left := self._look_at(folder) if decision.is_to_thin else None:
+            self.note_new_record()
         verb, place = ("Thinned", "in") if decision.is_to_thin else ("Deleted", "from")
-        size = format_bytes(decision.size_bytes - (left[1] if left else 0))
+        size = format_bytes(decision.size_bytes - (left.size_bytes if isinstance(left, Facts) else 0))
         log.info(
             "%s step %d %s %s: %s in %.3f s",
             verb,

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated
 
@@ -12,11 +10,9 @@ import msgspec
 
 from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
-from waypost.run.names import MARKS
+from waypost.run.names import next_numbered_key
 from waypost.run.retention import Keep, Ranking
 from waypost.storage.base import Store
-
-_NAME = re.compile(r"rules\.([0-9]{1,18})\.[0-9a-f]{8}\.json")
 
 
 class _Best(msgspec.Struct):
@@ -50,12 +46,6 @@ class Rules(sealed.Sealed, kw_only=True):
         return [Ranking(each.metric, each.count, each.by) for each in self.best]
 
 
-def keys_among(names: Iterable[str]) -> list[str]:
-    """Of the files in `marks/`, those that hold rules, oldest first."""
-    found = sorted((int(match[1]), match[0]) for match in map(_NAME.fullmatch, names) if match)
-    return [f"{MARKS}/{name}" for _, name in found]
-
-
 def read(run: Store, keys: Sequence[str]) -> Rules | None:
     """The newest that are whole. If there are some and none is whole, this raises `CorruptError`."""
     for key in reversed(keys):
@@ -68,5 +58,4 @@ def read(run: Store, keys: Sequence[str]) -> Rules | None:
 
 def put(run: Store, earlier: Sequence[str], rules: Rules) -> None:
     """The `earlier` files stay, since a listing that is under way could otherwise miss both old and new."""
-    number = int(earlier[-1].split(".")[1]) + 1 if earlier else 1
-    run.create(f"{MARKS}/rules.{number}.{secrets.token_hex(4)}.json", sealed.seal(rules))
+    run.create(next_numbered_key("rules", earlier), sealed.seal(rules))

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from waypost.errors import AlreadyExistsError, CheckpointError, StorageError
 from waypost.format.record import Cut, Rollback, parse_record
+from waypost.run.catalog import Catalog
 from waypost.run.commit import commit, sweep, withdraw
 from waypost.run.damage import find_faults
 from waypost.run.identity import Identity, replaced
@@ -65,7 +66,7 @@ class RunWriter:
         """
         self.identity, self._on_identity = identity, on_identity
         self._check_empty_run = check_empty_run
-        self.pruner = pruner
+        self.pruner, self._catalog = pruner, pruner or Catalog(store)
         self.store = store
         self._append = append
         self._head: Cut | None = None  # The checkpoint that the live state descends from.
@@ -271,16 +272,21 @@ class RunWriter:
 
     def tidy(self, newest: Folder) -> None:
         """Delete what is no longer needed. Call after a commit; a failure here costs only space."""
-        if self.attempt is None:  # Only the run's writer deletes.
+        if (attempt := self.attempt) is None:  # Only the run's writer deletes.
             return
+        up_to = Cut(newest.attempt, newest.step)
+        self._catalog.note_new_record()
         try:
             if not self.swept:
                 self.check()
-                sweep(self.store, up_to=Cut(newest.attempt, newest.step), check=self.check)
+                self._catalog.sweep(up_to, self.check)
                 self.swept = True
             # Only an unasked save can push another out of a run without a `Keep`.
             if self.pruner and (not self.pruner.is_by_default or self._last_is_unasked):
                 self.pruner.prune(self.check)
+            if self._catalog.has_found_remains:
+                self._catalog.sweep(up_to, self.check)
+            self._catalog.update_index(attempt, self.check)
         except CheckpointError as error:
             self.swept = False  # A deletion that stopped halfway has left remains.
             log.warning("Old checkpoints were left in place for now: %s", error)

@@ -260,10 +260,7 @@ class LocalStore:
         self._durable_folders.add(path)
 
     def _see(self, path: str) -> None:
-        """Note the file, and its folder, which also says if there is no such file."""
-        if len(self._seen) >= _MAX_REMEMBERED:
-            with suppress(OSError):
-                self._sync_seen()
+        """Note the file, and its folder, which also says if there is no such file. Only a later change syncs them."""
         self._seen[path] = self._seen[os.path.dirname(path)] = object()
 
     def _sync_seen(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import msgspec
 
@@ -11,6 +12,7 @@ from waypost.format.record import Cut
 from waypost.loading.best import best_of
 from waypost.loading.checkpoint import Checkpoint
 from waypost.run import leases, marks, rules
+from waypost.run.catalog import changing_from_outside
 from waypost.run.commit import sweep
 from waypost.run.damage import find_faults
 from waypost.run.line import Run, claimed_numbers
@@ -94,21 +96,24 @@ def prune(
     marked = marks.Marks(run.store)
     reasons, newest = _decide(run, keep, marked, best=best, damaged=damaged, off_line=off_line)
     results = []
-    for listed, why in reasons:
-        folder = Folder(listed.step, listed.attempt)
-        if target.chosen and folder != target.chosen.place:
-            continue
-        is_to_thin = keeps_weights_only(why) and not listed.thinned
-        if listed.thinned and not dry_run:
-            finish_thinning(run.store, folder)
-        if (is_to_thin or not why) and not dry_run and (objection := _retire(run, folder, marked, is_to_thin)):
-            why, is_to_thin = [*why, objection], False
-        results.append(
-            Pruned(**folder._asdict(), url=listed.url, size_bytes=listed.size_bytes, reasons=why, thinned=is_to_thin)
-        )
-    if not dry_run and not target.chosen:
-        sweep(run.store, up_to=newest)
-        leases.remove_expired(run.store, marked.leases)
+    with nullcontext() if dry_run else changing_from_outside(run.store):
+        for listed, why in reasons:
+            folder = Folder(listed.step, listed.attempt)
+            if target.chosen and folder != target.chosen.place:
+                continue
+            is_to_thin = keeps_weights_only(why) and not listed.thinned
+            if listed.thinned and not dry_run:
+                finish_thinning(run.store, folder)
+            if (is_to_thin or not why) and not dry_run and (objection := _retire(run, folder, marked, is_to_thin)):
+                why, is_to_thin = [*why, objection], False
+            results.append(
+                Pruned(
+                    **folder._asdict(), url=listed.url, size_bytes=listed.size_bytes, reasons=why, thinned=is_to_thin
+                )
+            )
+        if not dry_run and not target.chosen:
+            sweep(run.store, up_to=newest)
+            leases.remove_expired(run.store, marked.leases)
     return results
 
 

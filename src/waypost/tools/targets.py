@@ -62,11 +62,13 @@ def resolve(where: Where, options: StorageOptions | None) -> Target:
     target = _open(open_store(location, options), options)
     if step is None:
         return target
-    found = {stored.place.step: stored for stored in target.checkpoints()}
-    if step not in found:
-        have = ", ".join(map(str, list(found)[-10:]))
-        raise NotFoundError(f"{target.url} has no step {step}. It has {'..., ' * (len(found) > 10)}{have}.")
-    return Target(found[step].url, target.run, found[step])
+    run = None if target.chosen else target.run
+    found = run.at(step) if run else target.one()
+    if found is None or found.place.step != step:
+        newest = target.one()
+        have = run.newest_steps() if run else newest.place.step
+        raise NotFoundError(f"{target.url} has no step {step}. It has {have}.")
+    return Target(found.url, target.run, found)
 
 
 @contextmanager

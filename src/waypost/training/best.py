@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from waypost.errors import StorageError
+from waypost.run.catalog import Catalog
 from waypost.run.leases import in_force
 from waypost.run.marks import Marks
-from waypost.run.pruning import LineReader
 from waypost.run.retention import Keep, metric_names, rankings, usable
 from waypost.storage.base import Store
 
@@ -27,7 +27,7 @@ class Best:
     """Used by the first rank only."""
 
     def __init__(self, store: Store, keep: Keep, is_first_rank: Callable[[], bool] = lambda: True) -> None:
-        self._store, self._line, self._is_first_rank = store, LineReader(store), is_first_rank
+        self._store, self._catalog, self._is_first_rank = store, Catalog(store), is_first_rank
         self._rankings = rankings(keep)
         self.names = {ranking.metric for ranking in self._rankings}
         self._unseen, self._given, self._new = set(self.names), set[str](), set[str]()
@@ -38,7 +38,7 @@ class Best:
         if self._unseen and self._is_first_rank():
             try:
                 is_followed = any(lease.first_step is not None for lease in in_force(Marks(self._store).leases))
-                stored = set(metric_names(usable(self._line.current().values())))
+                stored = set(metric_names(usable(self._catalog.current().values())))
             except StorageError:
                 return set()
             self._unseen -= stored
@@ -90,9 +90,8 @@ class Best:
         if not self._beats(metrics):
             return False
         with suppress(StorageError):  # Then try to save; that save will report the outage.
-            for decision in self._line.line():
-                if decision.candidate.healthy and not decision.candidate.damaged:
-                    self._note(decision.candidate.metrics)
+            for candidate in usable(self._catalog.current(self._rankings).values()):
+                self._note(candidate.metrics)
         is_new = self._beats(metrics)
         self._note(metrics)
         return is_new

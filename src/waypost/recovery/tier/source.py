@@ -154,19 +154,26 @@ class Pool(Run):
         stored = Stored(self.store, folder)
         return stored if folder in self._shared and stored.exists() else None
 
-    def line(self, *, replaced: bool = False) -> Iterator[Stored]:
+    def line(self, *, replaced: bool = False, wanted: Callable[[int], bool] = lambda step: True) -> Iterator[Stored]:
+        has_newest = False
         for folder in self.line_folders():
-            shared, places = self._at_location(folder), self._local.get(folder)
-            if places is None or not ((shared and not places.is_snapshot) or RECORD_NAME in places.holders):
-                yield from [shared] if shared else []
-                continue
-            places.at_location = shared is not None
-            pooled = PooledCheckpoint(self.store, folder, places, self._disk, self._timeout_s)
-            # What a cache has lost is no damage to the run. Where the tier is all there is, it is.
-            if places.is_snapshot:
-                yield from filter(None, [self._is_whole(pooled) and pooled, shared])
-            elif shared or not self._disk.is_cache or self._is_whole(pooled):
-                yield pooled
+            if not has_newest or wanted(folder.step):
+                for stored in self._copies(folder):
+                    has_newest = True
+                    yield stored
+
+    def _copies(self, folder: Folder) -> Iterator[Stored]:
+        shared, places = self._at_location(folder), self._local.get(folder)
+        if places is None or not ((shared and not places.is_snapshot) or RECORD_NAME in places.holders):
+            yield from [shared] if shared else []
+            return
+        places.at_location = shared is not None
+        pooled = PooledCheckpoint(self.store, folder, places, self._disk, self._timeout_s)
+        # What a cache has lost is no damage to the run. Where the tier is all there is, it is.
+        if places.is_snapshot:
+            yield from filter(None, [self._is_whole(pooled) and pooled, shared])
+        elif shared or not self._disk.is_cache or self._is_whole(pooled):
+            yield pooled
 
     def reached(self) -> int:
         """With what some ranks have of later steps."""
