@@ -143,3 +143,16 @@ def with_power_sgd(job, *args, **options):
     with mock.patch.object(DistributedDataParallel, "__init__", hooked):
         result = job(*args, **options)
     return result | {"hook_steps": state.iter} if isinstance(result, dict) else result
+
+
+def reads_of_a_restart(run, train):
+    """How many files `train(location)` reads until its first claim, which is its resume, and how many from then on."""
+    reads = [0]
+
+    def script(operation, key):
+        if operation == "create" and key.startswith("attempts/"):
+            reads.append(0)
+        reads[-1] += operation in ("read", "open")
+
+    train(scripted(run, script))
+    return reads

@@ -11,7 +11,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from frameworks.jobs import dying, run_example, with_power_sgd
+from frameworks.jobs import dying, reads_of_a_restart, run_example, with_power_sgd
 from kit import caught, mlp, whole
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -217,3 +217,12 @@ def events_heard(folder, location, **options):
 
 def fit_with_a_hook(*args, **options):
     return with_power_sgd(fit, *args, **options)
+
+
+def restart_a_long_run(folder, location):
+    def fit_to(step, location, ckpt_path=None):
+        savers = [{"every_n_train_steps": 1, "save_top_k": -1, "filename": "{step}"}]
+        _trainer(folder, location, savers, max_steps=step, max_epochs=-1).fit(Model(), _data(), ckpt_path=ckpt_path)
+
+    fit_to(30, location)
+    return reads_of_a_restart(location, lambda counted: fit_to(31, counted, "step=30.ckpt"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from frameworks.jobs import assert_journal_tells, assert_killed_saving, damage, jobs_from, require, steps
-from kit import assert_same, files_under
+from kit import MOST_READS, assert_same, files_under
 
 import waypost
 
@@ -255,3 +255,9 @@ def test_a_communication_hook_resumes_exactly(job, tmp_path, run):
     resumed = job("fit_with_a_hook", tmp_path, run, ckpt_path="last", world_size=2)
     assert resumed["seen"][0] == 8 and resumed["hook_steps"] == 18
     assert_same(resumed["weights"], unbroken["weights"])
+
+
+def test_a_restart_does_not_read_the_runs_history(job, tmp_path, run):
+    resume, save = job("restart_a_long_run", tmp_path, run)
+    assert 0 < resume <= MOST_READS and 0 < save <= MOST_READS
+    assert steps(run) == list(range(1, 32))

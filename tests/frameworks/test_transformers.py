@@ -1,6 +1,6 @@
 import pytest
 from frameworks.jobs import assert_journal_tells, assert_killed_saving, damage, jobs_from, require, steps
-from kit import assert_same, files_under
+from kit import MOST_READS, assert_same, files_under
 
 import waypost
 
@@ -270,3 +270,9 @@ def test_a_communication_hook_resumes_exactly(job, tmp_path, run):
     resumed = job("train_with_a_hook", run, resume=True, world_size=2)
     assert resumed["seen"][0] == 4 and resumed["hook_steps"] == 12
     assert_same(resumed["weights"], unbroken["weights"])
+
+
+def test_a_restart_does_not_read_the_runs_history(job, run):
+    resume, save = job("restart_a_long_run", run)
+    assert 0 < resume <= MOST_READS and 0 < save <= MOST_READS
+    assert steps(run) == list(range(1, 32))

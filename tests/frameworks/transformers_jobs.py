@@ -16,7 +16,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from frameworks.jobs import EXAMPLES, dying, run_example, with_power_sgd
+from frameworks.jobs import EXAMPLES, dying, reads_of_a_restart, run_example, with_power_sgd
 from kit import caught, mlp, whole
 from transformers import EarlyStoppingCallback, GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
@@ -313,3 +313,17 @@ def train_on_workers_that_draw(folder, *, ours=True, signal_at=None):
     except waypost.Preempted:
         return None
     return trainer.model.weight.item()
+
+
+def restart_a_long_run(folder):
+    """The best checkpoint is the first that was evaluated."""
+    options = {"save_steps": 1, "eval_strategy": "steps", "eval_steps": 12, "metric_for_best_model": "score"}
+
+    def train_to(step, location):
+        trainer = _trainer(folder, True, max_steps=step, waypost={"location": location}, **options)
+        trainer.compute_metrics = lambda _: {"score": -trainer.state.global_step}
+        trainer.train(resume_from_checkpoint=step > 30)
+        assert "step_00000012" in trainer.state.best_model_checkpoint
+
+    train_to(30, folder)
+    return reads_of_a_restart(folder, lambda location: train_to(31, location))

@@ -303,7 +303,7 @@ class FrameworkRun:
                 if store.url == self.url
                 else RunSource(store, self.storage_options, step=step)
             )
-        if not self.ranks.from_first("resume()", lambda: folder in self._core.checkpoint_folders(), bool):
+        if not self.ranks.from_first("resume()", lambda: folder in self._core.checkpoint_folders(folder.step), bool):
             raise NotFoundError(f"{self.url} has no {name} on its line. waypost.checkpoints() lists what it has.")
         return self._core.source(step=folder.step)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -16,7 +17,7 @@ from waypost.errors import CorruptError, NotFoundError
 from waypost.interop import lightning_state, seams
 from waypost.interop.framework_run import FrameworkRun, Settings, own_part
 from waypost.interop.lightning_saves import SavesMixin
-from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
+from waypost.loading.checkpoint import Checkpoint, checkpoints, newest_first, stored_of
 from waypost.storage.locations import Location, StorageOptions
 
 _CONNECTOR_SEAMS = {
@@ -42,7 +43,7 @@ def read(
     `ckpt_path` is "last", "best", or a name such as a `ModelCheckpoint`'s `best_model_path`.
     """
     line = checkpoints(location, storage_options=storage_options)
-    step = line[-1].step if line and ckpt_path == "last" else _step_named(os.fspath(ckpt_path), line)
+    step = line[-1].step if line and ckpt_path == "last" else _step_named(os.fspath(ckpt_path), reversed(line))
     for checkpoint in line:
         if checkpoint.step == step:
             return lightning_files.from_items(checkpoint, optimizers=True)
@@ -58,9 +59,9 @@ def as_file(
     return file
 
 
-def _step_named(name: str, line: list[Checkpoint]) -> int | None:
+def _step_named(name: str, from_newest: Iterable[Checkpoint]) -> int | None:
     """By the names that the newest checkpoint knows: in full, or else by the file name alone."""
-    for checkpoint in reversed(line):
+    for checkpoint in from_newest:
         with suppress(CorruptError):
             if not lightning_files.is_lightning(checkpoint):
                 return None
@@ -153,7 +154,7 @@ class ConnectorMixin(_Base):
         run: FrameworkRun = self.trainer._waypost.run
         if os.path.isfile(path):
             return None, False
-        step = _step_named(path, checkpoints(run.url, storage_options=run.storage_options))
+        step = _step_named(path, newest_first(run.url, run.storage_options))
         is_file_url = "://" in path and path.endswith(".ckpt")
         return step, step is not None or (not is_file_url and run.recognises(path))
 

@@ -17,7 +17,7 @@ from waypost.interop import seams, transformers_folders
 from waypost.interop.framework_run import FoundCheckpoint, own_part
 from waypost.interop.transformers_files import write_files
 from waypost.interop.transformers_saves import Saves
-from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
+from waypost.loading.checkpoint import Checkpoint, newest_first, stored_of
 from waypost.loading.load import LoadOptions
 from waypost.run.damage import verify
 from waypost.state.findings import Globs
@@ -79,7 +79,7 @@ class Resume:
         return step, step is not None and step == max(folders)
 
     def _has_step(self, step: int) -> bool:
-        return any(each.step == step for each in checkpoints(self._run.url, storage_options=self._run.storage_options))
+        return any(newest_first(self._run.url, self._run.storage_options, step))
 
     def _stock_folder_ahead(self) -> str | None:
         """The Trainer's newest folder, if the stock Trainer has trained beyond the run, or if the run is empty."""
@@ -120,8 +120,8 @@ class Resume:
         saves, items, checkpoint = self._saves, found.result, found.checkpoint
         fields = items["trainer_state"]
         if found.is_ours:
-            line = partial(checkpoints, self._run.url, storage_options=self._run.storage_options)
-            saves.asked_steps = items["asked_steps"] if "asked_steps" in items else [each.step for each in line()]
+            line = newest_first(self._run.url, self._run.storage_options)
+            saves.asked_steps = items["asked_steps"] if "asked_steps" in items else sorted(each.step for each in line)
         if (best_step := items["best_step"]) is not None:
             saves.best_step, named = best_step, fields["best_model_checkpoint"]
             if not (found.is_ours and (best_step == checkpoint.step or saves.find_best(self._run.url))):

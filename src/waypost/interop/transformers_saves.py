@@ -7,17 +7,15 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from waypost.api import load_from
-from waypost.errors import NotFoundError
 from waypost.interop import seams, transformers_folders, transformers_hub
 from waypost.interop.framework_run import FrameworkRun, Settings
 from waypost.interop.transformers_files import processor_files, read_files, write_files
 from waypost.interop.transformers_state import TrainerExtras
-from waypost.loading.checkpoint import Checkpoint, checkpoints
+from waypost.loading.checkpoint import Checkpoint, newest_first
 from waypost.loading.load import LoadOptions
 from waypost.state.kinds import pretrained
 from waypost.state.markers import Trainable, trained_names
@@ -198,10 +196,9 @@ class Saves:
         return self.best
 
     def find_best(self, location: Location) -> Checkpoint | None:
-        with suppress(NotFoundError):
-            line = checkpoints(location, storage_options=self.run.storage_options)
-            return next((each for each in line if each.step == self.best_step), None)
-        return None
+        if self.best_step is None:
+            return None
+        return next(newest_first(location, self.run.storage_options, self.best_step), None)
 
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         if (best := self.name_best()) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property, partial
 from typing import Any, cast
@@ -195,6 +195,22 @@ def _number(name: str, value: Any) -> int | float:
 
 def stored_of(checkpoint: Checkpoint) -> Stored:
     return checkpoint._stored
+
+
+def newest_first(location: Location, options: StorageOptions | None, step: int | None = None) -> Iterator[Checkpoint]:
+    """Of `checkpoints`, all or the one of `step`. Each record is read only when the caller comes to it."""
+    run = Run(store := open_store(location, options))
+    line = run.line(replaced=True, wanted=lambda each: step in (None, each))
+    seen = set()
+    for stored in [lone_checkpoint(store, options)] if run.is_lone_checkpoint else line:
+        checkpoint = Checkpoint(stored)
+        try:
+            found = checkpoint._summary.step
+        except (CorruptError, NotFoundError):
+            continue
+        if found not in seen and step in (None, found):
+            seen.add(found)
+            yield checkpoint
 
 
 def checkpoints(location: Location, *, storage_options: StorageOptions | None = None) -> list[Checkpoint]:

@@ -281,9 +281,10 @@ class Core:
 
     # The run
 
-    def checkpoint_folders(self) -> Iterator[Folder]:
-        """Those on the line at the location, newest first. Any rank may ask alone."""
-        return (stored.place for stored in Run(self.store).line())
+    def checkpoint_folders(self, step: int | None = None) -> Iterator[Folder]:
+        """Those on the line at the location, newest first; or the one of `step`. Any rank may ask alone."""
+        run = Run(self.store)
+        return (stored.place for stored in (run.line() if step is None else filter(None, [run.at(step)])))
 
     def refuse_to_start_over(self, remedy: str) -> None:
         """Raise now what the first save would raise hours from now, if the run has checkpoints."""
