@@ -14,7 +14,7 @@ from waypost.format.record import Cut, Summary
 from waypost.parallel import each
 from waypost.run import index, marks
 from waypost.run.commit import sweep
-from waypost.run.index import Facts, Index
+from waypost.run.index import RecordFacts, RunIndex
 from waypost.run.line import Attempt, Link, Run, read_attempt
 from waypost.run.names import Folder
 from waypost.run.retention import Candidate, Ranking, best_by, keeps_weights_only, usable
@@ -43,8 +43,8 @@ def by_step(line: Sequence[Decision]) -> dict[int, Decision]:
     return {each.folder.step: each for each in sorted(line, key=lambda d: (not d.candidate.damaged, d.folder))}
 
 
-def _facts_of(summary: Summary) -> Facts:
-    return Facts(
+def _facts_of(summary: Summary) -> RecordFacts:
+    return RecordFacts(
         step=summary.step,
         attempt=summary.attempt,
         size_bytes=summary.size_bytes,
@@ -63,13 +63,13 @@ class Catalog:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._known: dict[Folder, Facts] = {}
+        self._known: dict[Folder, RecordFacts] = {}
         self._read_here: set[Folder] = set()
         """The index has no say about these."""
         self._links: dict[int, Link] = {}
         self._scores: dict[str, dict[str, Any]] = {}
         self._marks: marks.Marks | None = None
-        self._indexed: dict[Folder, Facts] = {}
+        self._indexed: dict[Folder, RecordFacts] = {}
         self._indexed_attempt, self._indexed_scores, self._has_sought_index = 0, set[str](), False
         self._lag = 0
         """About how many files a new process would have to read besides the index."""
@@ -89,12 +89,12 @@ class Catalog:
         self._lag = self._lag_of(run)
         return run
 
-    def _adopt(self, stored: Index) -> None:
+    def _adopt(self, stored: RunIndex) -> None:
         self._note_as_indexed(stored)
         self._known |= {folder: facts for folder, facts in self._indexed.items() if folder not in self._read_here}
         self._scores |= {key: marks.decoded(metrics) for key, metrics in stored.scores.items()}
 
-    def _note_as_indexed(self, stored: Index) -> None:
+    def _note_as_indexed(self, stored: RunIndex) -> None:
         self._indexed = {Folder(facts.step, facts.attempt): facts for facts in stored.checkpoints}
         self._indexed_attempt, self._indexed_scores = stored.attempt, set(stored.scores)
 
@@ -105,7 +105,7 @@ class Catalog:
         claims = sum(number > self._indexed_attempt for number in run.claimed)
         return changed + unread + claims + len(self._scores.keys() - self._indexed_scores)
 
-    def _look_at(self, folder: Folder) -> Facts | CorruptError | None:
+    def _look_at(self, folder: Folder) -> RecordFacts | CorruptError | None:
         if (facts := self._known.get(folder)) is None:
             try:
                 facts = self._known[folder] = _facts_of(Stored(self._store, folder).summary())
@@ -117,8 +117,8 @@ class Catalog:
             self._read_here.add(folder)
         return facts
 
-    def _look_at_all(self, folders: Sequence[Folder]) -> list[Facts | CorruptError | None]:
-        known: dict[Folder, Facts | CorruptError | None] = dict(self._known.copy())
+    def _look_at_all(self, folders: Sequence[Folder]) -> list[RecordFacts | CorruptError | None]:
+        known: dict[Folder, RecordFacts | CorruptError | None] = dict(self._known.copy())
         unknown = [folder for folder in folders if folder not in known]
         known.update(zip(unknown, each(self._look_at, unknown, threads=self._store.hints.parallel), strict=True))
         return [known[folder] for folder in folders]
@@ -132,7 +132,7 @@ class Catalog:
         line = []
         for folder, facts in zip(folders, seen, strict=True):
             is_pinned, scores = marked.has(folder, marks.PIN), marked.scores(folder)
-            if isinstance(facts, Facts):
+            if isinstance(facts, RecordFacts):
                 candidate = Candidate(
                     folder.step,
                     marks.decoded(facts.metrics) | scores,
@@ -167,7 +167,7 @@ class Catalog:
         doubted = {folder: self._known.pop(folder, None) for folder in set(folders) - self._read_here}
         is_right = True
         for (folder, told), found in zip(doubted.items(), self._look_at_all(list(doubted)), strict=True):
-            if told and isinstance(found, Facts) and found.nonfinite is None:  # Retention may have counted since.
+            if told and isinstance(found, RecordFacts) and found.nonfinite is None:  # Retention may have counted since.
                 found = self._known[folder] = msgspec.structs.replace(found, nonfinite=told.nonfinite)
             self.has_found_remains |= found is None
             is_right &= found == told
@@ -193,9 +193,9 @@ class Catalog:
                     self._store_index(run, attempt, check)
 
     def _store_index(self, run: Run, attempt: Attempt, check: Callable[[], None]) -> None:
-        found = [facts for facts in self._look_at_all(run.folders) if isinstance(facts, Facts)]
+        found = [facts for facts in self._look_at_all(run.folders) if isinstance(facts, RecordFacts)]
         marked = marks.Marks(self._store, self._scores)
-        stored = Index(
+        stored = RunIndex(
             **sealed.current(["index"]),
             attempt=attempt.attempt,
             token=attempt.token,
@@ -212,7 +212,7 @@ class Catalog:
         self._note_as_indexed(stored)
         self._scores, self._lag = {key: self._scores[key] for key in stored.scores}, 0
 
-    def _is_half_thinned(self, facts: Facts) -> bool:
+    def _is_half_thinned(self, facts: RecordFacts) -> bool:
         """Such a checkpoint stays out of the index, so that the next job reads its record and finishes the thinning."""
         folder = Folder(facts.step, facts.attempt)
         return facts.thinned and not self._is_indexed_as_thinned(folder) and Stored(self._store, folder).is_going()

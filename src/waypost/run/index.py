@@ -22,7 +22,7 @@ LAG = 12
 """A writer stores a new index once the last one lacks this many files."""
 
 
-class Facts(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class RecordFacts(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What retention and a resume want to know of one record."""
 
     step: Count
@@ -43,10 +43,10 @@ class _OfAttempt(sealed.Sealed, kw_only=True):
     token: str
 
 
-class Index(_OfAttempt, kw_only=True):
+class RunIndex(_OfAttempt, kw_only=True):
     """Its `attempt` and `token` are those of the newest claim that its writer knew."""
 
-    checkpoints: list[Facts]
+    checkpoints: list[RecordFacts]
     parents: dict[Count, Cut | None]
     scores: dict[str, dict[str, Any]]
     """By the key of each score's file."""
@@ -57,18 +57,18 @@ def keys_in(run: Store) -> list[str]:
     return numbered_keys("index", run.list(MARKS).files)
 
 
-def read_index(run: Store) -> Index | None:
+def read_index(run: Store) -> RunIndex | None:
     """The newest index, unless that is damaged, or was written for another run at the same location."""
     for _ in range(2):  # A live job may replace the index between the listing and the read.
         if not (keys := keys_in(run)):
             break
         with suppress(NotFoundError, CorruptError):
-            index = sealed.read(run, keys[-1], Index)
+            index = sealed.read(run, keys[-1], RunIndex)
             return index if sealed.read(run, attempt_key(index.attempt), _OfAttempt).token == index.token else None
     return None
 
 
-def put(run: Store, index: Index) -> None:
+def put(run: Store, index: RunIndex) -> None:
     if len(data := sealed.seal(index)) <= sealed.MAX_BYTES:
         earlier = keys_in(run)
         run.create(next_numbered_key("index", earlier), data)

@@ -18,7 +18,7 @@ from waypost.errors import CorruptError, NotFoundError, SupersededError
 from waypost.format import sealed
 from waypost.format.layout import Count
 from waypost.format.record import RECORD_NAME, Cut, Rollback
-from waypost.run.index import LAG, Index, read_index
+from waypost.run.index import LAG, RunIndex, read_index
 from waypost.run.names import ATTEMPTS, MARKS, Folder, attempt_key, attempt_number
 from waypost.run.stored import Stored
 from waypost.storage.base import Listing, Store
@@ -166,10 +166,10 @@ class Run:
         return self._links[number]
 
     @cached_property
-    def index(self) -> Index | None:
+    def index(self) -> RunIndex | None:
         return read_index(self.store) if self.has_marks else None
 
-    def take_links(self, stored: Index) -> None:
+    def take_links(self, stored: RunIndex) -> None:
         for number, parent in stored.parents.items():
             self._lasting_links.setdefault(number, Link(parent))
 

@@ -15,7 +15,7 @@ from waypost.format.record import Cut
 from waypost.run import leases, marks, retention, rules
 from waypost.run.catalog import Catalog, Decision, by_step
 from waypost.run.damage import verify
-from waypost.run.index import Facts
+from waypost.run.index import RecordFacts
 from waypost.run.names import Folder
 from waypost.run.retention import LAST_FINITE, UNRANKED, Candidate, Keep, Ranking, reasons_to_keep
 from waypost.run.retiring import NOT_THINNED, retire
@@ -209,7 +209,7 @@ class Pruner(Catalog):
         if left := self._look_at(folder) if decision.is_to_thin else None:
             self.note_new_record()
         verb, place = ("Thinned", "in") if decision.is_to_thin else ("Deleted", "from")
-        size = format_bytes(decision.size_bytes - (left.size_bytes if isinstance(left, Facts) else 0))
+        size = format_bytes(decision.size_bytes - (left.size_bytes if isinstance(left, RecordFacts) else 0))
         log.info(
             "%s step %d %s %s: %s in %.3f s",
             verb,
