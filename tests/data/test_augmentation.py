@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from data.samples import Augmented, draws, noisy_collate, served, take, world
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from waypost.data import Batches
 
@@ -81,3 +81,17 @@ def test_the_accelerators_are_not_reseeded():
     take(Batches(Augmented(), batch_size=4, collate_fn=noisy_collate), 2)
     assert torch.cuda._lazy_seed_tracker.get_calls() == queued
     assert before is None or torch.equal(torch.cuda.get_rng_state(), before)
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        return (torch.rand(()),)
+
+
+@pytest.mark.parametrize("kind", [TensorDataset, Noisy])
+def test_only_a_dataset_that_cannot_draw_is_spared_the_seeding(kind, monkeypatch):
+    seeds = []
+    monkeypatch.setattr(random, "seed", seeds.append)
+    rows = torch.zeros(4)
+    next(Batches(Subset(ConcatDataset([TensorDataset(rows), kind(rows)]), range(6)), batch_size=6))
+    assert len(seeds) == (6 if kind is Noisy else 0)

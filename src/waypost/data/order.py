@@ -14,10 +14,25 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+_MOST_REMEMBERED = 1 << 14
+
 
 def derive_key(*parts: int | str) -> int:
     """A 64-bit key that is unrelated to the key of any other `parts`."""
     return xxh3_64_intdigest("/".join(map(str, parts)).encode())
+
+
+class _Round(dict[int, int]):
+    """One round's function. It has only `side` arguments, so its results are remembered while they are few."""
+
+    def __init__(self, key: int, side: int) -> None:
+        self._key, self._side = key, side
+
+    def __missing__(self, half: int) -> int:
+        result = xxh3_64_intdigest(half.to_bytes(8, "little"), self._key) % self._side
+        if len(self) < _MOST_REMEMBERED:
+            self[half] = result
+        return result
 
 
 class Permutation:
@@ -32,7 +47,7 @@ class Permutation:
         self._side = isqrt(max(size - 1, 0)) + 1
         # On a tiny square a round has few outcomes, and six rounds would favour some orders.
         rounds = 6 if size > 1024 else 16
-        self._keys = [derive_key(key, number) for number in range(rounds)]
+        self._rounds = [_Round(derive_key(key, number), self._side) for number in range(rounds)]
 
     def __getitem__(self, index: int) -> int:
         if not 0 <= index < self._size:
@@ -40,8 +55,8 @@ class Permutation:
         side = self._side
         while True:
             left, right = divmod(index, side)
-            for key in self._keys:
-                left, right = right, (left + xxh3_64_intdigest(right.to_bytes(8, "little"), key)) % side
+            for mixed in self._rounds:
+                left, right = right, (left + mixed[right]) % side
             index = left * side + right
             if index < self._size:
                 return index
@@ -81,15 +96,19 @@ class SampleOrder:
         turn = bisect_right(starts, offset) - 1
         return Place(epoch, groups[turn], turn, offset - starts[turn])
 
-    def index(self, position: int) -> int:
-        """The dataset index that is served at `position`."""
+    def indices(self, positions: range) -> list[int]:
+        """The dataset indices that are served at these consecutive `positions`."""
         if not self.shuffle:
-            return position % self.length
-        epoch, group, _, offset = self.place(position)
-        if self._mix is None or self._mix[0] != (epoch, group):
-            key = derive_key("samples", self.seed, epoch, group)
-            self._mix = ((epoch, group), Permutation(self._sizes[group], key))
-        return self._first_index[group] + self._mix[1][offset]
+            return [position % self.length for position in positions]
+        found: list[int] = []
+        while left := len(positions) - len(found):
+            epoch, group, _, offset = self.place(positions[len(found)])
+            if self._mix is None or self._mix[0] != (epoch, group):
+                key = derive_key("samples", self.seed, epoch, group)
+                self._mix = ((epoch, group), Permutation(self._sizes[group], key))
+            first, mix = self._first_index[group], self._mix[1].__getitem__
+            found += [first + mix(at) for at in range(offset, min(offset + left, self._sizes[group]))]
+        return found
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
 from waypost.data.order import SampleOrder, derive_key
 from waypost.data.tokens import TokenFiles
@@ -56,8 +56,7 @@ class BatchReader(Dataset[Any]):
         self._order = order
         self._collate = default_collate if collate_fn is None else collate_fn
         self._in_bulk = _reads_in_bulk(dataset)
-        # A subclass may augment, but TokenFiles itself draws nothing and is spared the seeding.
-        self._sample_seeder = None if type(dataset) is TokenFiles else Seeder(order.seed, "sample")
+        self._sample_seeder = None if _draws_nothing(dataset) else Seeder(order.seed, "sample")
         self._collate_seeder = None if collate_fn is None else Seeder(order.seed, "collate")
 
     def __getitem__(self, spans: list[range]) -> Any:
@@ -65,7 +64,7 @@ class BatchReader(Dataset[Any]):
         seeds = self._sample_seeder is not None or self._collate_seeder is not None
         try:
             with generators_kept() if seeds and not self.in_worker else nullcontext():
-                samples = self._read(positions)
+                samples = self._read(positions, [index for span in spans for index in self._order.indices(span)])
                 if self._collate_seeder is not None:
                     self._collate_seeder.seed(positions[0])
                 return self._collate(samples)
@@ -73,8 +72,7 @@ class BatchReader(Dataset[Any]):
             # Passed on as it is, it would end the training loop as if all were well.
             raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
 
-    def _read(self, positions: list[int]) -> Any:
-        indices = [self._order.index(position) for position in positions]
+    def _read(self, positions: list[int], indices: list[int]) -> Any:
         if self._sample_seeder is None:
             return [self.dataset[index] for index in indices]
         if self._in_bulk:
@@ -85,6 +83,19 @@ class BatchReader(Dataset[Any]):
             self._sample_seeder.seed(position)
             samples.append(self.dataset[index])
         return samples
+
+
+def _draws_nothing(dataset: Any) -> bool:
+    """By its exact class, since a subclass may augment.
+
+    Watching a dataset would not do: one that reads a generator's seed or state leaves no trace in the generator.
+    """
+    kind = type(dataset)
+    if kind is Subset:
+        return _draws_nothing(dataset.dataset) and _draws_nothing(dataset.indices)
+    if kind in (ConcatDataset, TensorDataset):
+        return all(map(_draws_nothing, dataset.datasets if kind is ConcatDataset else dataset.tensors))
+    return kind in (TokenFiles, list, tuple, range, torch.Tensor, np.ndarray, np.memmap)
 
 
 def _reads_in_bulk(dataset: Any) -> bool:
