@@ -7,7 +7,7 @@ import torch.distributed as dist
 from waypost import RankError
 from waypost.cluster.board import name_ranks
 from waypost.cluster.channel import Channel
-from waypost.cluster.gates import Gate
+from waypost.cluster.gates import Gate, LockstepGate
 from waypost.parallel import each
 
 
@@ -55,3 +55,38 @@ def test_all_ranks_stop_at_one_boundary_however_far_apart_they_run(seed):
         if gates[rank].must_meet(wanted=rank == wisher and reached[rank] >= wished_from):
             stopped[rank] = reached[rank]
     assert len(set(stopped.values())) == 1 and stopped[0] >= wished_from
+
+
+@pytest.mark.parametrize("wished_at", [1, 2, 7, 20])
+def test_ranks_in_lockstep_meet_at_the_very_boundary_where_one_wants_to(wished_at, monkeypatch):
+    monkeypatch.setattr("waypost.cluster.gates._PATIENCE_S", 60)
+    store = dist.HashStore()
+
+    def pass_boundaries(rank):
+        gate = LockstepGate(store, "gate", 4)
+        return next(at for at in range(1, 30) if gate.must_meet(wanted=rank == wished_at % 4 and at == wished_at))
+
+    assert on_threads(4, pass_boundaries) == [wished_at] * 4
+
+
+def test_a_rank_in_lockstep_calls_a_meeting_for_one_that_does_not_come():
+    store = dist.HashStore()
+    early, late = (LockstepGate(store, "gate", 2) for _ in range(2))
+    assert early.must_meet(wanted=False) and late.must_meet(wanted=False)
+    early.remove()
+    assert store.num_keys() == 0
+
+
+def test_a_rank_that_comes_just_as_the_other_loses_patience_is_not_left_out_of_a_meeting(monkeypatch):
+    monkeypatch.setattr("waypost.cluster.gates._PATIENCE_S", -1)
+    store, outcomes = dist.HashStore(), []
+
+    class Overtaken:
+        add = store.add
+
+        def compare_set(self, *arguments):
+            outcomes.append(LockstepGate(store, "gate", 2).must_meet(wanted=False))
+            return store.compare_set(*arguments)
+
+    outcomes.append(LockstepGate(Overtaken(), "gate", 2).must_meet(wanted=False))
+    assert outcomes == [False, False]

@@ -1,6 +1,7 @@
 """A run remembers what its best checkpoint is, and nothing that might be the best is deleted."""
 
 import logging
+import os
 import shutil
 import time
 from pathlib import Path
@@ -13,6 +14,8 @@ from ranks import run_ranks
 
 import waypost
 from waypost import Keep, tools
+from waypost.cluster import gates
+from waypost.training.meeting import Meetings
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/rules-1"
 BY_LOSS = Keep(last=9, lowest="val_loss")
@@ -158,3 +161,19 @@ def test_a_full_disk_costs_unranked_checkpoints_rather_than_the_job_and_never_a_
 def test_a_metric_whose_name_only_resembles_the_wanted_one_ends_nothing(run):
     train(run, 4, Keep(highest="chrF++"), lambda step: {"chrF": step} | ({"chrF++": 1.0} if step == 3 else {}))
     assert steps_of(run) == [3, 4]
+
+
+def test_ranks_meet_only_for_a_ranked_or_new_metric_and_save_a_best_at_its_own_step(run):
+    def job(rank):
+        met, meet = [], Meetings._meet
+        Meetings._meet = lambda self, step, *more: met.append(step) or meet(self, step, *more)
+        gates._PATIENCE_S = 60
+        os.environ["WAYPOST_RECOVERY"] = "0"  # A clock's snapshot would call a meeting.
+        losses = {4: 2.0, 7: 3.0, 9: 1.0} if rank == 1 else {}
+        with waypost.Checkpointer(run, {"n": 0}, every="1h", keep=BY_LOSS) as checkpointer:
+            for step in checkpointer.steps(12):
+                checkpointer.observe(loss=1.0, **({"val_loss": losses[step]} if step in losses else {}))
+        return met
+
+    assert run_ranks(2, job) == [[1, 4, 7, 9]] * 2
+    assert steps_of(run) == [4, 9, 12]

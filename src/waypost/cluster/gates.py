@@ -1,8 +1,11 @@
-"""How any rank calls all ranks to one step, at one request a step and with no waiting."""
+"""How any rank calls all ranks to one step, at about one request a step."""
 
 from __future__ import annotations
 
-from waypost.cluster.board import KeyValues
+from waypost.cluster.board import KeyValues, polling
+
+_CALL = 1 << 42
+_PATIENCE_S = 0.25
 
 
 class Gate:
@@ -50,6 +53,47 @@ class Gate:
         """For one rank, once all have left the gate behind."""
         if self._values is not None:
             self._values.delete_key(self._key)
+
+
+class LockstepGate:
+    """Lets any rank call all of them to a meeting at the very boundary where that rank is. So all wait for the last.
+
+    Each rank adds one to a counter, or `_CALL` if it wants the meeting. Two counters take turns, since a rank may come
+    to the next boundary before another has read the outcome of this one. A gate serves until its meeting.
+    """
+
+    is_at_snapshot = False
+    """A rank that wants a snapshot calls a meeting."""
+
+    def __init__(self, values: KeyValues | None, key: str, size: int) -> None:
+        self._values, self._key, self._size = values, key, size
+        self._reached = 0
+
+    def must_meet(self, *, wanted: bool, snapshot: bool = False) -> bool:
+        """Call on every rank at every boundary. It is True at the same one on all."""
+        wanted = wanted or snapshot
+        if self._values is None:
+            return wanted
+        turn, which = divmod(self._reached, 2)
+        self._reached += 1
+        key, all_here = f"{self._key}/{which}", (turn + 1) * self._size
+        count = self._values.add(key, _CALL if wanted else 1)
+        for waited in polling(self._size):
+            if count < all_here:
+                count = self._values.add(key, 0)
+            if count < all_here and waited > _PATIENCE_S:
+                # A rank may have died, or be in another call, which only a meeting can tell. If that rank has come
+                # meanwhile and gone on, the count has changed, and this changes nothing.
+                count = int(self._values.compare_set(key, b"%d" % count, b"%d" % (count + _CALL)))
+            if count >= all_here:
+                break
+        return count >= _CALL
+
+    def remove(self) -> None:
+        """For one rank, once all have left the gate behind."""
+        if self._values is not None:
+            for which in range(2):
+                self._values.delete_key(f"{self._key}/{which}")
 
 
 class StopGate:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from waypost.cluster.channel import connected
-from waypost.cluster.gates import Gate, StopGate
+from waypost.cluster.gates import Gate, LockstepGate, StopGate
 from waypost.recovery.tier.tier import Due
 from waypost.training.core import Core
 from waypost.training.guard import Alarm
@@ -56,22 +56,37 @@ class Meetings:
 
     def __init__(self, core: Core, observer: Observer) -> None:
         self._core, self._observer, self._ranks = core, observer, core.ranks
-        self._gate: Gate | None = None
+        self._gate: Gate | LockstepGate | None = None
+        self._told_names: set[str] = set()
+        """Of the metrics that this rank has brought to a meeting."""
         self._stop_gate: StopGate | None = None
 
     def agree(self, step: int, metrics: Metrics, own: News, *, is_due: bool, local: Due) -> News:
         """Call on every rank after every step; all get the same. `own` has this rank's signal, stop and timer."""
         core, observer = self._core, self._observer
         own.save, own.save_locally = core.is_behind(), local.by_clock
-        # Unless all meet now, state from after a spike could be saved, or a best metric be seen a step late.
-        must_meet = core.best or (observer.guard and (is_due or (local.by_step and local.needs_meeting)))
+        self._forget_an_unsaved_best()
+        # Unless all meet now, state from after a spike could be saved.
+        must_meet = observer.guard and (is_due or (local.by_step and local.needs_meeting))
         if self._gate and not must_meet:
             has_news = own.signal or own.stop or own.save or own.is_time or (local.by_clock and local.needs_meeting)
-            has_news = bool(has_news or observer.alarm(wait=False))
+            has_news = bool(has_news or observer.alarm(wait=False) or self._has_news_for_best(metrics))
             with connected("maybe_save()"):
                 if not self._gate.must_meet(wanted=has_news, snapshot=local.by_clock and not local.needs_meeting):
                     return News(save_locally=self._gate.is_at_snapshot)
         return self._meet(step, metrics, own)
+
+    def _has_news_for_best(self, metrics: Metrics) -> bool:
+        """A metric that ranks may be a new best, and one with a new name may be a misspelling of such a metric."""
+        if (best := self._core.best) is None:
+            return False
+        names = self._observer.metric_names(metrics)
+        return self._observer.has_refusal or not (names <= self._told_names and names.isdisjoint(best.names))
+
+    def _forget_an_unsaved_best(self) -> None:
+        core = self._core
+        if core.best and core.last_save(at_location=True) is not core.tier.last(at_location=True):
+            core.best.forget()
 
     def _meet(self, step: int, metrics: Metrics, own: News) -> News:
         gate, self._gate = self._gate, None
@@ -86,7 +101,10 @@ class Meetings:
             own.metrics = self._observer.metrics(metrics) if self._core.best else {}
             own.alarm, own.has_watched = self._observer.alarm(wait=True), self._observer.has_watched
             agreed = operation.agree(own, settle, types=(News, News))
-        self._gate = Gate(self._ranks.job().channel.values, operation.own_key("gate"))
+        self._told_names |= own.metrics.keys()
+        values, key = self._ranks.job().channel.values, operation.own_key("gate")
+        # A new best must be saved at its own step, so no rank may pass a boundary before all have spoken.
+        self._gate = LockstepGate(values, key, operation.size) if self._core.best else Gate(values, key)
         return agreed
 
     def has_new_best(self, step: int) -> bool:
@@ -101,8 +119,7 @@ class Meetings:
         if not news.has_watched and core.tier.has_saved:
             self._observer.warn_of_an_idle_guard()
         if core.best and not news.alarm:
-            if core.last_save(at_location=True) is not core.tier.last(at_location=True):  # The last save has failed.
-                core.best.forget()
+            self._forget_an_unsaved_best()
             news.save |= core.best.is_new(news.metrics)
             news.mistake = core.best.misspelling()
         return news

@@ -75,6 +75,10 @@ class Observer:
     def refuse_at_the_next_step(self, error: Exception) -> None:
         self._refusal = error
 
+    @property
+    def has_refusal(self) -> bool:
+        return self._refusal is not None
+
     def refuse_bad_metrics(self) -> None:
         """Call where all ranks learn of the error."""
         refusal, self._refusal = self._refusal, None
@@ -116,6 +120,10 @@ class Observer:
     def metrics(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         """This step's metrics. This waits for those that are on a device."""
         return {**{name: reading.value() for name, reading in self._latest.items()}, **plain_metrics(given)}
+
+    def metric_names(self, given: Metrics) -> set[str]:
+        """Those of `metrics`, without a wait."""
+        return {*self._latest, *(given or ())}
 
     def alarm(self, *, wait: bool) -> Alarm | None:
         if self._watch is None:
