@@ -12,7 +12,7 @@ import glob
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -22,6 +22,7 @@ R = TypeVar("R")
 P = ParamSpec("P")
 
 _RECHECK_S = 0.25
+_AHEAD_BYTES = 8 << 20
 
 
 class Latch:
@@ -121,6 +122,34 @@ def each(function: Callable[[T], R], items: Sequence[T], *, threads: int) -> lis
     if errors:
         raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
     return [results[index] for index in range(len(items))]
+
+
+def read_ahead(chunks: Iterable[memoryview]) -> Generator[memoryview, None, None]:
+    """`chunks`, of which a thread makes the next few while the caller writes the last. Close it after an error."""
+    source = iter(chunks)
+    batch: list[memoryview] = []
+    errors: list[BaseException] = []
+
+    def make() -> None:
+        room = _AHEAD_BYTES
+        try:
+            while room > 0 and (chunk := next(source, None)) is not None:
+                batch.append(chunk)
+                room -= len(chunk)
+        except BaseException as error:
+            errors.append(error)
+
+    make()
+    while batch and not errors:
+        ready, task = batch.copy(), Task("waypost-read-ahead", make)
+        batch.clear()
+        try:
+            task.start()
+            yield from ready
+        finally:
+            task.wait()
+    if errors:
+        raise errors[0]
 
 
 def thread_files(name: str) -> dict[str, bytes]:

@@ -260,8 +260,10 @@ class ShardReader:
         yield memoryview(self._table)
 
     def _range(self, start: int, stop: int) -> Iterator[memoryview]:
+        import numpy as np
+
         for at in range(start, stop, _COPY_BYTES):
-            chunk = memoryview(bytearray(min(_COPY_BYTES, stop - at)))
+            chunk = np.empty(min(_COPY_BYTES, stop - at), np.uint8).data  # A bytearray would be zeroed first.
             self.read([(at, chunk)], once=True)
             yield chunk
 

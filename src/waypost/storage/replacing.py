@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from waypost.errors import CheckpointError
+from waypost.parallel import read_ahead
 from waypost.storage.base import Store
 from waypost.storage.local import LocalStore
 
@@ -32,7 +33,8 @@ def replace_files(store: Store, files: Sequence[NewFile], earlier: Sequence[str]
     drafts = names if is_direct else [f".{secrets.token_hex(8)}.waypost-tmp" for _ in files]
     try:
         for key, file in zip(drafts, files, strict=True):
-            store.write(key, file.chunks, file.size)
+            with closing(read_ahead(file.chunks)) as chunks:
+                store.write(key, chunks, file.size)
     except BaseException:
         with suppress(CheckpointError):
             for key in set(drafts).difference(earlier):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Literal
 
 import msgspec
@@ -12,7 +12,7 @@ from waypost.errors import AlreadyExistsError, CorruptError, NotFoundError, Stor
 from waypost.format import sealed
 from waypost.format.record import File
 from waypost.journal import files as journal
-from waypost.parallel import each
+from waypost.parallel import each, read_ahead
 from waypost.run import marks
 from waypost.run.commit import Announcement, announce, commit, create, delete_remains
 from waypost.run.damage import check_shards, find_faults
@@ -184,7 +184,8 @@ def _copy_shard(source: Stored, dest: Stored, file: File, meter: Meter) -> int:
         meter.add(file.size)
         return 0
     store, key = dest.place_of(file)
-    store.write(key, meter.counting(source.shard(file).chunks()), file.size)
+    with closing(read_ahead(source.shard(file).chunks())) as chunks:
+        store.write(key, meter.counting(chunks), file.size)
     if fault := check_shards(dest, [file])[0]:
         raise StorageError(
             f"{fault} The source is whole, and this copy was not committed. Check the destination.", is_outage=False
