@@ -18,7 +18,7 @@ TABLE = {
     "cost": "training:cost",
 }
 OTHERS = ["gil", "replay", "growth", "memory", "loop", "batches", "object_store", "scale", "frameworks"]
-OTHERS += ["fsdp1", "snapshots", "restart", "nodes", "command", "status"]
+OTHERS += ["fsdp1", "snapshots", "restart", "nodes", "command", "status", "features"]
 BENCHMARKS = TABLE | {name: f"{name}:main" for name in OTHERS} | {"spares": "nodes:spares"}
 ACTIONS = {"table": "report:main", "publish": "report:publish"}
 

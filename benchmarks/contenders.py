@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import xxhash
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import waypost
@@ -32,6 +33,8 @@ class Contender:
 
     syncs = True
     """Whether `save()` makes its files durable."""
+    own_rows = ("stall", "save", "load", "reshard")
+    """The kinds of row that it takes part in."""
     fresh_memory = 1.25
     """How much memory a save or a load takes anew, the files included, as a multiple of the state."""
 
@@ -117,6 +120,17 @@ class Bare(Contender):
         with open(self.file, "rb", buffering=0) as file:
             for batch in self.batches:
                 os.readv(file.fileno(), batch)
+
+
+class Hashed(Bare):
+    """One file read and hashed, a MiB at a time, while the bytes are still in the processor's cache."""
+
+    def load(self):
+        with open(self.file, "rb", buffering=0) as file:
+            for buffer in itertools.chain.from_iterable(self.batches):
+                for start in range(0, len(buffer), 1 << 20):
+                    file.readinto(piece := buffer[start : start + (1 << 20)])
+                    xxhash.xxh3_64_digest(piece)
 
 
 class Direct(Bare):
@@ -245,7 +259,8 @@ class TorchSnapshot(Contender):
 
 
 class TorchCheckpointing(Contender):
-    syncs = False
+    syncs = use_direct_io = False
+    own_rows = ("stall", "save", "load")  # Its resharding needs CUDA.
     background = None
 
     def __init__(self, *args, **options):
@@ -257,7 +272,7 @@ class TorchCheckpointing(Contender):
         from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
         config = getattr(CheckpointManager.Config, kind)()
-        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=self.use_direct_io)
         config.default = ItemSpec(resharder=None)
         return config.build()
 
@@ -284,11 +299,19 @@ class TorchCheckpointing(Contender):
             manager.close()
 
 
+class DirectTorchCheckpointing(TorchCheckpointing):
+    """The table shows the better of its two settings, row by row."""
+
+    use_direct_io = True
+
+
 CONTENDERS = {
     "bare": Bare,
+    "hashed": Hashed,
     "direct": Direct,
     "waypost": Waypost,
     "dcp": Dcp,
     "torchsnapshot": TorchSnapshot,
     "torch_checkpointing": TorchCheckpointing,
+    "torch_checkpointing+direct": DirectTorchCheckpointing,
 }

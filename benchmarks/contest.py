@@ -14,20 +14,23 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS as LIBRARIES
 from benchmarks.harness import REPEATS, on_ranks, scratch
+from benchmarks.plain_files import PLAIN_FILES
 from benchmarks.results import record
 from benchmarks.workloads import fingerprint, local_tensors
 
 PATIENCE_S = 180
-ALL_PEERS = [name for name in CONTENDERS if name not in ("bare", "direct", "waypost")]
+CONTENDERS = LIBRARIES | PLAIN_FILES
+ALL_PEERS = [name for name in CONTENDERS if name not in ("bare", "hashed", "direct", "waypost")]
 PEERS = os.environ.get("BENCH_PEERS", " ".join(ALL_PEERS)).split()
 if unknown := set(PEERS) - set(ALL_PEERS):
     sys.exit(f"BENCH_PEERS names {unknown.pop()}, which is no peer. Choose from {', '.join(ALL_PEERS)}.")
 
 
-def everyone(*, but=(), bare="bare"):
-    return [name for name in (bare, "waypost", *PEERS) if name not in but]
+def everyone(*rows, bare="bare"):
+    """Those that take part in any of these kinds of row."""
+    return [name for name in (bare, "waypost", *PEERS) if name and set(rows) & set(CONTENDERS[name].own_rows)]
 
 
 class Contest:
@@ -94,8 +97,11 @@ def run(job, *args, names, world_size=2, in_memory=True, folder=None):
 
 def record_medians(samples, entered, prefix=""):
     for row, figures in samples.items():
-        medians = {name: statistics.median(figures[name]) if name in figures else None for name in entered}
-        record(prefix + row, {name.replace("direct", "bare"): median for name, median in medians.items()})
+        # One that lasted has no figure only in a row that it takes no part in.
+        lasted = {name for each in samples.values() for name in each}
+        medians = {name: statistics.median(each) for name, each in figures.items()}
+        medians |= dict.fromkeys(name for name in entered if name not in lasted)
+        record(prefix + row, {"bare" if name == "direct" else name: median for name, median in medians.items()})
 
 
 def compete(job, *args, names, prefix="", **options):

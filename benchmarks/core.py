@@ -82,9 +82,10 @@ def load_seconds(contender):
 
 
 def stall_save_and_load(contender):
-    figures = {"stall": stall_seconds(contender), "save": save_seconds(contender), "load": load_seconds(contender)}
+    figures = {"stall": stall_seconds(contender)} if "stall" in contender.own_rows else {}
+    figures |= {"save": save_seconds(contender), "load": load_seconds(contender)}
     contender.clear()
-    return figures
+    return {row: seconds for row, seconds in figures.items() if row in contender.own_rows}
 
 
 def _stalls(contest):
@@ -108,7 +109,7 @@ def _saves(contest):
 def _saves_on_disk(contest):
     def trial(contender):
         _try_and_clear(contender)
-        if not isinstance(contender, Bare):
+        if "stall" in contender.own_rows and not isinstance(contender, Bare):
             try_async(contender)
 
     def finish(contender, writing):
@@ -123,7 +124,7 @@ def _saves_on_disk(contest):
         contender.clear()
         if isinstance(contender, Bare):
             figures["write-disk"] = save_seconds(contender)
-        else:
+        elif "stall" in contender.own_rows:
             contender.warm()
             figures["write-disk"] = timed(partial(finish, contender, start_and_hold(contender)))[0]
         contender.clear()
@@ -177,7 +178,10 @@ def _resharded_loads(contest, expected):
 
 
 def _many(contest):
-    return contest.turns(many(), try_async, stall_save_and_load, FEW)
+    def trial(contender):
+        (try_async if "stall" in contender.own_rows else _try_and_clear)(contender)
+
+    return contest.turns(many(), trial, stall_save_and_load, FEW)
 
 
 def _layers(contest):
@@ -190,21 +194,25 @@ def _layers(contest):
 
 
 def stall():
-    compete(_stalls, names=everyone())
+    compete(_stalls, names=everyone("stall"))
 
 
 def save():
-    compete(_saves, names=everyone())
-    compete(_saves_on_disk, names=everyone(bare="direct"), in_memory=False)
+    compete(_saves, names=everyone("save"))
+    compete(_saves_on_disk, names=everyone("save", bare="direct"), in_memory=False)
 
 
 def load():
-    compete(_warm_loads, names=everyone(), in_memory=False)
-    compete(_cold_loads, names=everyone(bare="direct"), in_memory=False)
+    entered = everyone("load")
+    samples, _ = run(_warm_loads, names=[*entered, "hashed"], in_memory=False)
+    warm = samples["load-warm"]
+    record_medians({"load-hashed": {"bare": warm.pop("hashed"), "waypost": warm["waypost"]}}, ["bare", "waypost"])
+    record_medians(samples, entered)
+    compete(_cold_loads, names=everyone("load", bare="direct"), in_memory=False)
 
 
 def reshard():
-    entered = everyone(but=("bare", "torch_checkpointing"))  # Its resharding needs CUDA.
+    entered = everyone("reshard", bare=None)
     with scratch() as folder:
         expected, names = run(_write_for_resharding, names=entered, folder=folder)
         for world_size in (3, 4):
@@ -213,8 +221,8 @@ def reshard():
 
 
 def many_tensors():
-    compete(_many, names=everyone(), prefix="many-")
+    compete(_many, names=everyone("save", "load"), prefix="many-")
 
 
 def small_layers():
-    compete(_layers, names=everyone())
+    compete(_layers, names=everyone("stall"))

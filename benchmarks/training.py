@@ -103,7 +103,7 @@ def _costs(contest):
 
 
 def first():
-    names = entered = everyone()
+    names = entered = everyone("stall")
     samples = defaultdict(list)
     for _ in range(FEW):
         seconds, names = run(_first_stalls, names=names)
@@ -113,8 +113,8 @@ def first():
 
 
 def overlap():
-    compete(_overlapped_stalls, names=everyone())
+    compete(_overlapped_stalls, names=everyone("stall"))
 
 
 def cost():
-    compete(_costs, names=everyone(but=("bare",)))
+    compete(_costs, names=everyone("stall", bare=None))

@@ -25,6 +25,21 @@ def gpt2_small():
     return Model()
 
 
+def resnet50():
+    """Its 161 parameters of 102 MB, and its 159 buffers."""
+
+    def convolution(inputs, outputs, kernel):
+        return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, bias=False), nn.BatchNorm2d(outputs))
+
+    layers, inputs = [convolution(3, 64, 7)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        layers.append(convolution(inputs, 4 * width, 1))
+        for _ in range(blocks):
+            layers += [convolution(inputs, width, 1), convolution(width, width, 3), convolution(width, 4 * width, 1)]
+            inputs = 4 * width
+    return nn.Sequential(*layers, nn.Linear(inputs, 1000))
+
+
 def with_moments(model):
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
