@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import gc
 import glob
+import operator
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -122,6 +123,12 @@ def each(function: Callable[[T], R], items: Sequence[T], *, threads: int) -> lis
     if errors:
         raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
     return [results[index] for index in range(len(items))]
+
+
+def both(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+    """The results of two calls that run at once, on the terms of `each`."""
+    one, other = each(operator.call, [first, second], threads=2)
+    return cast("T", one), cast("R", other)
 
 
 def read_ahead(chunks: Iterable[memoryview]) -> Generator[memoryview, None, None]:

@@ -19,7 +19,7 @@ from waypost.format.layout import in_runs
 from waypost.format.record import DEFAULT_PART, File
 from waypost.format.shard_writer import value_contents, write_shard
 from waypost.format.values import Encoder
-from waypost.parallel import each, without_collector
+from waypost.parallel import both, each, without_collector
 from waypost.run.line import Attempt
 from waypost.run.names import Folder, shard_key, shard_name
 from waypost.saving.coordinator import Coordinator, PlanCache, Receipt, agree_on_writers, check_structure
@@ -27,7 +27,7 @@ from waypost.saving.destination import Committed, Destination
 from waypost.saving.divergence import Expected
 from waypost.saving.estimate import staging_needs
 from waypost.saving.live import LiveBytes
-from waypost.saving.payload import Payload, SaveRequest, TensorBytes
+from waypost.saving.payload import Payload, SaveRequest, StagedBytes, TensorBytes
 from waypost.saving.pending import Background, PendingSave, SaveOutcome, explain, retrying
 from waypost.saving.plan import Assignments, SavePlan
 from waypost.saving.replicas import Dealer
@@ -38,6 +38,8 @@ from waypost.state.markers import EPOCHS, check_state, epoch_of
 from waypost.state.small_values import plain_metrics
 from waypost.state.tracker import Tracker
 from waypost.storage.base import Store
+
+_SEARCHED_ASIDE_BYTES = 32 << 20
 
 
 class Saver(Background):
@@ -309,9 +311,19 @@ class _ShardWriter:
                 written = write_shard(store, key, contents, data, hashed)
             return File(name if prefix is None else key, part, rank, *written, spread=prefix is not None)
 
-        nonfinite = payload.nonfinite(payload.plan.weights(assignments, rank)) if count_nonfinite else None
-        files = each(write_part, sorted(parts), threads=min(3, store.hints.parallel))
+        def write_parts() -> list[File]:
+            return each(write_part, sorted(parts), threads=min(3, store.hints.parallel))
+
+        def search() -> list[str] | None:
+            return payload.nonfinite(payload.plan.weights(assignments, rank)) if count_nonfinite else None
+
+        size_bytes = sum(content.size_bytes for pieces in parts.values() for content, _ in pieces)
+        # A disk would stand idle during the search for NaN. But lent bytes are gone once they have been written.
+        can_wait = isinstance(payload.tensors, StagedBytes) and not payload.tensors.is_lent
+        if count_nonfinite and can_wait and size_bytes >= _SEARCHED_ASIDE_BYTES:
+            files, nonfinite = both(write_parts, search)
+        else:
+            nonfinite, files = search(), write_parts()
         if payload.tensors.overlap:
             payload.tensors.overlap.confirm()
-        size_bytes = sum(content.size_bytes for pieces in parts.values() for content, _ in pieces)
         return Receipt(files, size_bytes, nonfinite, payload.parameters_among(nonfinite or ()))
