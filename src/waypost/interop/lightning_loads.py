@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -18,7 +19,7 @@ from waypost.errors import CorruptError, NotFoundError
 from waypost.format import sealed
 from waypost.interop import lightning_limits, lightning_pruning, lightning_state, seams
 from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun, own_part
-from waypost.loading.checkpoint import Checkpoint, checkpoints, stored_of
+from waypost.loading.checkpoint import Checkpoint, checkpoints, newest_first, stored_of
 from waypost.storage.locations import Location, StorageOptions
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def read(
     `ckpt_path` is "last", "best", or a name such as a `ModelCheckpoint`'s `best_model_path`.
     """
     line = checkpoints(location, storage_options=storage_options)
-    step = line[-1].step if line and ckpt_path == "last" else _step_named(os.fspath(ckpt_path), line)
+    step = line[-1].step if line and ckpt_path == "last" else _step_named(os.fspath(ckpt_path), reversed(line))
     for checkpoint in line:
         if checkpoint.step == step:
             return lightning_files.from_items(checkpoint, optimizers=True)
@@ -58,9 +59,9 @@ def as_file(
     return file
 
 
-def _step_named(name: str, line: list[Checkpoint]) -> int | None:
+def _step_named(name: str, from_newest: Iterable[Checkpoint]) -> int | None:
     """By the names that the newest checkpoint knows: in full, or else by the file name alone."""
-    for checkpoint in reversed(line):
+    for checkpoint in from_newest:
         with suppress(CorruptError):
             if not lightning_files.is_lightning(checkpoint):
                 return None
@@ -175,9 +176,9 @@ class ConnectorMixin(_Base):
         with seams.replaced(self.trainer.fit_loop, **({"max_epochs": -1} if is_overtaken else {})):
             super().restore_loops()
 
-    def _line(self) -> list[Checkpoint]:
+    def _from_newest(self) -> Iterator[Checkpoint]:
         run = self.trainer._waypost.run
-        return checkpoints(run.url, storage_options=run.storage_options)
+        return newest_first(run.url, run.storage_options)
 
     def _last_file_if_any(self) -> str:
         """Without the warning that Lightning gives where there is none."""
@@ -191,7 +192,8 @@ class ConnectorMixin(_Base):
 
         def is_newer() -> bool:
             with suppress(CorruptError):
-                return bool(line := self._line()) and written_at(self.trainer, path) > saved_at(line[-1])
+                newest = next(self._from_newest(), None)
+                return newest is not None and written_at(self.trainer, path) > saved_at(newest)
             return False
 
         saves: SavesMixin = self.trainer._waypost
@@ -200,10 +202,10 @@ class ConnectorMixin(_Base):
 
     def _is_newest_file(self, path: str) -> bool:
         """Whether it is the last file that this run wrote. A script that resumes from that file means to go on."""
-        if not written_at(self.trainer, path) or not (line := self._line()):
+        if not written_at(self.trainer, path) or (newest := next(self._from_newest(), None)) is None:
             return False
         with suppress(CorruptError):
-            names: dict[str, int] = line[-1].read("names", rank=0) if lightning_files.is_lightning(line[-1]) else {}
+            names: dict[str, int] = newest.read("names", rank=0) if lightning_files.is_lightning(newest) else {}
             return names.get(path, names.get(os.path.realpath(path), -1)) == max(names.values(), default=0)
         return False
 
@@ -211,7 +213,7 @@ class ConnectorMixin(_Base):
         may_be_a_file = self.trainer._waypost.options.files and path.endswith(".ckpt")
         if os.path.isfile(path) or (may_be_a_file and written_at(self.trainer, path)):
             return None, False
-        step = _step_named(path, self._line())
+        step = _step_named(path, self._from_newest())
         is_file_url = "://" in path and path.endswith(".ckpt")
         return step, step is not None or (not is_file_url and self.trainer._waypost.run.recognises(path))
 
