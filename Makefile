@@ -24,7 +24,7 @@ ACROSS_VERSIONS := tests/state tests/checkpoints tests/training \
 APART := bitsandbytes tensordict torchrl hoptorch orjson pyvers
 SHORT_SOAK := folder steps --kills 10
 
-.PHONY: demo test quick test-gpu test-newest newest stand-in lint bench soak soak-oldest soak-newest-python \
+.PHONY: demo test quick test-gpu test-newest newest stand-in lint bench soak soak-trainers soak-oldest soak-newest-python \
 	gpu-check frameworks
 
 demo: $(VENV)/.installed
@@ -65,7 +65,10 @@ bench: $(VENV)/.installed-frameworks $(VENV)/.installed-bench
 soak: $(VENV)/.installed-soak
 	bash .ci/install-servers minio
 	$(BIN)/python -m soak $(ARGS)
-	$(MAKE) soak-oldest soak-newest-python
+	$(MAKE) soak-trainers soak-oldest soak-newest-python
+
+soak-trainers: $(VENV)/.installed-frameworks
+	WAYPOST_WHOLE_TABLES=1 $(BIN)/pytest $(PARALLEL) tests/frameworks/test_*_table.py
 
 soak-oldest: $(OLDEST)/.installed
 	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS) tests/sharding

@@ -59,6 +59,8 @@ class Training:
         self._trainer, self._options, self._trial = trainer, options, trial
         self._hooks, self._run = ExitStack(), list[FrameworkRun]()
         """The hooks and the run are there for as long as Waypost saves."""
+        self._loaders = ExitStack()
+        """The pass over the loader that is under way outlasts standing aside."""
         self._tries = 0
 
     def train(self, stock: Callable[..., Any], wanted: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +84,7 @@ class Training:
             tempfile.TemporaryDirectory(prefix="waypost-") as self._scratch,
             runs_held_back(os.fspath(self._location)),
             seams.wrapped(trainer, _inner_training_loop=self._try_batch_size),
+            self._loaders,
         ):
             try:
                 output = stock(self._open(), self._trial, *args, **kwargs)
@@ -117,7 +120,7 @@ class Training:
         hooks |= {"_prepare_for_training": self._prepare, "_save_checkpoint": self._save}
         self._hooks.enter_context(seams.wrapped(trainer, **hooks))
         self._hooks.enter_context(seams.wrapped(trainer.callback_handler, **loop.hooks_of_callbacks()))
-        self._hooks.callback(loop.feed.loaders.let_go)
+        self._loaders.callback(loop.feed.loaders.let_go)
         loop.feed.loaders.watch()
         for callback in loop.sigterm_callbacks():  # It would save in the middle of a step.
             names = ("on_step_begin", "on_pre_optimizer_step", "on_step_end")
@@ -144,6 +147,7 @@ class Training:
         self._tries += 1
         if self._tries > 1 and self._run:
             self._give_up_the_run()
+            self._loaders.close()
             kwargs["resume_from_checkpoint"] = self._open(is_again=True)
         return stock(*args, **kwargs)
 
