@@ -6,8 +6,12 @@ import inspect
 import logging
 import os
 import re
+import runpy
 import signal
+import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 import peft
 import torch
@@ -17,6 +21,7 @@ from kit import whole
 from transformers import TrainerCallback, TrainingArguments, trainer_callback
 
 import waypost
+from waypost.interop import transformers_adoption
 from waypost.interop.transformers import Trainer, WaypostMixin
 
 OF_THE_TRAINER = set(inspect.signature(transformers.Trainer.__init__).parameters) - {"self"}
@@ -31,9 +36,13 @@ def upstream_names():
     return arguments, callbacks - {"TrainerCallback", "CallbackHandler"}
 
 
+class Log(list):
+    """Waypost would bring a plain list back at a resume."""
+
+
 class Preempting(TrainerCallback):
     def __init__(self, step):
-        self.step, self.began = step, []
+        self.step, self.began = step, Log()
 
     def on_step_begin(self, args, state, control, **_):
         self.began.append(state.global_step + 1)
@@ -202,8 +211,8 @@ def train(folder, *, ours=True, stop=None, resume=None, **row):
     try:
         output = trainer.train(resume_from_checkpoint=resume)
     except waypost.Preempted:
-        return watch.began, None
-    return watch.began, outcome(trainer, output)
+        return list(watch.began), None
+    return list(watch.began), outcome(trainer, output)
 
 
 def twice(folder, *, ours=True, stop=None):
@@ -211,9 +220,10 @@ def twice(folder, *, ours=True, stop=None):
     trainer.train()
     trainer.add_callback(watch := Preempting(stop))
     try:
-        return watch.began, outcome(trainer, trainer.train())
+        output = trainer.train()
     except waypost.Preempted:
-        return watch.began, None
+        return list(watch.began), None
+    return list(watch.began), outcome(trainer, output)
 
 
 def out_of_memory_late(folder, *, ours):
@@ -276,3 +286,13 @@ def said(name, *args, **options):
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("waypost").addHandler(handler)
     return globals()[name](*args, **options), lines
+
+
+def stock_script(*line, adopted=False):
+    """Whether it ran to its end."""
+    if adopted:
+        transformers_adoption.adopt(transformers.trainer)
+    sys.argv = list(map(str, [Path(__file__).with_name("stock_transformers.py"), *line]))
+    with suppress(waypost.Preempted):
+        return bool(runpy.run_path(sys.argv[0], run_name="__main__"))
+    return False

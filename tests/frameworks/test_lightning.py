@@ -132,11 +132,12 @@ def test_keep_and_pins_add_to_what_the_callback_keeps(job, tmp_path, run):
 
 
 def test_ckpt_path_takes_a_name_a_url_another_run_or_lightnings_file(job, tmp_path, run):
-    job("fit", tmp_path, run)
+    unbroken = job("fit", tmp_path, run)
     job("fit", tmp_path / "own", None)
     url = waypost.checkpoints(run)[2].url
     for number, (source, step) in enumerate([(url, 12), (run, 16), (own_file(tmp_path / "own", 8), 8)]):
         assert job("fit", tmp_path, tmp_path / f"fork{number}", ckpt_path=source)["seen"][0] == step
+    assert_same(job("fit", tmp_path, tmp_path / "exact", ckpt_path=url)["weights"], unbroken["weights"])
     assert job("fit", tmp_path, run, ckpt_path=url)["seen"][0] == 12
     assert job("fit", tmp_path, run, ckpt_path="epoch=0-step=4.ckpt")["seen"][0] == 4
     assert job("fit", tmp_path, run, ckpt_path=url)[0] == "NotFoundError"

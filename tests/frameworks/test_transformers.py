@@ -174,11 +174,11 @@ def test_a_job_resumes_on_fewer_ranks(job, run):
     assert job("train", run, resume=True)["seen"] == list(range(4, 12))
 
 
-def test_save_only_model_resumes_as_the_trainer_does(job, tmp_path, run):
+def test_save_only_model_with_no_saves_of_waypost_resumes_as_the_trainer_does(job, tmp_path, run):
     results = []
-    for folder, ours in ((tmp_path / "own", False), (run, True)):
-        job("train", folder, ours=ours, save_only_model=True, stop_at=5)
-        results.append(job("train", folder, ours=ours, save_only_model=True, resume=True))
+    for folder, options in ((tmp_path / "own", {"ours": False}), (run, {"waypost": {"every": None}})):
+        job("train", folder, **options, save_only_model=True, stop_at=5)
+        results.append(job("train", folder, **options, save_only_model=True, resume=True))
     assert_same_job(*results)
     assert not [key for key in waypost.checkpoints(run)[0].keys() if key.startswith("optim")]  # noqa: SIM118
 

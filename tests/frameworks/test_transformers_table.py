@@ -1,6 +1,10 @@
 """Waypost's Trainer, stopped, against the stock Trainer, unbroken. WAYPOST_WHOLE_TABLES=1 runs every row."""
 
 import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from frameworks.jobs import jobs_from, require, steps
@@ -117,3 +121,40 @@ def test_a_run_records_the_arguments_and_the_scripts_config(job, run):
 def test_the_class_can_be_assigned_to_transformers(job, run):
     assert {"processing_class", "location", "every"} <= set(job("with_the_class_assigned", run))
     assert steps(run) == [2]
+
+
+def _began(folder):
+    return list(map(int, (folder / "steps").read_text().split()))
+
+
+def _final(folder):
+    return (folder / "final/model.safetensors").read_bytes()
+
+
+def test_an_adopted_script_keeps_its_files_and_its_resume_and_loses_no_step(job, tmp_path, run):
+    job("stock_script", alone := tmp_path / "alone", 12)
+    job("stock_script", run, 4)  # The stock Trainer begins the run.
+    assert not job("stock_script", run, 12, signal.SIGTERM.value, 10, adopted=True)
+    assert job("stock_script", run, 12, adopted=True)
+    assert _began(run) == _began(alone) and _final(run) == _final(alone) and steps(run) == [12]
+    for folder in alone.glob("checkpoint-*"):
+        assert os.listdir(run / folder.name) == os.listdir(folder)
+    assert sorted(each.name for each in run.glob("checkpoint-*")) == ["checkpoint-12", "checkpoint-8"]
+
+
+def test_an_adopted_script_that_asks_for_no_resume_starts_over_only_once_it_has_finished(job, run, monkeypatch):
+    monkeypatch.setenv("NO_RESUME", "1")
+    ends = [job("stock_script", run, 4, signal.SIGTERM.value, 2, adopted=True) for _ in range(3)]
+    assert ends == [False, True, True] and _began(run) == [1, 2, 3, 4] * 2
+
+
+def test_waypost_run_adopts_a_script_and_restarts_it_after_a_kill(job, tmp_path, run):
+    job("stock_script", alone := tmp_path / "alone", 12)
+    script = Path(__file__).with_name("stock_transformers.py")
+    line = [sys.executable, "-m", "waypost", "run", "--adopt", script, run, "12", str(signal.SIGKILL.value), "11"]
+    settings = {"WAYPOST_LOCATION": str(tmp_path / "apart"), "WAYPOST_EVERY": "1", "NO_RESUME": "1"}
+    settings["OMP_NUM_THREADS"] = "1"  # As in the job that it is compared with.
+    done = subprocess.run(line, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0 and (run / "signalled").exists(), done.stderr
+    assert "waypost: adopted __main__.Own" in done.stderr and _began(run).count(9) == 1
+    assert _final(run) == _final(alone) and steps(tmp_path / "apart") == [8, 12] and not list(run.glob("step_*"))

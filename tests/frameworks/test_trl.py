@@ -17,7 +17,8 @@ def job():
         ("SFT", {"stream": True, "world_size": 2}),
         ("DPO", {"stream": True}),
         ("DPO", {"lora": True}),
-        ("GRPO", {}),
+        ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+        ("GRPO", {"steps_per_generation": 6}),  # The saves fall between two generations.
     ],
     ids=str,
 )

@@ -37,7 +37,7 @@ def make_base(folder):
     tokenizer().save_pretrained(folder)
 
 
-def train(folder, base, kind, *, ours=True, lora=False, stream=False, die=None):
+def train(folder, base, kind, *, ours=True, lora=False, stream=False, die=None, **settings):
     transformers.set_seed(0)
     own, config = KINDS[kind]
     data, more = datasets.Dataset.from_list(_rows(kind)), {}
@@ -45,6 +45,7 @@ def train(folder, base, kind, *, ours=True, lora=False, stream=False, die=None):
     arguments |= {"gradient_accumulation_steps": 2, "logging_steps": 3, "bf16": False, **QUIET}
     if kind == "GRPO":
         more, arguments = {"reward_funcs": _reward}, arguments | {"num_generations": 2, "max_completion_length": 4}
+    arguments |= settings
     if lora:
         more["peft_config"] = peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")
     if die:

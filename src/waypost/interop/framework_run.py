@@ -13,10 +13,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import yaml
 
+from waypost.api import load_from
 from waypost.cluster.groups import Ranks
 from waypost.errors import CheckpointError, NotFoundError, noted_on
 from waypost.event_stream import Listener
@@ -24,7 +26,7 @@ from waypost.events import Event, StepDone, WaitDone
 from waypost.format.config import as_plain, to_yaml
 from waypost.format.record import RECORD_NAME
 from waypost.loading.checkpoint import Checkpoint
-from waypost.loading.load import read_first_whole
+from waypost.loading.load import LoadOptions, read_first_whole
 from waypost.loading.sources import RunSource
 from waypost.recovery import environment
 from waypost.recovery.status import reached_before
@@ -203,7 +205,7 @@ class FrameworkRun:
         return stored is not None and Checkpoint(stored).config == yaml.safe_load(self._core.config or "")
 
     def begin(self, found: FoundCheckpoint | None, remedy: str, *, may_start_over: bool = False) -> None:
-        """Once `live` is filled: resume `found` into it if that is this run's, and otherwise start the run.
+        """Once `live` is filled: load `found` into it, and start the run unless `found` is this run's.
 
         A run that has checkpoints is then refused with the `remedy`, unless the job is adopted or `may_start_over`.
         """
@@ -215,7 +217,10 @@ class FrameworkRun:
             self.ranks.from_first("train()", self._start_over)
         elif self._saves_unasked:
             self._core.refuse_to_start_over(remedy)
-        self._loop.start_afresh()
+        self._loop.start_afresh(load=partial(self._load_other, found.checkpoint) if found else None)
+
+    def _load_other(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        load_from(checkpoint, self.live, options, self.ranks, self.storage_options)
 
     def _start_over(self) -> None:
         if start_anew(self._core.store):

@@ -190,13 +190,16 @@ class SavesMixin:
             self._names.note_end_of_fit(self.fit_number - 1, self._whole_step)
         self._wanted = self._names.wanted_steps()
         wrapper = {"wrapper": _Wrapper(trainer)}
-        if not (found and found.is_ours) or "wrapper" in stored_of(found.checkpoint).record().entries:
+        entries = stored_of(found.checkpoint).record().entries if found else {}
+        # An import has only what Lightning's file had, and Lightning has loaded that.
+        rest = found if found and (found.is_ours or "place" in entries) else None
+        if rest is None or "wrapper" in entries:
             run.live.update(wrapper)
         if found is None and self._has_fitted and not self.has_loaded_a_file:
             run.go_on()
         else:
             # A restarted job that has found nothing to resume has saved only weights.
-            run.begin(found, 'Call fit(..., ckpt_path="last")', may_start_over=self.is_file_newer or run.must_resume)
+            run.begin(rest, 'Call fit(..., ckpt_path="last")', may_start_over=self.is_file_newer or run.must_resume)
         run.live.update(wrapper)
         self._has_fitted, self.may_be_behind = True, bool(found and found.is_ours and not found.is_newest)
         if lightning_state.is_sharded(trainer) or trainer.is_global_zero:

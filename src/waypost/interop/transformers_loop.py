@@ -34,6 +34,8 @@ class LoopHooks:
         self._to_log: dict[str, float | None] = {}
         """What the log at the epoch's end gets from the last update."""
         self._is_at_the_end = self._is_over = False
+        self._planned = 0, 0
+        """The updates of an epoch, and by how many steps changes of that number have moved the last step."""
 
     def hooks(self) -> dict[str, Callable[..., Any]]:
         return {
@@ -63,6 +65,7 @@ class LoopHooks:
             **sums,
             "seconds": self._stored.get("seconds", 0.0) + time.monotonic() - self._began,
             "to_log": self._to_log,
+            "plan": self._planned,
             "is_at_the_end": self._is_at_the_end,
         }
 
@@ -92,19 +95,23 @@ class LoopHooks:
     def _plan(self, stock: Callable[..., Any], args: Any, dataloader: Any, *more: Any, **named: Any) -> tuple[Any, ...]:
         """After a change of the batch size, the steps so far no longer say how many are left."""
         epochs, per_epoch, *middle, max_steps = stock(args, dataloader, *more, **named)
-        feed, found, accumulation = self.feed, self._resume.found, args.gradient_accumulation_steps
+        feed, found, accumulation, shift = self.feed, self._resume.found, args.gradient_accumulation_steps, 0
         if found and self._stored:
             feed.load(self._stored["data"], dataloader, found.checkpoint.world_size)
             if args.ignore_data_skip:
                 feed.skip(0, accumulation)
             done, left = found.checkpoint.step, feed.updates_left(dataloader, accumulation)
             if args.max_steps < 0 and left is not None and not args.ignore_data_skip:
-                max_steps += done + left - (feed.epoch + 1) * per_epoch
+                was_per_epoch, shift = self._stored.get("plan", (None, 0))
+                if was_per_epoch != per_epoch:  # A callback that cuts an epoch short does not change the schedule.
+                    shift = done + left - (feed.epoch + 1) * per_epoch
+                max_steps += shift
             elif left is not None:
                 epochs = feed.epoch + 1 + math.ceil(max(0, max_steps - done - left) / per_epoch)
             self._is_over = done >= max_steps or self._has_stopped_for_good()
             if self._is_over:
                 epochs = feed.epoch + bool(feed.updates and not self._stored.get("is_at_the_end"))
+        self._planned = per_epoch, shift
         return epochs, per_epoch, *middle, max_steps
 
     def _init_state(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[int, int]:

@@ -167,12 +167,6 @@ class Resume:
         run, items, stored = self._run, self._saves.live_items(), found.result["stored"]
         run.live.update({name: item for name, item in items.items() if name == "model" or name in stored})
         before = draws.take(_streams())
-        if not found.is_ours:
-            missing = Globs(self._saves.options.settings.allow_missing, name="allow_missing")
-            options = LoadOptions(
-                allow_missing=missing, allow_extra=Globs(READ_APART, name="allow_extra"), to_resume=True
-            )
-            load_from(found.checkpoint, run.live, options, run.ranks, run.storage_options)
         run.begin(found, _REMEDY, may_start_over=self._may_start_over)
         run.live.update(items)
         # The Trainer wants its RNGs back only when it is about to train.

@@ -44,6 +44,8 @@ R = TypeVar("R")
 class LoadOptions:
     allow_missing: Globs = NO_KEYS
     allow_extra: Globs = NO_KEYS
+    reports_extra: bool = True
+    """A trainer's adapter reads the keys of `allow_extra` itself, so they do not go unused."""
     rename: Renames = NO_RENAMES
     grow: Globs = NO_KEYS
     without: Globs = NO_KEYS
@@ -251,7 +253,7 @@ class _Load:
             world_size=self._operation.size,
             damaged=tuple(self._source.damage),
             missing=tuple(findings.missing),
-            extra=tuple(fit.extra),
+            extra=tuple(fit.extra) if self._options.reports_extra else (),
             derived_rngs=tuple(findings.derived),
             from_first_rank=tuple(findings.from_first_rank),
             reset=tuple(findings.reset),

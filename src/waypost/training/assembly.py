@@ -111,6 +111,7 @@ def assemble(
     to_resume = LoadOptions(
         allow_missing=missing,
         allow_extra=extra,
+        reports_extra=framework is None,
         to_resume=True,
         caller="resume",
         tracker=core.tracker,

@@ -5,14 +5,16 @@ from __future__ import annotations
 import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NoReturn, TypeAlias
 
 from waypost import events
 from waypost.errors import CheckpointError, Preempted, SpikeError
 from waypost.format.record import Summary
+from waypost.loading.load import LoadOptions
 from waypost.recovery.status import reached_before
 from waypost.recovery.tier.admission import Circumstances
 from waypost.recovery.tier.tier import Due
@@ -100,12 +102,17 @@ class Loop:
                 core.look_at_the_first_weights()
         return done
 
-    def start_afresh(self, step: int = 0) -> None:
-        """For a framework that has nothing of this run to resume, is told not to, or is at `step` already."""
+    def start_afresh(self, step: int = 0, *, load: Callable[[LoadOptions], object] | None = None) -> None:
+        """For a framework that has nothing of this run to resume, is told not to, or is at `step` already.
+
+        `load` brings in another run's checkpoint, with the options of a resume.
+        """
         self.join()
         self.core.tracker.start()
         self.core.tracker.begin_training()
         self.core.emit(events.RestoreBegan("resume"))
+        if load:
+            load(replace(self._restoring.options, caller="framework"))
         self._restoring.loaded(0)
         self._restored(None)
         self.core.emit(events.Started(step))
