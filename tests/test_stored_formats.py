@@ -321,3 +321,11 @@ def test_stored_mates_resume_at_their_common_step(tmp_path, order):
     with one, other:
         assert (one.resume(), other.resume()) == (2, 2)
     assert (models["first"].weight.item(), models["second"].weight.item()) == (2, -2)
+
+
+def test_a_run_that_was_started_anew_has_nothing_to_resume_and_is_swept_by_its_next_save(tmp_path):
+    run = shutil.copytree(VERSION_1.with_name("anew-1"), tmp_path / "run")
+    assert waypost.checkpoints(run) == [] and len(list(run.glob("step_*"))) == 1
+    with waypost.Checkpointer(run, {"n": 0}) as checkpointer:
+        assert list(checkpointer.steps(1)) == [1]
+    assert [each.name for each in run.glob("step_*")] == ["step_00000001-a0003"]

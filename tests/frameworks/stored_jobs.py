@@ -37,10 +37,15 @@ class Watch:
         self.states[step] = {key: state[key].clone() for key in sorted(state)}
 
 
-def with_transformers(run, *, seed, resume=None, stop_at=None):
+def with_transformers(run, *, seed, resume=None, stop_at=None, counts=False):
     class Callback(transformers.TrainerCallback):
+        count = 0
+
         def on_step_begin(self, args, state, control, *, model, optimizer, lr_scheduler, **_):
             watch.see(state.global_step, model, optimizer, lr_scheduler)
+            if counts:
+                watch.states[state.global_step]["zz_count"] = torch.tensor(self.count)
+                self.count += 1
 
     watch, rows = Watch(stop_at), torch.arange(40).view(10, 4) % 7
     transformers.set_seed(seed)

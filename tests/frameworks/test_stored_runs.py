@@ -19,7 +19,7 @@ def job():
     yield from jobs_from("frameworks.stored_jobs")
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 @pytest.mark.parametrize("trainer", ["transformers", "lightning"])
 def test_a_releases_run_resumes_with_its_exact_state_and_trains_to_the_end(job, run, trainer, release):
     fixture = FIXTURES / f"{trainer}-{release}"
@@ -27,7 +27,8 @@ def test_a_releases_run_resumes_with_its_exact_state_and_trains_to_the_end(job, 
     stored = dict(sorted(safetensors.torch.load_file(fixture / "state.safetensors").items()))
     assert any(key.endswith("/exp_avg_sq") for key in stored)
 
-    states = job(f"with_{trainer}", run, seed=1, resume=True)  # The fixture's job began from other weights.
+    options = {"counts": True} if "zz_count" in stored else {}  # A callback's attribute.
+    states = job(f"with_{trainer}", run, seed=1, resume=True, **options)  # The fixture's job began from other weights.
     assert list(states) == list(range(3, 9))
     assert_same(states[3], stored)
     assert {value.item() for key, value in states[8].items() if key.endswith(("/step", "scheduler"))} == {8}

@@ -36,7 +36,7 @@ def test_a_stopped_job_ends_as_the_stock_trainers_unbroken_one(job, tmp_path, ru
     if not row.get("save_only_model"):  # Once more, as a restart after the job's end would.
         steps_now, ended = job("train", run, resume=True, **row)
         assert_same(ended, unbroken)
-        assert not steps_now or row.get("save_strategy") == "best"
+        assert not steps_now or name in ("only the best", "stopped epochs")  # The Trainer has not saved their ends.
 
 
 def test_every_argument_and_callback_of_the_trainer_has_been_judged(job):

@@ -58,6 +58,19 @@ def test_a_step_is_timed_again_once_it_has_waited_for_a_save(run):
     assert run_alone(phases) == [Phase.FIRST_STEP, Phase.STEPPING, Phase.UNTIMED]
 
 
+def test_the_supervisor_learns_how_far_each_of_a_scripts_runs_has_come(tmp_path):
+    def reached(_):
+        status = TrainerStatus.create()
+        os.environ[STATUS] = status.address
+        for name, total in (("first", 3), ("second", 2)):
+            with waypost.Checkpointer(tmp_path / name, {}) as checkpointer:
+                for _ in checkpointer.steps(total):
+                    seen = status.reached()
+        return seen
+
+    assert run_alone(reached) == {str(tmp_path / "first"): 3, str(tmp_path / "second"): 1}
+
+
 def told(heard):
     return [f"{type(each).__name__}{getattr(each, 'step', '')}" for each in heard]
 

@@ -196,9 +196,9 @@ class ConnectorMixin(_Base):
                 return newest is not None and written_at(self.trainer, path) > saved_at(newest)
             return False
 
-        saves: SavesMixin = self.trainer._waypost
-        saves.is_file_newer = saves.run.ranks.from_first("resume()", is_newer, bool)
-        return saves.is_file_newer
+        run: FrameworkRun = self.trainer._waypost.run
+        self.trainer._waypost.is_file_newer = found = run.ranks.from_first("resume()", is_newer, bool)
+        return found
 
     def _is_newest_file(self, path: str) -> bool:
         """Whether it is the last file that this run wrote. A script that resumes from that file means to go on."""

@@ -110,18 +110,19 @@ class TrainerStatus(Mailbox):
     def __init__(self, address: str) -> None:
         super().__init__(address)
         self._memory = self.map("heartbeat", _LAYOUT.size)
-        self._stepped: set[str] = set()
+        self._stepped: dict[str, int | None] = {}
+        """By run: its last step once it is closed, and until then None."""
         self._answering = Task("waypost-stall", self._answer_in_stalls, daemon=True)
 
     def answer_in_stalls(self) -> None:
         """From now on, in a trainer."""
         self._answering.start()
 
-    def name_run(self, run: str) -> None:
-        """Say whose steps the heartbeat counts."""
-        if run not in self._stepped:
+    def name_run(self, run: str, *, closed_at: int | None = None) -> None:
+        """Say that the heartbeat counts the steps of `run`, or at which step it has ceased to."""
+        if self._stepped.get(run, -1) != closed_at:
             self.answer_in_stalls()
-            self._stepped.add(run)
+            self._stepped[run] = closed_at
             with suppress(OSError):
                 self.put("stepped", self._stepped)
 
@@ -142,9 +143,11 @@ class TrainerStatus(Mailbox):
         return answer[1] if answer and (however_old or time.monotonic() - answer[0] < 4 * _STALL_S) else None
 
     def reached(self) -> dict[str, int]:
-        """The last step of its run, unless it has made none, or counts for several."""
-        runs, step = self.get("stepped", list[str]) or [], self.heartbeat().step
-        return {runs[0]: step} if len(runs) == 1 and step else {}
+        """The last step of each run that has made one, but for runs that are open side by side."""
+        runs = self.get("stepped", dict[str, int | None]) or {}
+        if len(open_runs := [run for run, step in runs.items() if step is None]) == 1:
+            runs[open_runs[0]] = self.heartbeat().step
+        return {run: step for run, step in runs.items() if step}
 
     def beat(self, phase: Phase, step: int | None = None) -> None:
         """Only a write to memory."""
@@ -214,6 +217,7 @@ class StatusListener:
         self._progress = Progress()
         self._phase, self._is_named = Phase.FIRST_STEP, False
         self._is_looping = self._is_told_of_steps = False
+        self._step = 0
         _listeners.add(self)
 
     def optimizer_stepped(self) -> None:
@@ -230,6 +234,7 @@ class StatusListener:
         match event:
             case StepDone(step):
                 self._phase, self._is_looping, self._is_told_of_steps = Phase.STEPPING, True, True
+                self._step = step
                 self._status.name_run(event.run)
                 self._name_as_opened(event)
                 self._status.beat(self._phase, step)
@@ -242,7 +247,7 @@ class StatusListener:
                 self._status.beat(Phase.UNTIMED)
             case RestoreDone(step):
                 self._name_as_opened(event)
-                self._phase, self._is_looping = Phase.FIRST_STEP, True
+                self._phase, self._is_looping, self._step = Phase.FIRST_STEP, True, step
                 self._status.answer_in_stalls()
                 self._status.beat(self._phase, step)
             case SaveDone(step, is_at_location=True):
@@ -271,6 +276,8 @@ class StatusListener:
             case Closed(error, is_abandoned):
                 self._is_looping = False
                 self._go_on()
+                if self._is_told_of_steps:
+                    self._status.name_run(event.run, closed_at=self._step)
                 if error is None and not is_abandoned:  # What befalls the script from here on costs this run nothing.
                     with _updating:
                         opened = self._status.opened()
