@@ -326,6 +326,6 @@ def test_stored_mates_resume_at_their_common_step(tmp_path, order):
 def test_a_run_that_was_started_anew_has_nothing_to_resume_and_is_swept_by_its_next_save(tmp_path):
     run = shutil.copytree(VERSION_1.with_name("anew-1"), tmp_path / "run")
     assert waypost.checkpoints(run) == [] and len(list(run.glob("step_*"))) == 1
-    with waypost.Checkpointer(run, {"n": 0}) as checkpointer:
+    with waypost.Checkpointer(run, {"n": 0}, keep=waypost.Keep(last=1)) as checkpointer:
         assert list(checkpointer.steps(1)) == [1]
     assert [each.name for each in run.glob("step_*")] == ["step_00000001-a0003"]
