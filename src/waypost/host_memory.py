@@ -21,7 +21,7 @@ from waypost.storage.files import allocate
 _ROUNDING_BYTES = 2 << 20
 _SLACK_BYTES = 32 << 20
 _FAULT_BYTES = 32 << 20
-_MADV_WIPEONFORK = 18
+_MADV_WIPEONFORK, _MADV_COLLAPSE = 18, 25
 
 
 class HostMemory:
@@ -184,6 +184,8 @@ class HostMemory:
                     return False
                 try:
                     if self.fd is not None:  # A touch would answer a shortage with SIGBUS.
+                        if size > _SLACK_BYTES:
+                            _ask_for_huge_pages(self.fd, done, done + count)
                         allocate(self.fd, done, count)
                 except OSError as error:
                     if error.errno in (errno.ENOSPC, errno.ENOMEM):
@@ -191,6 +193,27 @@ class HostMemory:
                 ctypes.memset(address_of(held) + done, 0, count)  # Releases the GIL, unlike madvise.
                 self._faulted = done + count
         return True
+
+
+def _ask_for_huge_pages(fd: int, start: int, stop: int) -> None:
+    """For a stretch of a file in memory that holds nothing yet. A direct write from small pages takes twice as long.
+
+    By default Linux ignores MADV_HUGEPAGE on such a file, but since 6.1 it heeds MADV_COLLAPSE, through a mapping that
+    starts on a huge page's boundary. Where any of this is refused, the pages stay small.
+    """
+    if not (pages := range(start + -start % _ROUNDING_BYTES, stop, _ROUNDING_BYTES)):
+        return
+    libc, size = ctypes.CDLL(None), len(pages) * _ROUNDING_BYTES
+    libc.mmap.restype, length, offset = ctypes.c_ssize_t, ctypes.c_size_t(size), ctypes.c_int64(pages[0])
+    with suppress(OSError):
+        for at in pages:
+            os.pwrite(fd, b"\0", at)  # A huge page is made only in place of at least one small one.
+        with mmap.mmap(-1, size + _ROUNDING_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as room:
+            free = address_of(room)
+        hint = ctypes.c_void_p(free + -free % _ROUNDING_BYTES)  # Python's own mmap takes no address.
+        if (address := libc.mmap(hint, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)) != -1:
+            libc.madvise(ctypes.c_void_p(address), length, _MADV_COLLAPSE)
+            libc.munmap(ctypes.c_void_p(address), length)
 
 
 def _free(fd: int, owner: int) -> None:

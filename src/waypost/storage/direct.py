@@ -20,8 +20,8 @@ from waypost.storage.room import reserve_blocks
 
 SMALLEST_BYTES = 8 << 20
 IN_FLIGHT = 4
-READ_BYTES = 2 << 20
 
+_SHORTEST_READ_BYTES, _LONGEST_READ_BYTES = 2 << 20, 8 << 20
 _WRITE_BYTES = 8 << 20
 _LONGEST_WRITE_BYTES = 32 << 20
 _ALIGNMENT = 4096
@@ -155,13 +155,18 @@ def prepare_to_read(fd: int, start: int, stop: int) -> bool:
     return False
 
 
+def request_bytes(size: int) -> int:
+    """For reading `size` bytes. Long requests keep a fast disk busy, but the memory for them must pay for itself."""
+    return min(max(size // (8 * IN_FLIGHT), _SHORTEST_READ_BYTES), _LONGEST_READ_BYTES)
+
+
 def read_into(fd: int, offset: int, buffers: Sequence[memoryview], spares: list[memoryview]) -> int:
     """As `Blob.read_into`. `spares` is where the callers keep memory to read through."""
     try:
         bounce = spares.pop()
     except IndexError:
         # In whole huge pages, since a disk takes a request for many small ones slowly.
-        bounce = _aligned_memory(READ_BYTES + _HUGE_PAGE_BYTES)
+        bounce = _aligned_memory(_LONGEST_READ_BYTES + _HUGE_PAGE_BYTES)
     position, stop, ready = offset, offset + sum(map(len, buffers)), bounce[:0]
     try:
         for buffer in buffers:

@@ -184,7 +184,8 @@ class _LocalBlob:
         if stop - start < direct.SMALLEST_BYTES or not direct.prepare_to_read(self._file.fileno(), start, stop):
             return None
         self._bounces = []
-        return ReadHints(request_bytes=direct.READ_BYTES, gap_bytes=0, parallel=max(direct.IN_FLIGHT, _readers()))
+        parallel = max(direct.IN_FLIGHT, _readers())
+        return ReadHints(request_bytes=direct.request_bytes(stop - start), gap_bytes=0, parallel=parallel)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if self._bounces is not None:
