@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import time
+import zipfile
 from functools import partial
 
 import safetensors.torch
@@ -20,6 +21,7 @@ from waypost import tools
 CLOCK = time.process_time if os.environ.get("BENCH_CLOCK") == "cpu" else time.perf_counter
 """On a busy machine, this process's CPU time is the steadier measure. It leaves out waits and other processes."""
 BATCHES = 400
+MODELS = {"ResNet-50": resnet50, "GPT-2 small": gpt2_small}
 
 
 def _timed(work, *, output=None, size=0):
@@ -54,8 +56,7 @@ def _torch_load(state, path, **options):
 
 
 def _states():
-    yield "ResNet-50", with_moments(resnet50())
-    yield "GPT-2 small", with_moments(gpt2_small())
+    return ((name, with_moments(build())) for name, build in MODELS.items())
 
 
 def saving(folder):
@@ -96,6 +97,52 @@ def exporting(folder):
             _timed(partial(tools.export, run, out), output=out, size=size),
             _timed(partial(model.save_pretrained, out), output=out, size=size),
         )
+
+
+def converting(folder):
+    """The peer is a few lines of torch, on files of `torch.save` that hold the same two models."""
+
+    def weights(file, **options):
+        return torch.load(file, **options)["model"]
+
+    def in_bfloat16():
+        halved = {name: each.bfloat16() for name, each in weights(files[0], mmap=True).items()}
+        safetensors.torch.save_file(halved, out / "model.safetensors")
+
+    def mean():
+        first, second = map(weights, files)
+        torch.save({name: (each + second[name]) / 2 for name, each in first.items()}, out / "mean.pt")
+
+    def changes():
+        first, second = map(weights, files)
+        for name, each in first.items():
+            change = (second[name] - each).float()
+            change.count_nonzero(), change.abs().max(), change.norm() / each.float().norm()
+
+    def rewrite():
+        torch.save(torch.load(files[0], mmap=True), out / "model.pt")
+
+    runs, files, out = [folder / "a", folder / "b"], [folder / "a.pt", folder / "b.pt"], folder / "out"
+    for name, build in MODELS.items():
+        for run, file in zip(runs, files, strict=True):
+            shutil.rmtree(run, ignore_errors=True)
+            waypost.save(run, state := {"model": build()})
+            _torch_save(state, file)
+        timed, key = partial(_timed, output=out, size=3 * _size(state["model"])), list(state["model"].state_dict())[-2]
+        uses = {
+            "export {} in bfloat16": (partial(tools.export, runs[0], out, dtype="bfloat16"), in_bfloat16),
+            "export {} as a .pt file": (partial(tools.export, runs[0], out / "model.pt"), rewrite),
+            "import a .pt file of {}": (partial(tools.import_checkpoint, files[0], out), rewrite),
+            "average two of {}": (partial(tools.average, runs, out), mean),
+            "diff the values of two of {}": (partial(tools.diff, *runs, values=True), changes),
+            "verify {}": (partial(tools.verify, runs[0]), lambda: zipfile.ZipFile(files[0]).testzip()),
+            "read one tensor of {}": (
+                lambda key=key: waypost.checkpoints(runs[1])[-1].read(f"model/{key}"),
+                lambda key=key: weights(files[1], mmap=True)[key].clone(),
+            ),
+        }
+        for use, (ours, theirs) in uses.items():
+            yield use.format(name), "zipfile" if use.startswith("verify") else "torch", timed(ours), timed(theirs)
 
 
 def copying(folder):
@@ -158,7 +205,7 @@ def long_runs(folder):
         yield f"{name}, of {count:,} checkpoints", "of 10", *(_timed(partial(use, run)) for run in runs)
 
 
-FEATURES = [saving, foreign_files, exporting, copying, batching, long_runs]
+FEATURES = [saving, foreign_files, exporting, converting, copying, batching, long_runs]
 
 
 def main(features=FEATURES):

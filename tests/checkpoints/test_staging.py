@@ -86,6 +86,27 @@ def test_the_helper_ends_with_a_job_that_is_killed_though_its_forks_live_on(run)
         os.kill(worker, signal.SIGKILL)
 
 
+@pytest.mark.parametrize("is_in_ram", [False, True])
+def test_a_nan_is_found_in_a_large_state_though_its_write_runs_meanwhile_or_takes_the_memory(run, ram, is_in_ram):
+    state = large() | {"z": torch.rand(2_000_000)}
+    state["x"][5_000_000], state["z"][-1] = torch.nan, torch.inf
+    options = {"local": waypost.Local(ram, every=1)} if is_in_ram else {}
+    with waypost.Checkpointer(None if is_in_ram else run, state, **options) as checkpointer:
+        saved = checkpointer.save(1).wait()
+        saved.verify()
+        assert saved._stored.record().nonfinite == 2
+
+
+@linux_only
+def test_asking_for_huge_pages_touches_nothing_outside_its_stretch_and_leaves_no_mapping():
+    with open(os.memfd_create("asked"), "w+b", buffering=0) as file:
+        file.write(b"x" * (8 << 20))
+        host_memory._ask_for_huge_pages(file.fileno(), 5, (4 << 20) + 5)
+        held = os.pread(file.fileno(), 9 << 20, 0)
+        assert len(held) == 8 << 20 and held[:5] + held[(4 << 20) + 5 :] == b"x" * (4 << 20)
+        assert not any("memfd:asked" in each.path for each in psutil.Process().memory_maps())
+
+
 @linux_only
 def test_a_fork_neither_writes_into_its_parents_memory_nor_frees_it():
     def work(_):

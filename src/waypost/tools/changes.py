@@ -73,7 +73,8 @@ class _Tally:
         old, new = _wide(one), _wide(other)
         if one.dtype == other.dtype:
             # By bits, so that a NaN equals itself, and 64-bit integers are not rounded first.
-            differs = (_bytes(one) != _bytes(other)).any(dim=1)
+            differs = _bytes(one) != _bytes(other)
+            differs = differs.any(dim=1) if differs.shape[1] > 1 else differs[:, 0]
         elif old is None or new is None:
             differs = torch.ones(len(one), dtype=torch.bool)
         else:
@@ -88,8 +89,10 @@ class _Tally:
             base = float(torch.linalg.vector_norm(old[old.isfinite()]))
         self._base = math.hypot(self._base, base)
         if changed:
-            change = (new - old).abs().masked_fill_(~differs, 0)
-            self._change = math.hypot(self._change, float(torch.linalg.vector_norm(change)))
+            change = (new - old).abs()
+            if not math.isfinite(norm := float(torch.linalg.vector_norm(change))):
+                norm = float(torch.linalg.vector_norm(change.masked_fill_(~differs, 0)))
+            self._change = math.hypot(self._change, norm)
             self._largest = max(self._largest, float(change.max()))
 
     def change(self) -> Change:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from waypost.errors import AlreadyExistsError, CheckpointError
 from waypost.format.record import File, Record, TensorEntry
 from waypost.format.shard_writer import Content, write_shard
 from waypost.loading.contents import size_of
+from waypost.parallel import read_ahead
 from waypost.run.commit import Announcement, announce, delete_remains, new_record, seal_record
 from waypost.run.line import Run
 from waypost.run.names import Folder, shard_name
@@ -67,9 +68,8 @@ def write_state(
         name = shard_name(part, 0, 1)
         contents = [Content(key, entry.dtype, entry.shape, size_of(entry)) for key, entry in entries.items()]
         stream = TensorStream(source, [(Found(key, entry, 0), None) for key, entry in entries.items()])
-        return File(
-            name, part, 0, *write_shard(store, f"{folder.name}/{name}", contents, meter.counting(stream.rest()))
-        )
+        with closing(read_ahead(stream.rest())) as chunks:
+            return File(name, part, 0, *write_shard(store, f"{folder.name}/{name}", contents, meter.counting(chunks)))
 
     try:
         keys = [f"{folder.name}/{shard_name(part, 0, 1)}" for part in parts]
