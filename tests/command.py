@@ -33,10 +33,10 @@ class Said(NamedTuple):
         return cells
 
 
-def command(*args, code=0, options=None, flag="--option"):
+def command(*args, code=0, options=None, flag="--option", answer=None):
     """Run it in this process. Any traceback fails the test."""
     flags = [f"{flag}={n}={json.dumps(v) if isinstance(v, dict) else v}" for n, v in (options or {}).items()]
-    result = CliRunner().invoke(app, [*map(str, args), *flags], catch_exceptions=False)
+    result = CliRunner().invoke(app, [*map(str, args), *flags], input=answer, catch_exceptions=False)
     assert result.exit_code == code, result.output
     return Said(result.stdout, result.stderr)
 

@@ -9,16 +9,16 @@ from typing import Annotated
 import typer
 
 from waypost.cli import terminal
-from waypost.cli.terminal import AsJson, Options, Where, emit, say, storage, table
+from waypost.cli.terminal import AsJson, Options, Runs, emit, say, storage, table
 from waypost.errors import NotFoundError
 from waypost.format.sealed import seconds_since
-from waypost.tools import listing
+from waypost.tools import listing, sweeps
 from waypost.tools.text import brief, counted, number
 from waypost.units import format_bytes
 
 
 def list_checkpoints(
-    location: Where,
+    locations: Runs,
     all: Annotated[bool, typer.Option("--all", "-a", help="Add unfinished, damaged and off-line saves.")] = False,
     metric: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Show only these metrics. Repeatable.")
@@ -27,11 +27,14 @@ def list_checkpoints(
     option: Options = None,
 ) -> None:
     """List a run's checkpoints, oldest first."""
-    shown, hidden = listing.split(location, all=all, storage_options=storage(option))
+    urls = sweeps.several(locations, storage(option))
+    runs = [listing.split(each, all=all, storage_options=storage(option)) for each in urls or locations]
+    shown, hidden = ([each for run in runs for each in run[side]] for side in (0, 1))
     if as_json:
         emit(shown)
     elif shown:
-        _print(shown, metric or [], attempt=all)
+        names = zip(sweeps.short_names(urls), runs, strict=True) if urls else ()
+        _print(shown, metric or [], {each.url: name for name, run in names for each in run[0]}, attempt=all)
     if hidden:
         damaged = sum(each.health == "damaged" for each in hidden)
         which = f", {damaged} of them damaged" if damaged else ""
@@ -42,12 +45,13 @@ def list_checkpoints(
         say("The run has no checkpoint yet.", file=sys.stderr)
 
 
-def _print(shown: list[listing.Listed], globs: list[str], *, attempt: bool) -> None:
-    """With as many of the metrics as the terminal has room for."""
+def _print(shown: list[listing.Listed], globs: list[str], runs: dict[str, str], *, attempt: bool) -> None:
+    """With as many of the metrics as the terminal has room for. `runs` has the name of each one's run, or nothing."""
 
     def cells(names: list[str]) -> list[list[str]]:
         columns = ["step", *["attempt"] * attempt, "age", "size", "ranks", *names, "pinned", "health"]
-        return [columns, *(_row(each, names, attempt=attempt) for each in shown)]
+        rows = [[runs.get(each.url, ""), *_row(each, names, attempt=attempt)] for each in shown]
+        return [row[not runs :] for row in (["run", *columns], *rows)]
 
     known = list(dict.fromkeys(name for each in shown for name in each.metrics))
     names = list(dict.fromkeys(name for glob in globs or ["*"] for name in known if fnmatchcase(name, glob)))
@@ -60,7 +64,7 @@ def _print(shown: list[listing.Listed], globs: list[str], *, attempt: bool) -> N
             count -= 1
             del widths[-3]
     columns, *rows = cells(names[:count])
-    table(columns, rows, right=range(len(columns) - 2), fit=True)
+    table(columns, rows, right=range(bool(runs), len(columns) - 2), fit=True)
     if left := names[count:]:
         which = brief(", ".join(left), 200)
         terminal.paragraph(f"No room for {counted(len(left), 'metric')}: {which}. Choose with --metric.", sys.stderr)

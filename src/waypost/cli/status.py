@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import typer
+import sys
 
 from waypost import tools
-from waypost.cli.terminal import AsJson, Options, emit, paragraph, say, storage, table
+from waypost.cli.terminal import AsJson, Options, Runs, emit, paragraph, say, storage, table
 from waypost.format.sealed import seconds_since
+from waypost.tools import sweeps
 from waypost.tools.statuses import Status, account_of, suspicions
-from waypost.tools.text import counted, in_utc
-from waypost.units import format_seconds
+from waypost.tools.text import brief, counted, in_utc, number
+from waypost.units import format_bytes, format_seconds
 
 _MOST_FAILURES, _MOST_SUSPICIONS = 10, 5
 _ENDS = {
@@ -23,12 +22,16 @@ _ENDS = {
 
 
 def status(
-    location: Annotated[str, typer.Argument(metavar="RUN", help="A run, on any backend.", show_default=False)],
+    locations: Runs,
     as_json: AsJson = False,
     option: Options = None,
 ) -> None:
-    """Say whether a run's job is alive, what is at risk, and what failures have cost."""
-    found = tools.status(location, storage_options=storage(option))
+    """Say whether a run's job is alive, what is at risk, and what failures have cost. Several runs get a row each."""
+    if urls := sweeps.several(locations, storage(option)):
+        rows = sweeps.rows_of(urls, storage(option))
+        emit(rows) if as_json else _print_rows(rows)
+        return
+    found = tools.status(locations[0], storage_options=storage(option))
     if as_json:
         emit(found)
     elif found.goodput is None:
@@ -36,6 +39,28 @@ def status(
         paragraph(f"{found.url} has no journal that can be read, so nothing is known of its jobs. {newest}.")
     else:
         _print(found, found.goodput)
+
+
+def _print_rows(rows: list[sweeps.SweepRow]) -> None:
+    metrics = {row.best.metric for row in rows if row.best}
+    shared = metrics.pop() if len(metrics) == 1 else None
+
+    def cells(row: sweeps.SweepRow) -> list[str]:
+        best = row.best or sweeps.Best(0, None, None)
+        return [
+            row.name,
+            "unreadable" if row.error else row.state,
+            number(row.step),
+            number(best.value) if shared or not best.metric else f"{best.metric} {number(best.value)}",
+            str(best.step) if row.best else "",
+            "" if row.goodput is None else f"{row.goodput:.1%}",
+            format_bytes(row.size_bytes),
+            " ".join(f"{name}={brief(str(value), 40)}" for name, value in row.settings.items()),
+        ]
+
+    columns = ["run", "state", "step", f"best {shared or ''}".strip(), "at step", "goodput", "size", "settings"]
+    table(columns, map(cells, rows), right=range(2, 7), fit=True)
+    say(*(f"waypost: {row.error}" for row in rows if row.error), file=sys.stderr)
 
 
 def _print(found: Status, goodput: float) -> None:

@@ -29,6 +29,10 @@ _CODES = (
 
 _WHERE = "A run, a checkpoint's folder, RUN@STEP or RUN@best."
 Where = Annotated[str, typer.Argument(metavar="LOCATION", help=_WHERE, show_default=False)]
+Runs = Annotated[
+    list[str],
+    typer.Argument(metavar="LOCATION...", help=f"{_WHERE} Or several runs, or a folder of them.", show_default=False),
+]
 SourceArgument = Annotated[str, typer.Argument(metavar="SRC", help=_WHERE, show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
@@ -66,6 +70,10 @@ def storage(given: list[str] | None) -> dict[str, Any] | None:
     return found
 
 
+def code_of(error: Exception) -> int:
+    return next((code for kind, code in _CODES if isinstance(error, kind)), USAGE)
+
+
 def reporting(command: Callable[..., None]) -> Callable[..., None]:
     """Turn the errors that are no fault of Waypost's into a message and an exit code."""
 
@@ -78,11 +86,10 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(141) from None
         except (CheckpointError, ValueError, OSError) as error:
-            code = next((code for kind, code in _CODES if isinstance(error, kind)), USAGE)
             if arguments.get("as_json"):
                 emit({"error": type(error).__name__, "message": str(error)})
             say(f"waypost: {error}", file=sys.stderr)
-            raise typer.Exit(code) from None
+            raise typer.Exit(code_of(error)) from None
 
     return run
 

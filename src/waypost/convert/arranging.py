@@ -11,10 +11,13 @@ import numpy as np
 from waypost.convert.foreign import ForeignReader, ForeignTensor, in_memory, is_optimizer
 from waypost.errors import NotFoundError
 from waypost.format import containers, metadata
-from waypost.format.keys import escape, item_of
+from waypost.format.keys import OWN_ITEM, escape, item_of
 from waypost.format.record import DEFAULT_PART, AliasEntry, Entry, Form, TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged
+from waypost.run.models import FILES, PRETRAINED
 from waypost.state import memory
+from waypost.state.folder_files import Files
+from waypost.state.hub_forms import Pretrained
 from waypost.state.markers import check_state
 from waypost.state.small_values import SmallEncoder
 
@@ -66,6 +69,13 @@ class Arrangement(SmallEncoder):
     def reader(self, url: str, *, threads: int) -> ForeignReader:
         return ForeignReader(url, self.entries, self.tensors, threads=threads)
 
+    def beside(self, key: str, described: Pretrained, files: Files) -> None:
+        """What an export of the model at `key` needs, as a save of the live model would store it."""
+        for feature, value in ((PRETRAINED, msgspec.json.encode(described).decode()), (FILES, files)):
+            if value:
+                self._entry(value, f"{OWN_ITEM}/{feature}/{key}")
+                self.features.add(feature)
+
     def as_module(self, key: str, weights: dict[str, Any]) -> None:
         """Have the weights at `key` stand for a module, so that a live dict takes only those that it has."""
         entries, tree = metadata.of(weights), tagged("module", None)
@@ -88,7 +98,7 @@ class Arrangement(SmallEncoder):
         if (first := self._first.setdefault(value, key)) != key:
             self.entries[key] = AliasEntry(first)
         else:
-            part = item_of(key) if item_of(key) in _OWN_SHARDS else DEFAULT_PART
+            part = item_of(key) if item_of(key) in _OWN_SHARDS else FILES if item_of(key) == OWN_ITEM else DEFAULT_PART
             self.entries[key] = TensorEntry(value.dtype, value.shape, part, rank=0, form=form)
             self.tensors[key] = value
         return ENTRY

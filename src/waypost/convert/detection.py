@@ -20,6 +20,8 @@ from waypost.storage.base import Listing, Store
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 
 _NUMBERED = re.compile(r"(?:.*[-_.=])?(?:step|iter|checkpoint|ckpt)[-_=]?([0-9]{1,18})(?:\.[a-z]+)?")
+_WEIGHTS = re.compile(r"\.(?:pt|pth|bin|ckpt|safetensors|distcp|pth\.tar)$")
+_MOST_LOOKED_INTO, _MOST_NAMED = 50, 8
 _TRACKER_NAME = "latest_checkpointed_iteration.txt"
 _FORMATS = "DCP, Megatron-LM's torch_dist, DeepSpeed's ZeRO, llmq, Hugging Face safetensors and torch.save"
 
@@ -96,11 +98,26 @@ def _read_run(
         inner = open_store(f"{store.url}/{name}", options)
         if found := read(inner, inner.list("")):
             return found
+        if within := _readable_within(inner):
+            raise NotFoundError(f"{inner.url} is no checkpoint as a whole. {within}")
         raise CorruptError(f"{inner.url} is incomplete: it holds no checkpoint. Name an earlier one.")
     if step is not None:
         have = ", ".join(map(str, sorted(steps)[-10:])) or "none"
         raise NotFoundError(f"{store.url} has no folder for step {step}. The steps that it has: {have}.")
+    if within := _readable_within(store):
+        raise NotFoundError(f"{store.url} is no checkpoint as a whole. {within}")
     raise NotFoundError(f"{store.url} holds no checkpoint. Besides its own, Waypost reads {_FORMATS}.")
+
+
+def _readable_within(store: Store) -> str:
+    """A sentence that names the files and the folders in it that may be checkpoints; "" if there are none."""
+    listing = store.list("")
+    folders = [
+        name for name in listing.folders[:_MOST_LOOKED_INTO] if any(map(_WEIGHTS.search, store.list(name).files))
+    ]
+    names = sorted([*filter(_WEIGHTS.search, listing.files), *folders], key=lambda name: (len(name), name))
+    listed = "..., " * (len(names) > _MOST_NAMED) + ", ".join(names[-_MOST_NAMED:])
+    return f"Name one of these inside it, as in {store.url}/{names[-1]}: {listed}." if names else ""
 
 
 def _read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only: bool) -> ForeignState | None:

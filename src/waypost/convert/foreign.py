@@ -254,6 +254,10 @@ class ForeignState:
     config: Any = None
     notes: list[str] = field(default_factory=list)
     sums: list[Summed] = field(default_factory=list)
+    folder: Any = None
+    """For a Hugging Face folder, its `ModelFolder`. That class builds on this module, so it is not imported."""
+    chain: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    """For a folder of sentence-transformers, each module's weights by its name; None for those that are `model`."""
 
 
 def as_items(saved: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import torch
 from waypost.convert import dcp_files
 from waypost.convert.foreign import Extent, ForeignState, ForeignTensor
 from waypost.convert.json_files import read_json
+from waypost.convert.model_files import ModelFolder
 from waypost.convert.naming import fit_to_skeleton
 from waypost.convert.safetensors_files import (
     INDEX_SUFFIX,
@@ -29,15 +30,16 @@ from waypost.convert.torch_reader import read_saved
 from waypost.errors import CorruptError, MismatchError
 from waypost.format import metadata
 from waypost.format.layout import Count
-from waypost.format.record import MAX_HEADER_BYTES
+from waypost.format.record import MAX_HEADER_BYTES, stays_inside
 from waypost.state import adapters, memory
 from waypost.storage.base import Listing, Store
 
 CONFIG_NAME = "config.json"
 INDEX_NAME = SINGLE_NAME + INDEX_SUFFIX
 
-_PICKLED_NAMES = ("pytorch_model.bin", "adapter_model.bin")
+_PICKLED_NAMES = ("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin")
 _ADAPTER_CONFIG = "adapter_config.json"
+_MODULES = "modules.json"
 _TRAINER_STATE = "trainer_state.json"
 # Accelerate numbers all but the first of each kind. The Trainer has one of each, in files that end in .pt.
 _FURTHER_MODEL = re.compile(r"(?:model|pytorch_model)(_[0-9]+)\.(?:safetensors|bin)")
@@ -90,6 +92,7 @@ def read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only:
     names = [*listing.files, *(f"{each}/" for each in listing.folders)]
     if first := find_weights(store, listing) or next(pickled, None):
         found.items = {"model": weights_in(first)}
+        found.folder = ModelFolder(store, {_exported_name(first): dict(found.items["model"])})
     for name in names:  # What Accelerate writes under FSDP.
         if (model := _FSDP_MODEL.fullmatch(name)) and (item := f"model{model[1] or ''}") not in found.items:
             found.items[item] = in_folder(name, "model") if name.endswith("/") else weights_in(name)
@@ -110,7 +113,15 @@ def read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only:
     if CONFIG_NAME in listing.files:
         found.config = read_json(store, CONFIG_NAME, dict[str, Any])
         if not for_load:
-            found.items["model"] = _as_the_model_names_them(found.items["model"], found.config, found.notes)
+            _name_as_the_model_does(found)
+    if found.folder:
+        found.folder.add("", listing.files, with_code="auto_map" in (found.config or ()))
+        if _MODULES in listing.files:
+            read |= _read_chain(found, store, for_load=for_load)
+        if {CONFIG_NAME, _ADAPTER_CONFIG, _MODULES}.isdisjoint(listing.files):
+            found.folder = None
+        else:
+            read.update(found.folder.names)
     if _ADAPTER_CONFIG in listing.files and "adapter" in (first or "adapter"):
         settings = adapters.settings(read_json(store, _ADAPTER_CONFIG, dict[str, Any]))
         found.items["model"] = metadata.carrying(found.items["model"], {"": {adapters.CONFIG: settings}})
@@ -121,20 +132,55 @@ def read_folder(store: Store, listing: Listing, *, for_load: bool, weights_only:
     return found
 
 
+def _exported_name(name: str) -> str:
+    """The libraries all read safetensors. A variant's name, as in `model.fp16.safetensors`, is dropped."""
+    stem = name.partition(".")[0]
+    return f"{stem if stem in ('adapter_model', 'diffusion_pytorch_model') else 'model'}{SUFFIX}"
+
+
+class _Module(msgspec.Struct):
+    name: str
+    path: str
+
+
+def _read_chain(found: ForeignState, store: Store, *, for_load: bool) -> set[str]:
+    """The further modules of a sentence-transformers model. Returns their folders."""
+    modules = read_json(store, _MODULES, list[_Module])
+    for module in modules:
+        if not module.path:
+            found.chain[module.name] = None
+            continue
+        if not stays_inside(module.path):
+            raise CorruptError(f"{store.url}/{_MODULES} is malformed: {module.path[:200]!r} points outside.")
+        names, folder = store.list(module.path).files, f"{module.path}/"
+        found.folder.add(folder, names, with_code=False)
+        if SINGLE_NAME in names:
+            weights = read_safetensors(store, folder + SINGLE_NAME)
+        elif _PICKLED_NAMES[0] in names:
+            weights = read_saved(Extent.of_file(store, folder + _PICKLED_NAMES[0]), found.sums)
+        else:
+            continue
+        found.chain[module.name] = found.folder.weights[folder + SINGLE_NAME] = weights
+        if not for_load:
+            found.items["model"] |= {f"{module.name}.{name}": each for name, each in weights.items()}
+    return {f"{module.path}/" for module in modules}
+
+
 class _TrainerState(msgspec.Struct):
     global_step: Count | None = None
 
 
-def _as_the_model_names_them(weights: dict[str, Any], config: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def _name_as_the_model_does(found: ForeignState) -> None:
     """A resume is strict, so it needs the tensors as the model has them, with the tied names and the prefix."""
+    weights, config, notes = found.items["model"], found.config, found.notes
     architectures = config.get("architectures")
     if not (isinstance(architectures, list) and architectures and isinstance(architecture := architectures[0], str)):
-        return weights
+        return
     if (skeleton := fit_to_skeleton(architecture, config, weights)) is None:
         notes.append(
             f"Names are as in the file, so tied weights may be absent: no installed transformers builds {architecture}."
         )
-        return weights
+        return
     fitted, used = skeleton[0], skeleton[0].used
     if added := [name for name in fitted.made if name not in weights]:
         notes.append(f"Named {len(added)} of the tensors as {architecture} does, such as {added[0]}.")
@@ -142,7 +188,10 @@ def _as_the_model_names_them(weights: dict[str, Any], config: dict[str, Any], no
         notes.append(f"Left out {len(obsolete)} of the tensors, which {architecture} ignores, such as {obsolete[0]}.")
     rest = {name: value for name, value in weights.items() if name not in used and name not in fitted.obsolete}
     made = {name: each.value for name, each in fitted.made.items()}
-    return made | {name: value for name, value in rest.items() if name not in made}
+    found.items["model"] = made | {name: value for name, value in rest.items() if name not in made}
+    if found.folder:
+        in_file = set(map(id, weights.values()))
+        found.folder.converted = [name for name, value in made.items() if id(value) not in in_file]
 
 
 class WeightsFile(NamedTuple):

@@ -20,6 +20,7 @@ from waypost.format import metadata
 from waypost.format.keys import escape, item_of, unescape
 from waypost.format.shard_reader import Shortcut
 from waypost.run.reader import StateReader
+from waypost.state import hub_forms
 from waypost.state.module_view import ModuleView, as_modules
 from waypost.storage.locations import Location, StorageOptions, open_store
 
@@ -80,6 +81,9 @@ class _FittedReader(ForeignReader):
             name: list(map(ModuleView, modules)) for name, value in state.items() if (modules := as_modules(value))
         }
         items = _dealt_out(found.items, state, keeps_name=is_renamed)
+        for name, each in views.items() if found.chain else ():
+            if name in items and hub_forms.is_chain(model := each[0].unwrapped):
+                items[name] = _as_a_chain(model, items[name], found.chain)
         with_module = [
             n for n, each in views.items() if any(v.name(r).startswith("module.") for v in each for r in v.state)
         ]
@@ -141,6 +145,15 @@ class _FittedReader(ForeignReader):
                 member.check()
         except NotFoundError as error:
             raise StorageError(f"{error} {_NOT_SHARED}", is_outage=False) from None
+
+
+def _as_a_chain(model: Any, first: dict[str, Any], chain: Mapping[str, dict[str, Any] | None]) -> dict[str, Any]:
+    """A sentence-transformers folder's weights under the live model's names. `first` are those at its top."""
+    named: dict[str, Any] = {}
+    for name, weights in chain.items():
+        inner = [start for start in hub_forms.transformers_in(model) if start.startswith(f"{name}.")]
+        named |= {next(iter(inner), f"{name}.") + each: value for each, value in (weights or first).items()}
+    return named
 
 
 def _has_module(value: Any) -> bool:

@@ -17,7 +17,7 @@ FEATURES = frozenset(
     {"buffers", "ddp", "gradients", "handed_out", "inner", "instances", "metrics", "nonfinite", "parameters"}
     | {"journal", "lease", "packed", "pretrained", "reach", "score", "settings", "shared", "snapshot", "thinned"}
     | {"base", "epochs", "flat", "fork", "hooks", "megatron", "metadata", "rules", "structure", "unasked"}
-    | {"index", "phases", "watched"}
+    | {"files", "index", "phases", "watched"}
 )
 """What `requires` may list."""
 MAX_BYTES = 64 << 20

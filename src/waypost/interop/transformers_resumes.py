@@ -15,13 +15,12 @@ from waypost.errors import MismatchError
 from waypost.format.keys import unescape
 from waypost.interop import seams, transformers_folders
 from waypost.interop.framework_run import FoundCheckpoint, own_part
-from waypost.interop.transformers_files import write_files
 from waypost.interop.transformers_saves import Saves
 from waypost.loading.checkpoint import Checkpoint, newest_first, stored_of
 from waypost.loading.load import LoadOptions
 from waypost.run.damage import verify
 from waypost.state.findings import Globs
-from waypost.state.kinds import pretrained
+from waypost.state.folder_files import write_files
 from waypost.storage.locations import split_location
 
 with seams.importing("transformers"):
@@ -33,7 +32,7 @@ log = logging.getLogger("waypost")
 
 _OPTIONAL = ("optim", "sched", "scaler", "trained_beside")
 _OF_THE_FIRST_RANK = ("trainer_state", "best_step", "asked_steps", "folder")
-READ_APART = (*_OF_THE_FIRST_RANK, "epoch", "place", "carried", "beside", pretrained.FILES_ITEM, *_OPTIONAL)
+READ_APART = (*_OF_THE_FIRST_RANK, "epoch", "place", "carried", "beside", *_OPTIONAL)
 _REMEDY = "Call train(resume_from_checkpoint=True)"
 
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from waypost.api import load_from
 from waypost.interop import seams, transformers_folders, transformers_hub
 from waypost.interop.framework_run import FrameworkRun, Settings
-from waypost.interop.transformers_files import processor_files, read_files, write_files
 from waypost.interop.transformers_state import TrainerExtras
 from waypost.loading.checkpoint import Checkpoint, newest_first
 from waypost.loading.load import LoadOptions
-from waypost.state.kinds import pretrained
+from waypost.state.folder_files import read_files, write_files
+from waypost.state.kinds import pretrained, processors
 from waypost.state.markers import Trainable, trained_names
 from waypost.storage.locations import Location
 
@@ -62,7 +62,6 @@ class Saves:
         self.is_weights_only = args.save_only_model and not self.writes_folders
         """Of the saves that the Trainer asks for."""
         self._weights: Any = None
-        self._files: dict[str, Any] | None = None
         self._is_asked = False
 
     def hooks(self) -> dict[str, Callable[..., Any]]:
@@ -147,10 +146,11 @@ class Saves:
         if files := self._stock_files(copy.deepcopy(callbacks)):
             items["folder"] = files
         if trainer.is_world_process_zero():
-            self._files = processor_files(trainer) if self._files is None else self._files
+            processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+            if hasattr(processor, "save_pretrained"):  # `save_model` would write its files.
+                pretrained.attach(trainer.model_wrapped, processors.files_of(processor))
             items |= {"trainer_state": vars(state) | {"stateful_callbacks": callbacks}, "best_step": self.best_step}
-            items |= {"asked_steps": self.asked_steps, pretrained.FILES_ITEM: self._files}
-            items["epoch"] = int(state.epoch or 0)
+            items |= {"asked_steps": self.asked_steps, "epoch": int(state.epoch or 0)}
         return items
 
     def _stock_files(self, callbacks: dict[str, Any]) -> dict[str, Any]:

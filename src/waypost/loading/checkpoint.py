@@ -96,7 +96,7 @@ class Checkpoint:
 
         try:
             data = self._stored.config(self._summary)
-            config = None if data is None else yaml.safe_load(data)
+            config = None if data is None else yaml.load(data, yaml.CSafeLoader)
         except (yaml.YAMLError, RecursionError, ValueError) as error:
             raise CorruptError(f"The config of {self.url} is malformed: {error}") from None
         except CorruptError as error:

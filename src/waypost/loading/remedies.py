@@ -151,7 +151,9 @@ def _is_alike(reader: StateReader, old: str, live: Any) -> bool:
     if is_stateful(live):  # Its `state_dict()` is not called, since on one rank alone that may never return.
         names = {str(name).strip("_") for name in fields or ()}
         held = {name.strip("_") for name in getattr(live, "__dict__", ())}
-        return type_of(tree) == "object" and not as_modules(live) and (not names or not names.isdisjoint(held))
+        is_imported = type_of(tree) != "object" and len(names & held) * 2 > len(names)  # As a plain dict.
+        is_object = type_of(tree) == "object" and (not names or not names.isdisjoint(held))
+        return (is_object or is_imported) and not as_modules(live)
     if isinstance(live, dict):
         return fields is not None and (not live or not live.keys().isdisjoint(fields))
     return type(tree) is type(live) or (type(tree) is float and type(live) is int)

@@ -20,7 +20,7 @@ from waypost.state.findings import Globs
 
 _GRADIENTS, _SETTINGS = f"{OWN_ITEM}/gradients", f"{OWN_ITEM}/settings"
 _OWN = re.compile(
-    rf"({OWN_ITEM}/(?:base|buffers|structure|ddp|hooks|handed_out|inner|metrics|parameters|gradients/[^/]+)/)(.*)",
+    rf"({OWN_ITEM}/(?:base|buffers|files|pretrained|structure|ddp|hooks|handed_out|inner|metrics|parameters|gradients/[^/]+)/)(.*)",
     re.DOTALL,
 )
 """Waypost's own keys that end in one of the user's."""

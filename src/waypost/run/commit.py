@@ -25,6 +25,10 @@ from waypost.storage.base import Replacing, Store
 
 log = logging.getLogger("waypost")
 
+# Whoever gives a checkpoint's folder to `from_pretrained` is told the model type that this file names.
+_HINT_NAME = "config.json"
+_HINT = b'{"model_type": "a Waypost checkpoint. Run \'waypost export THIS_FOLDER NEW_FOLDER\', and load NEW_FOLDER"}\n'
+
 
 class Intent(sealed.Sealed, kw_only=True):
     token: str
@@ -39,16 +43,18 @@ class Announcement(msgspec.Struct, array_like=True):
     token: str
     shard_keys: list[str]
     config: bytes | None
+    features: list[str] = []
 
 
 def announce(store: Store, announcement: Announcement, *, is_copy: bool = False) -> None:
     """Name the save's files, so that they can be swept if it never commits. For `is_copy`, see `create`."""
-    folder, token, keys, config = msgspec.structs.astuple(announcement)
-    config_key = f"{folder.name}/{CONFIG_NAME}"
-    intent = Intent(**sealed.current(), token=token, files=keys if config is None else [*keys, config_key])
+    folder, token, keys, config, features = msgspec.structs.astuple(announcement)
+    small = {CONFIG_NAME: config, _HINT_NAME: _HINT if "pretrained" in features else None}
+    files = {f"{folder.name}/{name}": data for name, data in small.items() if data is not None}
+    intent = Intent(**sealed.current(), token=token, files=[*keys, *files])
     create(store, folder.intent_key, sealed.seal(intent), is_copy=is_copy)
-    if config is not None:
-        create(store, config_key, config, is_copy=is_copy)
+    for key, data in files.items():
+        create(store, key, data, is_copy=is_copy)
 
 
 def announce_jointly(store: Store, folder: Folder, token: str, keys: Iterable[str]) -> None:

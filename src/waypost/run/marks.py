@@ -16,6 +16,8 @@ from waypost.run.leases import LeaseTerms
 from waypost.run.names import MARKS, Folder, numbered_keys
 from waypost.storage.base import Store
 
+TRAINERS_BEST = "trainers_best"
+"""The score that a run's trainer's best checkpoints get, from 1 up, before all of the run is thinned."""
 PIN = "pin"
 DAMAGED = "damaged"
 _SCORE = re.compile(r"score-([0-9]{1,18})-[0-9a-f]{8}")

@@ -64,12 +64,9 @@ def retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: boo
 
 
 def _retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: bool) -> str | None:
-    stored, record = Stored(store, folder), None
-    if keep_weights:
-        try:
-            record = thinned_record(stored)
-        except (MismatchError, CorruptError) as error:
-            return f"{NOT_THINNED}, since {error}"
+    stored = Stored(store, folder)
+    if isinstance(record := _thinned_or_why_not(stored) if keep_weights else None, str):
+        return record
     # Said before looking for leases, as a reader takes its lease before it looks for this. One must see the other.
     with suppress(StorageError):  # A full disk needs the deletion most.
         store.create(folder.going_key, sealed.seal(sealed.Sealed(**sealed.current())))
@@ -90,6 +87,17 @@ def _retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: bo
     for kind in marks.scores_among(now.kinds.get(folder, ())):
         marks.remove(store, folder, kind)
     return None
+
+
+def obstacle_to_thinning(stored: Stored) -> str | None:
+    return found if isinstance(found := _thinned_or_why_not(stored), str) else None
+
+
+def _thinned_or_why_not(stored: Stored) -> Record | str:
+    try:
+        return thinned_record(stored)
+    except (MismatchError, CorruptError) as error:
+        return f"{NOT_THINNED}, since {error}"
 
 
 def _thin(stored: Stored, record: Record) -> str | None:

@@ -154,8 +154,12 @@ class Coordinator:
         self._details = own.details
         starts = {prefix: shard_key(self._folder, "", prefix) for prefix in {each.prefix for each in contents}}
         keys = [starts[contents[rank].prefix] + name for name, rank in known.shards]
-        announce(Announcement(self._folder, self._attempt.token, keys, own.details.config))
+        announce(Announcement(self._folder, self._attempt.token, keys, own.details.config, sorted(self._features())))
         return self._plan.assignments
+
+    def _features(self) -> set[str]:
+        assert self._known is not None
+        return {name for outline, _ in self._known.structure.teams for name in outline.manifest.features}
 
     @property
     def tensor_bytes(self) -> int:
@@ -169,7 +173,7 @@ class Coordinator:
                 f"The ranks wrote {written} bytes of tensors where the plan has {self._plan.tensor_bytes}. "
                 "Check that all run the same version of Waypost."
             )
-        features = {name for outline, _ in self._known.structure.teams for name in outline.manifest.features}
+        features = self._features()
         nonfinite = nonfinite_parameters = None
         if receipts[0].nonfinite is not None:
             nonfinite = len({key for receipt in receipts for key in receipt.nonfinite or ()})

@@ -14,7 +14,9 @@ from waypost.tools.listing import list_checkpoints
 from waypost.tools.pruning import pin, prune, unpin
 from waypost.tools.reporting import report
 from waypost.tools.showing import show
+from waypost.tools.shrinking import shrink
 from waypost.tools.statuses import status
+from waypost.tools.sweeps import find_runs, sweep
 from waypost.tools.verifying import verify
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "copy",
     "diff",
     "export",
+    "find_runs",
     "import_checkpoint",
     "list_checkpoints",
     "pin",
@@ -29,7 +32,9 @@ __all__ = [
     "report",
     "seal",
     "show",
+    "shrink",
     "status",
+    "sweep",
     "unpin",
     "verify",
 ]

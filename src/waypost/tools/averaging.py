@@ -59,7 +59,9 @@ def average(
         refuse_earlier_step(store, step, "averaged", "Average")
         try:
             mean, final = mean_of(chosen, shares), chosen[-1].record()
-            features = {"base", "buffers", "instances", "metadata", "packed"}.intersection(final.requires)
+            features = {"base", "buffers", "files", "instances", "metadata", "packed", "pretrained"}.intersection(
+                final.requires
+            )
             config = chosen[-1].config(final)
             record = write_state(
                 store, step, mean, Meter(progress), config=config, epoch=final.epoch, features=features

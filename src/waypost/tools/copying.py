@@ -164,7 +164,7 @@ def _copy_checkpoint(source: Stored, dest: Stored, meter: Meter) -> int | None:
     if stray := next((key for key in keys if not folder.owns(key)), None):
         raise CorruptError.of_file(source.record_url, f"is malformed: {stray} is not a file of this checkpoint")
     dest.record(data)  # Its shards are checked against this, before it is stored.
-    announce(store, Announcement(folder, record.token, keys, source.config(record)), is_copy=True)
+    announce(store, Announcement(folder, record.token, keys, source.config(record), record.requires), is_copy=True)
     threads = min(_FILES_AT_ONCE, max(store.hints.parallel, source.store.hints.parallel))
     written = each(lambda file: _copy_shard(source, dest, file, meter), record.files, threads=threads)
     commit(store, folder, data, is_copy=True)

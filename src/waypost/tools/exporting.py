@@ -22,7 +22,7 @@ _DTYPES = {
     **dict.fromkeys(["float64", "fp64", "f64", "double"], "float64"),
 }
 # What an earlier export may have left. A loader would mix it with the new files, or prefer it.
-_WEIGHTS = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+_WEIGHTS = r"(adapter_|diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 _EARLIER = {
     "safetensors": re.compile(_WEIGHTS),
     "trainer": re.compile(_WEIGHTS + r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json"),
@@ -92,7 +92,7 @@ def export(
     if earlier and not overwrite:
         raise AlreadyExistsError(f"{store.url}/{earlier[0]} exists. Export elsewhere, or replace it with --overwrite.")
 
-    from waypost.tools.framework_outputs import framework_outputs
+    from waypost.tools.framework_outputs import files_for, framework_outputs
     from waypost.tools.outputs import ExportPlan
     from waypost.tools.trainer_folder import trainer_outputs
 
@@ -106,6 +106,9 @@ def export(
             else:
                 plan = ExportPlan(stored, chosen, cast, format)
                 outputs, notes = plan.outputs(file_name, max_shard_bytes), plan.notes
+                if format == "safetensors" and not is_file:
+                    names = {output.name for output in outputs}
+                    outputs[:0] = files_for(stored, chosen[0] if len(chosen) == 1 else "model", notes, but=names)
             if not overwrite and (kept := [output.name for output in outputs if output.name in listing.files]):
                 notes.append(f"{kept[0]} was there already, and was left as it is.")
                 outputs = [output for output in outputs if output.name not in kept]

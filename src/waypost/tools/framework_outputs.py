@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import tempfile
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,15 @@ from waypost.errors import CorruptError, MismatchError
 from waypost.format import sealed
 from waypost.format.keys import OWN_ITEM
 from waypost.format.record import stays_inside
-from waypost.loading.checkpoint import Checkpoint
-from waypost.run.stored import Stored
+from waypost.loading.checkpoint import Checkpoint, stored_of
+from waypost.run.models import FILES, PRETRAINED, files_beside
+from waypost.run.stored import RecordReader, Stored
 from waypost.state import memory
-from waypost.state.kinds.pretrained import FEATURE, FILES_ITEM, WEIGHTS_NAME, Pretrained
+from waypost.state.hub_forms import WEIGHTS_NAME, Pretrained
 from waypost.storage.replacing import NewFile
 from waypost.tools.outputs import ExportPlan, small_file
 
-_START = f"{OWN_ITEM}/{FEATURE}/"
+_START = f"{OWN_ITEM}/{PRETRAINED}/"
 
 
 def framework_outputs(
@@ -53,6 +55,26 @@ def framework_outputs(
     return None
 
 
+def files_for(stored: Stored, model: str, notes: list[str], *, but: Container[str] = ()) -> list[NewFile]:
+    """Those of the tokenizer or the processor, and whatever else belongs beside the model at the key `model`."""
+    keys, unclear = files_beside(RecordReader(stored), model)
+    if unclear:
+        names = ", ".join(key.removeprefix(f"{OWN_ITEM}/{FILES}/") for key in unclear)
+        notes.append(f"Nothing says which of {names} belongs to {model}, so their files are left out.")
+    files = {name: data for key in keys for name, data in Checkpoint(stored).read(key, rank=0).items()}
+    _check_inside(stored.url, files)
+    return [small_file(name, data.tobytes()) for name, data in files.items() if name not in but]
+
+
+def _check_inside(url: str, names: Iterable[str]) -> None:
+    if bad := [name for name in names if not stays_inside(name)]:
+        raise CorruptError(f"{url} is malformed: the file {bad[0][:200]!r} points outside.")
+
+
+def _has_vocabulary(described: Pretrained) -> bool:
+    return '"vocab_size"' in described.files.get(hugging_face.CONFIG_NAME, "")
+
+
 class _Folder:
     def __init__(self, stored: Stored, key: str, dtype: str | None, max_bytes: int) -> None:
         self._checkpoint, self._key, self._dtype, self._max_bytes = Checkpoint(stored), key, dtype, max_bytes
@@ -63,10 +85,13 @@ class _Folder:
 
     def outputs(self, *, merge: bool) -> tuple[list[NewFile], list[str]]:
         described = self._described
-        beside = self._checkpoint.read(FILES_ITEM, rank=0) if FILES_ITEM in self._entries else {}
-        small = [small_file(name, data.tobytes()) for name, data in beside.items()]
-        if bad := [name for name in (*beside, *described.files, *described.weights) if not stays_inside(name)]:
-            raise CorruptError(f"{self._checkpoint.url} is malformed: the file {bad[0][:200]!r} points outside.")
+        small = files_for(stored_of(self._checkpoint), self._key, self._notes, but=described.files)
+        _check_inside(self._checkpoint.url, [*described.files, *described.weights])
+        if _has_vocabulary(described) and not any("token" in each.name for each in small):
+            self._notes.append(
+                "The checkpoint has no tokenizer, and AutoTokenizer would make an empty one from this folder. "
+                "Save yours into the folder, or put it in the state."
+            )
         own = [small_file(name, self._with_dtype(name, text)) for name, text in described.files.items()]
         for name, sources in described.weights.items():
             if lacking := [each for each, _ in sources.values() if f"{self._key}/{each}" not in self._entries]:
@@ -83,7 +108,7 @@ class _Folder:
         return small + (self._merged(own) if merge else own), self._notes
 
     def _with_dtype(self, name: str, text: str) -> bytes:
-        if self._dtype and name == hugging_face.CONFIG_NAME:
+        if self._dtype and name == hugging_face.CONFIG_NAME and '"_diffusers_version"' not in text:
             return hugging_face.as_json(json.loads(text) | {"dtype": self._dtype})
         return text.encode()
 
@@ -101,8 +126,10 @@ class _Folder:
         return {name: self._plan.stand_in(each, dtype) for name, each in revert_weight_conversion(model, whole).items()}
 
     def _merged(self, adapters: list[NewFile]) -> list[NewFile]:
-        if self._described.base_config is None or "adapter_config.json" not in self._described.files:
+        if "adapter_config.json" not in self._described.files:
             raise MismatchError(f"{self._key} has no adapter called default to merge. Export it without --merge.")
+        if self._described.base_config is None:
+            raise MismatchError("An imported adapter does not say how its base is built. Merge it with peft itself.")
         kind, config = _model_class(self._described.base_config)
         from peft import PeftModel
 

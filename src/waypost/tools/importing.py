@@ -64,6 +64,8 @@ def import_checkpoint(
         raise MismatchError(f"{found.url} is empty, so there is nothing to import.")
     refuse_earlier_step(store, step, "imported", "Import")
     arrangement = arranging.Arrangement(items)
+    if described := found.folder and found.folder.describe(items):
+        arrangement.beside(*described)
 
     def check() -> None:
         for member in found.sums:

@@ -17,10 +17,12 @@ from waypost.format.record import AliasEntry, Entry, TensorEntry, ValueEntry
 from waypost.format.values import type_of
 from waypost.loading.tensors import CheckpointReader
 from waypost.run.merging import Merged
-from waypost.run.models import model_keys
+from waypost.run.models import FILES_OF_RELEASES, model_keys
 from waypost.run.reader import first_held
 from waypost.run.stored import Stored
 from waypost.state import memory
+
+_NO_WEIGHTS = (OWN_ITEM, FILES_OF_RELEASES)
 
 
 def mean_of(sources: Sequence[Stored], shares: Sequence[float]) -> ForeignReader:
@@ -54,7 +56,9 @@ def mean_of(sources: Sequence[Stored], shares: Sequence[float]) -> ForeignReader
 
 
 def _shapes(reader: CheckpointReader) -> dict[str, tuple[int, ...]]:
-    held = {key: first_held(reader, key).entry for key in weight_keys(model_keys(reader)) if item_of(key) != OWN_ITEM}
+    held = {
+        key: first_held(reader, key).entry for key in weight_keys(model_keys(reader)) if item_of(key) not in _NO_WEIGHTS
+    }
     return {key: entry.shape for key, entry in held.items() if isinstance(entry, TensorEntry)}
 
 

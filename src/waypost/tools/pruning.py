@@ -49,7 +49,7 @@ class Pruned(msgspec.Struct, frozen=True, kw_only=True):
     """Whether it was reduced to its models now, or in a dry run would be."""
 
 
-def _run_of(target: Target) -> Run:
+def run_of(target: Target) -> Run:
     if target.run is None:
         raise ValueError(f"{target.url} lies in no run, so no policy applies to it. Put it in one with `waypost copy`.")
     return target.run
@@ -58,7 +58,7 @@ def _run_of(target: Target) -> Run:
 def pin(where: Where, *, storage_options: StorageOptions | None = None) -> Checkpoint:
     """Keep a checkpoint, or the newest of a run, whatever any policy says."""
     target = resolve(where, storage_options)
-    _run_of(target)
+    run_of(target)
     checkpoint = Checkpoint(target.one())
     checkpoint.pin()
     return checkpoint
@@ -67,7 +67,7 @@ def pin(where: Where, *, storage_options: StorageOptions | None = None) -> Check
 def unpin(where: Where, *, storage_options: StorageOptions | None = None) -> Checkpoint:
     """Take the pin off a checkpoint, or off the newest of a run."""
     target = resolve(where, storage_options)
-    _run_of(target)
+    run_of(target)
     checkpoint = Checkpoint(target.one())
     checkpoint.unpin()
     return checkpoint
@@ -92,7 +92,7 @@ def prune(
     if not isinstance(keep, Keep):
         raise TypeError(f"prune needs a policy such as waypost.Keep(last=3), not {keep!r}.")
     target = resolve(where, storage_options)
-    run = _run_of(target)
+    run = run_of(target)
     marked = marks.Marks(run.store)
     reasons, newest = _decide(run, keep, marked, best=best, damaged=damaged, off_line=off_line)
     results = []
@@ -104,7 +104,11 @@ def prune(
             is_to_thin = keeps_weights_only(why) and not listed.thinned
             if listed.thinned and not dry_run:
                 finish_thinning(run.store, folder)
-            if (is_to_thin or not why) and not dry_run and (objection := _retire(run, folder, marked, is_to_thin)):
+            if (
+                (is_to_thin or not why)
+                and not dry_run
+                and (objection := retire_now(run, folder, marked, keep_weights=is_to_thin))
+            ):
                 why, is_to_thin = [*why, objection], False
             results.append(
                 Pruned(
@@ -128,8 +132,11 @@ def _decide(
     stored = {folder.step: Stored(run.store, folder) for folder in on_line}
     # All the others may be deleted on the strength of the newest, so all of it is read first.
     newest = None
+    is_all_thinned = all(each.thinned for each in line.values())
+    if is_all_thinned:  # Such a run is over, and its models count as its checkpoints.
+        line = {step: each._replace(thinned=False) for step, each in line.items()}
     for listed, _ in reversed(found):
-        if listed.on_line and listed.health != "damaged" and not listed.thinned:
+        if listed.on_line and listed.health != "damaged" and (is_all_thinned or not listed.thinned):
             if not _is_whole(Stored(run.store, Folder(listed.step, listed.attempt))):
                 line[listed.step] = line[listed.step]._replace(damaged=True)
                 continue
@@ -208,7 +215,7 @@ def _is_whole(stored: Stored) -> bool:
         ) from None
 
 
-def _retire(run: Run, folder: Folder, marked: marks.Marks, keep_weights: bool) -> str | None:
+def retire_now(run: Run, folder: Folder, marked: marks.Marks, *, keep_weights: bool) -> str | None:
     """Returns why it stays as it is after all."""
     # A job that has rolled back or resumed since the decision may be continuing from this very checkpoint.
     if claimed_numbers(run.store) != run.claimed:

@@ -17,10 +17,10 @@ from waypost.loading.checkpoint import Checkpoint
 from waypost.loading.contents import PlainDecoder
 from waypost.loading.tensors import CheckpointReader
 from waypost.run.stored import Stored
-from waypost.state.kinds.pretrained import WEIGHTS_NAME
+from waypost.state.hub_forms import WEIGHTS_NAME
 from waypost.state.streams import GLOBAL_PREFIX
 from waypost.storage.replacing import NewFile
-from waypost.tools.framework_outputs import framework_outputs
+from waypost.tools.framework_outputs import files_for, framework_outputs
 from waypost.tools.outputs import ExportPlan, small_file
 
 _TORCH_FILES = {"optim": "optimizer.pt", "sched": "scheduler.pt", "scaler": "scaler.pt"}
@@ -36,6 +36,7 @@ def trainer_outputs(stored: Stored, max_bytes: int, above: str) -> tuple[list[Ne
         )
     planned = framework_outputs(stored, ["model"], None, "safetensors", None, max_bytes, merge=False)
     files, notes = planned or (ExportPlan(stored, ["model"], None, "safetensors").outputs(WEIGHTS_NAME, max_bytes), [])
+    files += [] if planned else files_for(stored, "model", notes, but={file.name for file in files})
     for item in _TORCH_FILES.keys() & entries.keys():
         files += ExportPlan(stored, [item], None, "torch").outputs(_TORCH_FILES[item], max_bytes)
     if "optim" in entries:

@@ -73,7 +73,7 @@ def write_state(
 
     try:
         keys = [f"{folder.name}/{shard_name(part, 0, 1)}" for part in parts]
-        announce(store, Announcement(folder, attempt.token, keys, config))
+        announce(store, Announcement(folder, attempt.token, keys, config, list(features)))
         files = [write(part, entries) for part, entries in parts.items()]
         check()
     except BaseException:

@@ -42,8 +42,9 @@ from waypost.run.line import check_job_still_newest
 from waypost.run.steps import AT_STEP
 from waypost.state.markers import EPOCHS, PerRank, Trainable
 from waypost.state.module_view import as_modules
+from waypost.state.optimizer_view import is_optimizer_like
 from waypost.state.streams import global_streams
-from waypost.state.survey import find
+from waypost.state.survey import Behind, find
 from waypost.storage.locations import Location, StorageOptions, open_store
 from waypost.training.core import Core
 from waypost.training.fork import Fork
@@ -309,7 +310,11 @@ def _check_location(where: Any, storage_options: StorageOptions | None) -> None:
 
 
 def _models(state: MutableMapping[str, Any]) -> dict[str, Any]:
-    return {name: item for name, item in state.items() if as_modules(item)}
+    """Where no item is a model: the wrappers that hold a model, and no optimizer."""
+    if models := {name: item for name, item in state.items() if as_modules(item)}:
+        return models
+    behind = {name: Behind({name: item}) for name, item in state.items() if not is_optimizer_like(item)}
+    return {name: state[name] for name, found in behind.items() if found.views and not found.optimizers}
 
 
 def _takes_nothing(function: Callable[..., object]) -> bool:

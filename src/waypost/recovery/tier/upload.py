@@ -167,7 +167,7 @@ class Uploader(pending.Background):
             return _Task(record.block_bytes, {})
         delete_remains(self._store, folder, token=token)
         keys = [key for jobs in task.files.values() for _, key in jobs]
-        self._location.announce(Announcement(folder, token, keys, config))
+        self._location.announce(Announcement(folder, token, keys, config, record.requires))
         return task
 
     def _commit(self, folder: Folder) -> int:

@@ -45,6 +45,11 @@ def _if_imported(library: str) -> Callable[[bool], bool]:
     return lambda is_tracked: library in sys.modules
 
 
+def _is_processor(value: Any) -> bool:
+    bases = ("PreTrainedTokenizerBase", "ProcessorMixin", "ImageProcessingMixin", "FeatureExtractionMixin")
+    return hasattr(type(value), "save_pretrained") and any(kind.__name__ in bases for kind in type(value).__mro__)
+
+
 def _instance_of(module: str, name: str) -> Callable[[Any], bool]:
     return lambda value: module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
 
@@ -60,11 +65,12 @@ KINDS = (
     KindEntry("streams", stream_of, ("generator",), _if_tracked),
     KindEntry("megatron_streams", is_in_use=_if_imported("megatron.core.tensor_parallel.random")),
     KindEntry("loaders", _instance_of("torchdata.stateful_dataloader", "StatefulDataLoader")),
+    KindEntry("processors", _is_processor),
     KindEntry("objects", is_stateful, ("object", "function")),
     KindEntry("subclasses", tags=("subclass", "sparse")),
     KindEntry("structure", is_in_use=_always),
     KindEntry("frozen_base", is_in_use=_always),
-    KindEntry("pretrained", is_in_use=_if_imported("transformers")),
+    KindEntry("pretrained", is_in_use=_always),
     KindEntry("metrics", is_in_use=_if_imported("torchmetrics")),
     KindEntry("ddp", is_in_use=lambda is_tracked: dist.is_initialized()),
     KindEntry("gradients", is_in_use=_if_tracked),

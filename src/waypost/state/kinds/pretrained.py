@@ -1,142 +1,111 @@
-"""For a Hugging Face model in the state: its config files, and the names that `save_pretrained` gives its tensors.
+"""For a Hugging Face model in the state: the description of its folder, and the files that belong beside it.
 
-The libraries are asked once for each model, with stand-ins for its tensors, so that an export needs neither them nor
-the model's code.
+A resume hands both on to the live model, so that a fork and an imported run keep them in their own checkpoints.
 """
 
 from __future__ import annotations
 
-import copy
-import json
 import logging
 import warnings
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
-import torch
 from torch import nn
 
-from waypost.format.keys import unescape
+from waypost.format.keys import OWN_ITEM
+from waypost.format.values import ENTRY
+from waypost.run.models import FILES, FILES_OF_RELEASES, PRETRAINED, files_beside
+from waypost.state import hub_forms, notes
 from waypost.state.construction import view_of
-from waypost.state.fragments import Fragment
+from waypost.state.folder_files import Files
+from waypost.state.hub_forms import Pretrained
+from waypost.state.kinds import processors
 from waypost.state.kinds.kind import Kind
 from waypost.state.module_view import ModuleView
+from waypost.state.phases import Finishing
+from waypost.state.restorer import Restorer
 from waypost.state.save_walk import SaveWalk
 
 log = logging.getLogger("waypost")
 
-FEATURE = "pretrained"
-FILES_ITEM = "pretrained_files"
-"""An item of further files that belong beside the model, as arrays of bytes by name."""
-WEIGHTS_NAME, ADAPTER_NAME = "model.safetensors", "adapter_model.safetensors"
+_STARTS = (f"{OWN_ITEM}/{PRETRAINED}/", f"{OWN_ITEM}/{FILES}/", FILES_OF_RELEASES)
 
 
-class Pretrained(msgspec.Struct):
-    files: dict[str, str] = {}
-    """By name, the text of each config."""
-    weights: dict[str, dict[str, tuple[str, str]]] = {}
-    """For each file of weights, by each tensor's name there: its name in the model, and its dtype."""
-    converted: list[str] = []
-    """The tensors that transformers splits or joins as it saves."""
-    base_config: str | None = None
-    """For adapters, that of the model under them."""
+class _Form(NamedTuple):
+    described: Pretrained | None = None
+    text: str = ""
+    files: Files = {}
+    settings: object = None
 
 
-_known: weakref.WeakKeyDictionary[nn.Module, tuple[object, Pretrained | None, str]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[nn.Module, _Form] = weakref.WeakKeyDictionary()
+_handed_on: weakref.WeakKeyDictionary[nn.Module, _Form] = weakref.WeakKeyDictionary()
 
 
 def save(walk: SaveWalk) -> None:
+    has_processors = processors.save_files(walk)
     for key, view in () if walk.is_early else walk.names.views:
-        if (model := view.unwrapped) is not None and _describe(view):
-            walk.own(FEATURE, key, _known[model][2])
+        if (model := view.unwrapped) is not None:
+            own, earlier = _form_of(view), _handed_on.get(model, _Form())
+            if text := own.text or earlier.text:
+                walk.own(PRETRAINED, key, text)
+            # The script's own tokenizer replaces one that came with the model, and none of that one's files may stay.
+            if files := own.files or ({} if has_processors else earlier.files):
+                processors.store(walk, key, files)
+
+
+def attach(model: nn.Module, files: Files) -> None:
+    """Have `files` saved beside `model`, as a trainer's tokenizer is."""
+    if files and (inner := view_of(model).unwrapped) is not None:
+        _handed_on[inner] = _handed_on.get(inner, _Form())._replace(files=files)
 
 
 def exported_parameters(model: nn.Module) -> list[nn.Parameter]:
     """With PEFT's adapters, that includes frozen embeddings which have been resized."""
-    described = _describe(view := view_of(model))
+    described = _form_of(view := view_of(model)).described
     names = {name for each in (described.weights.values() if described else ()) for name, _ in each.values()}
     return [parameter for name, (_, parameter) in view.originals.items() if name in names]
 
 
-def _describe(view: ModuleView) -> Pretrained | None:
+def _form_of(view: ModuleView) -> _Form:
     model: Any = view.unwrapped
-    if not (hasattr(type(model), "save_pretrained") and hasattr(getattr(model, "config", None), "to_json_string")):
-        return None
-    configs = [model.config, getattr(model, "generation_config", None), *getattr(model, "peft_config", {}).values()]
-    settings = [repr({n: v for n, v in vars(each).items() if n != "transformers_version"}) for each in configs if each]
-    if model not in _known or _known[model][0] != settings:
+    if (settings := hub_forms.settings_of(model)) is None:
+        return _Form()
+    if model not in _known or _known[model].settings != settings:
         try:
             with warnings.catch_warnings(action="ignore"):
-                described = _ask_libraries(model, view)
+                described, files = hub_forms.describe(model, view)
+            _known[model] = _Form(described, msgspec.json.encode(described).decode(), files, settings)
         except Exception as error:  # Whatever it is, the checkpoint matters more than the form of its export.
             log.warning(
                 "An export of %s will have no config, and the model's own names: %r", type(model).__name__, error
             )
-            described = None
-        _known[model] = settings, described, msgspec.json.encode(described).decode()
-    return _known[model][1]
+            _known[model] = _Form(settings=settings)
+    return _known[model]
 
 
-def _stand_in(value: torch.Tensor | Fragment) -> torch.Tensor:
-    dtype = value.flat.dtype if isinstance(value, Fragment) else value.dtype
-    return torch.empty(getattr(value, "ds_shape", value.shape), dtype=dtype, device="meta")
+def restore(restorer: Restorer) -> None:
+    """Neither is handed on to a model that has grown, since its config and its vocabulary are others."""
+    source = restorer.source
+    if restorer.tracker is None or not any(map(restorer.keys_from, _STARTS)):
+        return
+    restorer.take_all(FILES_OF_RELEASES)
+    is_changed = bool(source.moved or restorer.terms.allow_missing.patterns)
+    for key, views in () if restorer.terms.grow.patterns else restorer.models:
+        is_described = f"{OWN_ITEM}/{PRETRAINED}/{key}" in source.entries
+        if not is_described or len(views) != 1 or (model := views[0].unwrapped) is None:
+            continue
+        form = _Form()
+        if not (is_changed or hub_forms.settings_of(model)):
+            for described in notes.read(restorer, PRETRAINED, key, Pretrained)[:1]:
+                form = _Form(described, msgspec.json.encode(described).decode())
+        if restorer.terms.rank == 0 and FILES not in restorer.notes:  # The script has no processor of its own.
+            for stored in files_beside(source, key)[0]:
+                form = form._replace(files=form.files | restorer.read_now(ENTRY, stored, as_rank=0, to_cpu=True))
+        if form.text or form.files:
+            restorer.then(partial(_handed_on.__setitem__, model, form), Finishing.OBJECTS)
 
 
-def _ask_libraries(model: Any, wrapped: ModuleView) -> Pretrained:
-    view, stand_ins = ModuleView(model), dict[int, torch.Tensor]()
-    if wrapped.units:  # The model's own `state_dict()` would gather.
-        live = {unescape(wrapped.name(raw)): each for raw, each in wrapped.state.items()}
-    else:
-        live = model.state_dict(keep_vars=True)
-    state = {
-        raw: stand_ins.setdefault(id(each), _stand_in(each))
-        for raw, each in live.items()
-        if isinstance(each, torch.Tensor | Fragment)
-    }
-    origins = {id(each): view.name(raw) for raw, each in reversed(state.items())}
-
-    def traced(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, str]]:
-        found = {name: each for name, each in tensors.items() if id(each) in origins}
-        return {name: (origins[id(each)], str(each.dtype).removeprefix("torch.")) for name, each in found.items()}
-
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    described, config = Pretrained(), copy.deepcopy(base.config)
-    config.dtype, config.architectures = base.dtype, [type(base).__name__.removeprefix("FSDP")]
-    if adapters := getattr(model, "peft_config", None):
-        from peft import get_peft_model_state_dict
-
-        described.base_config = config.to_json_string()
-        for name, adapter in adapters.items():
-            folder, tensors = f"{name}/" * (name != "default"), get_peft_model_state_dict(model, dict(state), name)
-            if base is model:  # The adapters were added by transformers, which saves them as if PEFT had wrapped it.
-                tensors = {f"base_model.model.{each}": tensor for each, tensor in tensors.items()}
-            if len(found := traced(tensors)) < len(tensors):
-                raise ValueError(f"PEFT computes the weights of {adapter.peft_type} as it saves them")
-            described.weights[folder + ADAPTER_NAME] = found
-            described.files[f"{folder}adapter_config.json"] = _adapter_config(adapter, base)
-        return described
-    from transformers.core_model_loading import revert_weight_conversion
-
-    described.files["config.json"] = config.to_json_string()
-    if model.can_generate():
-        described.files["generation_config.json"] = model.generation_config.to_json_string()
-    ignored, tied = model._keys_to_ignore_on_save or (), getattr(model, "all_tied_weights_keys", ())
-    names = {id(state[raw]): raw for raw in sorted(state, key=lambda raw: raw not in tied) if raw not in ignored}
-    kept = {view.name(raw): state[raw] for raw in names.values()}
-    found = described.weights[WEIGHTS_NAME] = traced(revert_weight_conversion(model, kept))
-    renamed = {name for name, _ in found.values()}
-    described.converted = [name for name, each in kept.items() if origins[id(each)] not in renamed]
-    return described
-
-
-def _adapter_config(adapter: Any, base: Any) -> str:
-    fields = adapter.to_dict() | {"inference_mode": True}
-    fields["base_model_name_or_path"] = adapter.base_model_name_or_path or base.name_or_path or None
-    if adapter.task_type is None:
-        fields["auto_mapping"] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-    return json.dumps(fields, indent=2, sort_keys=True, default=sorted)
-
-
-KIND = Kind(save_rest=save)
+KIND = Kind(save_rest=save, restore_rest=restore)

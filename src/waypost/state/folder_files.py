@@ -1,9 +1,9 @@
-"""The files that a Trainer's checkpoint folder would hold besides the weights, as values of a checkpoint."""
+"""A folder's small files, such as a tokenizer's, as values of a checkpoint."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 from waypost.errors import CorruptError
 from waypost.format.record import stays_inside
 
+Files = dict[str, Any]
+"""By relative path, as arrays of bytes, which a save copies without encoding them."""
 
-def read_files(folder: Path) -> dict[str, Any]:
-    """As arrays, which a save copies without encoding them."""
+
+def read_files(folder: Path) -> Files:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in paths}
 
@@ -27,10 +29,8 @@ def write_files(folder: Path, files: Mapping[str, Any]) -> None:
         (folder / name).write_bytes(data.tobytes())
 
 
-def processor_files(trainer: Any) -> dict[str, Any]:
-    """Those of the tokenizer or processor that `save_model` would write."""
-    processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+def written_by(write: Callable[[str], object]) -> Files:
+    """What `write` puts into the empty folder that it is given."""
     with tempfile.TemporaryDirectory(prefix="waypost-") as folder:
-        if hasattr(processor, "save_pretrained"):
-            processor.save_pretrained(folder)  # type: ignore[union-attr]
+        write(folder)
         return read_files(Path(folder))
