@@ -22,6 +22,8 @@ ACROSS_VERSIONS := tests/state tests/checkpoints tests/training \
 	$(patsubst %,tests/recovery/test_%.py,context run verdict)
 # Libraries that others import if they find them. They get a folder of their own, which only their tests put on the path.
 APART := bitsandbytes tensordict torchrl hoptorch orjson pyvers
+# Libraries that read what Waypost exports, likewise.
+READERS := diffusers sentence-transformers scikit-learn scipy joblib threadpoolctl narwhals
 SHORT_SOAK := folder steps --kills 10
 
 .PHONY: demo test quick test-gpu test-newest newest stand-in lint bench soak soak-trainers soak-oldest soak-newest-python \
@@ -105,6 +107,7 @@ $(VENV)/.installed-frameworks: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==5.3.0 'huggingface-hub<2' \
 		'tokenizers<0.23' 'httpx<1' 'httpcore<2'
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/apart --constraint constraints.txt $(APART)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/readers --constraint constraints.txt $(READERS)
 	touch $@
 
 $(VENV)/.installed-soak: $(VENV)/.installed-dev

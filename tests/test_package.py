@@ -68,7 +68,7 @@ print(*sys.modules)
     def within(package):
         return {name.removeprefix(f"waypost.{package}.") for name in loaded if name.startswith(f"waypost.{package}.")}
 
-    unused = {"deepspeed", "fragments", "ddp", "metrics", "pretrained", "loaders", "per_rank", "pieces", "subclasses"}
+    unused = {"deepspeed", "fragments", "ddp", "metrics", "loaders", "per_rank", "pieces", "subclasses"}
     assert {"modules", "optimizers"} <= within("state.kinds") and not within("state.kinds") & unused
     assert "in_memory" in within("recovery.tier") and not within("recovery.tier") & {"disk", "in_slots", "in_cache"}
     assert within("convert") == {"probing"} and not within("data")

@@ -27,6 +27,8 @@ OLDEST = Path(sys.prefix, "oldest")
 """Has the oldest release of Transformers that Waypost allows."""
 APART = Path(sys.prefix, "apart")
 """Has what other libraries would import if they found it: bitsandbytes and torchrl, or for a GPU Megatron-Core."""
+READERS = Path(sys.prefix, "readers")
+"""Has diffusers and sentence-transformers."""
 
 
 def require(*packages):

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -120,10 +121,14 @@ def _by_numbers(path: str) -> list[str]:
 
 
 def short_names(urls: Sequence[str]) -> list[str]:
-    shared = os.path.commonprefix([url.rpartition("/")[0] + "/" for url in urls]).rpartition("/")[0]
-    return [
-        url.removeprefix(f"{shared}/") if shared.strip("/:").count("/") or shared[:1] == "/" else url for url in urls
-    ]
+    """Without the folders that all share. Runs in different buckets keep their URLs."""
+    shared = [parts[0] for parts in takewhile(_are_alike, zip(*(url.split("/")[:-1] for url in urls), strict=False))]
+    start = "" if "://" in urls[0] and len(shared) < 3 else "/".join([*shared, ""])
+    return [url.removeprefix(start) for url in urls]
+
+
+def _are_alike(parts: Sequence[str]) -> bool:
+    return len(set(parts)) == 1
 
 
 def sweep(where: Where | Iterable[Where], *, storage_options: StorageOptions | None = None) -> list[SweepRow]:

@@ -34,17 +34,21 @@ def save(walk: SaveWalk, key: str, value: Any, _: object) -> Tree:
 def save_files(walk: SaveWalk) -> bool:
     """Once all items have been walked. Returns whether they had a processor."""
     for key, processor in (found := walk.notes.get(FILES, {})).items():
-        if walk.rank == walk.members[0]:
+        if _is_first(walk):
             store(walk, key, files_of(processor))
     return bool(found)
 
 
 def store(walk: SaveWalk, key: str, files: Files) -> None:
     """By the first rank alone, and in a shard of their own, which thinning keeps."""
-    if walk.rank == walk.members[0] and not walk.is_early:
+    if _is_first(walk) and not walk.is_early:
         before, walk.part = walk.part, FILES
         walk.own(FILES, key, files)
         walk.part = before
+
+
+def _is_first(walk: SaveWalk) -> bool:
+    return len(walk.members) == 1 or walk.rank == walk.members[0]
 
 
 def restore(restorer: Restorer, tree: Tree, key: str, live: Any, _: object) -> Any:
