@@ -169,7 +169,7 @@ def test_callbacks_get_their_state_back(job, run):
     assert job("train", run, resume=True, **options)["seen"] == [8, 9]
 
 
-def test_a_job_resumes_on_fewer_ranks(job, run):
+def test_a_job_resumes_on_fewer_ranks_and_less_data_by_its_count_of_steps(job, run):
     job("train", run, max_steps=4, world_size=2)
     assert job("train", run, resume=True)["seen"] == list(range(4, 12))
 
@@ -177,8 +177,9 @@ def test_a_job_resumes_on_fewer_ranks(job, run):
 def test_save_only_model_with_no_saves_of_waypost_resumes_as_the_trainer_does(job, tmp_path, run):
     results = []
     for folder, options in ((tmp_path / "own", {"ours": False}), (run, {"waypost": {"every": None}})):
-        job("train", folder, **options, save_only_model=True, stop_at=5)
-        results.append(job("train", folder, **options, save_only_model=True, resume=True))
+        options |= {"save_only_model": True, "dropout": 0.0}  # Such a checkpoint has no random streams.
+        job("train", folder, **options, stop_at=5)
+        results.append(job("train", folder, **options, resume=True))
     assert_same_job(*results)
     assert not [key for key in waypost.checkpoints(run)[0].keys() if key.startswith("optim")]  # noqa: SIM118
 

@@ -51,9 +51,10 @@ class Watch(TrainerCallback):
                 timer.function()
 
 
-def _model(lora=False):
+def _model(lora=False, dropout=0.1):
     transformers.set_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    sizes |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], dropout)
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     if lora:
         config = peft.LoraConfig(r=2, target_modules=["c_attn"], lora_dropout=0.1, fan_in_fan_out=True)
@@ -61,7 +62,7 @@ def _model(lora=False):
     return model
 
 
-def _trainer(folder, ours, *, lora=False, waypost=None, callbacks=(), **arguments):
+def _trainer(folder, ours, *, lora=False, dropout=0.1, waypost=None, callbacks=(), **arguments):
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     arguments = {"max_steps": 12, "save_steps": 4, "logging_steps": 2, "learning_rate": 0.01, **arguments}
     arguments = {"per_device_train_batch_size": 2, **QUIET, **arguments}
@@ -69,7 +70,7 @@ def _trainer(folder, ours, *, lora=False, waypost=None, callbacks=(), **argument
     tokens = torch.randint(32, (16 * world_size, 8), generator=torch.Generator().manual_seed(1))
     rows = [{"input_ids": row, "labels": row} for row in tokens]
     trainer = (Trainer if ours else transformers.Trainer)(
-        model=_model(lora),
+        model=_model(lora, dropout),
         args=TrainingArguments(str(folder), warmup_steps=2, **arguments),
         train_dataset=rows,
         eval_dataset=rows[:4],

@@ -46,7 +46,7 @@ def _print_rows(rows: list[sweeps.SweepRow]) -> None:
     shared = metrics.pop() if len(metrics) == 1 else None
 
     def cells(row: sweeps.SweepRow) -> list[str]:
-        best = row.best or sweeps.Best(0, None, None)
+        best = row.best or sweeps.BestOfRun(0, None, None)
         return [
             row.name,
             "unreadable" if row.error else row.state,

@@ -20,6 +20,8 @@ from waypost.run.stored import Stored
 from waypost.tools.text import brief, printable
 
 _SCALAR_CHARACTERS = 40
+_TRAINERS_BOOKKEEPING = ("place/data/habits/", "place/seconds")
+"""A resumed trainer has seen fewer of its loader's passes, so it notes other things about that loader."""
 
 
 class ScratchRun(FatalStore):
@@ -32,6 +34,7 @@ class ScratchRun(FatalStore):
             contents = Contents(reader := CheckpointReader(Stored(self, folder)))
             writers = sorted({file.rank for file in contents.record.files})
             digests = _of_tensors(reader, contents.tensors()) | _of_values(contents)
+            digests = {key: each for key, each in digests.items() if not key.startswith(_TRAINERS_BOOKKEEPING)}
             self._messenger.tell(RankSaved(folder.step, contents.record.world_size, writers, digests))
         return created
 

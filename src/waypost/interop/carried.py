@@ -27,7 +27,7 @@ _DICTS, _LISTS = (dict, defaultdict, OrderedDict), (list, tuple, deque)
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 8
 
 
-class Holder(NamedTuple):
+class Carrier(NamedTuple):
     owner: object
     ignored: Collection[str] = ()
     keeps_logs: bool = True
@@ -117,7 +117,7 @@ def _is_worth_a_look(name: str, value: Any) -> bool:
 class CarriedValues:
     """Numbers, tensors, and containers of them. Make it once the holders are set up for training."""
 
-    def __init__(self, holders: Mapping[str, Holder]) -> None:
+    def __init__(self, holders: Mapping[str, Carrier]) -> None:
         self._holders, self._first = holders, dict[tuple[str, str], Any]()
         self._seen: list[torch.Tensor] = []
         """Kept, so that no other tensor gets the id of one of these."""
@@ -166,7 +166,7 @@ def _version_of(tensor: torch.Tensor) -> _Version:
 class Companions:
     """Modules beside the model, such as a reference model or a loss with weights. A frozen one is never stored."""
 
-    def __init__(self, holders: Mapping[str, Holder], model: nn.Module) -> None:
+    def __init__(self, holders: Mapping[str, Carrier], model: nn.Module) -> None:
         self._modules: dict[str, tuple[nn.Module, list[str]]] = {}
         known: set[int] | None = None
         for path, module in _modules_of(holders):
@@ -210,7 +210,7 @@ class Companions:
         return {path: self.tensors(path) for path in self._modules if path in paths}
 
 
-def _modules_of(holders: Mapping[str, Holder]) -> Iterator[tuple[str, nn.Module]]:
+def _modules_of(holders: Mapping[str, Carrier]) -> Iterator[tuple[str, nn.Module]]:
     for path, holder in holders.items():
         for name, value in holder.attributes().items():
             if isinstance(value, nn.Module):

@@ -14,7 +14,7 @@ _SCALARS = (type(None), bool, int, float, str)
 _LONGEST_LIST = 4096
 
 
-class Occasion(NamedTuple):
+class BuildMoment(NamedTuple):
     """When some code of the script's ran."""
 
     epoch: int
@@ -36,11 +36,11 @@ class Occasion(NamedTuple):
             yield
 
 
-def noted(trainer: Any, call: Callable[[], Any]) -> tuple[Any, Occasion]:
+def noted(trainer: Any, call: Callable[[], Any]) -> tuple[Any, BuildMoment]:
     streams = draws.shared_streams(on_devices=True)
     before, epoch, step = draws.take(streams), trainer.current_epoch, trainer.global_step
     result = call()
-    return result, Occasion(epoch, step, dict(sorted(before.items() - draws.take(streams).items())))
+    return result, BuildMoment(epoch, step, dict(sorted(before.items() - draws.take(streams).items())))
 
 
 def _holders(trainer: Any) -> dict[str, dict[str, Any]]:
@@ -76,7 +76,7 @@ class Builds:
     def __init__(self, trainer: Any, loop: Any, last_reload: str) -> None:
         """`last_reload` is the loop's attribute for the epoch from which it counts to the next build."""
         self._trainer, self._loop, self._last_reload = trainer, loop, last_reload
-        self._last: tuple[Occasion, dict[str, Any], list[str]] | None = None
+        self._last: tuple[BuildMoment, dict[str, Any], list[str]] | None = None
         """The last build, the attributes before it, and those that it changed."""
         self._stored: dict[str, Any] | None = None
         self._is_held = False
@@ -125,7 +125,7 @@ class Builds:
     def _build_again(self, set_up: Callable[[], None], stored: dict[str, Any]) -> None:
         self._loop._combined_loader = None
         loaded = _exchange(self._trainer, copy.deepcopy(stored["before"]))
-        with Occasion(**stored["occasion"]).again(self._trainer):
+        with BuildMoment(**stored["occasion"]).again(self._trainer):
             set_up()
         _exchange(self._trainer, loaded | stored["changed"])
         setattr(self._loop, self._last_reload, stored["last_reload"])

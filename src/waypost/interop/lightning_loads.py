@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,9 +21,6 @@ from waypost.interop import lightning_limits, lightning_pruning, lightning_state
 from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun, own_part
 from waypost.loading.checkpoint import Checkpoint, checkpoints, newest_first, stored_of
 from waypost.storage.locations import Location, StorageOptions
-
-if TYPE_CHECKING:
-    from waypost.interop.lightning_saves import SavesMixin
 
 END_OF_FIT = "end of fit "
 _Base: Any = object
@@ -113,7 +110,7 @@ class ConnectorMixin(_Base):
 
     def _resume_start(self, path: Any = None, weights_only: bool | None = None) -> None:
         trainer = self.trainer
-        saves: SavesMixin = trainer._waypost
+        saves = trainer._waypost
         fitting, found = trainer.state.fn == "fit", self._find(path) if saves.run else None
         if found is None:
             path = self._last_file() if path == "last" else path
@@ -136,7 +133,7 @@ class ConnectorMixin(_Base):
     def _find(self, path: Any) -> FoundCheckpoint | None:
         """None leaves the load to Lightning."""
         trainer = self.trainer
-        saves: SavesMixin = trainer._waypost
+        saves = trainer._waypost
         run: FrameworkRun = saves.run
         fitting = trainer.state.fn == "fit"
         if fitting and saves.is_used(trainer) and saves.may_be_behind and run.resumes_unasked():

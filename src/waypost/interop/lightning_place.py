@@ -20,7 +20,7 @@ from waypost.interop import (
     lightning_state,
     seams,
 )
-from waypost.interop.lightning_builds import Builds, Occasion, noted
+from waypost.interop.lightning_builds import BuildMoment, Builds, noted
 from waypost.interop.lightning_data import LightningLoaders
 from waypost.loading.checkpoint import Checkpoint
 
@@ -28,7 +28,7 @@ _CHANGE_NO_STATE = ("Callback", "LearningRateMonitor", "GradientAccumulationSche
 """The classes of Lightning's whose `on_train_epoch_start` leaves alone what a checkpoint holds."""
 
 
-class Place:
+class FitPlace:
     """Of one call of `fit`."""
 
     def __init__(self, trainer: Any, is_trial: Callable[[], bool], begin: Callable[[], None]) -> None:
@@ -40,7 +40,7 @@ class Place:
             "train": Builds(trainer, self._fit_loop, "_last_train_dl_reload_epoch"),
             "val": Builds(trainer, self._epoch_loop.val_loop, "_last_val_dl_reload_epoch"),
         }
-        self._top: Occasion | None = None
+        self._top: BuildMoment | None = None
         """When the hooks at this epoch's top ran."""
         self._first_switches: dict[str, bool] = {}
         self._stored: dict[str, Any] = {}
@@ -201,7 +201,7 @@ class Place:
     def _run_top_again(self) -> None:
         """The hooks at an epoch's top set up things that are in no checkpoint. Where they change one, it wins."""
         trainer, fit_loop, top = self._trainer, self._fit_loop, self._stored.get("top")
-        self._top = Occasion(**top) if top else Occasion(trainer.current_epoch, trainer.global_step, {})
+        self._top = BuildMoment(**top) if top else BuildMoment(trainer.current_epoch, trainer.global_step, {})
         options = [(each, [dict(group) for group in each.param_groups]) for each in trainer.optimizers]
         with ExitStack() as stack:
             stack.callback(fit_loop.epoch_progress.load_state_dict, fit_loop.epoch_progress.state_dict())

@@ -26,7 +26,7 @@ from waypost.interop import (
 )
 from waypost.interop.framework_run import FoundCheckpoint, FrameworkRun, Settings
 from waypost.interop.lightning_names import Names
-from waypost.interop.lightning_place import Place, around
+from waypost.interop.lightning_place import FitPlace, around
 from waypost.loading.checkpoint import stored_of
 from waypost.storage.locations import Location
 
@@ -36,7 +36,7 @@ _fits: Counter[str] = Counter()
 
 
 @dataclasses.dataclass
-class Options:
+class LightningOptions:
     location: Location
     settings: Settings
     arguments: dict[str, Any]
@@ -70,7 +70,7 @@ class SavesMixin:
 
     _KEPT = ("options", "location", "fit_number", "may_be_behind", "_has_fitted", "_names", "_whole_step")
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: LightningOptions) -> None:
         self.options, self.location = options, options.location
         self.fit_number = 0
         """Among the script's calls of `fit` on this run."""
@@ -162,7 +162,7 @@ class SavesMixin:
             """A finder takes the callbacks away."""
             return self not in trainer.callbacks
 
-        self._place = Place(trainer, is_trial, self._begin)
+        self._place = FitPlace(trainer, is_trial, self._begin)
         self._place.watch(patches)
         self._names.watch(trainer, patches, files=self.options.files)
         around(patches, is_trial, trainer.fit_loop, "on_advance_end", self._end_epoch)

@@ -18,7 +18,7 @@ from waypost.interop import adopting, lightning_limits, seams
 from waypost.interop.framework_run import Settings, place_call
 from waypost.interop.lightning_loads import ConnectorMixin
 from waypost.interop.lightning_locations import default_location
-from waypost.interop.lightning_saves import Options, SavesMixin
+from waypost.interop.lightning_saves import LightningOptions, SavesMixin
 from waypost.recovery.tier.settings import Local
 from waypost.run.retention import Keep
 from waypost.saving.schedule import DEFAULT_EVERY
@@ -99,7 +99,9 @@ class TrainerMixin(_Base):
         arguments = as_plain({each.name: each.default for each in declared if each.kind is each.KEYWORD_ONLY} | kwargs)
         super().__init__(**kwargs)
         base = default_location(self) if location is None else location
-        options = Options(base, settings, arguments, location is None if files is None else files, location is None)
+        options = LightningOptions(
+            base, settings, arguments, location is None if files is None else files, location is None
+        )
         self._waypost = _mixed(self._package_name, SavesMixin, "callbacks.Checkpoint")(options)
         if why := lightning_limits.why_not_taken_over(self, base if location is None else None):
             lightning_limits.warn_left_to_lightning(self, why)

@@ -9,7 +9,7 @@ from typing import Any
 from waypost.interop import seams
 from waypost.interop.framework_run import Settings
 from waypost.interop.transformers_hub import runs_held_back
-from waypost.interop.transformers_saves import Options
+from waypost.interop.transformers_saves import TransformersOptions
 from waypost.interop.transformers_training import Training, check_seams
 from waypost.storage.locations import Location
 
@@ -35,7 +35,7 @@ class WaypostMixin(_Base):
     def __init__(self, *args: Any, location: Location | None = None, folders: bool = False, **kwargs: Any) -> None:
         check_seams()
         settings = Settings.take_from(kwargs, but=inspect.signature(super().__init__).parameters)
-        self._waypost = Options(location, settings, folders)
+        self._waypost = TransformersOptions(location, settings, folders)
         super().__init__(*args, **kwargs)
         settings.check(self._waypost.location_of(self, None))
 

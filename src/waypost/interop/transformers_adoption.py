@@ -7,7 +7,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from waypost.interop.transformers_saves import Options
+    from waypost.interop.transformers_saves import TransformersOptions
 
 log = logging.getLogger("waypost")
 
@@ -36,17 +36,17 @@ def adopt(module: Any) -> None:
     module.Trainer.train, module.Trainer.push_to_hub = train, push_to_hub
 
 
-def _options(trainer: Any) -> Options | None:
+def _options(trainer: Any) -> TransformersOptions | None:
     """None for a trainer that has Waypost already, or cannot have it."""
     if hasattr(trainer, "_waypost"):
         return None
     try:
         from waypost.interop import adopting
-        from waypost.interop.transformers_saves import Options
+        from waypost.interop.transformers_saves import TransformersOptions
         from waypost.interop.transformers_training import check_seams
 
         check_seams()
     except ImportError as error:
         log.warning("%s is not adopted, and saves as it does without Waypost. %s", type(trainer).__name__, error)
         return None
-    return Options(adopting.location(), adopting.settings(), folders=True, is_adopted=True)
+    return TransformersOptions(adopting.location(), adopting.settings(), folders=True, is_adopted=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +10,10 @@ from typing import Any
 from waypost.data.loaders import Loaders
 from waypost.data.passes import PassProgress
 from waypost.data.torch_loaders import is_stream
+from waypost.errors import MismatchError
 from waypost.interop import released_data
+
+log = logging.getLogger("waypost")
 
 _REMEDY = "Keep the ranks, the batch size and the data as they were, or set ignore_data_skip=True to begin it anew."
 
@@ -34,6 +38,15 @@ class TrainerBatches:
             self.loaders.progress = released_data.of_transformers(stored, saved_ranks, is_stream=streams)
         else:
             self.loaders.load(stored, keeps_loaders=True)
+
+    def fits(self, loader: Any) -> bool:
+        """Whether the epoch can go on at the next sample. The stock Trainer goes on in any case."""
+        try:
+            self.loaders.plan(loader, self._ranks)
+        except MismatchError as error:
+            log.warning("%s For now the Trainer goes by its count of steps, and may repeat samples.", error)
+            return False
+        return True
 
     def skip(self, batches: int, accumulation: int) -> None:
         """For a checkpoint that knows only its step."""

@@ -33,7 +33,7 @@ class LoopHooks:
         self._last_step, self._began = 0, time.monotonic()
         self._to_log: dict[str, float | None] = {}
         """What the log at the epoch's end gets from the last update."""
-        self._is_at_the_end = self._is_over = False
+        self._is_at_the_end = self._is_over = self._knows_its_place = False
         self._planned = 0, 0
         """The updates of an epoch, and by how many steps changes of that number have moved the last step."""
 
@@ -100,6 +100,8 @@ class LoopHooks:
             feed.load(self._stored["data"], dataloader, found.checkpoint.world_size)
             if args.ignore_data_skip:
                 feed.skip(0, accumulation)
+            self._knows_its_place = feed.fits(dataloader)
+        if found and self._knows_its_place:
             done, left = found.checkpoint.step, feed.updates_left(dataloader, accumulation)
             if args.max_steps < 0 and left is not None and not args.ignore_data_skip:
                 was_per_epoch, shift = self._stored.get("plan", (None, 0))
@@ -118,7 +120,7 @@ class LoopHooks:
         epoch, batches = stock(*args, **kwargs)
         feed, accumulation = self.feed, self._trainer.args.gradient_accumulation_steps
         self._last_step = self._trainer.state.global_step
-        if not self._stored:  # From the start, or from a checkpoint that knows only its step.
+        if not self._knows_its_place:  # From the start, or from a checkpoint that knows only its step.
             feed.epoch = epoch
             feed.skip(batches, accumulation)
         return feed.epoch, feed.updates * accumulation

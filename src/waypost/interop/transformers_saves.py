@@ -26,7 +26,7 @@ with seams.importing("transformers"):
     from transformers.trainer_callback import ExportableState, TrainerState
 
 
-class Options(NamedTuple):
+class TransformersOptions(NamedTuple):
     location: Location | None
     settings: Settings
     folders: bool
@@ -48,7 +48,7 @@ class Saves:
     place: Callable[[], dict[str, Any]]
     """Gives what is stored of the loop."""
 
-    def __init__(self, trainer: Any, options: Options, trial: Any) -> None:
+    def __init__(self, trainer: Any, options: TransformersOptions, trial: Any) -> None:
         self.trainer, self.options, self.trial, self.extras = trainer, options, trial, TrainerExtras(trainer)
         args, self._stock_save = trainer.args, trainer._save_checkpoint
         # Whoever downloads a checkpoint from the Hub resumes with the stock Trainer.

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from waypost.interop import seams
-from waypost.interop.carried import CarriedValues, Companions, Holder
+from waypost.interop.carried import CarriedValues, Carrier, Companions
 from waypost.state.markers import PerRank
 
 with seams.importing("transformers"):
@@ -40,20 +40,20 @@ class TrainerExtras:
         self._trained: dict[str, Any] | None = None
         self._values: CarriedValues | None = None
 
-    def _holders(self) -> dict[str, Holder]:
+    def _holders(self) -> dict[str, Carrier]:
         trainer, counts = self._trainer, Counter[str]()
-        holders = {"trainer": Holder(trainer, _NOT_CARRIED)}
+        holders = {"trainer": Carrier(trainer, _NOT_CARRIED)}
         for callback in trainer.callback_handler.callbacks:
             kind = type(callback)
             # Those of Transformers hold progress bars and connections, and export whatever else they have.
             if not (isinstance(callback, ExportableState) or _is_built_in(kind)):
                 counts[kind.__name__] += 1
-                holders[f"{kind.__name__}{counts[kind.__name__]}"] = Holder(callback, keeps_logs=False)
+                holders[f"{kind.__name__}{counts[kind.__name__]}"] = Carrier(callback, keeps_logs=False)
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         if allocator := getattr(getattr(model, "base_model", None), "rankallocator", None):  # AdaLoRA's.
             holders |= {
-                "model.ranks": Holder(allocator, ("model",)),
-                "model.ranks.config": Holder(allocator.peft_config),
+                "model.ranks": Carrier(allocator, ("model",)),
+                "model.ranks.config": Carrier(allocator.peft_config),
             }
         return holders
 

@@ -16,7 +16,7 @@ from waypost.interop.framework_run import FrameworkRun, place_call
 from waypost.interop.transformers_hub import runs_held_back
 from waypost.interop.transformers_loop import LoopHooks
 from waypost.interop.transformers_resumes import READ_APART, Resume
-from waypost.interop.transformers_saves import Options, Saves
+from waypost.interop.transformers_saves import Saves, TransformersOptions
 
 with seams.importing("transformers"):
     from transformers.trainer import Trainer
@@ -55,7 +55,7 @@ def check_seams() -> None:
 class Training:
     _resume: Resume
 
-    def __init__(self, trainer: Any, options: Options, trial: Any) -> None:
+    def __init__(self, trainer: Any, options: TransformersOptions, trial: Any) -> None:
         self._trainer, self._options, self._trial = trainer, options, trial
         self._hooks, self._run = ExitStack(), list[FrameworkRun]()
         """The hooks and the run are there for as long as Waypost saves."""

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from waypost.errors import UnsavableError
 from waypost.state import schedulers
 from waypost.state.findings import Globs
-from waypost.state.markers import LOADER_REMEDY, Trainable, is_stateful
+from waypost.state.markers import LOADER_REMEDY, Trainable, is_engine, is_stateful
 from waypost.state.optimizer_view import groups_of, identity_of, is_optimizer_like, parameters_of
 from waypost.state.reach import reachable
 from waypost.state.survey import Behind, find
@@ -168,12 +168,12 @@ def _saved_by(state: Mapping[str, Any]) -> Iterator[object]:
 
     def enters(holder: Any, name: str) -> bool:
         kind = type(holder)
-        if isinstance(holder, nn.Module):
+        if isinstance(holder, nn.Module) and not is_engine(holder):
             return kind.state_dict is not nn.Module.state_dict or kind.get_extra_state is not nn.Module.get_extra_state
         is_scheduled = name in ("optimizer", "optimizers") and schedulers.as_scheduler(holder) is not None
         return not (is_scheduled or (isinstance(holder, Optimizer) and name in ("state", "param_groups", "scaler")))
 
-    for key, root in _objects_in(state).items():
-        if is_stateful(root):
+    for key, item in _objects_in(state).items():
+        if is_stateful(root := item.model if isinstance(item, Trainable) else item):
             held = reachable({key: root}, enters).values()
             yield from (_identity(each) if isinstance(each, Optimizer) or each is root else id(each) for each in held)

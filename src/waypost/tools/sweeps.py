@@ -33,7 +33,7 @@ _LATER_CALL = re.compile(r"train-[0-9]+")
 _LOSSES = ("val_loss", "eval_loss", "val/loss", "eval/loss", "loss")
 
 
-class Best(msgspec.Struct, frozen=True):
+class BestOfRun(msgspec.Struct, frozen=True):
     step: int
     metric: str | None
     """None where a trainer has named its best checkpoint, and that has none of the usual losses."""
@@ -46,7 +46,7 @@ class SweepRow(msgspec.Struct, frozen=True, kw_only=True):
     url: str
     state: State = "unknown"
     step: int | None = None
-    best: Best | None = None
+    best: BestOfRun | None = None
     goodput: float | None = None
     size_bytes: int = 0
     """Of all the run's checkpoints."""
@@ -171,14 +171,14 @@ def _row(name: str, store: Store) -> SweepRow:
     )
 
 
-def _best(store: Store, line: dict[Folder, Candidate], rankings: list[Ranking]) -> Best | None:
+def _best(store: Store, line: dict[Folder, Candidate], rankings: list[Ranking]) -> BestOfRun | None:
     """The run's own best. For a run that has none, the checkpoint with the lowest of the usual losses."""
     rankings = [*rankings, *(Ranking(name, 1, "lowest") for name in _LOSSES)]
     own = [line[folder] for folder in best_of(store, line, rankings[: -len(_LOSSES)])][:1]
     for ranking in rankings:
         for found in best_by(ranking, own or usable(line.values())) if ranking.metric != marks.TRAINERS_BEST else ():
-            return Best(found.step, ranking.metric, found.metrics[ranking.metric])
-    return Best(own[0].step, None, None) if own else None
+            return BestOfRun(found.step, ranking.metric, found.metrics[ranking.metric])
+    return BestOfRun(own[0].step, None, None) if own else None
 
 
 def _flat(config: dict[Any, Any], start: str) -> Iterator[tuple[str, Any]]:
