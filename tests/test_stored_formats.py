@@ -191,6 +191,17 @@ def test_a_pretrained_model_is_exported_without_its_library(tmp_path):
     assert tensors["transformer.wte.weight"].tolist() == [[0.5] * 2] * 3 and "lm_head.weight" not in tensors
 
 
+def test_a_tokenizers_files_are_exported_without_its_library_also_after_thinning(tmp_path):
+    """That GPT-2, with a tokenizer of three words and an optimizer."""
+    run = shutil.copytree(VERSION_1.with_name("files-1"), tmp_path / "run")
+    assert "files" in json.loads(next(run.glob("*/checkpoint.json")).read_bytes())["requires"]
+    for name in ("whole", "thinned"):
+        tools.export(run, tmp_path / name)
+        assert list(json.loads((tmp_path / name / "tokenizer.json").read_text())["model"]["vocab"]) == ["a", "b", "c"]
+        tools.shrink(run)
+    assert waypost.checkpoints(run)[0].thinned
+
+
 def test_a_thinned_checkpoint_its_scores_and_a_lease_open(tmp_path, monkeypatch):
     """The weight is WEIGHT times the step. A follower had step 2 in hand when it died."""
     run = shutil.copytree(Path(__file__).parent / "fixtures" / "thinned-1", tmp_path / "run")

@@ -1,6 +1,8 @@
 """Other programs' files, loaded with no import and imported with no flags."""
 
+import ast
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import waypost
+from waypost import tools
 from waypost.convert.foreign import ForeignTensor, in_memory
 from waypost.convert.transformers_rules import _Conversion, _Workbench
 from waypost.format.layout import Box
@@ -231,3 +234,53 @@ def test_an_adapter_loads_and_its_import_resumes(tmp_path, run, method):
     with waypost.Checkpointer(run, {"model": waypost.Trainable(model := make(3))}) as checkpointer:
         checkpointer.resume()
     same_weights(model, saved)
+
+
+def test_the_error_for_a_folder_of_torch_files_names_them(tmp_path):
+    for epoch in (9, 10):
+        torch.save(mlp(seed=epoch).state_dict(), tmp_path / f"epoch_{epoch}.pth")
+    with pytest.raises(waypost.NotFoundError, match=rf"as in {tmp_path}/epoch_10.pth: epoch_9.pth, epoch_10.pth\."):
+        waypost.load(tmp_path, {"model": mlp()})
+
+
+def test_the_remedy_for_an_import_with_other_names_renames_and_drops_nothing(tmp_path, run):
+    def build():
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1, momentum=0.9)
+        return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    model, optimizer, scheduler = saved = build()
+    train(model, optimizer)
+    scheduler.step()
+    names = ("state_dict", "optimizer", "scheduler")
+    torch.save({name: each.state_dict() for name, each in zip(names, saved, strict=True)}, tmp_path / "last.pth.tar")
+    tools.import_checkpoint(tmp_path / "last.pth.tar", run)
+    state = dict(zip(("model", "optim", "sched"), build(), strict=True))
+    with pytest.raises(waypost.MismatchError) as refusal, waypost.Checkpointer(run, state) as checkpointer:
+        checkpointer.resume()
+    rename = ast.literal_eval(re.search(r"rename=(\{.*?\})", str(refusal.value))[1])
+    assert rename == {"state_dict": "model", "optimizer": "optim", "scheduler": "sched"}
+    with waypost.Checkpointer(tmp_path / "next", state, init_from=waypost.Fork(run, rename=rename)) as checkpointer:
+        checkpointer.resume()
+    assert_same(state["optim"].state_dict()["state"], optimizer.state_dict()["state"])
+    assert state["sched"].last_epoch == 1
+
+
+def test_init_from_finds_a_model_behind_a_wrapper_and_leaves_the_optimizer(tmp_path, run):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = [inner]
+
+        def state_dict(self):
+            return self.inner[0].state_dict()
+
+        def load_state_dict(self, state):
+            self.inner[0].load_state_dict(state)
+
+    saved, live = mlp(seed=1), mlp(seed=2)
+    train(saved, optimizer := torch.optim.AdamW(saved.parameters()))
+    waypost.save(tmp_path / "base", {"model": Wrapper(saved), "optim": Wrapper(optimizer)}, step=5)
+    state = {"model": Wrapper(live), "optim": Wrapper(fresh := torch.optim.AdamW(live.parameters()))}
+    with waypost.Checkpointer(run, state, init_from=tmp_path / "base") as checkpointer:
+        assert checkpointer.resume() == 0
+    assert_same(dict(live.state_dict()), dict(saved.state_dict()))
+    assert not fresh.state

@@ -153,6 +153,16 @@ def without_zero(folder, precision, fused):
     assert life("broken", 13, lr=0.005)[3] == [0.005] * 2
 
 
+def from_its_own_folder_without_zero(folder):
+    """Follows the error's advice."""
+    _step(engine := _engine(0, None))
+    engine.save_checkpoint(str(folder))
+    _, text = caught(waypost.load, folder, {"model": (model := _model())})
+    waypost.load(text.partition("as in ")[2].partition(": ")[0], {"model": model})
+    assert_same(dict(model.state_dict()), dict(engine.module.state_dict()))
+    return text
+
+
 def loaded_weights_last(folder, stage, precision):
     """The rate is zero, so a step changes nothing unless it brings other weights back."""
     source = _model()

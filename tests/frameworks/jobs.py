@@ -48,8 +48,9 @@ def _as_rank(rank, module, name, world_size, args, options):
 
 
 def _serve(module, pipe, first_path):
-    if first_path:
-        sys.path[:0], sys.modules["kernels"] = first_path, None  # That optional package is too new for what is there.
+    sys.path[:0] = first_path
+    if set(first_path) - {str(READERS)}:
+        sys.modules["kernels"] = None  # That optional package is too new for what is there.
     importlib.import_module(module)
     ranks.CONTEXT = multiprocessing.get_context("fork")
     while True:

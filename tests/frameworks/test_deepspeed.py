@@ -73,3 +73,7 @@ def test_lightnings_strategy_resumes_exactly(job, tmp_path, run, stage, accumula
     assert_same([resumed["weights"], resumed["moments"]], [stock["weights"], stock["moments"]])
     imported = tools.import_checkpoint(tmp_path / "stock/names/last.ckpt", tmp_path / "imported")
     assert imported.format == "deepspeed" and imported.items == ["model", "optim"]
+
+
+def test_the_error_for_a_folder_without_zero_names_a_file_that_loads(job, tmp_path):
+    assert job("from_its_own_folder_without_zero", tmp_path, world_size=2).endswith(": mp_rank_00_model_states.pt.")

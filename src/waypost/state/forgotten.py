@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -133,7 +133,9 @@ class Forgotten:
     def _refuse_a_loader(self) -> None:
         """An accelerator in the state stands for its loaders too."""
         objects = find(self._state, object).values()
-        if any(is_stateful(each) and hasattr(each, "__iter__") and not isinstance(each, nn.Module) for each in objects):
+        if any(
+            is_stateful(each) and isinstance(each, Iterable) and not isinstance(each, nn.Module) for each in objects
+        ):
             return
         for accelerator in getattr(self._state, "accelerators", ()):
             active = accelerator.gradient_state.active_dataloader

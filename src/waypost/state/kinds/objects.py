@@ -23,7 +23,7 @@ def save(walk: SaveWalk, key: str, value: Any, _: object) -> Tree:
     if not walk.is_early:
         return _save(walk, key, value)
     try:  # A loader's `state_dict()` may start its workers, and any object's may need a first step.
-        return ENTRY if hasattr(value, "__iter__") else _save(walk, key, value)
+        return ENTRY if hasattr(type(value), "__iter__") else _save(walk, key, value)
     except UnsavableError:
         raise
     except Exception:
