@@ -87,7 +87,7 @@ def _submit(folder: Path) -> str:
     import faulty_job
     from ranks import run_ranks
 
-    recipe = re.search(r"## Slurm.*?```sh\n(.*?)```", (ROOT / "docs/recovery.md").read_text(), re.S)[1]
+    recipe = re.search(r"## Slurm.*?```sh\n(.*?)```", (ROOT / "docs/launching.md").read_text(), re.S)[1]
     smaller = {"--nodes=5 --ntasks-per-node=1": "--nodes=1 --ntasks-per-node=2", "--nnodes 4": "--nnodes 1"}
     smaller |= {"=64 --gpus-per-node=8": "=2", "per-node 8": "per-node 2"}  # The second task is a spare.
     for old, new in {**smaller, "train.py": f"{faulty_job.__file__} {folder}"}.items():

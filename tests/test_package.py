@@ -13,9 +13,10 @@ import waypost
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/recipes.md", "docs/monitoring.md", "docs/epochs.md"]
-)
+WITH_EXAMPLES = ["guide", "recipes", "monitoring", "epochs", "checkpointer", "loading", "retention", "guard"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_EXAMPLES)])
 def test_a_pages_examples_run_in_their_order(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)
@@ -23,10 +24,19 @@ def test_a_pages_examples_run_in_their_order(page, tmp_path, monkeypatch):
     assert list(tmp_path.rglob("checkpoint.json"))
 
 
-def test_the_docs_link_only_to_what_exists():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def headings_of(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in re.findall(r"^#+ (.*)", prose, re.M)}
+
+
+def test_the_docs_link_only_to_what_exists_and_the_readme_to_every_page():
+    pages, in_readme = list(ROOT.glob("docs/*.md")), set()
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *pages]:
+        for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists() and (not heading or heading in headings_of(target)), (page.name, path, heading)
+            in_readme |= {target} if page.name == "README.md" else set()
+    assert set(pages) <= in_readme
 
 
 def test_every_public_name_is_there():

@@ -402,8 +402,8 @@ def test_a_script_sees_the_search_path_that_python_gives_it(tmp_path, start, saf
 
 
 def test_the_options_of_the_recipes_for_slurm_and_kubernetes_are_taken():
-    page = (Path(__file__).parents[2] / "docs" / "recovery.md").read_text(encoding="utf-8")
-    recipes = re.findall(r"(?:  waypost run(?= --nnodes)|\[waypost, run,)(.*?train\.py)", page, re.DOTALL)
+    page = (Path(__file__).parents[2] / "docs" / "launching.md").read_text(encoding="utf-8")
+    recipes = re.findall(r"(?:waypost run(?= --nnodes)|\[waypost, run,)(.*?train\.py)", page, re.DOTALL)
     assert len(recipes) == 2
     for recipe in recipes:
         options = _parser().parse_args(re.findall(r'[^\s,"\\]+', re.sub(r"\$\(?\w+\)?", "1", recipe)))

@@ -48,7 +48,7 @@ def is_tuning(trainer: Any) -> bool:
 
 
 def tell_what_is_inexact(trainer: Any, *, writes_files: bool) -> None:
-    """As the table in docs/lightning.md has it."""
+    """As the table in docs/frameworks.md has it."""
     found = []
     if not writes_files and any(getattr(each, "save_on_exception", False) for each in trainer.checkpoint_callbacks):
         found.append("save_on_exception saves in the middle of a step")

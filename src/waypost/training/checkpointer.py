@@ -60,7 +60,7 @@ class Checkpointer:
     steps, a duration, "epoch", None for saves by hand only, or "auto", which works from the cost of a save and from
     `mtbf`, the mean time between failures, given or observed. SIGTERM saves the next step and exits with 75, unless the
     script handles it or `stop_on` names other signals. With `overlap`, the optimizers' parameters and state are copied
-    during the next forward and backward. `docs/guide.md` describes that, and the other arguments.
+    during the next forward and backward. `docs/checkpointer.md` describes all the arguments.
     """
 
     def __init__(
