@@ -24,7 +24,9 @@ from waypost import tools
 from waypost.format import sealed
 from waypost.journal import files as journal
 from waypost.recovery.tier.disk import Disk
+from waypost.run import marks
 from waypost.run.catalog import Catalog
+from waypost.run.names import Folder
 from waypost.storage.locations import open_store
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
@@ -340,3 +342,10 @@ def test_a_run_that_was_started_anew_has_nothing_to_resume_and_is_swept_by_its_n
     with waypost.Checkpointer(run, {"n": 0}, keep=waypost.Keep(last=1)) as checkpointer:
         assert list(checkpointer.steps(1)) == [1]
     assert [each.name for each in run.glob("step_*")] == ["step_00000001-a0003"]
+
+
+def test_a_pinned_checkpoint_outlasts_a_new_start(tmp_path):
+    run = shutil.copytree(VERSION_1.with_name("anew-1"), tmp_path / "run")
+    marks.put(open_store(run), Folder(5, 1), marks.PIN)
+    waypost.save(run, {"n": 0}, step=1)
+    assert sorted(each.name for each in run.glob("step_*")) == ["step_00000001-a0003", "step_00000005-a0001"]

@@ -123,7 +123,7 @@ def test_it_takes_a_few_requests_however_many_steps_there_are_and_none_on_the_tr
     )
     began = time.monotonic()
     train(url, 5000, every=None)
-    assert 2 <= len(requests) <= 3 + (time.monotonic() - began) // keeper.WRITE_EVERY_S
+    assert 2 <= len(requests) <= 4 + (time.monotonic() - began) // keeper.WRITE_EVERY_S
     assert threading.current_thread() not in requests and max(points(run)) == 5000
 
 

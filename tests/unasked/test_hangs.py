@@ -41,7 +41,7 @@ HANGS = """
 
     def after_another_is_closed(checkpointer):
         checkpointer.maybe_save(checkpointer.resume() + 1)
-        with waypost.Checkpointer(f"other-{os.getpid()}", {}) as other:
+        with waypost.Checkpointer("other", {}) as other:
             list(other.steps(2))
         yield
 
@@ -54,8 +54,10 @@ HANGS = """
         yield
 
     for form in (last_step_of_a_second_loop, after_a_wait_in_a_step, after_another_is_closed, between_two_saves):
-        if not os.path.exists(form.__name__ + ".hung"):
-            with waypost.Checkpointer(f"{form.__name__}-{os.getpid()}", state, every=None) as checkpointer:
+        with waypost.Checkpointer(form.__name__, state, every=None) as checkpointer:
+            if os.path.exists(form.__name__ + ".hung"):
+                checkpointer.resume()
+            else:
                 for _ in form(checkpointer):
                     hang(form.__name__)
 """

@@ -59,7 +59,7 @@ def _print_rows(rows: list[sweeps.SweepRow]) -> None:
         ]
 
     columns = ["run", "state", "step", f"best {shared or ''}".strip(), "at step", "goodput", "size", "settings"]
-    table(columns, map(cells, rows), right=range(2, 7), fit=True)
+    table(columns, map(cells, rows), right=range(2, 7))
     say(*(f"waypost: {row.error}" for row in rows if row.error), file=sys.stderr)
 
 

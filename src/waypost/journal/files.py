@@ -116,7 +116,9 @@ def retire(store: Store, found: FoundJournal) -> None:
 def leave_note(store: Store, blame: Blame) -> None:
     """For a rank that keeps no journal. Whoever reads the journal next adds it."""
     (journal := Journal.empty()).note([blame])
-    write(store, new_writer(), 0, journal)
+    journal.requires = journal.features
+    # It must appear whole, since the first rank would take half a file for a torn one, and delete it.
+    store.create(f"{JOURNAL}/{new_writer()}.0.json", sealed.seal(journal))
 
 
 def complete(run: str, store: Store | None, blames: Sequence[Blame], *, is_restarting: bool) -> None:

@@ -87,7 +87,7 @@ def claim_attempt(store: Store, attempt: Attempt) -> None:
 
 
 def start_anew(store: Store) -> bool:
-    """End the line, if it has checkpoints, so that nothing resumes from them. The next commit's sweep deletes them."""
+    """End the line, if it has checkpoints, so that nothing resumes from them. They go after the next commit."""
     run = Run(store)
     if has_checkpoints := next(run.line(), None) is not None:
         claim_attempt(store, new_attempt(run.next_attempt, None, "anew"))
@@ -294,18 +294,21 @@ class Run:
                 return newest
             before, self.folders = passed, _folders_in(self.store.list(""))
 
-    def _has_started_anew_since(self, folder: Folder) -> bool:
-        claims = (read_attempt(self.store, number) for number in self.claimed if number > folder.attempt)
-        return any(claim and claim.reason == "anew" for claim in claims)
+    def given_up(self) -> list[Folder]:
+        """The folders from before the run last started anew."""
+        for number in reversed(self.claimed):
+            if not (earlier := [folder for folder in self.folders if folder.attempt < number]):
+                break
+            if (claim := read_attempt(self.store, number)) and claim.reason == "anew":
+                return earlier
+        return []
 
     def check_never_committed(self) -> None:
         """Given an empty line, raise unless the run is truly new."""
         remedy = "Nothing was deleted. To start afresh, use a new location or empty this one."
         newest = read_attempt(self.store, self.claimed[-1]) if self.claimed else None
-        for folder in reversed(self.folders):
+        for folder in sorted(set(self.folders) - set(self.given_up()), reverse=True):
             if (stored := Stored(self.store, folder)).exists():
-                if self._has_started_anew_since(folder):
-                    continue
                 if newest and newest.reason == "rollback" and not stored.summary().healthy:
                     raise CorruptError(
                         f"The guard has left {self.store.url} no healthy checkpoint to go on from. To go on from "

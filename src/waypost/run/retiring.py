@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from waypost.errors import CorruptError, MismatchError, NotFoundError, StorageError
@@ -12,6 +13,7 @@ from waypost.format import sealed
 from waypost.format.record import Record
 from waypost.run import leases, marks
 from waypost.run.commit import delete_checkpoint
+from waypost.run.line import Run
 from waypost.run.names import Folder
 from waypost.run.stored import Stored
 from waypost.run.thinning import thin, thinned_record
@@ -61,6 +63,17 @@ def retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: boo
         return _retire(store, folder, seen, keep_weights=keep_weights)
     finally:
         _under_way.pop(folder, None)
+
+
+def retire_given_up(store: Store, check: Callable[[], None]) -> None:
+    """After the first commit of a run that has started anew. What is pinned, or is being read, stays."""
+    if folders := Run(store).given_up():
+        seen = marks.Marks(store)
+        spared = leases.spared(seen.leases, folders, is_full=False)
+        for folder in folders:
+            if folder not in spared and not seen.has(folder, marks.PIN):
+                check()
+                retire(store, folder, seen, keep_weights=False)
 
 
 def _retire(store: Store, folder: Folder, seen: marks.Marks, *, keep_weights: bool) -> str | None:

@@ -25,6 +25,7 @@ from waypost.run.line import (
 )
 from waypost.run.names import ATTEMPTS, Folder, attempt_key
 from waypost.run.pruning import Pruner
+from waypost.run.retiring import retire_given_up
 from waypost.run.stored import Stored
 from waypost.storage.base import Store
 
@@ -280,6 +281,8 @@ class RunWriter:
             if not self.swept:
                 self.check()
                 self._catalog.sweep(up_to, self.check)
+                if attempt.parent is None and attempt.attempt > 1:
+                    retire_given_up(self.store, self.check)
                 self.swept = True
             # Only an unasked save can push another out of a run without a `Keep`.
             if self.pruner and (not self.pruner.is_by_default or self._last_is_unasked):
