@@ -60,9 +60,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# DeepSpeed's writer looks for ninja on the path.
 bench: $(VENV)/.installed-frameworks $(VENV)/.installed-bench
 	-bash .ci/install-servers minio
-	$(BIN)/python -m benchmarks $(ARGS)
+	PATH=$(abspath $(BIN)):$$PATH $(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.installed-soak
 	bash .ci/install-servers minio

@@ -44,7 +44,9 @@ COLOURS = {"waypost": "#0072b2", "dcp": "#e69f00", "torchsnapshot": "#999999", "
 def _cell(figures, name):
     if name not in figures:
         return ""
-    return "fails" if figures[name] is None else f"{figures[name]:.{3 if figures[name] < 1 else 2}f}"
+    if (figure := figures[name]) is None:
+        return "fails"
+    return f"{figure:.{4 if 0 < figure < 0.001 else 3 if figure < 1 else 2}f}"
 
 
 def _at_best_settings(figures):

@@ -11,6 +11,8 @@ from waypost.training import shared_loops, signals
 pytest.register_assert_rewrite("kit")
 pytest_plugins = ["servers"]
 torch.set_num_threads(1)
+# A loader that the garbage collector finds waits this long for each of its workers. torch's own value is 5 s.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
 
 
 @pytest.fixture

@@ -100,6 +100,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _PACKAGES:
             return importlib.import_module(f"waypost.{name}")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("waypost")
         if name not in _HOMES:
             raise AttributeError(f"module 'waypost' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"waypost.{_HOMES[name]}"), name)

@@ -130,7 +130,7 @@ def test_names_and_config_values_stay_text(run, monkeypatch):
 
 
 def test_it_tells_its_version():
-    assert command("--version").out.strip() == importlib.metadata.version("waypost")
+    assert command("--version").out.strip() == importlib.metadata.version("waypost") == waypost.__version__
 
 
 def test_the_report_marks_saves_restarts_and_rollbacks_and_needs_no_other_file(run, tmp_path):

@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = new_parser(
         "run",
         "Launch a training script through torchrun, and replace its processes when one fails, with their imports "
-        "done: a small Transformers job trains again in 0.3 s instead of 7 s. Nodes beyond --nnodes wait as spares. "
+        "done: a small Transformers job trains again in 0.3 s instead of 6 s. Nodes beyond --nnodes wait as spares. "
         f"It takes torchrun's options; --max-restarts defaults to {_DEFAULT_MAX_RESTARTS} for a script that uses "
         "Waypost.",
     )
