@@ -87,9 +87,13 @@ def _continues(journal: Journal, spooled: spool.Spooled, store: Store) -> bool:
     return claim is not None and sealed.seconds_of(claim.created) <= spooled.modified + _CLOCK_TICK_S
 
 
-def write(store: Store, writer: str, turn: int, journal: Journal) -> None:
+def _sealed(journal: Journal) -> bytes:
     journal.requires = journal.features
-    data = sealed.seal(journal)
+    return sealed.seal(journal)
+
+
+def write(store: Store, writer: str, turn: int, journal: Journal) -> None:
+    data = _sealed(journal)
     try:
         store.write(f"{JOURNAL}/{writer}.{turn % 2}.json", [memoryview(data)], len(data))
     except StorageError as error:
@@ -116,9 +120,8 @@ def retire(store: Store, found: FoundJournal) -> None:
 def leave_note(store: Store, blame: Blame) -> None:
     """For a rank that keeps no journal. Whoever reads the journal next adds it."""
     (journal := Journal.empty()).note([blame])
-    journal.requires = journal.features
     # It must appear whole, since the first rank would take half a file for a torn one, and delete it.
-    store.create(f"{JOURNAL}/{new_writer()}.0.json", sealed.seal(journal))
+    store.create(f"{JOURNAL}/{new_writer()}.0.json", _sealed(journal))
 
 
 def complete(run: str, store: Store | None, blames: Sequence[Blame], *, is_restarting: bool) -> None:
