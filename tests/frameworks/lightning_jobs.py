@@ -7,6 +7,7 @@ import pickle
 import runpy
 import signal
 import sys
+import time
 import warnings
 from functools import partial
 from inspect import signature
@@ -33,6 +34,7 @@ import waypost
 from waypost import tools
 from waypost.interop import lightning_adoption
 from waypost.interop.lightning import Trainer, as_file, read
+from waypost.saving import save
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 EVERY_4 = {"every_n_train_steps": 4, "save_top_k": -1, "save_last": True}
@@ -365,6 +367,9 @@ def stock_script(folder, how, *, epochs=3, stop_at=None, kill_after=None):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == stop_at:
                 os.kill(os.getpid(), signal.SIGTERM)
+            if kill_after and trainer.global_step == 0:  # A slow disk: the first save would end after the next file.
+                write = save.write_shard
+                save.write_shard = lambda *args: time.sleep(1) or write(*args)
 
         def on_train_epoch_end(self, trainer, *_):
             if trainer.global_step == kill_after:

@@ -34,6 +34,7 @@ from waypost.recovery.tier.settings import Local
 from waypost.run.line import Run, start_anew
 from waypost.run.names import Folder
 from waypost.run.retention import Keep
+from waypost.saving.pending import await_end
 from waypost.saving.schedule import DEFAULT_EVERY, Schedule
 from waypost.storage.locations import Location, StorageOptions, open_store, split_location
 from waypost.tools.statuses import status
@@ -267,6 +268,11 @@ class FrameworkRun:
         self._core.emit(WaitDone())
         last = self._core.last_save(at_location=True)
         return last.wait() if last else None
+
+    def await_commit(self) -> None:
+        """Return once the last save has ended, well or badly. Any rank may call this alone."""
+        if last := self._core.last_save(at_location=False):
+            await_end(last)
 
     def close(self, error: BaseException | None = None) -> None:
         """A failed save does not hide an `error` that is on its way."""

@@ -26,7 +26,7 @@ class Names:
         self._lost_between = 0.0, 0.0
         self.writes_files = False
 
-    def watch(self, trainer: Any, patches: ExitStack, *, files: bool) -> None:
+    def watch(self, trainer: Any, patches: ExitStack, await_commit: Callable[[], None], *, files: bool) -> None:
         """A logger that uploads checkpoints needs files, and so may a subclass that does more at a save."""
         files = files or any(getattr(each, "_log_model", False) for each in trainer.loggers)
         stock = trainer._lightning("callbacks.ModelCheckpoint")
@@ -35,7 +35,7 @@ class Names:
             has_files = files or type(each)._save_checkpoint is not stock._save_checkpoint
             patch = seams.replaced(
                 each,
-                _save_checkpoint=partial(self._ask, each._save_checkpoint, has_files),
+                _save_checkpoint=partial(self._ask, each._save_checkpoint, has_files, await_commit),
                 _remove_checkpoint=partial(self._forget, each._remove_checkpoint, has_files),
                 file_exists=partial(self._exists, each.file_exists, has_files),
                 # A second name costs nothing, so "link" needs no link.
@@ -68,7 +68,14 @@ class Names:
             self.steps.pop(name, None)
         return {name: each for name, each in asked.items() if name not in self.with_files}
 
-    def _ask(self, original: Callable[..., None], has_files: bool, trainer: Any, filepath: str) -> None:
+    def _ask(
+        self,
+        original: Callable[..., None],
+        has_files: bool,
+        await_commit: Callable[[], None],
+        trainer: Any,
+        filepath: str,
+    ) -> None:
         write = trainer.save_checkpoint
 
         def note(filepath: str, weights_only: bool | None = None, *more: Any, **named: Any) -> None:
@@ -76,6 +83,7 @@ class Names:
             self.asked[name] = bool(weights_only) and not has_files  # A restart must know of the file.
             if has_files:
                 self.with_files.add(name)
+                await_commit()  # A restart tells by their times whether a file came before or after a checkpoint.
                 write(filepath, weights_only, *more, **named)
 
         with seams.replaced(trainer, save_checkpoint=note):

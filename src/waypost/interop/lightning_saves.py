@@ -164,7 +164,7 @@ class SavesMixin:
 
         self._place = FitPlace(trainer, is_trial, self._begin)
         self._place.watch(patches)
-        self._names.watch(trainer, patches, files=self.options.files)
+        self._names.watch(trainer, patches, self.run.await_commit, files=self.options.files)
         around(patches, is_trial, trainer.fit_loop, "on_advance_end", self._end_epoch)
         around(patches, is_trial, trainer.fit_loop.epoch_loop, "on_advance_end", self._end_batch)
         lightning_callbacks.mend(trainer, is_restart=self.run.must_resume)

@@ -52,10 +52,7 @@ class PendingSave:
 
     def wait(self) -> Checkpoint:
         """Return the checkpoint once it is durable, or raise why it is not. Any rank may call this alone."""
-        with self._waiting():
-            settle_overlaps()
-            if not self.done():
-                self._ended.wait()
+        await_end(self)
         if self._error is not None:
             self._raised = True
             raise self._error
@@ -65,6 +62,14 @@ class PendingSave:
     def __repr__(self) -> str:
         status = "running" if not self.done() else "failed" if self._error else "saved"
         return f"<PendingSave step={self.step} {status}>"
+
+
+def await_end(pending: PendingSave) -> None:
+    """Its error is left for whoever asks next."""
+    with pending._waiting():
+        settle_overlaps()
+        if not pending.done():
+            pending._ended.wait()
 
 
 def end(pending: PendingSave, outcome: Checkpoint | BaseException) -> None:
