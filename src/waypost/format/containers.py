@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
-from operator import methodcaller
+from operator import is_, methodcaller
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -238,7 +238,14 @@ class Assigner:
         assert old is not None
         template = None if live is loaded else old
         children: Any
-        if isinstance(new.children, dict):
+        if (
+            template
+            and isinstance(new.children, dict)
+            and isinstance(old.children, dict)
+            and _are_same(old.children, new.children)
+        ):
+            children = dict(new.children)
+        elif isinstance(new.children, dict):
             children = {name: self(child_of(template, name), child) for name, child in new.children.items()}
         else:
             children = [self(child_of(template, index), child) for index, child in enumerate(new.children)]
@@ -260,6 +267,11 @@ class Assigner:
             live.clear()
             live.extend(children)
         return live
+
+
+def _are_same(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
+    """As a dict of tensors that were loaded in place."""
+    return list(one) == list(other) and all(map(is_, one.values(), other.values()))
 
 
 def _are_equal(one: Any, other: Any) -> bool:

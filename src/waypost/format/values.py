@@ -199,11 +199,14 @@ class Decoder:
         except MALFORMED as error:
             raise self.malformed(key, error) from None
 
+    def decode_fields(self, trees: dict[Any, Tree], key: str | None, lives: dict[Any, Any]) -> list[Any]:
+        """The values of a keyed container that has a live one in its place."""
+        return list(map(self.decode, trees.values(), _keys_below(key, parts_of(trees)), map(lives.get, trees)))
+
     def _decode_children(self, branch: Branch, key: str | None, live: Any) -> Branch:
         old = containers.split(live)
         if old is not None and isinstance(old.children, dict) and isinstance(trees := branch.children, dict):
-            keys = _keys_below(key, parts_of(trees))
-            values = list(map(self.decode, trees.values(), keys, map(old.children.get, trees)))
+            values = self.decode_fields(trees, key, old.children)
         else:
             values = [
                 self.decode(child, _below(key, part), containers.child_of(old, name))

@@ -45,8 +45,25 @@ class _Overlap(NamedTuple):
     """Its bytes within the wanted box, if they are one run both there and in the piece."""
 
 
-_Prepared: TypeAlias = tuple[str, str | None, list[tuple[ShardReader, int, _Overlap]]]
-"""A box's dtype; its part, if other ranks may want the same; and for each overlap the shard and the first byte."""
+class _Way:
+    """How one box is read from any of the tensors that have one entry."""
+
+    def __init__(self, dtype: str, part: str | None, sources: list[tuple[ShardReader, _Overlap]], box: Box) -> None:
+        """It has a `part` if other ranks may want the same."""
+        self.dtype, self.part, self.sources = dtype, part, sources
+        self.is_one_run = [overlap.direct for _, overlap in sources] == [(0, math.prod(box.size) * ITEM_BYTES[dtype])]
+
+    def starts(self, key: str) -> list[int]:
+        """The first byte in each of `sources`."""
+        return [_start(shard, overlap, key) for shard, overlap in self.sources]
+
+
+def _start(shard: ShardReader, overlap: _Overlap, key: str) -> int:
+    return shard.locate(key + overlap.name_suffix, overlap.spelled, overlap.piece_bytes) + overlap.start
+
+
+_Prepared: TypeAlias = tuple[_Way, Sequence[int]]
+_Jobs: TypeAlias = list[tuple[int, memoryview | Bounce]]
 
 
 def _overlap(piece: Box, rank: int, wanted: Box, entry: TensorEntry) -> _Overlap:
@@ -76,7 +93,7 @@ class CheckpointReader(RecordReader, StateReader):
     def __init__(self, stored: Stored, *, is_remote: bool = False) -> None:
         super().__init__(stored)
         self.created, self.is_remote, self.is_thinned = self.record.created, is_remote, self.record.is_thinned
-        self._overlaps: dict[Hashable, list[_Overlap]] = {}
+        self._ways: dict[Hashable, _Way] = {}
         hints = stored.store.hints
         self._scratch_bytes = min(max(_SCRATCH_BYTES[0], hints.request_bytes * hints.parallel), _SCRATCH_BYTES[1])
 
@@ -85,18 +102,29 @@ class CheckpointReader(RecordReader, StateReader):
         return sum(shard.bytes_read for shard in self._shards.values())
 
     def prepare(self, found: Found, box: Box) -> _Prepared:
+        way = self._way(found, box)
+        return way, way.starts(found.key)
+
+    def prepare_all(self, founds: Sequence[Found], box: Box) -> list[_Prepared]:
+        way = self._way(founds[0], box)
+        if way.is_one_run:
+            shard, overlap = way.sources[0]
+            return [(way, (_start(shard, overlap, found.key),)) for found in founds]
+        return [(way, way.starts(found.key)) for found in founds]
+
+    def _way(self, found: Found, box: Box) -> _Way:
         key, entry, rank = found.key, found.entry, found.rank
         assert isinstance(entry, TensorEntry)
-        alike = entry.dtype, entry.shape, entry.part, entry.layout, rank, box
-        if (overlaps := self._overlaps.get(alike)) is None:
-            overlaps = []
+        is_common = self.entries.get(key) is entry
+        alike = entry.dtype, entry.shape, entry.part, entry.layout, rank, box, is_common
+        if (way := self._ways.get(alike)) is None:
+            sources: list[tuple[ShardReader, _Overlap]] = []
             for batch in _batches(self._pieces(entry, rank, box)):
-                overlaps += [_overlap(piece, writer, box, entry) for piece, writer in batch]
                 self._open(entry.part, [writer for _, writer in batch])
-                self._locate(key, entry, overlaps[-1:])  # A record that lies is found out early.
-            self._overlaps[alike] = overlaps
-        part = entry.part if self.entries.get(key) is entry else None
-        return entry.dtype, part, self._locate(key, entry, overlaps)
+                sources += [(self._shards[entry.part, by], _overlap(piece, by, box, entry)) for piece, by in batch]
+                _start(*sources[-1], key)  # A record that lies is found out early.
+            way = self._ways[alike] = _Way(entry.dtype, entry.part if is_common else None, sources, box)
+        return way
 
     def _pieces(self, entry: TensorEntry, rank: int | None, box: Box) -> Iterator[tuple[Box, int]]:
         if not all(box.size):
@@ -106,23 +134,14 @@ class CheckpointReader(RecordReader, StateReader):
         elif rank is not None:
             yield Box.whole(entry.shape), rank
 
-    def _locate(
-        self, key: str, entry: TensorEntry, overlaps: list[_Overlap]
-    ) -> list[tuple[ShardReader, int, _Overlap]]:
-        sources = []
-        for overlap in overlaps:
-            shard = self._shards[entry.part, overlap.rank]
-            start = shard.locate(key + overlap.name_suffix, overlap.spelled, overlap.piece_bytes)
-            sources.append((shard, start + overlap.start, overlap))
-        return sources
-
     def shared_reads(self, reads: Sequence[tuple[_Prepared, torch.Tensor]]) -> dict[str, bytes]:
         wanted: dict[str, list[tuple[int, int, Shape, bool]]] = {}
         sizes: Counter[str] = Counter()
-        for (_, part, sources), target in reads:
-            if part is not None:
-                sizes[part] += target.nbytes
-                wanted.setdefault(part, []).extend((o.rank, start, o.size, target.is_cpu) for _, start, o in sources)
+        for (way, starts), target in reads:
+            if way.part is not None:
+                sizes[way.part] += target.nbytes
+                sources = zip(way.sources, starts, strict=True)
+                wanted.setdefault(way.part, []).extend((o.rank, at, o.size, target.is_cpu) for (_, o), at in sources)
         return {
             part: xxhash.xxh3_128_digest(msgspec.msgpack.encode(sorted(ranges)))
             for part, ranges in wanted.items()
@@ -134,21 +153,28 @@ class CheckpointReader(RecordReader, StateReader):
         self, reads: Sequence[tuple[_Prepared, torch.Tensor]], shortcuts: Mapping[str, Shortcut] | None = None
     ) -> None:
         shortcuts = shortcuts or {}
-        work: dict[tuple[str | None, ShardReader], list[tuple[int, memoryview | Bounce]]] = {}
-        for (dtype_name, part, sources), target in reads:
-            dtype = memory.torch_dtype(dtype_name, self.url)
-            raw = memory.bytes_of(target) if sources and target.dtype == dtype and memory.is_raw(target) else None
-            for shard, start, overlap in sources:
-                jobs = work.setdefault((part if part in shortcuts else None, shard), [])
+        work: dict[tuple[str | None, ShardReader], _Jobs] = {}
+        ways: dict[_Way, tuple[torch.dtype, list[_Jobs]]] = {}
+        for way in dict.fromkeys([way for (way, _), _ in reads]):
+            part = way.part if way.part in shortcuts else None
+            lists = [work.setdefault((part, shard), []) for shard, _ in way.sources]
+            ways[way] = memory.torch_dtype(way.dtype, self.url), lists
+        targets = [target for _, target in reads]
+        for ((way, starts), target), raw in zip(reads, memory.bytes_if_raw(targets), strict=True):
+            dtype, lists = ways[way]
+            raw = raw if target.dtype is dtype else None
+            if raw is not None and way.is_one_run:
+                lists[0].append((starts[0], raw))
+                continue
+            for (_, overlap), start, jobs in zip(way.sources, starts, lists, strict=True):
                 if raw is not None and overlap.direct:
                     jobs.append((start, raw[overlap.direct[0] : overlap.direct[1]]))
                 else:
-                    jobs += self._bounces(
-                        start, dtype, overlap.strides, memory.box_of(target, overlap.at, overlap.size)
-                    )
+                    box = memory.box_of(target, overlap.at, overlap.size)
+                    jobs += self._bounces(start, dtype, overlap.strides, box)
         bounces = [job for jobs in work.values() for _, job in jobs if type(job) is Bounce]
         shards = sorted(work, key=lambda each: (each[0] is None, each[1].file.part, each[1].file.rank))
-        once = self._is_read_once({shard.file.part for _, shard in shards}, sum([each.nbytes for _, each in reads]))
+        once = self._is_read_once({shard.file.part for _, shard in shards}, sum([each.nbytes for each in targets]))
         with Scratch(bounces, self._scratch_bytes) as scratch:
             # What is shared comes first, and in one order on all ranks, so that none waits for long or in a circle.
             for part, shard in shards:

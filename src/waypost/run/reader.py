@@ -85,6 +85,10 @@ class StateReader(ValueReader):
     def prepare(self, found: Found, box: Box) -> Any:
         """Find a box of a tensor, and check that it is there. The result is for `read`."""
 
+    def prepare_all(self, founds: Sequence[Found], box: Box) -> list[Any]:
+        """`prepare`, for tensors that have one entry and one rank."""
+        return [self.prepare(found, box) for found in founds]
+
     @abstractmethod
     def read(self, reads: Sequence[tuple[Any, torch.Tensor]], shortcuts: Mapping[str, Shortcut] | None = None) -> None:
         """Fill each tensor with its prepared box, verified, and cast if its dtype is another."""

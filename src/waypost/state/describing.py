@@ -88,8 +88,7 @@ def _memory_signature(tensors: list[torch.Tensor]) -> list[Any]:
     addresses: list[Hashable] = list(map(torch.Tensor.data_ptr, tensors))
     if 0 in addresses:
         addresses = [at or memory.address(tensor) for at, tensor in zip(addresses, tensors, strict=True)]
-    sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
-    return [memory.repeats(addresses), list(sizes), list(map(torch.Tensor.storage_offset, tensors))]
+    return [memory.repeats(addresses), memory.storage_bytes(tensors), list(map(torch.Tensor.storage_offset, tensors))]
 
 
 def _refuse_too_many(batches: list[Batch], tensors: list[torch.Tensor]) -> None:

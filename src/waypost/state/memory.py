@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import json
+import operator
+import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -72,6 +74,14 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(array).cast("B")
 
 
+def bytes_if_raw(tensors: Sequence[torch.Tensor]) -> list[memoryview | None]:
+    """`bytes_of` each that `is_raw`. Each view keeps all the tensors alive."""
+    # A slice is made ten times sooner than a view of its own, so they are cut from one window onto all addresses.
+    array: Any = (ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)
+    array.owner, window = tensors, memoryview(array).cast("B")
+    return [window[(at := each.data_ptr() - 1) : at + each.nbytes] if is_raw(each) else None for each in tensors]
+
+
 def raw_copy(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if it `is_raw`, and otherwise a copy that is."""
     if is_raw(tensor):
@@ -110,6 +120,12 @@ def address(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr() or (torch_private.storage_id(tensor), tensor.storage_offset())
 
 
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for two tensors that are the same memory, laid out alike."""
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return address(tensor), tensor.get_device(), layout
+
+
 def repeats(addresses: Sequence[Hashable]) -> list[int] | None:
     """For each, the position of the first that equals it; None if all differ."""
     if len(set(addresses)) == len(addresses):
@@ -133,9 +149,15 @@ class Ties:
             return self._note(*this)
         return name
 
+    def are_new(self, addresses: Iterable[int]) -> bool:
+        return self._alone.keys().isdisjoint(addresses)
+
+    def add_new(self, names: Iterable[Any], tensors: Iterable[torch.Tensor], addresses: Iterable[int]) -> None:
+        """`first`, for tensors whose `addresses` all differ and `are_new`."""
+        self._alone.update(zip(addresses, zip(names, tensors, itertools.repeat(None)), strict=True))
+
     def _note(self, name: T, tensor: torch.Tensor, placed: Hashable) -> T:
-        layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), placed
-        first: T = self._crowded.setdefault((address(tensor), tensor.get_device(), layout), name)
+        first: T = self._crowded.setdefault((identity(tensor), placed), name)
         return first
 
 
@@ -155,6 +177,16 @@ def has_memory(tensor: torch.Tensor) -> bool:
 def holds(tensor: torch.Tensor, reach: int) -> bool:
     """`has_memory`, for a tensor whose `reach_bytes` are known."""
     return not reach or tensor.untyped_storage().nbytes() >= int(tensor.storage_offset()) * tensor.itemsize + reach
+
+
+def all_hold(tensors: Sequence[torch.Tensor], reach: int) -> bool:
+    """`holds`, for tensors of one dtype."""
+    starts = map(tensors[0].itemsize.__mul__, map(torch.Tensor.storage_offset, tensors))  # type: ignore[arg-type]
+    return bool(min(map(operator.sub, storage_bytes(tensors), starts)) >= reach)
+
+
+def storage_bytes(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)))
 
 
 def without_subclass(tensor: torch.Tensor) -> torch.Tensor | None:

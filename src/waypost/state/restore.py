@@ -13,7 +13,7 @@ import torch
 from waypost.errors import CorruptError
 from waypost.format import containers
 from waypost.format.containers import Branch
-from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, item_of
+from waypost.format.keys import OWN_ITEM, SHARED_KEY, escape, item_of, parts_of
 from waypost.format.record import TensorEntry, ValueEntry, VariedEntry
 from waypost.format.values import ENTRY, Tree, type_of
 from waypost.run.reader import Found, StateReader, first_held
@@ -28,6 +28,7 @@ from waypost.state.survey import Behind
 from waypost.state.tracker import Tracker
 
 _NEVER_SPECIAL = frozenset({type(None), bool, int, float, str, bytes, dict})
+_MANY = 8
 
 
 class LoadPlan(Restorer):
@@ -107,6 +108,18 @@ class LoadPlan(Restorer):
         if self._shared and key in self._shared and type_of(tree) != "entry":
             return self._twins.setdefault(self._shared[key], value)
         return value
+
+    def decode_fields(self, trees: dict[Any, Tree], key: str | None, lives: dict[Any, Any]) -> list[Any]:
+        children = list(map(lives.get, trees))
+        if key is None or len(trees) < _MANY or not _are_tensors(list(trees.values()), children):
+            return super().decode_fields(trees, key, lives)
+        keys = list(map(f"{key}/".__add__, parts_of(trees)))
+        if len(done := self.decode_in_place(keys, children)) == len(keys):
+            return children
+        return [
+            live if below in done else self.decode(ENTRY, below, live)
+            for below, live in zip(keys, children, strict=True)
+        ]
 
     def decode(self, tree: Tree, key: str | None, live: Any = None) -> Any:
         if key is None or type(live) in _NEVER_SPECIAL:
@@ -206,6 +219,11 @@ class LoadPlan(Restorer):
             children.update(kept)
         else:
             children += [child for _, child in kept]
+
+
+def _are_tensors(trees: list[Tree], lives: list[Any]) -> bool:
+    """Whether each is a tensor here, and is stored under a key of its own."""
+    return all(issubclass(kind, torch.Tensor) for kind in set(map(type, lives))) and trees.count(ENTRY) == len(trees)
 
 
 def _has(branch: Branch, name: Any) -> bool:

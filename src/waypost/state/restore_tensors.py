@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +19,7 @@ from waypost.format.layout import Box, Shape, strides_for
 from waypost.format.record import TensorEntry
 from waypost.format.shard_reader import Shortcut
 from waypost.run.reader import Found, StateReader
-from waypost.state import memory, torch_private
+from waypost.state import alike, memory, torch_private
 from waypost.state.findings import NO_KEYS, Findings, Globs
 from waypost.state.growing import Growth
 from waypost.state.markers import Piece, as_pieces
@@ -113,6 +116,42 @@ class TensorRestorer:
             return live  # This rank holds none of the pieces.
         return self._fresh(key, found, entry, live, mode)
 
+    def restore_all(self, keys: list[str], founds: list[Found], lives: list[Any], mode: LoadMode) -> list[int]:
+        """`restore`, in bulk, for those of `lives` that take what is stored as they are, and share no memory.
+
+        Returns their positions. Nothing is planned or noted for the others.
+        """
+        if self._growth.is_on:
+            return []
+        labels = zip(map(id, map(attrgetter("entry"), founds)), map(attrgetter("rank"), founds), strict=True)
+        groups = list(alike.groups(lives, labels))
+        uses = Counter(chain.from_iterable(group.addresses for group in groups))
+        crowded = {address for address, count in uses.items() if count > 1}
+        done: list[int] = []
+        for positions, members, local, addresses in groups:
+            box = self._box_taken(keys[positions[0]], founds[positions[0]], members[0], local[0])
+            if box is None or not (crowded.isdisjoint(addresses) and self._ties.are_new(addresses)):
+                continue
+            names, stored = list(map(keys.__getitem__, positions)), list(map(founds.__getitem__, positions))
+            is_anchored = mode.keeps_ties or members is not local or local[0].requires_grad
+            self.reads += zip(self._source.prepare_all(stored, box), local, strict=True)
+            self._ties.add_new(zip(names, stored, repeat(is_anchored)), local, addresses)
+            deque(map(self._loaded.setdefault, map(attrgetter("key", "rank"), stored), members), maxlen=0)
+            self.written.update(names)
+            done += positions
+        return done
+
+    def _box_taken(self, key: str, found: Found, live: Any, local: torch.Tensor) -> Box | None:
+        """The one box of what is stored that fills `local`, with no cast."""
+        entry = found.entry
+        if type(entry) is not TensorEntry or (entry.dtype, entry.shape) != (
+            memory.DTYPE_NAMES.get(local.dtype),
+            live.shape,
+        ):
+            return None
+        boxes = [Box.whole(entry.shape)] if live is local else [box for box, _ in self._locator.share(live, key).boxes]
+        return boxes[0] if len(boxes) == 1 and boxes[0].size == local.shape else None
+
     def _grown(self, key: str, found: Found, live: Any, mode: LoadMode) -> tuple[Found, Any]:
         """`found` as large as it is to become, and what to load it into."""
         assert isinstance(found.entry, TensorEntry)
@@ -158,11 +197,11 @@ class TensorRestorer:
         plain = local if type(local) in memory.PLAIN_TENSORS else memory.without_subclass(local)
         if plain is None or plain.layout is not torch.strided or plain.is_nested:
             return self._refuse(f"{key} is a {_describe(local)}, but was saved as a plain tensor", mode)
-        alike = id(found.entry), id(share), plain.dtype, plain.shape, plain.stride(), plain.is_meta, mode.loose
-        if (fit := self._fits.get(alike)) is None or not memory.holds(plain, fit.reach_bytes):
+        kind = id(found.entry), id(share), plain.dtype, plain.shape, plain.stride(), plain.is_meta, mode.loose
+        if (fit := self._fits.get(kind)) is None or not memory.holds(plain, fit.reach_bytes):
             if isinstance(found_fit := self._fit(key, found, local, plain, share, mode), bool):
                 return found_fit
-            fit = self._fits[alike] = found_fit
+            fit = self._fits[kind] = found_fit
         parts = share.parts(plain) if share else [(fit.whole, plain)]
         is_anchored = mode.keeps_ties or share is not None or plain.requires_grad
         first_key, first, was_anchored = self._ties.first((key, found, is_anchored), plain)

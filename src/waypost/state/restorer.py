@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -121,6 +122,28 @@ class Restorer(SmallDecoder):
         if isinstance(opened, Found):
             return self.tensors.restore(key, opened, live, self.scope.mode)
         return self.decode(opened, key, live) if is_anchored(live) else self.decode_plainly(opened, key, live)
+
+    def decode_in_place(self, keys: list[str], lives: list[Any]) -> set[str]:
+        """Match many tensors with their entries at once. Returns the keys of those that will be loaded in place.
+
+        It passes over whatever needs a closer look, which the caller then gives to `decode`.
+        """
+        entries = list(map(self.source.entries.get, keys))
+        founds: list[Any] = [
+            Found(key, entry, entry.rank)
+            if type(entry) is TensorEntry
+            else type(entry) is VariedEntry and self.pick(key)
+            for key, entry in zip(keys, entries, strict=True)
+        ]
+        if not all(founds):
+            keys, lives, founds = (list(compress(each, founds)) for each in (keys, lives, founds))
+        done = self.tensors.restore_all(keys, founds, lives, self.scope.mode)
+        if self.scope.mode.like is None:
+            for at in done:
+                if lives[at].requires_grad or type(lives[at]) is torch.nn.Parameter:
+                    self.names.add_tensor(keys[at], lives[at])
+        self.taken |= (taken := set(map(keys.__getitem__, done)))
+        return taken
 
     def entry_at(self, key: str) -> TensorEntry | ValueEntry | None:
         """What this rank would load from `key`, or else the first rank's."""

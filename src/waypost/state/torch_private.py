@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -24,6 +24,8 @@ _STATE_METHODS = (
     *("get_extra_state", "named_modules", "named_parameters", "_named_members"),
 )
 _QUICK_STATE = ("_parameters", "_buffers", "_state_dict_hooks", "_state_dict_pre_hooks", *_STATE_METHODS)
+_QUICK_LOAD = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "load_state_dict", "_load_from_state_dict")
+_FSDP2 = "torch.distributed.fsdp._fully_shard."
 _UNPLACED = type("Unplaced", (), {"placements": ()})()
 
 
@@ -48,6 +50,12 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return {name: each for name, each in module._parameters.items() if each is not None}
+
+
+def own_state(module: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
+    """Its own parameters and buffers, as torch puts them into a `state_dict()`."""
+    unsaved, held = module._non_persistent_buffers_set, (*module._parameters.items(), *module._buffers.items())
+    return {prefix + name: each for name, each in held if each is not None and name not in unsaved}
 
 
 def named_modules(root: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
@@ -98,7 +106,7 @@ def module_tree(root: torch.nn.Module) -> list[torch.nn.Module] | None:
             return None
         for hooks in filter(None, map(dict.get, own, repeat("_state_dict_pre_hooks"))):
             for hook in hooks.values():
-                if getattr(hook, "__module__", None) != "torch.distributed.fsdp._fully_shard._fsdp_param_group":
+                if getattr(hook, "__module__", None) != f"{_FSDP2}_fsdp_param_group":
                     return None
                 hook()
         modules += level
@@ -106,6 +114,34 @@ def module_tree(root: torch.nn.Module) -> list[torch.nn.Module] | None:
         if not level:
             return modules
     return None
+
+
+def hooks_of_a_plain_load(root: torch.nn.Module) -> list[Callable[[], object]] | None:
+    """If `load_state_dict()` only copies into parameters and buffers: FSDP2's hooks, which it would call after that."""
+    modules, plain = module_tree(root), torch.nn.Module
+    if modules is None or not all(map(hasattr, repeat(plain()), _QUICK_LOAD)):
+        return None
+    # That of BatchNorm only adds a count, where the state has none.
+    copying = plain._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict
+    own, kinds = list(map(vars, modules)), set[Any](map(type, modules))
+    before, after = (containers.values_in(map(dict.get, own, repeat(name))) for name in _QUICK_LOAD[:2])
+    homes = {getattr(getattr(hook, "hook", hook), "__module__", None) or "" for hook in before + after}
+    if (
+        type(root).load_state_dict is not plain.load_state_dict
+        or any(
+            kind._load_from_state_dict not in copying or kind.set_extra_state is not plain.set_extra_state
+            for kind in kinds
+        )
+        or any(any(map(dict.get, own, repeat(name))) for name in _QUICK_LOAD[2:])
+        or not all(home.startswith(_FSDP2) for home in homes)
+    ):
+        return None
+    keys = torch.nn.modules.module._IncompatibleKeys([], [])
+    return (
+        [partial(hook, each, keys) for each in modules for hook in each._load_state_dict_post_hooks.values()]
+        if after
+        else []
+    )
 
 
 def members_of(modules: Sequence[torch.nn.Module], kind: str) -> list[Any]:

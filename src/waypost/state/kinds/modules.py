@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from waypost.errors import MismatchError, UnsavableError
 from waypost.format import metadata
 from waypost.format.keys import escape, unescape
 from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
-from waypost.state import adapters, memory, torch_private, versions
+from waypost.state import adapters, in_place, memory, torch_private, versions
 from waypost.state.fragments import Fragment
 from waypost.state.kinds import structure
 from waypost.state.kinds.kind import Kind
@@ -89,28 +87,6 @@ def contents(modules: Sequence[nn.Module | Trainable]) -> Iterator[tuple[torch.T
             yield from ((tensor, 1) for tensor in (*each.parameters(), *each.buffers()))
 
 
-class _InPlaceAlready(TorchFunctionMode):
-    """Skips the copy of a DTensor onto itself, for which a new process would spend milliseconds on each shape."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.copy_ and len(args) == 2 and _are_one(*args):
-            torch.autograd.graph.increment_version(args[0])
-            return args[0]
-        return func(*args, **(kwargs or {}))
-
-
-def _are_one(target: Any, source: Any) -> bool:
-    if not all(map(torch_private.is_dtensor, (target, source))):
-        return False
-    one, other = map(torch_private.local_tensor, (target, source))
-    return (
-        type(one) is type(other) is torch.Tensor
-        and one.dtype == other.dtype
-        and one.is_set_to(other)
-        and torch_private.dtensor_kind(target) == torch_private.dtensor_kind(source)
-    )
-
-
 def restore(restorer: Restorer, tree: Tree, key: str, given: Any, modules: Sequence[nn.Module | Trainable]) -> Any:
     entries, findings = restorer.source.entries, restorer.findings
     restorer.taken.add(key)
@@ -134,7 +110,8 @@ def restore(restorer: Restorer, tree: Tree, key: str, given: Any, modules: Seque
         retied = structure.restore(restorer, key, view, is_item=True)
         loaded_frozen, adapted, dropped = [], [], []
         adapter = adapters.as_adapter(view, restorer.source.children.get(key, ())) if "peft" in sys.modules else None
-        for raw, live in view.state.items():
+        is_ordinary = not (adapting or retied or adapter or view.quantization)
+        for raw, live in _rest_after_bulk(restorer, key, view) if is_ordinary else view.state.items():
             name = view.name(raw)
             below = f"{key}/{adapter.stored.get(name, name) if adapter else name}"
             is_lazy = type(live) is not torch.Tensor and nn.parameter.is_lazy(live)
@@ -192,6 +169,19 @@ def restore(restorer: Restorer, tree: Tree, key: str, given: Any, modules: Seque
     return given
 
 
+def _rest_after_bulk(restorer: Restorer, key: str, view: ModuleView) -> list[tuple[str, Any]]:
+    """Match the view's ordinary tensors at once. Returns the entries of its state that need a look of their own."""
+    names = dict(zip(view.state, map(view.name, view.state), strict=True))
+    keys = {
+        raw: f"{key}/{name}"
+        for raw, name in names.items()
+        if name not in view.left_out and not raw.endswith(EXTRA_STATE)
+    }
+    with restorer.within(mode=_IN_PLACE):
+        done = restorer.decode_in_place(list(keys.values()), list(map(view.state.__getitem__, keys)))
+    return [(raw, live) for raw, live in view.state.items() if keys.get(raw) not in done]
+
+
 def _check_quantization(restorer: Restorer, key: str, live: torch.Tensor) -> None:
     """bitsandbytes cannot load how a weight was quantized, so that must be as it was."""
     stored = restorer.read_now(ENTRY, key, as_rank=restorer.scope.as_rank, to_cpu=True)
@@ -237,9 +227,7 @@ def _load(key: str, view: ModuleView, loaded_frozen: list[str], adapted: list[st
         if nn.parameter.is_lazy(own):
             own.materialize(view.state[raw].shape)
     try:
-        # Always, because a hook may have handed out copies, which only this call puts in place.
-        with _InPlaceAlready() if any(map(torch_private.is_dtensor, view.state.values())) else nullcontext():
-            view.load()
+        in_place.load(view)
     except RuntimeError as error:
         if not (adapted or converts):
             raise

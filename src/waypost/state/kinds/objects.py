@@ -9,7 +9,7 @@ from typing import Any
 from waypost.errors import UnsavableError
 from waypost.format import containers
 from waypost.format.values import ENTRY, Tree, tagged, type_of
-from waypost.state.kinds import optimizers
+from waypost.state.kinds import optimizer_saves, optimizers
 from waypost.state.kinds.kind import Kind
 from waypost.state.markers import is_stateful
 from waypost.state.optimizer_view import is_optimizer_like
@@ -38,7 +38,7 @@ def _save(walk: SaveWalk, key: str, value: Any) -> Tree:
     state = value.state_dict()
     if is_optimizer_like(value):
         walk.optimizers[key] = [value]
-        optimizers.save_inner(walk, value, state, key)
+        optimizer_saves.save_inner(walk, value, state, key)
     return walk.inside(Within.CONSTRUCTED, partial(_save_state, walk), state, key)
 
 

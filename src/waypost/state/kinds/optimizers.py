@@ -1,174 +1,44 @@
-"""Optimizers, stored by parameter name. The checkpoint says what state there is, and each parameter where it goes."""
+"""How optimizers are loaded. The checkpoint says what state there is, and each parameter where it goes."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from waypost.errors import UnsavableError
 from waypost.format import containers
 from waypost.format.keys import OWN_ITEM, are_plain, item_of
-from waypost.format.record import DEFAULT_PART, TensorEntry
+from waypost.format.record import TensorEntry, ValueEntry
 from waypost.format.values import ENTRY, Tree, tagged, type_of
 from waypost.run.merging import StoredGroup, all_groups, groups_in, plain_optimizer
-from waypost.state import memory, torch_fsdp1, torch_private
+from waypost.state import memory, torch_fsdp1
 from waypost.state.fragments import Fragment
 from waypost.state.kinds.kind import DECLINED, Kind
 from waypost.state.kinds.optimizer_owners import Owners
-from waypost.state.markers import Piece
+from waypost.state.kinds.optimizer_saves import contents, save, save_rest, text_of_tensors
 from waypost.state.optimizer_view import (
     Member,
     OptimizerView,
-    as_optimizers,
     groups_of,
-    handed_out,
     in_fragments,
     inner_optimizers,
     loading_exactly,
-    only_forwards,
     parameters_of,
 )
 from waypost.state.phases import Finishing, Planning
 from waypost.state.restore_tensors import LoadMode
 from waypost.state.restorer import Restorer
-from waypost.state.save_walk import SaveWalk, Within
 
 _IMPORTED = ""
 """The kind of an optimizer that came from another format."""
 _NO_OPTIONS = tagged("dict", {})
 _LATER_OPTIONS = {"amsgrad", "capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused", "maximize"}
 """Those that torch's optimizers have gained over time, and fill in for older state."""
-
-
-def save(walk: SaveWalk, key: str, value: Any, optimizers: Sequence[Optimizer]) -> Tree:
-    """One whose `state_dict()` lacks torch's form is declined, and stored as any other object is."""
-    given = list(value) if type(value) in (list, tuple) else [value]
-    if not all(map(only_forwards, given)):
-        return DECLINED
-    views = [OptimizerView(optimizer, key) for optimizer in optimizers]
-    if not all(view.is_standard for view in views):
-        return DECLINED
-    walk.out.optimizers += dict.fromkeys(each for view in views for each in (view.outer, view.holder))
-    walk.notes.setdefault("optimizers", []).append((key, walk.part, views))  # Until every parameter has its name.
-    if item_of(key) != OWN_ITEM:
-        walk.optimizers[key] = given
-        for number, view in enumerate(views):
-            save_inner(walk, view.holder, view.packed, f"{key}/{number}" if len(views) > 1 else key)
-    return walk.tree(tagged("optimizer", None), key)
-
-
-def save_inner(walk: SaveWalk, outer: Any, state: Any, key: str) -> None:
-    """A wrapper such as SAM may leave the optimizer inside it out of its `state_dict()`."""
-    inner = inner_optimizers(outer)
-    covered = set(_dicts_in(state)) if inner else set()
-    for name, optimizer in inner.items():
-        states = getattr(optimizer, "state", {}).values()
-        if as_optimizers(optimizer) == [optimizer] and not any(id(each) in covered for each in states):
-            walk.own("inner", f"{key}/{name}", optimizer)
-
-
-def _dicts_in(value: Any, depth: int = 0) -> Iterator[int]:
-    if isinstance(value, dict | list | tuple) and depth < 6:
-        yield id(value)
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from _dicts_in(child, depth + 1)
-
-
-def save_rest(walk: SaveWalk) -> None:
-    for key, walk.part, views in walk.notes.get("optimizers", ()):  # noqa: B020
-        groups, numbers, seen = [], itertools.count(), set[str]()
-        for view in views:
-            for number, fields in enumerate(named := view.named(walk.names, numbers)):
-                groups.append({"optimizer": view.kind, "options": view.options(number), "params": list(fields[0])})
-                _save_states(walk, f"{key}/state/", *fields, state=view.packed["state"])
-            held = set().union(*(names for names, *_ in named)) if len(views) > 1 else set()
-            if shared := seen & held:
-                raise UnsavableError(
-                    f"Two optimizers in {key} update {min(shared)}. A list of optimizers is merged by "
-                    "parameter name; put these in a dict."
-                )
-            seen |= held
-        walk.inside(Within.CONSTRUCTED, walk.entry, groups, f"{key}/param_groups")
-        if any(other := [view.other() for view in views]):
-            walk.inside(Within.CONSTRUCTED, walk.entry, other, f"{key}/other")
-        if hashes := {path: each for view in views for path, each in handed_out.get(view.holder, {}).items()}:
-            walk.own("handed_out", key, hashes)
-    walk.part = DEFAULT_PART
-    _save_sole_parameters(walk)
-
-
-def _save_states(
-    walk: SaveWalk,
-    prefix: str,
-    names: Sequence[str],
-    parameters: Sequence[Any],
-    likes: Sequence[Any],
-    indices: Sequence[Any],
-    *,
-    state: dict[Any, Any],
-) -> None:
-    """Of the parameters of one group. Mostly all have the same tensors, and so are taken at once."""
-    if Fragment in map(type, likes):
-        from waypost.state.kinds import fragments
-
-        members = list(map(Member, names, parameters, likes, indices))
-        cut = [(first.parameter, named, state.get(first.index, {})) for first, named in in_fragments(members)]
-        fragments.save_states(walk, prefix, cut)
-        if not (whole := [member for member in members if type(member.like) is not Fragment]):
-            return
-        names, _, likes, indices = zip(*whole, strict=True)
-    keys, states = list(map(prefix.__add__, names)), list[Any](map(state.get, indices))
-    if set(map(type, states)) == {dict} and Piece not in map(type, likes) and len(set(indices)) == len(indices):
-        fields, *others = set(map(tuple, states))
-        if not others and are_plain(fields):
-            ends = [f"/{field}" for field in fields]
-            if walk.add_tensors([key + end for key in keys for end in ends], containers.values_in(states)):
-                text = msgspec.json.encode(tagged("dict", dict.fromkeys(fields, ENTRY)))
-                walk.out.values.update(dict.fromkeys(keys, text))
-                return
-    for key, (like, index, each) in dict(zip(keys, zip(likes, indices, states, strict=True), strict=True)).items():
-        if index is not None:
-            walk.like = like
-            walk.entry(each, key)
-    walk.like = None
-
-
-def _save_sole_parameters(walk: SaveWalk) -> None:
-    """Those that only an optimizer holds, as master weights are."""
-    held = {key: parameters_of(optimizers) for key, optimizers in walk.optimizers.items()}
-    if all(map(walk.names.by_id.__contains__, map(id, itertools.chain(*held.values())))):
-        return
-    # A model may be in the state behind an object of its own.
-    stored = {tensor.data_ptr() for batch in walk.batches for tensor in batch.locals}
-    stored |= {tensor.data_ptr() for _, parts in walk.described.values() for _, tensor in parts}
-    sharded = {each.shape for b in walk.batches for each in b.placed or () if torch_private.is_dtensor(each)}
-    for key, parameters in held.items():
-        for number, parameter in enumerate(parameters):
-            if id(parameter) not in walk.names.by_id:
-                if torch_private.is_dtensor(parameter):
-                    local = torch_private.local_tensor(parameter)
-                    is_stored = local.data_ptr() in stored if local.numel() else parameter.shape in sharded
-                else:
-                    is_stored = nn.parameter.is_lazy(parameter) or parameter.data_ptr() in stored
-                if not is_stored:
-                    walk.own("parameters", f"{key}/{number}", parameter.detach())
-
-
-def contents(optimizers: Sequence[Optimizer]) -> Iterator[tuple[Any, int]]:
-    for holder in [getattr(each, "optim", each) for each in optimizers]:
-        if state := getattr(holder, "state", None):
-            yield list(state.values()), 1
-        else:  # It has not stepped yet.
-            for group in getattr(holder, "param_groups", ()):
-                moments = 2 if "betas" in group else int(bool(group.get("momentum")))
-                yield from ((parameter, moments) for parameter in group["params"] if parameter.requires_grad)
 
 
 def restore(restorer: Restorer, tree: Tree, key: str, given: Any, optimizers: Sequence[Optimizer]) -> Any:
@@ -378,13 +248,37 @@ def _states(
         live = view.packed["state"].get(first.index, {})
         state = fragments.restore_state(restorer, f"{key}/state/", first.parameter, named, live, on_device=on_device)
         states.append((first, state))
-    for member in members:
-        if member.index is not None and type(member.like) is not Fragment:
-            below = f"{key}/state/{member.name}"
-            mode = LoadMode(loose=True, like=member.like, like_key=member.name, on_device=on_device)
-            with restorer.within(mode=mode, as_rank=owners.rank_for(member)):
-                states.append((member, restorer.decode(ENTRY, below, view.packed["state"].get(member.index))))
+    whole = [member for member in members if member.index is not None and type(member.like) is not Fragment]
+    keys = [f"{key}/state/{member.name}" for member in whole]
+    lives = [view.packed["state"].get(member.index) for member in whole]
+    done = _states_in_place(restorer, keys, lives, whole[0].like) if whole else set()
+    for member, below, live in zip(whole, keys, lives, strict=True):
+        if below in done:
+            states.append((member, dict(live)))
+            continue
+        mode = LoadMode(loose=True, like=member.like, like_key=member.name, on_device=on_device)
+        with restorer.within(mode=mode, as_rank=owners.rank_for(member)):
+            states.append((member, restorer.decode(ENTRY, below, live)))
     return states
+
+
+def _states_in_place(restorer: Restorer, keys: list[str], lives: list[Any], like: Any) -> set[str]:
+    """Mostly all parameters of a group have the same tensors. Returns the keys of the states that were taken so."""
+    fields = tuple(lives[0]) if type(lives[0]) is dict else ()
+    if not (fields and are_plain(fields)):
+        return set()
+    usual, entries = ValueEntry(msgspec.Raw(text_of_tensors(fields))), restorer.source.entries
+    states = {
+        key: live
+        for key, live in zip(keys, lives, strict=True)
+        if type(live) is dict and tuple(live) == fields and entries.get(key) == usual
+    }
+    below = [f"{key}/{field}" for key in states for field in fields]
+    with restorer.within(mode=LoadMode(loose=True, like=like)):
+        done = restorer.decode_in_place(below, containers.values_in(states.values()))
+    taken = states.keys() - {each.rpartition("/")[0] for each in below if each not in done}
+    restorer.taken |= taken
+    return taken
 
 
 def _cast_moments(states: list[tuple[Member, Any]]) -> None:
