@@ -14,7 +14,7 @@ from waypost.saving.device_digests import device_digests
 from waypost.saving.overlap import Overlap
 from waypost.saving.parcels import PARCEL_BYTES, Delivery, Parcel, parcels_of, send
 from waypost.saving.plan import SavePlan, Stretch
-from waypost.state import memory, torch_private
+from waypost.state import memory
 from waypost.state.manifest import Captured
 
 _SMALL_BYTES, _JOINED_BYTES = 32 << 10, 512 << 10
@@ -25,7 +25,8 @@ class LiveBytes:
     """On the CPU there is no copy, except of small tensors, and of one at a time whose memory is not its bytes."""
 
     def __init__(self, plan: SavePlan, captured: Captured) -> None:
-        self._tensors, self._can_join = plan.tensors(captured), plan.is_copyable
+        self._tensors = plan.tensors(captured)
+        self._raw = memory.bytes_if_raw(self._tensors)
         self._devices = list(map(Device.of, self._tensors)) if plan.has_accelerator else None
         self.overlap: Overlap | None = None
         with awaited(set(filter(None, self._devices or ()))):
@@ -47,21 +48,21 @@ class LiveBytes:
         return tensor.detach()[stretch.start // row_bytes : stretch.stop // row_bytes]
 
     def _from_host(self, stretches: Iterable[Stretch]) -> Iterator[memoryview]:
-        small: list[torch.Tensor] = []
+        small: list[memoryview] = []
         size = 0
         for item, start, stop in stretches:
-            tensor = self._tensors[item]
-            joins = self._can_join and stop - start == tensor.nbytes <= _SMALL_BYTES and tensor.is_cpu
-            if small and not (joins and tensor.dtype is small[0].dtype and size < _JOINED_BYTES):
-                yield memory.bytes_of(memory.raw_copy(torch_private.joined(small)))
+            raw = self._raw[item] or memory.bytes_of(memory.raw_copy(self._tensors[item]))
+            is_small = stop - start <= _SMALL_BYTES
+            if small and not (is_small and size < _JOINED_BYTES):
+                yield memoryview(bytearray().join(small))
                 small, size = [], 0
-            if joins:
-                small.append(tensor)
-                size += stop
+            if is_small:
+                small.append(raw if stop - start == len(raw) else raw[start:stop])
+                size += stop - start
             else:
-                yield memory.bytes_of(memory.raw_copy(tensor))[start:stop]
+                yield raw[start:stop]
         if small:
-            yield memory.bytes_of(memory.raw_copy(torch_private.joined(small)))
+            yield memoryview(bytearray().join(small))
 
     def digests(self, groups: Iterable[Iterable[Stretch]]) -> list[bytes]:
         """A GPU digests its own tensors, which spares them a second trip to the host."""

@@ -6,7 +6,6 @@ import enum
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -133,10 +132,7 @@ class _Walk(SaveWalk):
         if isinstance(tensors[0], torch.Tensor) and (tensors is children or are_plain(children)):
             keys = list(map(f"{key}/".__add__, map(str, range(len(tensors))) if tensors is children else children))
             if self.add_tensors(keys, tensors):
-                if any(map(attrgetter("requires_grad"), tensors)) or nn.Parameter in map(type, tensors):
-                    for below, tensor in zip(keys, tensors, strict=True):
-                        if tensor.requires_grad or type(tensor) is nn.Parameter:
-                            self.names.add_tensor(below, tensor)
+                self.names.add_tensors(keys, tensors)
                 trees = [_ENTRY_TEXT] * len(keys) if tensors is children else dict.fromkeys(children, _ENTRY_TEXT)
                 return trees if kind == "list" else tagged(kind, trees, detail)
         return super()._encode_branch(branch, key)

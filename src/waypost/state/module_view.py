@@ -279,6 +279,13 @@ class ParameterNames:
         """A parameter outside any module."""
         self._loose.append((key, tensor, tensor))
 
+    def add_tensors(self, keys: Sequence[str], tensors: Sequence[Any]) -> None:
+        """Those of `tensors` that are parameters. Mostly none is."""
+        if any(map(attrgetter("requires_grad"), tensors)) or nn.Parameter in map(type, tensors):
+            for key, tensor in zip(keys, tensors, strict=True):
+                if tensor.requires_grad or type(tensor) is nn.Parameter:
+                    self.add_tensor(key, tensor)
+
     def add_pieces(self, key: str, pieces: Sequence[Piece]) -> None:
         """Parameters that are pieces. The optimizer state of a lone piece is sharded as the piece is."""
         if len(pieces) == 1:

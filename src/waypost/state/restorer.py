@@ -138,12 +138,11 @@ class Restorer(SmallDecoder):
         if not all(founds):
             keys, lives, founds = (list(compress(each, founds)) for each in (keys, lives, founds))
         done = self.tensors.restore_all(keys, founds, lives, self.scope.mode)
+        keys, lives = list(map(keys.__getitem__, done)), list(map(lives.__getitem__, done))
         if self.scope.mode.like is None:
-            for at in done:
-                if lives[at].requires_grad or type(lives[at]) is torch.nn.Parameter:
-                    self.names.add_tensor(keys[at], lives[at])
-        self.taken |= (taken := set(map(keys.__getitem__, done)))
-        return taken
+            self.names.add_tensors(keys, lives)
+        self.taken.update(keys)
+        return set(keys)
 
     def entry_at(self, key: str) -> TensorEntry | ValueEntry | None:
         """What this rank would load from `key`, or else the first rank's."""
