@@ -9,7 +9,7 @@ from functools import partial
 
 import safetensors.torch
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import waypost
 from benchmarks.command import COMMAND, python
@@ -164,8 +164,22 @@ def copying(folder):
         shutil.rmtree(run)
 
 
-class Rows(TensorDataset):
-    """`Batches` cannot know that a user's own class draws nothing."""
+class Rows(Dataset):
+    def __init__(self, inputs, labels):
+        self.inputs, self.labels = inputs, labels
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.labels[index]
+
+
+class Wrapped(Rows):
+    """It calls other code, so `Batches` cannot know that it draws nothing."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)
 
 
 def batching(folder):
@@ -173,7 +187,7 @@ def batching(folder):
         for _ in zip(range(BATCHES), batches, strict=False):
             pass
 
-    for kind, label in ((TensorDataset, "a TensorDataset"), (Rows, "a class of the user's")):
+    for kind, label in ((TensorDataset, "a TensorDataset"), (Rows, "a class that indexes"), (Wrapped, "any class")):
         for size in (8, 128):
             rows = kind(torch.rand(BATCHES * size, 16), torch.arange(BATCHES * size))
             yield (

@@ -337,18 +337,18 @@ def test_two_groups_save_apart(tmp_path):
     assert run_ranks(3, work) == [(0, 1), (1, 2), (2, 2)]
 
 
-@pytest.mark.parametrize("hands_out_copies", [False, True])
-def test_a_sharded_model_is_copied_into_only_where_it_was_not_read_in_place(run, hands_out_copies):
+@pytest.mark.parametrize("hook", [None, "that does nothing", "that hands out copies"])
+def test_a_sharded_model_is_copied_into_only_where_it_was_not_read_in_place(run, hook):
     def work(rank):
-        from waypost.state.kinds import modules
+        from waypost.state import in_place
 
-        def copies(_, state, *__):
-            state.update({name: tensor.clone() for name, tensor in state.items()})
+        def on_state_dict(_, state, *__):
+            state.update({name: tensor.clone() for name, tensor in state.items() if "copies" in hook})
 
-        saved, loaded, are_one, skipped = fully_shard(mlp(0)), fully_shard(mlp(1)), modules._are_one, []
-        modules._are_one = lambda *pair: skipped.append(are_one(*pair)) or skipped[-1]
-        if hands_out_copies:
-            loaded.register_state_dict_post_hook(copies)
+        saved, loaded, are_one, skipped = fully_shard(mlp(0)), fully_shard(mlp(1)), in_place._are_one, []
+        in_place._are_one = lambda *pair: skipped.append(are_one(*pair)) or skipped[-1]
+        if hook:
+            loaded.register_state_dict_post_hook(on_state_dict)
         waypost.save(run, {"model": saved})
         version = loaded[0].weight._version
         waypost.load(run, {"model": loaded})
@@ -356,4 +356,4 @@ def test_a_sharded_model_is_copied_into_only_where_it_was_not_read_in_place(run,
         assert loaded[0].weight._version > version
         return skipped
 
-    assert run_ranks(2, work)[0] == [not hands_out_copies] * 4
+    assert run_ranks(2, work)[0] == [hook != "that hands out copies"] * 4

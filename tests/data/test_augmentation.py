@@ -95,3 +95,82 @@ def test_only_a_dataset_that_cannot_draw_is_spared_the_seeding(kind, monkeypatch
     rows = torch.zeros(4)
     next(Batches(Subset(ConcatDataset([TensorDataset(rows), kind(rows)]), range(6)), batch_size=6))
     assert len(seeds) == (6 if kind is Noisy else 0)
+
+
+WIDTH = 2
+
+
+class Dice:
+    def __getitem__(self, index):
+        return random.random()
+
+
+def rows_of(getter, **more):
+    """A class of the user's, with `getter` as its `__getitem__`."""
+    members = {"__getitem__": getter, "__len__": lambda self: 6, "noise": property(lambda self: random.random())}
+    rows = type("Rows", (torch.utils.data.Dataset,), members | more)()
+    vars(rows).update(x=torch.arange(12.0), y=np.arange(12), columns={"ids": [[1, 2]] * 6}, transform=None)
+    vars(rows).update(dice=[Dice()] * 6, boxed=np.array([Dice()] * 6), rand=torch.zeros(6))
+    return rows
+
+
+def imports(self, at):
+    from random import random
+
+    return random()
+
+
+def counts(self, at):
+    self.last = at
+    return at
+
+
+def transformed(self, at):
+    return self.transform(self.x[at]) if self.transform else self.x[at]
+
+
+ONLY_INDEX = {
+    "pairs": lambda self, at: (self.x[at], self.y[at]),
+    "windows": lambda self, at: torch.from_numpy(self.y[at * WIDTH : (at + 1) * WIDTH].astype(np.int64)).long(),
+    "encodings": lambda self, at: {name: torch.tensor(column[at]) for name, column in self.columns.items()},
+    "no transform": transformed,
+}
+MAY_DRAW = {
+    "torch": lambda self, at: self.x[at] + torch.rand(()),
+    "at one index": lambda self, at: random.random() if at == 5 else 0.0,
+    "a method": lambda self, at: self.x[at].clone().normal_(),
+    "the seed": lambda self, at: torch.initial_seed(),
+    "a name that the dataset has too": lambda self, at: self.rand[at] + torch.rand(()),
+    "a comprehension": lambda self, at: [np.random.rand() for _ in range(2)],
+    "a property": lambda self, at: self.noise,
+    "an item": lambda self, at: self.dice[at][0],
+    "an array of objects": lambda self, at: self.boxed[at][0],
+    "a default": lambda self, at, draw=random.random: draw(),
+    "a closure": (lambda draw: lambda self, at: draw())(random.random),
+    "a global": lambda self, at: Dice()[at],
+    "itself": lambda self, at: len(self),
+    "an import": imports,
+    "a write": counts,
+}
+
+
+@pytest.mark.parametrize("name", [*ONLY_INDEX, *MAY_DRAW])
+def test_a_class_of_the_users_is_seeded_unless_its_code_only_indexes(name, monkeypatch):
+    seeds = []
+    monkeypatch.setattr(random, "seed", seeds.append)
+    next(Batches(rows_of((ONLY_INDEX | MAY_DRAW)[name]), batch_size=6))
+    assert len(seeds) == (0 if name in ONLY_INDEX else 6)
+
+
+def test_a_bulk_read_is_seeded_whatever_getitem_does():
+    rows = rows_of(ONLY_INDEX["pairs"], __getitems__=lambda self, indices: torch.rand(len(indices)).tolist())
+    assert torch.equal(*(next(Batches(rows, batch_size=6)) for _ in range(2)))
+
+
+def test_a_transform_that_is_set_later_draws_as_if_it_had_always_been_there():
+    early, late = rows_of(transformed), rows_of(transformed)
+    early.transform = torch.rand_like
+    first, second = Batches(early, batch_size=3), Batches(late, batch_size=3)
+    assert not torch.equal(next(first), next(second))
+    late.transform = torch.rand_like
+    assert torch.equal(next(first), next(second))

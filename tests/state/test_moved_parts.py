@@ -139,7 +139,7 @@ def test_a_renamed_part_is_refused_by_name(tmp_path, job, part):
     [
         ("plain", "_state_dict_hooks _state_dict_pre_hooks _named_members _save_to_state_dict _is_param"),
         ("plain", "_foreach_copy_ flatten_dense_tensors TensorGuards _optimizer_load_state_dict_pre_hooks"),
-        ("FSDP with syncs", "init_unsharded_param _partial_reduce_output _is_param"),
+        ("FSDP with syncs", "init_unsharded_param _partial_reduce_output _is_param _load_state_dict_post_hooks"),
         ("DDP", "_ddp_init_helper _has_rebuilt_buckets"),  # Between two ranks, the order of the buckets is no matter.
     ],
 )
@@ -233,6 +233,7 @@ def test_every_private_name_that_is_used_is_a_features_part_or_has_a_way_round()
     checked_in_place |= {*torch_fsdp1._HOOKS, "_flat_param", "_fsdp_flattened"}
     checked_in_place |= {"_local_shard", "_saved_grad_shard", "_metadata"}  # These are there only at times.
     speed_ups = {"_C", "_dynamo", "_nn", "_foreach_copy_", "_is_param", *torch_private._QUICK_STATE}
+    speed_ups |= {"_load_state_dict_post_hooks"}
     used = set()
     for module in (torch_private, torch_ddp, torch_fsdp, torch_fsdp1):
         for node in ast.walk(ast.parse(Path(module.__file__).read_text(encoding="utf-8"))):

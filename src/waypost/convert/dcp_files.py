@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from waypost.convert.foreign import Extent, ForeignTensor, Summed, assembled
+from waypost.convert.extents import Extent, Summed
+from waypost.convert.foreign import ForeignTensor, assembled
 from waypost.convert.pickles import unpickle
 from waypost.convert.torch_reader import read_saved
 from waypost.convert.torch_writer import Archive

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from waypost.convert.foreign import Extent, ForeignState, ForeignTensor, in_memory, put
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignState, ForeignTensor, in_memory, put
 from waypost.convert.torch_reader import read_saved
 from waypost.errors import CorruptError, MismatchError
 from waypost.format.layout import Box, Shape, span_of, strides_for

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from waypost.convert import dcp_files, deepspeed_files, hugging_face, llmq, megatron, sharded_folders
-from waypost.convert.foreign import Extent, ForeignState, as_items
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignState, as_items
 from waypost.convert.json_files import read_json
 from waypost.convert.probing import is_file
 from waypost.convert.safetensors_files import INDEX_SUFFIX, SUFFIX, refuse_pointer

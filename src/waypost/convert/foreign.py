@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 import operator
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from waypost.convert.extents import Extent, Run, Summed, read_together
 from waypost.device import Device
-from waypost.errors import CorruptError, NotFoundError
 from waypost.format.layout import ITEM_BYTES, Box, Shape, span_of, strides_for
-from waypost.format.record import Entry, ValueEntry
+from waypost.format.record import Entry, TensorEntry, ValueEntry
 from waypost.format.sealed import parse
 from waypost.format.shard_reader import Segment, Shortcut
 from waypost.format.values import Tree
@@ -26,52 +24,9 @@ from waypost.loading.slabs import slabs
 from waypost.parallel import each
 from waypost.run.reader import Found, StateReader
 from waypost.state import memory
-from waypost.storage.base import Store
 
 _SCRATCH_BYTES = 8 << 20
-_CHECK_BYTES = 8 << 20
 _SLAB_BYTES = 32 << 20
-
-
-class Extent:
-    """`size` bytes of a file, from `start` on. It keeps no file open."""
-
-    def __init__(self, store: Store, key: str, start: int, size: int) -> None:
-        self.store, self.key, self.start, self.size = store, key, start, size
-        self.url = f"{store.url}/{key}"
-
-    @classmethod
-    def of_file(cls, store: Store, key: str) -> Extent:
-        try:
-            with closing(store.open(key)) as blob:
-                return cls(store, key, 0, blob.size)
-        except NotFoundError:
-            raise CorruptError(f"{store.url}/{key} is missing, so the checkpoint is incomplete.") from None
-
-    def part(self, start: int, size: int, what: str) -> Extent:
-        if not 0 <= start <= start + size <= self.size:
-            raise CorruptError(
-                f"{self.url} is truncated: {what} ends at byte {self.start + start + size}, "
-                f"past the end at {self.start + self.size}. Fetch the file again."
-            )
-        return Extent(self.store, self.key, self.start + start, size)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        hints = self.store.hints
-
-        def read(at: int) -> None:
-            piece = buffer[at : at + hints.request_bytes]
-            if blob.read_into(self.start + offset + at, [piece]) != len(piece):
-                raise CorruptError(f"{self.url} is truncated: it ends before byte {self.start + offset + len(buffer)}.")
-
-        with closing(self.store.open(self.key)) as blob:
-            each(read, range(0, len(buffer), hints.request_bytes), threads=hints.parallel if hints.gap_bytes else 1)
-
-    def read(self, offset: int, size: int, what: str) -> bytes:
-        self.part(offset, size, what)
-        buffer = bytearray(size)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
 
 
 @dataclass(eq=False)
@@ -84,6 +39,8 @@ class ForeignTensor:
     """Puts a box, which is not empty, into a tensor of the box's size and of any dtype."""
     order: Shape | None = None
     """As in a `Form`."""
+    run_for: Callable[[Box, torch.Tensor], Run | None] = lambda box, target: None
+    """In place of `fill`, if the box is one run of a file's bytes that the tensor takes as they are."""
 
 
 _Read: TypeAlias = tuple[tuple[ForeignTensor, Box], torch.Tensor]
@@ -105,16 +62,25 @@ class Strided(NamedTuple):
         order = None
         if self.strides != strides_for(self.shape, None):
             order = memory.order_of(torch.empty_strided(self.shape, self.strides, device="meta"))
-        return ForeignTensor(self.dtype, self.shape, self._fill, order)
+        return ForeignTensor(self.dtype, self.shape, self._fill, order, self._run_for)
+
+    def _first(self, box: Box) -> int:
+        return self.offset + sum(map(operator.mul, box.offset, self.strides))
+
+    def _run_for(self, box: Box, target: torch.Tensor) -> Run | None:
+        dense = strides_for(box.size, None)
+        is_run = dense == self.strides or all(
+            n == 1 or a == b for n, a, b in zip(box.size, self.strides, dense, strict=True)
+        )
+        if is_run and target.dtype is memory.DTYPES.get(self.dtype) and memory.is_raw(target):
+            return Run(self.extent, self._first(box) * target.itemsize, memory.bytes_of(target))
+        return None
 
     def _fill(self, box: Box, target: torch.Tensor) -> None:
-        dtype = memory.torch_dtype(self.dtype, self.extent.url)
-        first = self.offset + sum(at * stride for at, stride in zip(box.offset, self.strides, strict=True))
-        dense = strides_for(box.size, None)
-        is_run = all(n == 1 or a == b for n, a, b in zip(box.size, self.strides, dense, strict=True))
-        if is_run and target.dtype == dtype and memory.is_raw(target):
-            self.extent.read_into(first * dtype.itemsize, memory.bytes_of(target))
+        if run := self._run_for(box, target):
+            self.extent.read_into(run.offset, run.buffer)
             return
+        dtype, first = memory.torch_dtype(self.dtype, self.extent.url), self._first(box)
         for start, part in self._parts(first, target.detach(), _SCRATCH_BYTES // dtype.itemsize):
             scratch = torch.empty(span_of(tuple(part.shape), self.strides), dtype=dtype, device="cpu")
             self.extent.read_into(start * dtype.itemsize, memory.bytes_of(scratch))
@@ -165,7 +131,11 @@ class ForeignReader(StateReader):
     def __init__(
         self, url: str, entries: Mapping[str, Entry], tensors: Mapping[str, ForeignTensor], *, threads: int
     ) -> None:
-        self.url, self.entries, self.per_rank, self._tensors, self._threads = url, entries, {}, tensors, threads
+        self.url, self.per_rank, self._tensors, self._threads = url, {}, tensors, threads
+        alike: dict[TensorEntry, TensorEntry] = {}  # A load matches in bulk the tensors that have one entry.
+        self.entries = {
+            key: alike.setdefault(each, each) if type(each) is TensorEntry else each for key, each in entries.items()
+        }
         self._bytes_read, self._lock = 0, threading.Lock()
 
     @property
@@ -184,10 +154,19 @@ class ForeignReader(StateReader):
         reads: Sequence[_Read],
         shortcuts: Mapping[str, Shortcut] | None = None,
     ) -> None:
-        on_host = [job for job in reads if not Device.of(job[1])]
+        runs, on_host, on_gpus = list[Run](), list[_Read](), list[_Read]()
+        for job in reads:
+            (tensor, box), target = job
+            if all(box.size) and (run := tensor.run_for(box, target)):
+                runs.append(run)
+            else:
+                (on_gpus if Device.of(target) else on_host).append(job)
+        read_together(runs, threads=self._threads)
+        with self._lock:
+            self._bytes_read += sum(len(run.buffer) for run in runs)
         # Another thread would copy on another stream than the caller's.
         each(self._fill, on_host, threads=self._threads if all(target.is_cpu for _, target in on_host) else 1)
-        self._read_to_gpus([job for job in reads if Device.of(job[1])])
+        self._read_to_gpus(on_gpus)
 
     @torch.inference_mode()
     def _fill(self, job: _Read) -> None:
@@ -214,33 +193,6 @@ class ForeignReader(StateReader):
 
         with Scratch(bounces, _SLAB_BYTES) as scratch:
             scratch.read(list(enumerate(bounces)), partial(each, fill, threads=self._threads))
-
-
-class Summed(Extent):
-    """A zip member. Its CRC is summed as it is read in order, so that checking it rarely costs a second read."""
-
-    def __init__(self, extent: Extent, crc: int) -> None:
-        super().__init__(extent.store, extent.key, extent.start, extent.size)
-        self._expected, self._crc, self._summed = crc, 0, 0
-        self._lock, self._used = threading.Lock(), False
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        super().read_into(offset, buffer)
-        with self._lock:
-            self._used = True
-            if offset == self._summed:
-                self._crc, self._summed = zlib.crc32(buffer, self._crc), offset + len(buffer)
-
-    def check(self) -> None:
-        """Raise if it has been read from and is damaged. torch writes 0 where it was told to skip the CRC."""
-        if not (self._used and self._expected):
-            return
-        while rest := min(self.size - self._summed, _CHECK_BYTES):
-            self.read_into(self._summed, memoryview(bytearray(rest)))
-        if self._crc != self._expected:
-            raise CorruptError(
-                f"{self.url} is damaged: bytes {self.start}-{self.start + self.size} do not match their CRC."
-            )
 
 
 @dataclass

@@ -11,7 +11,8 @@ import msgspec
 import torch
 
 from waypost.convert import dcp_files
-from waypost.convert.foreign import Extent, ForeignState, ForeignTensor
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignState, ForeignTensor
 from waypost.convert.json_files import read_json
 from waypost.convert.model_files import ModelFolder
 from waypost.convert.naming import fit_to_skeleton

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from waypost.convert.foreign import Extent, ForeignState, ForeignTensor, adam_state, assembled
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignState, ForeignTensor, adam_state, assembled
 from waypost.convert.json_files import parse_json
 from waypost.convert.safetensors_files import read_header
 from waypost.errors import CorruptError, MismatchError

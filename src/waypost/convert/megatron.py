@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from waypost.convert.dcp_files import METADATA_NAME, read_flat
-from waypost.convert.foreign import Extent, ForeignState, ForeignTensor, adam_state
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignState, ForeignTensor, adam_state
 from waypost.convert.json_files import parse_json
 from waypost.convert.torch_reader import read_saved
 from waypost.errors import CorruptError, MismatchError

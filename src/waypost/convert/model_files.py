@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from waypost.convert.foreign import Extent, ForeignTensor
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignTensor
 from waypost.format.keys import escape
 from waypost.state.folder_files import Files
 from waypost.state.hub_forms import Pretrained

@@ -18,7 +18,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from waypost.convert.foreign import Extent, ForeignTensor, Strided
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignTensor, Strided
 from waypost.errors import CheckpointError, CorruptError, MismatchError
 from waypost.format import metadata
 from waypost.state import memory

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from waypost.convert.foreign import Extent, ForeignTensor, Strided
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignTensor, Strided
 from waypost.convert.json_files import parse_json, read_json
 from waypost.errors import CorruptError, MismatchError
 from waypost.format.layout import ITEM_BYTES, Count, StoredShape, in_header, strides_for

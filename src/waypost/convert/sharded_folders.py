@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from waypost.convert import dcp_files
-from waypost.convert.foreign import Extent, ForeignState, ForeignTensor, as_items
+from waypost.convert.extents import Extent
+from waypost.convert.foreign import ForeignState, ForeignTensor, as_items
 from waypost.convert.torch_reader import read_saved
 from waypost.errors import CorruptError, MismatchError
 from waypost.storage.base import Listing, Store

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from typing import Any
 
-from waypost.convert.foreign import Extent, Summed
+from waypost.convert.extents import Extent, Summed
 from waypost.convert.pickles import Storage, settle, unpickle
 from waypost.errors import CorruptError, MismatchError
 from waypost.format.layout import ITEM_BYTES

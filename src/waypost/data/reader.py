@@ -5,14 +5,15 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, Subset, default_collate
 
+from waypost.data.drawless import Drawless
 from waypost.data.order import SampleOrder, derive_key
-from waypost.data.tokens import TokenFiles
 
 
 class Seeder:
@@ -56,15 +57,25 @@ class BatchReader(Dataset[Any]):
         self._order = order
         self._collate = default_collate if collate_fn is None else collate_fn
         self._in_bulk = _reads_in_bulk(dataset)
-        self._sample_seeder = None if _draws_nothing(dataset) else Seeder(order.seed, "sample")
+        self._sample_seeder = Seeder(order.seed, "sample")
         self._collate_seeder = None if collate_fn is None else Seeder(order.seed, "collate")
+
+    @cached_property
+    def _drawless(self) -> Drawless:
+        return Drawless(self.dataset)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is spawned judges its own copy of the dataset."""
+        return {name: value for name, value in vars(self).items() if name != "_drawless"}
 
     def __getitem__(self, spans: list[range]) -> Any:
         positions = [position for span in spans for position in span]
-        seeds = self._sample_seeder is not None or self._collate_seeder is not None
+        indices = [index for span in spans for index in self._order.indices(span)]
+        may_draw = not self._drawless
+        seeds = may_draw or self._collate_seeder is not None
         try:
             with generators_kept() if seeds and not self.in_worker else nullcontext():
-                samples = self._read(positions, [index for span in spans for index in self._order.indices(span)])
+                samples = self._read_seeded(positions, indices) if may_draw else [self.dataset[at] for at in indices]
                 if self._collate_seeder is not None:
                     self._collate_seeder.seed(positions[0])
                 return self._collate(samples)
@@ -72,9 +83,7 @@ class BatchReader(Dataset[Any]):
             # Passed on as it is, it would end the training loop as if all were well.
             raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
 
-    def _read(self, positions: list[int], indices: list[int]) -> Any:
-        if self._sample_seeder is None:
-            return [self.dataset[index] for index in indices]
+    def _read_seeded(self, positions: list[int], indices: list[int]) -> Any:
         if self._in_bulk:
             self._sample_seeder.seed(positions[0])
             return self.dataset.__getitems__(indices)
@@ -83,19 +92,6 @@ class BatchReader(Dataset[Any]):
             self._sample_seeder.seed(position)
             samples.append(self.dataset[index])
         return samples
-
-
-def _draws_nothing(dataset: Any) -> bool:
-    """By its exact class, since a subclass may augment.
-
-    Watching a dataset would not do: one that reads a generator's seed or state leaves no trace in the generator.
-    """
-    kind = type(dataset)
-    if kind is Subset:
-        return _draws_nothing(dataset.dataset) and _draws_nothing(dataset.indices)
-    if kind in (ConcatDataset, TensorDataset):
-        return all(map(_draws_nothing, dataset.datasets if kind is ConcatDataset else dataset.tensors))
-    return kind in (TokenFiles, list, tuple, range, torch.Tensor, np.ndarray, np.memmap)
 
 
 def _reads_in_bulk(dataset: Any) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from itertools import repeat
 from operator import attrgetter, itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -136,7 +137,7 @@ def hooks_of_a_plain_load(root: torch.nn.Module) -> list[Callable[[], object]] |
         or not all(home.startswith(_FSDP2) for home in homes)
     ):
         return None
-    keys = torch.nn.modules.module._IncompatibleKeys([], [])
+    keys = SimpleNamespace(missing_keys=[], unexpected_keys=[])
     return (
         [partial(hook, each, keys) for each in modules for hook in each._load_state_dict_post_hooks.values()]
         if after

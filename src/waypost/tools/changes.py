@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from waypost.format.layout import ITEM_BYTES
@@ -63,37 +64,42 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(width, torch.int64)).view(len(tensor), -1)
 
 
+def _norm(values: torch.Tensor) -> float:
+    """A product takes a fraction of the time of `vector_norm`."""
+    return math.sqrt(torch.vdot(values, values).item().real)
+
+
 class _Tally:
     def __init__(self) -> None:
         self._changed = self._elements = 0
         self._largest = self._change = self._base = 0.0
 
     def add(self, one: torch.Tensor, other: torch.Tensor) -> None:
+        """It may overwrite `other`."""
         self._elements += len(one)
         old, new = _wide(one), _wide(other)
         if one.dtype == other.dtype:
             # By bits, so that a NaN equals itself, and 64-bit integers are not rounded first.
-            differs = _bytes(one) != _bytes(other)
-            differs = differs.any(dim=1) if differs.shape[1] > 1 else differs[:, 0]
+            unequal = _bytes(one).numpy() != _bytes(other).numpy()
+            differs = torch.from_numpy(unequal.any(axis=1) if unequal.shape[1] > 1 else unequal[:, 0])
         elif old is None or new is None:
-            differs = torch.ones(len(one), dtype=torch.bool)
+            differs = torch.ones(len(one), dtype=torch.bool, device="cpu")
         else:
             differs = (old != new) & ~(old.isnan() & new.isnan())
-        changed = int(differs.count_nonzero())
+        changed = int(np.count_nonzero(differs.numpy()))
         self._changed += changed
         if old is None or new is None:
             self._change = math.nan
             return
-        base = float(torch.linalg.vector_norm(old))
-        if not math.isfinite(base):  # Masks hold infinities that never change.
-            base = float(torch.linalg.vector_norm(old[old.isfinite()]))
+        if not math.isfinite(base := _norm(old)):  # Masks hold infinities that never change.
+            base = _norm(old[old.isfinite()])
         self._base = math.hypot(self._base, base)
         if changed:
-            change = (new - old).abs()
-            if not math.isfinite(norm := float(torch.linalg.vector_norm(change))):
-                norm = float(torch.linalg.vector_norm(change.masked_fill_(~differs, 0)))
+            change = (new - old).abs() if new.is_complex() or old.is_complex() else new.sub_(old).abs_()
+            if not math.isfinite(norm := _norm(change)):
+                norm = _norm(change.masked_fill_(~differs, 0))
             self._change = math.hypot(self._change, norm)
-            self._largest = max(self._largest, float(change.max()))
+            self._largest = max(self._largest, float(change.numpy().max()))
 
     def change(self) -> Change:
         if not math.isfinite(self._change):

@@ -78,8 +78,13 @@ def _fill(reader: CheckpointReader, key: str, box: Box, target: torch.Tensor) ->
 
 def _fill_mean(terms: Sequence[tuple[CheckpointReader, float]], key: str, box: Box, target: torch.Tensor) -> None:
     wide = target.dtype if memory.DTYPE_NAMES[target.dtype] in ("float64", "complex64", "complex128") else torch.float32
-    total, term = (torch.zeros(box.size, dtype=wide, device="cpu") for _ in range(2))
-    for reader, share in terms:
+    total, term = (torch.empty(box.size, dtype=wide, device="cpu") for _ in range(2))
+    total = target if target.dtype == wide else total
+    (first, share), *others = terms
+    _fill(first, key, box, total)
+    if share != 1:
+        total.mul_(share)
+    for reader, share in others:
         _fill(reader, key, box, term)
         total.add_(term, alpha=share)
     put(target, total.div_(sum(share for _, share in terms)))
