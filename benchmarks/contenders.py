@@ -157,9 +157,10 @@ class Waypost(Contender):
     checkpointer = None
     saved = None
     """The checkpoint of the last asynchronous save, until it is cleared."""
+    keep = None
 
     def prepare(self):
-        self.checkpointer = waypost.Checkpointer(self.folder / "run", self.state, overlap=self.overlap)
+        self.checkpointer = waypost.Checkpointer(self.folder / "run", self.state, overlap=self.overlap, keep=self.keep)
         self.steps = itertools.count(self.checkpointer.resume() + 1)
 
     def start(self):
@@ -192,6 +193,17 @@ class Waypost(Contender):
     def close(self):
         if self.checkpointer:
             self.checkpointer.close()
+
+
+class Keeping(Waypost):
+    """Each asynchronous save takes the place of the one before, which retention deletes."""
+
+    keep = waypost.Keep(last=1)
+
+    def clear(self):
+        if self.checkpointer:
+            self.checkpointer.wait()
+        Contender.clear(self)
 
 
 class Dcp(Contender):
@@ -310,6 +322,7 @@ CONTENDERS = {
     "hashed": Hashed,
     "direct": Direct,
     "waypost": Waypost,
+    "keeping": Keeping,
     "dcp": Dcp,
     "torchsnapshot": TorchSnapshot,
     "torch_checkpointing": TorchCheckpointing,

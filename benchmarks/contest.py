@@ -22,7 +22,7 @@ from benchmarks.workloads import fingerprint, local_tensors
 
 PATIENCE_S = 180
 CONTENDERS = LIBRARIES | PLAIN_FILES
-ALL_PEERS = [name for name in CONTENDERS if name not in ("bare", "hashed", "direct", "waypost")]
+ALL_PEERS = [name for name in CONTENDERS if name not in ("bare", "hashed", "direct", "waypost", "keeping")]
 PEERS = os.environ.get("BENCH_PEERS", " ".join(ALL_PEERS)).split()
 if unknown := set(PEERS) - set(ALL_PEERS):
     sys.exit(f"BENCH_PEERS names {unknown.pop()}, which is no peer. Choose from {', '.join(ALL_PEERS)}.")

@@ -199,7 +199,12 @@ def stall():
 
 def save():
     compete(_saves, names=everyone("save"))
-    compete(_saves_on_disk, names=everyone("save", bare="direct"), in_memory=False)
+    entered = everyone("save", bare="direct")
+    samples, _ = run(_saves_on_disk, names=[*entered, "keeping"], in_memory=False)
+    keeping = {row: figures.pop("keeping") for row, figures in samples.items()}
+    kept = {"direct": samples["write-disk"]["direct"], "waypost": keeping["write-disk"]}
+    record_medians({"write-kept": kept}, kept)
+    record_medians(samples, entered)
 
 
 def load():

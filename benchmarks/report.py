@@ -21,6 +21,7 @@ ROWS = {
     "save-tmpfs": "`large`: blocking save",
     "save-disk": "`large`: blocking save, on disk",
     "write-disk": "`large`: write after the stall, on disk",
+    "write-kept": "the same with `Keep(last=1)`",
     "save-cached": "bytes left in the page cache over bytes saved",
     "load-warm": "`large`: load, from the page cache",
     "load-hashed": "the same, where bare hashes too",

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 from types import SimpleNamespace
 
@@ -284,3 +285,22 @@ def test_init_from_finds_a_model_behind_a_wrapper_and_leaves_the_optimizer(tmp_p
         assert checkpointer.resume() == 0
     assert_same(dict(live.state_dict()), dict(saved.state_dict()))
     assert not fresh.state
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_a_files_small_tensors_share_their_reads(tmp_path, name, monkeypatch):
+    saved, live = (nn.Sequential(*(nn.Linear(8, 8) for _ in range(200))) for _ in range(2))
+    (torch.save if name == "model.pt" else save_file)(saved.state_dict(), tmp_path / name)
+    reads, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(1) or preadv(*arguments))
+    waypost.load(tmp_path / name, {"model": live})
+    assert_same(live.state_dict(), saved.state_dict())
+    assert 0 < len(reads) < 40
+
+
+def test_damage_to_one_of_many_small_tensors_in_a_torch_file_is_found(tmp_path):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20)))
+    torch.save(model.state_dict(), file := tmp_path / "model.pt")
+    flip(file, file.read_bytes().index(model[10].weight.detach().numpy().tobytes()))
+    with pytest.raises(waypost.CorruptError, match="do not match their CRC"):
+        waypost.load(file, {"model": model})

@@ -139,7 +139,7 @@ def test_a_renamed_part_is_refused_by_name(tmp_path, job, part):
     [
         ("plain", "_state_dict_hooks _state_dict_pre_hooks _named_members _save_to_state_dict _is_param"),
         ("plain", "_foreach_copy_ flatten_dense_tensors TensorGuards _optimizer_load_state_dict_pre_hooks"),
-        ("FSDP with syncs", "init_unsharded_param _partial_reduce_output _is_param _load_state_dict_post_hooks"),
+        ("FSDP with syncs", "init_unsharded_param _partial_reduce_output _is_param"),
         ("DDP", "_ddp_init_helper _has_rebuilt_buckets"),  # Between two ranks, the order of the buckets is no matter.
     ],
 )

@@ -129,6 +129,7 @@ def hooks_of_a_plain_load(root: torch.nn.Module) -> list[Callable[[], object]] |
     homes = {getattr(getattr(hook, "hook", hook), "__module__", None) or "" for hook in before + after}
     if (
         type(root).load_state_dict is not plain.load_state_dict
+        or adapts_to_loads(plain())  # A library has patched torch's class.
         or any(
             kind._load_from_state_dict not in copying or kind.set_extra_state is not plain.set_extra_state
             for kind in kinds
