@@ -304,3 +304,9 @@ def test_damage_to_one_of_many_small_tensors_in_a_torch_file_is_found(tmp_path):
     flip(file, file.read_bytes().index(model[10].weight.detach().numpy().tobytes()))
     with pytest.raises(waypost.CorruptError, match="do not match their CRC"):
         waypost.load(file, {"model": model})
+
+
+def test_live_tensors_that_overlap_do_not_make_a_torch_file_look_damaged(tmp_path):
+    torch.save({"d": {"a": torch.ones(2, 3), "b": torch.full((6,), 2.0)}}, file := tmp_path / "d.pt")
+    waypost.load(file, {"d": {"a": (flat := torch.zeros(6)).view(2, 3), "b": flat}})
+    assert flat.tolist() == [2.0] * 6

@@ -109,8 +109,8 @@ def rows_of(getter, **more):
     """A class of the user's, with `getter` as its `__getitem__`."""
     members = {"__getitem__": getter, "__len__": lambda self: 6, "noise": property(lambda self: random.random())}
     rows = type("Rows", (torch.utils.data.Dataset,), members | more)()
-    vars(rows).update(x=torch.arange(12.0), y=np.arange(12), columns={"ids": [[1, 2]] * 6}, transform=None)
-    vars(rows).update(dice=[Dice()] * 6, boxed=np.array([Dice()] * 6), rand=torch.zeros(6))
+    vars(rows).update(x=torch.arange(12.0), y=np.arange(12), columns=(("ids", np.eye(6)),), transform=None)
+    vars(rows).update(transforms=[], dice=(Dice(),) * 6, boxed=np.array([Dice()] * 6), rand=torch.zeros(6))
     return rows
 
 
@@ -132,7 +132,7 @@ def transformed(self, at):
 ONLY_INDEX = {
     "pairs": lambda self, at: (self.x[at], self.y[at]),
     "windows": lambda self, at: torch.from_numpy(self.y[at * WIDTH : (at + 1) * WIDTH].astype(np.int64)).long(),
-    "encodings": lambda self, at: {name: torch.tensor(column[at]) for name, column in self.columns.items()},
+    "columns": lambda self, at: {name: torch.as_tensor(column[at]) for name, column in self.columns},
     "no transform": transformed,
 }
 MAY_DRAW = {
@@ -142,6 +142,7 @@ MAY_DRAW = {
     "the seed": lambda self, at: torch.initial_seed(),
     "a name that the dataset has too": lambda self, at: self.rand[at] + torch.rand(()),
     "a comprehension": lambda self, at: [np.random.rand() for _ in range(2)],
+    "a list that may grow": lambda self, at: [at, *(transform(at) for transform in self.transforms)],
     "a property": lambda self, at: self.noise,
     "an item": lambda self, at: self.dice[at][0],
     "an array of objects": lambda self, at: self.boxed[at][0],

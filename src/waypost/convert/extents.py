@@ -45,7 +45,7 @@ class Extent:
         def read(at: int) -> None:
             piece = buffer[at : at + hints.request_bytes]
             if blob.read_into(self.start + offset + at, [piece]) != len(piece):
-                raise self.ends_before(self.start + offset + len(buffer))
+                raise CorruptError(f"{self.url} is truncated: it ends before byte {self.start + offset + len(buffer)}.")
 
         with closing(self.store.open(self.key)) as blob:
             each(read, range(0, len(buffer), hints.request_bytes), threads=hints.parallel if hints.gap_bytes else 1)
@@ -53,9 +53,6 @@ class Extent:
 
     def note_read(self, offset: int, buffer: memoryview) -> None:
         """These of its bytes have just been read."""
-
-    def ends_before(self, end: int) -> CorruptError:
-        return CorruptError(f"{self.url} is truncated: it ends before byte {end}.")
 
     def read(self, offset: int, size: int, what: str) -> bytes:
         self.part(offset, size, what)
@@ -126,15 +123,13 @@ def _neighbours(runs: Iterable[Run]) -> Iterator[list[Run]]:
 
 
 def _read_neighbours(runs: list[Run]) -> None:
-    first, end, buffers = runs[0], runs[0].start, list[memoryview]()
-    if len(runs) == 1:
+    first, last = runs[0], runs[-1]
+    if first is last:
         first.extent.read_into(first.offset, first.buffer)
         return
+    # Through memory of its own, since live tensors may overlap, and a CRC must be of the file's bytes.
+    space = memoryview(bytearray(last.start + len(last.buffer) - first.start))
+    Extent(first.extent.store, first.extent.key, first.start, len(space)).read_into(0, space)
     for run in runs:
-        buffers += filter(None, [memoryview(bytearray(run.start - end)), run.buffer])
-        end = run.start + len(run.buffer)
-    with closing(first.extent.store.open(first.extent.key)) as blob:
-        if blob.read_into(first.start, buffers) != end - first.start:
-            raise first.extent.ends_before(end)
-    for run in runs:
-        run.extent.note_read(run.offset, run.buffer)
+        run.buffer[:] = data = space[run.start - first.start :][: len(run.buffer)]
+        run.extent.note_read(run.offset, data)

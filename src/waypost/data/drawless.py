@@ -10,19 +10,19 @@ import dis
 import inspect
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from waypost.data.tokens import TokenFiles
 
 _ARRAYS = {torch.Tensor, np.ndarray, np.memmap}
 _SCALARS = {type(None), bool, int, float, str, bytes, range, torch.dtype}
-_MOST_ITEMS = 1 << 21  # Looking through more would hold up the first batch.
+_MOST_LOOKS = 256  # Before each batch. More would cost what the seeding does.
 _BUILTINS = {"IndexError", "dict", "divmod", "float", "int", "len", "list", "max", "min", "range", "tuple", "zip"}
 _HARMLESS = {
     *(
@@ -39,9 +39,9 @@ _HARMLESS = {
     ),
     *("astype", "to", "long", "int", "float", "double", "bool", "int64", "int32", "float32", "float16", "bfloat16"),
     *("copy", "clone", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose"),
-    *("shape", "item", "tolist", "items", "keys", "values"),
+    *("shape", "item", "tolist"),
 }
-"""Attributes of torch, NumPy, their arrays and dicts."""
+"""Attributes of torch, NumPy and their arrays."""
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _ABSENT = object()
 
@@ -52,7 +52,7 @@ class Drawless:
     def __init__(self, dataset: Any) -> None:
         self._seen: list[tuple[Callable[[], object], object]] = []
         """What the verdict rests on. A script may give its dataset a transform at any time."""
-        self._holds = self._judge(dataset)
+        self._holds = self._judge(dataset) and len(self._seen) <= _MOST_LOOKS
 
     def __bool__(self) -> bool:
         self._holds = self._holds and all(look() is value for look, value in self._seen)
@@ -68,6 +68,8 @@ class Drawless:
             return all(self._judge(self._look(partial(getattr, dataset, name))) for name in ("dataset", "indices"))
         if kind is ConcatDataset:
             return all(map(self._judge, self._look(partial(getattr, dataset, "datasets"))))
+        if kind is TensorDataset:
+            return _is_data(tuple(dataset.tensors))
         if kind in (TokenFiles, list, tuple, range, *_ARRAYS):
             return True
         function = self._look(partial(getattr, kind, "__getitem__", None))
@@ -110,20 +112,7 @@ class Drawless:
 
 
 def _is_data(value: Any) -> bool:
-    """Numbers, strings and arrays, also in lists, tuples and dicts."""
-    level, room = [value], _MOST_ITEMS
-    while level:
-        kinds = set(map(type, level))
-        if not kinds <= {*_SCALARS, *_ARRAYS, list, tuple, dict}:
-            return False
-        others = [] if kinds <= _SCALARS else level
-        held = [
-            (*each, *each.values()) if type(each) is dict else each
-            for each in others
-            if type(each) in (list, tuple, dict)
-        ]
-        room -= sum(map(len, held)) + 1
-        if room < 0 or any(isinstance(each, np.ndarray) and each.dtype.hasobject for each in others):
-            return False
-        level = list(chain.from_iterable(held))
-    return True
+    """Numbers, strings and arrays, also in a tuple. A list or a dict could be given a transform at any time, unseen."""
+    if type(value) is tuple:
+        return all(map(_is_data, value))
+    return type(value) in _SCALARS or (type(value) in _ARRAYS and not getattr(value.dtype, "hasobject", False))
