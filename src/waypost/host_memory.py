@@ -22,6 +22,7 @@ _ROUNDING_BYTES = 2 << 20
 _SLACK_BYTES = 32 << 20
 _FAULT_BYTES = 32 << 20
 _MADV_WIPEONFORK, _MADV_COLLAPSE = 18, 25
+_libc = ctypes.CDLL(None)
 
 
 class HostMemory:
@@ -214,6 +215,13 @@ def _ask_for_huge_pages(fd: int, start: int, stop: int) -> None:
         if (address := libc.mmap(hint, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)) != -1:
             libc.madvise(ctypes.c_void_p(address), length, _MADV_COLLAPSE)
             libc.munmap(ctypes.c_void_p(address), length)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For new private memory that is about to be filled. Faults on small pages would cost more than the copy."""
+    first, stop = address + -address % _ROUNDING_BYTES, address + size
+    if sys.platform == "linux" and (length := stop - stop % _ROUNDING_BYTES - first) > 0:
+        _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def _free(fd: int, owner: int) -> None:

@@ -18,6 +18,7 @@ from waypost.errors import CorruptError, MismatchError
 from waypost.format.layout import Box, Shape, strides_for
 from waypost.format.record import TensorEntry
 from waypost.format.shard_reader import Shortcut
+from waypost.host_memory import prefer_huge_pages
 from waypost.run.reader import Found, StateReader
 from waypost.state import alike, memory, torch_private
 from waypost.state.findings import NO_KEYS, Findings, Globs
@@ -389,6 +390,8 @@ class TensorRestorer:
         dtype = memory.torch_dtype(entry.dtype, found.key)
         strides = model.stride() if model is not None and model.shape == shape else strides_for(shape, entry.form.order)
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if tensor.is_cpu:
+            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         views = [memory.box_of(tensor.detach(), at, box.size) for box, at in boxes]
         if is_grown:
             tensor.zero_()
