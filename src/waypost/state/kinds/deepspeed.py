@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from waypost.errors import UnsavableError
@@ -47,7 +46,9 @@ def _trains(engine: Any) -> bool:
 
 def _engines() -> list[Any]:
     """All in this process that train. Nothing leads from a module to its engine."""
-    if not (kind := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)) or not dist.is_initialized():
+    deepspeed: Any = sys.modules.get("deepspeed")
+    # The search takes 0.1 s or more, and many a script imports DeepSpeed without using it.
+    if not (kind := getattr(deepspeed, "DeepSpeedEngine", None)) or not deepspeed.comm.is_initialized():
         return []
     kinds = [kind]
     for each in kinds:
