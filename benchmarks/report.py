@@ -66,6 +66,8 @@ def _verdicts(figures):
     if not (peers := [name for name in ALL_PEERS if figures.get(name)]):
         return beside_bare, ""
     theirs = figures[best := min(peers, key=figures.get)]
+    if 0.95 < ours / theirs < 1.05:
+        return beside_bare, f"as fast as {ALL_PEERS[best]}"
     ratio = f"{theirs / ours:.1f}x faster" if ours <= theirs else f"**{ours / theirs:.1f}x slower**"
     return beside_bare, f"{ratio} than {ALL_PEERS[best]}"
 

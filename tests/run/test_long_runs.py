@@ -10,6 +10,7 @@ from torch import nn
 
 import waypost
 from waypost import Keep, tools
+from waypost.run import holding
 
 LENGTH = 70
 
@@ -139,15 +140,23 @@ def test_the_last_finite_parameters_are_found_however_far_back(run):
     assert waypost.Checkpointer(run, state_of()).resume() == LENGTH
 
 
+def synced_in(run, inodes):
+    """Threads that earlier tests have left may sync files elsewhere."""
+    return [path for path in (run, *run.rglob("*")) if path.stat().st_ino in inodes]
+
+
 def test_readers_sync_nothing(run, monkeypatch):
     for step in range(1000, 1600):  # Remains, whose records a listing looks for.
         (run / f"step_{step:08}-a0001").mkdir()
-    synced = []
-    monkeypatch.setattr(os, "fsync", synced.append)
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.add(os.fstat(fd).st_ino))
+    monkeypatch.setattr(holding, "LONG_READ_SECONDS", 600)  # A slow load would write a lease.
     assert len(tools.list_checkpoints(run, all=True)) == LENGTH + 600
     assert len(waypost.checkpoints(run)) == LENGTH
     waypost.load(f"{run}@2", state_of())
-    assert not synced
+    assert not synced_in(run, synced)
+    waypost.save(run, state_of(), step=2000)
+    assert synced_in(run, synced)
 
 
 def folder_of(run, step):

@@ -87,7 +87,7 @@ class Summed(Extent):
             )
 
 
-class Run(NamedTuple):
+class Filling(NamedTuple):
     """Memory to fill from an offset in an extent."""
 
     extent: Extent
@@ -99,13 +99,13 @@ class Run(NamedTuple):
         return self.extent.start + self.offset
 
 
-def read_together(runs: Iterable[Run], *, threads: int) -> None:
+def read_together(runs: Iterable[Filling], *, threads: int) -> None:
     """Neighbours in a file share one read, since a small tensor costs less than opening the file or a round trip."""
     each(_read_neighbours, list(_neighbours(runs)), threads=threads)
 
 
-def _neighbours(runs: Iterable[Run]) -> Iterator[list[Run]]:
-    batch: list[Run] = []
+def _neighbours(runs: Iterable[Filling]) -> Iterator[list[Filling]]:
+    batch: list[Filling] = []
     end = 0
     for run in sorted(runs, key=lambda run: (run.extent.url, run.start)):
         hints = run.extent.store.hints
@@ -122,7 +122,7 @@ def _neighbours(runs: Iterable[Run]) -> Iterator[list[Run]]:
         yield batch
 
 
-def _read_neighbours(runs: list[Run]) -> None:
+def _read_neighbours(runs: list[Filling]) -> None:
     first, last = runs[0], runs[-1]
     if first is last:
         first.extent.read_into(first.offset, first.buffer)

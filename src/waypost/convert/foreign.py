@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from waypost.convert.extents import Extent, Run, Summed, read_together
+from waypost.convert.extents import Extent, Filling, Summed, read_together
 from waypost.device import Device
 from waypost.format.layout import ITEM_BYTES, Box, Shape, span_of, strides_for
 from waypost.format.record import Entry, TensorEntry, ValueEntry
@@ -39,7 +39,7 @@ class ForeignTensor:
     """Puts a box, which is not empty, into a tensor of the box's size and of any dtype."""
     order: Shape | None = None
     """As in a `Form`."""
-    run_for: Callable[[Box, torch.Tensor], Run | None] = lambda box, target: None
+    run_for: Callable[[Box, torch.Tensor], Filling | None] = lambda box, target: None
     """In place of `fill`, if the box is one run of a file's bytes that the tensor takes as they are."""
 
 
@@ -67,13 +67,13 @@ class Strided(NamedTuple):
     def _first(self, box: Box) -> int:
         return self.offset + sum(map(operator.mul, box.offset, self.strides))
 
-    def _run_for(self, box: Box, target: torch.Tensor) -> Run | None:
+    def _run_for(self, box: Box, target: torch.Tensor) -> Filling | None:
         dense = strides_for(box.size, None)
         is_run = dense == self.strides or all(
             n == 1 or a == b for n, a, b in zip(box.size, self.strides, dense, strict=True)
         )
         if is_run and target.dtype is memory.DTYPES.get(self.dtype) and memory.is_raw(target):
-            return Run(self.extent, self._first(box) * target.itemsize, memory.bytes_of(target))
+            return Filling(self.extent, self._first(box) * target.itemsize, memory.bytes_of(target))
         return None
 
     def _fill(self, box: Box, target: torch.Tensor) -> None:
@@ -154,7 +154,7 @@ class ForeignReader(StateReader):
         reads: Sequence[_Read],
         shortcuts: Mapping[str, Shortcut] | None = None,
     ) -> None:
-        runs, on_host, on_gpus = list[Run](), list[_Read](), list[_Read]()
+        runs, on_host, on_gpus = list[Filling](), list[_Read](), list[_Read]()
         for job in reads:
             (tensor, box), target = job
             if all(box.size) and (run := tensor.run_for(box, target)):
