@@ -20,6 +20,9 @@ SLOW := test_examples.py frameworks gpu proof sharding checkpoints/test_staging.
 # What runs on other versions of torch and Python: the tests of state, checkpoints, training and the launcher.
 ACROSS_VERSIONS := tests/state tests/checkpoints tests/training \
 	$(patsubst %,tests/recovery/test_%.py,context run verdict)
+# Of those, what leans most on torch's insides. The soak runs the rest on the newest torch.
+ON_NEWEST := tests/state tests/checkpoints tests/training/test_checkpointer.py tests/recovery/test_context.py \
+	tests/recovery/test_verdict.py tests/recovery/test_run.py::test_a_job_ends_with_the_same_bits_whatever_befalls_its_trainers
 # Libraries that others import if they find them. They get a folder of their own, which only their tests put on the path.
 APART := bitsandbytes tensordict torchrl hoptorch orjson pyvers
 # Libraries that read what Waypost exports, likewise.
@@ -46,7 +49,7 @@ test-gpu: stand-in newest
 
 # On the CPU, even where there is a GPU.
 test-newest: newest
-	CUDA_VISIBLE_DEVICES= $(GPU)/bin/pytest $(PARALLEL) $(ACROSS_VERSIONS)
+	CUDA_VISIBLE_DEVICES= $(GPU)/bin/pytest $(PARALLEL) $(ON_NEWEST)
 
 # The environment of the two targets above.
 newest: $(GPU)/.installed-dev
