@@ -204,17 +204,17 @@ def _ask_for_huge_pages(fd: int, start: int, stop: int) -> None:
     """
     if not (pages := range(start + -start % _ROUNDING_BYTES, stop, _ROUNDING_BYTES)):
         return
-    libc, size = ctypes.CDLL(None), len(pages) * _ROUNDING_BYTES
-    libc.mmap.restype, length, offset = ctypes.c_ssize_t, ctypes.c_size_t(size), ctypes.c_int64(pages[0])
+    size = len(pages) * _ROUNDING_BYTES
+    _libc.mmap.restype, length, offset = ctypes.c_ssize_t, ctypes.c_size_t(size), ctypes.c_int64(pages[0])
     with suppress(OSError):
         for at in pages:
             os.pwrite(fd, b"\0", at)  # A huge page is made only in place of at least one small one.
         with mmap.mmap(-1, size + _ROUNDING_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as room:
             free = address_of(room)
         hint = ctypes.c_void_p(free + -free % _ROUNDING_BYTES)  # Python's own mmap takes no address.
-        if (address := libc.mmap(hint, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)) != -1:
-            libc.madvise(ctypes.c_void_p(address), length, _MADV_COLLAPSE)
-            libc.munmap(ctypes.c_void_p(address), length)
+        if (address := _libc.mmap(hint, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)) != -1:
+            _libc.madvise(ctypes.c_void_p(address), length, _MADV_COLLAPSE)
+            _libc.munmap(ctypes.c_void_p(address), length)
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

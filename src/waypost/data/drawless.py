@@ -25,18 +25,8 @@ _SCALARS = {type(None), bool, int, float, str, bytes, range, torch.dtype}
 _MOST_LOOKS = 256  # Before each batch. More would cost what the seeding does.
 _BUILTINS = {"IndexError", "dict", "divmod", "float", "int", "len", "list", "max", "min", "range", "tuple", "zip"}
 _HARMLESS = {
-    *(
-        "tensor",
-        "as_tensor",
-        "from_numpy",
-        "is_tensor",
-        "LongTensor",
-        "FloatTensor",
-        "array",
-        "asarray",
-        "stack",
-        "cat",
-    ),
+    *("tensor", "as_tensor", "from_numpy", "is_tensor", "LongTensor", "FloatTensor"),
+    *("array", "asarray", "stack", "cat"),
     *("astype", "to", "long", "int", "float", "double", "bool", "int64", "int32", "float32", "float16", "bfloat16"),
     *("copy", "clone", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose"),
     *("shape", "item", "tolist"),

@@ -76,7 +76,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def bytes_if_raw(tensors: Sequence[torch.Tensor]) -> list[memoryview | None]:
     """`bytes_of` each that `is_raw`. Each view keeps all the tensors alive."""
-    # A slice is made ten times sooner than a view of its own, so they are cut from one window onto all addresses.
+    # A slice is made sooner than a view of its own, so they are cut from one window onto all addresses.
     array: Any = (ctypes.c_ubyte * (sys.maxsize - 1)).from_address(1)
     array.owner, window = tensors, memoryview(array).cast("B")
     return [window[(at := each.data_ptr() - 1) : at + each.nbytes] if is_raw(each) else None for each in tensors]
